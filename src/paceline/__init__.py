@@ -1,0 +1,46 @@
+"""Train ordinary PyTorch models on many cores, with one process's result.
+
+Names load on first use: `import torch` imports this package to register the backend, and must stay quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline.errors import MismatchError as MismatchError
+    from paceline.errors import PacelineError as PacelineError
+    from paceline.errors import PeerError as PeerError
+    from paceline.executor.executor import ParallelExecutor as ParallelExecutor
+    from paceline.job import init as init
+    from paceline.job import once as once
+    from paceline.job import rank as rank
+    from paceline.job import shared_empty as shared_empty
+    from paceline.job import world_size as world_size
+    from paceline.kernels.fast import fast_kernels as fast_kernels
+    from paceline.launcher.local import launch as launch
+
+_HOMES = {
+    "MismatchError": "errors",
+    "PacelineError": "errors",
+    "ParallelExecutor": "executor.executor",
+    "PeerError": "errors",
+    "fast_kernels": "kernels.fast",
+    "init": "job",
+    "launch": "launcher.local",
+    "once": "job",
+    "rank": "job",
+    "shared_empty": "job",
+    "world_size": "job",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,39 @@
+"""Paceline's errors, and the wording that they share."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+
+class PacelineError(RuntimeError):
+    """The base of every error that Paceline defines."""
+
+
+class MismatchError(PacelineError):
+    """Ranks disagree on something that must be the same on all of them."""
+
+    @classmethod
+    def between(cls, subject: str, views: Mapping[int, str], advice: str) -> "MismatchError":
+        """The error that shows each rank's view of `subject`, with equal views on one line."""
+        holders: dict[str, list[int]] = {}
+        for rank, view in views.items():
+            holders.setdefault(view, []).append(rank)
+        labels = {view: f"{name_ranks(ranks)}:" for view, ranks in holders.items()}
+        width = max(map(len, labels.values()))
+        lines = [f"  {label:{width}} {view}" for view, label in labels.items()]
+        return cls("\n".join([f"{subject} differs between ranks.", *lines, advice]))
+
+
+class PeerError(PacelineError):
+    """Another process of the job died, failed or left. `rank` is its rank, where that is known."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks as a message shows them: "rank 3", or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"

@@ -1,0 +1,1 @@
+"""How Python becomes machine code here: Numba, a disk cache, raw pointers and threads."""

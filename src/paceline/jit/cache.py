@@ -1,0 +1,74 @@
+"""The disk cache of compiled kernels.
+
+Numba's own cache misses a change to a callee in another file, and processes that fill it at once can swap
+each other's entries. Here an entry is one file, written atomically and named after all that its code
+depends on. A cache that cannot be read or written costs only the time to compile.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import re
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+from numba.core import caching, compiler, serialize
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def folder() -> Path:
+    return Path(os.environ.get("PACELINE_CACHE") or platformdirs.user_cache_dir("paceline"))
+
+
+@functools.cache
+def _source_digest(path: Path) -> str:
+    """A digest of a file and of all the files of this package that it imports, directly or not."""
+    source = path.read_bytes()
+    digest = hashlib.sha256(source)
+    for module in re.findall(rb"^from paceline\.([\w.]+) import", source, re.MULTILINE):
+        imported = _PACKAGE.joinpath(*module.decode().split("."))
+        files = sorted(imported.glob("*.py")) if imported.is_dir() else [imported.with_suffix(".py")]
+        for file in files:
+            digest.update(file.read_bytes() if imported.is_dir() else _source_digest(file).encode())
+    return digest.hexdigest()
+
+
+class KernelCache(caching.NullCache):
+    """One function's entries, behind the interface that Numba's dispatchers call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        source = _source_digest(Path(self._function.__code__.co_filename))
+        key = (source, str(signature), codegen.magic_tuple(), numba.__version__, sys.version)
+        return folder() / f"{self._function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        try:
+            entry = pickle.loads(self._path(signature, context.codegen()).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+        return compiler.CompileResult._rebuild(context, *entry)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:
+            raise TypeError(f"{self._function.__name__} holds an address of this process; pass it instead")
+        path = self._path(signature, compiled.codegen)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(serialize.dumps(compiled._reduce()))
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)

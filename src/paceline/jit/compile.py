@@ -1,0 +1,45 @@
+"""Decorators that compile a function with Numba. Compiled code allocates nothing and never raises."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+from numba.core import ccallback
+
+from paceline.jit.cache import KernelCache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_routines: list[Any] = []  # An address is good only while its compiled object lives.
+
+
+def kernel(function: Function, **options: Any) -> Function:
+    """Compile a function that Python calls. It compiles on first use and runs without the GIL."""
+    compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, **_OPTIONS, **options)
+    compiled._cache = KernelCache(function)
+    return compiled
+
+
+def helper(function: Function, **options: Any) -> Function:
+    """Compile a function that only compiled code calls. It is cached as part of its callers."""
+    return numba.njit(
+        function, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS, **options
+    )
+
+
+def routine(function: Callable[..., None]) -> int:
+    """Compile a function of integers now, and return the address at which `pointers.call` runs it."""
+    arguments = (numba.int64,) * len(inspect.signature(function).parameters)
+    compiled = ccallback.CFunc(function, (arguments, numba.void), locals={}, options=dict(_OPTIONS))
+    compiled._cache = KernelCache(function)
+    compiled.compile()
+    _routines.append(compiled)
+    return compiled.address
+
+
+def variant(function: Function, *labels: object) -> Function:
+    """Name a closure after what it closes over: the cache and the linker tell functions apart by name."""
+    function.__name__ = function.__qualname__ = "_".join([function.__name__, *map(str, labels)])
+    return function

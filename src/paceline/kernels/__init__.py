@@ -1,0 +1,1 @@
+"""Compiled loops: reductions, update rules, compression, and faster kernels for PyTorch."""

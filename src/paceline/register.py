@@ -1,0 +1,21 @@
+"""The entry point through which `import torch` learns of the "paceline" backend."""
+
+from typing import Any
+
+NAME = "paceline"
+
+
+def register() -> None:
+    """Make `init_process_group("paceline")` work. Nothing heavy loads until a group is made."""
+    import torch.distributed as dist
+
+    if dist.is_available() and NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+
+
+def _create(options: Any, _backend_options: Any) -> Any:
+    from paceline.collectives.backend import ProcessGroupPaceline
+
+    return ProcessGroupPaceline(
+        options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
+    )
