@@ -1,0 +1,135 @@
+"""What a training step of each benchmark model consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.bench.models import networks
+
+Batch = tuple[Tensor, ...]
+
+
+def _cross_entropy(model: Callable[..., Tensor], batch: Batch) -> Tensor:
+    *inputs, labels = batch
+    return F.cross_entropy(model(*inputs).flatten(0, -2), labels.flatten())
+
+
+@dataclass
+class Workload:
+    """`batch(shares, generator)` draws that many workers' batches as one; `loss(model, batch)` is a mean.
+
+    `loss` takes the model as an argument so that it can be given a DDP or compiled wrapper.
+    """
+
+    model: nn.Module
+    batch: Callable[[int, Generator], Batch]
+    loss: Callable[..., Tensor] = _cross_entropy
+
+    def optimizers(self, *, fused: bool = False) -> list[Optimizer]:
+        """Adam and, for the parameters whose gradients are sparse, SparseAdam."""
+        sparse = [module.weight for module in self.model.modules() if getattr(module, "sparse", False)]
+        dense = [p for p in self.model.parameters() if not any(p is table for table in sparse)]
+        adam = torch.optim.Adam(dense, fused=fused or None)
+        return [adam, torch.optim.SparseAdam(sparse)] if sparse else [adam]  # type: ignore[arg-type]
+
+
+def _classifier(model: nn.Module, size: int, *shape: int) -> Workload:
+    def batch(shares: int, generator: Generator) -> Batch:
+        inputs = torch.randn(shares * size, *shape, generator=generator)
+        return inputs, torch.randint(10, (shares * size,), generator=generator)
+
+    return Workload(model, batch)
+
+
+def _tokens(vocabulary: int, size: int, length: int) -> Callable[[int, Generator], Batch]:
+    def batch(shares: int, generator: Generator) -> Batch:
+        ids = torch.randint(vocabulary, (shares * size, length + 1), generator=generator)
+        return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
+
+    return batch
+
+
+def _bert() -> Workload:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    def batch(shares: int, generator: Generator) -> Batch:
+        ids = torch.randint(1, 8192, (shares * 8, 128), generator=generator)
+        mask = torch.arange(128) < torch.randint(64, 129, (len(ids), 1), generator=generator)
+        return ids * mask, mask.long(), torch.randint(2, (len(ids),), generator=generator)
+
+    config = BertConfig(
+        vocab_size=8192, hidden_size=256, num_hidden_layers=4, num_attention_heads=4, intermediate_size=1024
+    )
+    return Workload(
+        BertForSequenceClassification(config),
+        batch,
+        lambda model, batch: model(input_ids=batch[0], attention_mask=batch[1], labels=batch[2]).loss,
+    )
+
+
+def _gpt2() -> Workload:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=8192, n_positions=128, n_embd=256, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
+    )
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # The default, which Transformers warns of when it is left unset.
+    return Workload(
+        model, _tokens(8192, 4, 128), lambda model, batch: model(input_ids=batch[0], labels=batch[0]).loss
+    )
+
+
+def _gnn() -> Workload:
+    seen: set[tuple[int, int]] = set()
+
+    def batch(shares: int, generator: Generator) -> Batch:
+        while True:
+            first, second = torch.rand(2, generator=generator).add(1).tolist()
+            nodes, edges = int(shares * 1000 * first), int(shares * 6000 * second)
+            if (nodes, edges) not in seen:
+                break
+        seen.add((nodes, edges))
+        return (
+            torch.randn(nodes, 64, generator=generator),
+            torch.randint(nodes, (2, edges), generator=generator),
+            torch.randint(10, (nodes,), generator=generator),
+        )
+
+    return Workload(networks.GraphNetwork(64, 128, 3, 10), batch)
+
+
+def _recommender() -> Workload:
+    def batch(shares: int, generator: Generator) -> Batch:
+        size = shares * 1024
+        return (
+            torch.randn(size, 13, generator=generator),
+            torch.randint(50_000, (size, 8, 4), generator=generator),
+            torch.randint(2, (size,), generator=generator).float(),
+        )
+
+    return Workload(
+        networks.Recommender(13, 8, 50_000, 64),
+        batch,
+        lambda model, batch: F.binary_cross_entropy_with_logits(model(*batch[:2]), batch[2]),
+    )
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    "small-mlp": lambda: _classifier(networks.mlp(64, 256, 256, 256, 10), 64, 64),
+    "wide-mlp": lambda: _classifier(networks.mlp(1024, 2048, 2048, 2048, 10), 64, 1024),
+    "gpt": lambda: Workload(networks.GPT(4096, 128, 256, 4, 4), _tokens(4096, 4, 128)),
+    "resnet": lambda: _classifier(networks.resnet([64, 128, 256, 512], 10), 16, 3, 32, 32),
+    "bert": _bert,
+    "gpt2": _gpt2,
+    "vit": lambda: _classifier(networks.ViT(32, 4, 192, 3, 6, 10), 16, 3, 32, 32),
+    "resnext": lambda: _classifier(networks.resnet([256, 512, 1024], 10, groups=32), 8, 3, 32, 32),
+    "lstm": lambda: Workload(networks.RecurrentLanguageModel(10_000, 256, 2), _tokens(10_000, 20, 35)),
+    "gnn": _gnn,
+    "recommender": _recommender,
+    "tiny": lambda: _classifier(networks.mlp(8, 16, 10), 64, 8),
+}
