@@ -1,0 +1,105 @@
+"""Replaces ATen's CPU kernels with Python functions, in the whole process.
+
+A CPU kernel is the dispatcher's last stop, so a replacement sees plain tensors: autograd, autocast,
+`torch.func`, fake tensors and dispatch modes have all had their turn.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+
+Kernel = Callable[..., Any]
+Setting = Callable[[], contextlib.AbstractContextManager[None]]
+
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _Operator:
+    """One operator's replacements. They share one registration, so that they can end in any order."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._original = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+        self._replacements: tuple[tuple[object, Kernel], ...] = ()
+
+    def run(self, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
+        kernel: Kernel = functools.partial(self._original, keys)
+        for _, replacement in self._replacements:
+            kernel = functools.partial(replacement, kernel)
+        with torch._C.DisableTorchFunction():
+            return kernel(*arguments, **options)
+
+    def add(self, owner: object, replacement: Kernel) -> None:
+        if not self._replacements:
+            self._library = torch.library.Library("aten", "IMPL")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self._library.impl(self._name, self.run, "CPU", with_keyset=True)
+            # Keeps the registered kernel alive for a thread that is inside it when it is removed.
+            self._registered = torch.library.get_kernel(f"aten::{self._name}", "CPU")
+        self._replacements += ((owner, replacement),)
+
+    def remove(self, owner: object) -> None:
+        self._replacements = tuple(entry for entry in self._replacements if entry[0] is not owner)
+        if not self._replacements:
+            self._library._destroy()
+
+
+# Dynamo would otherwise trace a replacement that the eager part of a compiled function reaches.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(_Operator.run.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+
+_operator = functools.cache(_Operator)
+
+
+@contextlib.contextmanager
+def replaced(kernels: Mapping[str, Kernel]) -> Iterator[None]:
+    """Run `kernels[name](original, *arguments, **options)` in place of each named CPU kernel.
+
+    A name is an overload, such as "mm" or "sum.dim_IntList". Trailing arguments at their defaults are left
+    out of a call. Where two blocks replace one kernel, the later one's `original` is the earlier one.
+    """
+    owner = object()
+
+    def restore(operator: _Operator) -> None:
+        with _lock:
+            operator.remove(owner)
+
+    with contextlib.ExitStack() as stack:
+        with _lock:
+            for name, replacement in kernels.items():
+                _operator(name).add(owner, replacement)
+                stack.callback(restore, _operator(name))
+        yield
+
+
+def counted(context: Setting) -> Setting:
+    """Make a process-wide setting re-entrant: the first block to begin sets it, the last resets it."""
+    users = 0
+    stack = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    @functools.wraps(context)
+    def enter() -> Iterator[None]:
+        nonlocal users
+        with _lock:
+            if not users:
+                stack.enter_context(context())
+            users += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                users -= 1
+                if not users:
+                    stack.close()
+
+    return enter
