@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
 from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, splat, store, total
-from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm
+from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, pitch_of
 from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, empty, floats, launch, layout
 from paceline.kernels.overrides import Kernel
 
@@ -58,7 +58,8 @@ def _softmax(row: int, seen: int, length: int) -> float:
 
 @kernel
 def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
-    heads, group, queries, keys, width, causal, block, pitch = sizes
+    heads, group, queries, keys, width, causal, block = sizes
+    pitch = pitch_of(keys)
     q, k, v, mask, out, log_sums = tensors
     scores = work + WORKSPACE, pitch
     for task in range(start * group, stop * group):
@@ -77,7 +78,8 @@ def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *ten
 
 @kernel
 def _backward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
-    heads, group, queries, keys, width, causal, block, pitch = sizes
+    heads, group, queries, keys, width, causal, block = sizes
+    pitch = pitch_of(keys)
     q, k, v, mask, out, log_sums, d_out, d_q, d_k, d_v = tensors
     scores, d_scores = (work + WORKSPACE, pitch), (work + WORKSPACE + block * pitch, pitch)
     for task in range(start * group, stop * group):
@@ -134,14 +136,13 @@ def _run(
     (count, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
     mask, scale = options.get("attn_mask"), options.get("scale")
     block = min(queries, 66 if causal and keys <= 256 else 132)
-    pitch = 4 * LANES * (-(-keys // LANES) | 1)  # An odd number of cache lines spreads over all sets.
     masks = (0,) * 5 if mask is None else layout(mask.expand(count, heads, queries, keys))
     launch(
         function,
         count * key_heads,
         THREAD_MULTIPLICATIONS // (4 * queries * keys * width),
-        WORKSPACE + 2 * block * pitch,
-        (heads, heads // key_heads, queries, keys, width, int(causal), block, pitch),
+        WORKSPACE + 2 * 4 * block * (keys + 2 * LANES),
+        (heads, heads // key_heads, queries, keys, width, int(causal), block),
         1 / math.sqrt(width) if scale is None else float(scale),
         *(layout(tensor)[:4] for tensor in (q, k, v)),
         masks[:4],

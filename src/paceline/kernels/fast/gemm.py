@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from paceline.jit.compile import kernel
+from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
 from paceline.jit.vectors import FLOATS, LANES, Emitter, load, operation, store, transpose
 
@@ -69,6 +69,12 @@ def _tile(emit: Emitter, *arguments: Any) -> None:
     for vectors in range(1, COLUMNS // LANES + 1):
         with builder.if_then(builder.icmp_signed("==", needed, needed.type(vectors))):
             _emit_tile(emit, vectors, *arguments)
+
+
+@helper
+def pitch_of(columns: int) -> int:
+    """A stride for rows of scratch memory: an odd number of cache lines spreads a column over all sets."""
+    return 4 * LANES * ((columns + LANES - 1) // LANES | 1)
 
 
 @kernel

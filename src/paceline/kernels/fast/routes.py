@@ -9,12 +9,17 @@ import torch
 from llvmlite import binding
 from numba import config
 
-from paceline.kernels.fast import attention, dropout, products
+from paceline.kernels.fast import attention, batch_norm, convolution, dropout, products
 from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.kernels.overrides import Kernel, counted, replaced
 
 ANYWHERE: dict[str, Kernel] = {**dropout.KERNELS}
-WIDE: dict[str, Kernel] = {**products.KERNELS, **attention.KERNELS}
+WIDE: dict[str, Kernel] = {
+    **products.KERNELS,
+    **attention.KERNELS,
+    **batch_norm.KERNELS,
+    **convolution.KERNELS,
+}
 
 
 @functools.cache
