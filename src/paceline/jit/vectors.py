@@ -116,6 +116,11 @@ def store(emit: Emitter, address: Any, value: Any, count: Any) -> None:
     emit.store(emit.pointer(address), value, emit.mask(count))
 
 
+@operation(types.void, types.int64)
+def prefetch(emit: Emitter, address: Any) -> None:
+    emit.prefetch(emit.pointer(address))
+
+
 @operation(vector, types.int64, vector, vector)
 def first(emit: Emitter, count: Any, value: Any, rest: Any) -> Any:
     """The first `count` lanes of `value`, then those of `rest`."""

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
-from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, splat, store, total
+from paceline.jit.vectors import LANES, exp, first, load, splat, store, total
 from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, pitch_of
 from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, empty, floats, launch, layout
+from paceline.kernels.fast.softmax import softmax
 from paceline.kernels.overrides import Kernel
 
 Layout = tuple[int, ...]
@@ -34,28 +35,6 @@ def _transposed(rows: Rows) -> Matrix:
     return rows[0], 4, rows[1]
 
 
-@helper
-def _softmax(row: int, seen: int, length: int) -> float:
-    """Turn the first `seen` scores into probabilities and the rest into zeros. Returns the log-sum-exp."""
-    tops = splat(-np.inf)
-    for j in range(0, seen, LANES):
-        scores = first(seen - j, load(row + 4 * j, LANES), -np.inf)
-        tops = if_less(tops, scores, scores, tops)
-    top = greatest(tops)
-    top = top if top > -np.inf else np.float32(0)
-    sums = splat(0)
-    for j in range(0, length, LANES):
-        weights = exp(first(seen - j, load(row + 4 * j, LANES) - top, -np.inf))
-        store(row + 4 * j, weights, LANES)
-        sums += weights
-    whole = total(sums)
-    if whole == 0:  # Every key is masked.
-        return 0.0
-    for j in range(0, seen, LANES):
-        store(row + 4 * j, load(row + 4 * j, LANES) * (np.float32(1) / whole), LANES)
-    return top + np.log(whole)
-
-
 @kernel
 def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
     heads, group, queries, keys, width, causal, block = sizes
@@ -71,7 +50,8 @@ def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *ten
             query, bias = _rows(q, item, head, top), _rows(mask, item, head, top)
             gemm(work, scores, _plain(query), _transposed(key), m, n, width, scale, bias)
             for i in range(m):
-                log_sum = _softmax(scores[0] + i * pitch, min(n, top + i + 1) if causal else n, n)
+                row = scores[0] + i * pitch
+                log_sum = softmax(row, row, min(n, top + i + 1) if causal else n, n)
                 at(_rows(log_sums, item, head, top + i)[0], np.float32)[0] = log_sum
             gemm(work, _rows(out, item, head, top), _plain(scores), _plain(value), m, width, n, 1.0, _NONE)
 

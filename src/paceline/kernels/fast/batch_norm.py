@@ -8,12 +8,11 @@ from torch import Tensor
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
 from paceline.jit.threads import spread
-from paceline.jit.vectors import LANES, first, load, splat, store, total
-from paceline.kernels.fast.launch import THREAD_ELEMENTS, empty, floats
+from paceline.jit.vectors import LANES, first, load, prefetch, splat, store, total
+from paceline.kernels.fast.launch import THREAD_ELEMENTS, empty, floats, large
 from paceline.kernels.overrides import Kernel
 
 Sizes = tuple[int, int, int]  # Images, channels, and the elements of one image's channel.
-_LEAST_ELEMENTS = 1 << 16
 
 
 @helper
@@ -64,6 +63,7 @@ def _forward(start: int, stop: int, sizes: Sizes, momentum: float, epsilon: floa
         factor, shift = scale * _read(weight, channel, 1.0), _read(bias, channel, 0.0)
         for offset in _maps(sizes, channel):
             for i in range(0, area, LANES):
+                prefetch(x + offset + 4 * (area + i))
                 store(
                     y + offset + 4 * i, (load(x + offset + 4 * i, area - i) - mean) * factor + shift, area - i
                 )
@@ -81,6 +81,8 @@ def _backward(start: int, stop: int, sizes: Sizes, *addresses: int) -> None:
         slope, factor = product * scale * scale, scale * _read(weight, channel, 1.0)
         for offset in _maps(sizes, channel):
             for i in range(0, area, LANES):
+                prefetch(x + offset + 4 * (area + i))
+                prefetch(d_y + offset + 4 * (area + i))
                 explained = (load(x + offset + 4 * i, area - i) - mean) * slope + plain
                 store(
                     d_x + offset + 4 * i,
@@ -90,7 +92,7 @@ def _backward(start: int, stop: int, sizes: Sizes, *addresses: int) -> None:
 
 
 def _sizes(x: Tensor, *vectors: Tensor | None) -> Sizes | None:
-    if x.numel() < _LEAST_ELEMENTS or x.dim() < 3 or not x.is_contiguous() or not floats(x, *vectors):
+    if not large(x) or x.dim() < 3 or not floats(*vectors):
         return None
     count, channels = x.shape[:2]
     area = x.numel() // (count * channels)
@@ -118,7 +120,7 @@ def _normalise(original: Kernel, *arguments: Any) -> tuple[Tensor, ...]:
 def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ...]:
     d_y, x, weight, _, _, means, scales, training, _, wanted = arguments
     covered = training and wanted[0] and means is not None and scales is not None and d_y.shape == x.shape
-    sizes = _sizes(x, weight, means, scales) if covered and d_y.is_contiguous() and floats(d_y) else None
+    sizes = _sizes(x, weight, means, scales) if covered and large(d_y) else None
     if sizes is None:
         return original(*arguments)
     results = empty(*x.shape), empty(sizes[1]), empty(sizes[1])

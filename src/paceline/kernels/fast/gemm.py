@@ -16,7 +16,7 @@ from paceline.jit.vectors import FLOATS, LANES, Emitter, load, operation, store,
 
 # A tile of the result is held in registers, and a block of each factor in the second-level cache.
 ROWS, COLUMNS = 6, 64
-_HEIGHT, _DEPTH, _WIDTH = 48, 256, 512
+_HEIGHT, _DEPTH, _WIDTH = 48, 256, 256
 WORKSPACE = 4 * _DEPTH * (_WIDTH + _HEIGHT)
 
 Matrix = tuple[int, int, int]  # The address, and the strides between rows and between columns.
@@ -77,17 +77,32 @@ def pitch_of(columns: int) -> int:
     return 4 * LANES * ((columns + LANES - 1) // LANES | 1)
 
 
+@helper
+def _copy_rows(target: Rows, source: Matrix, m: int, n: int) -> None:
+    for i in range(m):
+        for j in range(0, n, LANES):
+            store(target[0] + i * target[1] + 4 * j, load(source[0] + i * source[1] + 4 * j, n - j), n - j)
+
+
 @kernel
 def copy_matrix(target: Rows, source: Matrix, m: int, n: int) -> None:
+    """Copy an m by n matrix. The usual sizes are spelled out, so that their code needs no masks."""
     (to, to_row), (origin, row, column) = target, source
-    if column == 4:
-        for i in range(m):
-            for j in range(0, n, LANES):
-                store(to + i * to_row + 4 * j, load(origin + i * row + 4 * j, n - j), n - j)
+    if column == 4 and n == COLUMNS:
+        _copy_rows(target, source, m, COLUMNS)
+    elif column == 4 and n == _HEIGHT:
+        _copy_rows(target, source, m, _HEIGHT)
+    elif column == 4:
+        _copy_rows(target, source, m, n)
     elif row == 4:
-        for j in range(0, n, LANES):
-            for i in range(0, m, LANES):
-                transpose(to + i * to_row + 4 * j, to_row, origin + 4 * i + j * column, column, n - j, m - i)
+        for outer in range(0, min(m, n), LANES):
+            for inner in range(0, max(m, n), LANES):
+                i, j = (inner, outer) if m >= n else (outer, inner)
+                corner, origin_corner = to + i * to_row + 4 * j, origin + 4 * i + j * column
+                if min(n - j, m - i) >= LANES:
+                    transpose(corner, to_row, origin_corner, column, LANES, LANES)
+                else:
+                    transpose(corner, to_row, origin_corner, column, n - j, m - i)
     else:
         for i in range(m):
             for j in range(n):
@@ -98,9 +113,8 @@ def copy_matrix(target: Rows, source: Matrix, m: int, n: int) -> None:
 def gemm(work: int, c: Rows, a: Matrix, b: Matrix, m: int, n: int, k: int, alpha: float, start: Rows) -> None:
     """c = alpha * a @ b + start, for k > 0. `start` may be null, or c itself, or one row with stride 0."""
     packed_a = work + 4 * _DEPTH * _WIDTH
-    across = _WIDTH if m > 128 else _WIDTH // 2  # Few rows leave no time to fetch a wider block.
-    for j in range(0, n, across):
-        width = min(across, n - j)
+    for j in range(0, n, _WIDTH):
+        width = min(_WIDTH, n - j)
         for p in range(0, k, _DEPTH):
             depth = min(_DEPTH, k - p)
             right = b[0] + p * b[1] + j * b[2]
@@ -111,9 +125,9 @@ def gemm(work: int, c: Rows, a: Matrix, b: Matrix, m: int, n: int, k: int, alpha
                     depth,
                     min(COLUMNS, width - q),
                 )
-            next_right = right + _DEPTH * b[1] if p + _DEPTH < k else b[0] + (j + across) * b[2]
-            more = p + _DEPTH < k or j + across < n
-            lines = (across if b[2] == 4 else _DEPTH) // LANES if more else 0
+            next_right = right + _DEPTH * b[1] if p + _DEPTH < k else b[0] + (j + _WIDTH) * b[2]
+            more = p + _DEPTH < k or j + _WIDTH < n
+            lines = _WIDTH // LANES if more else 0
             tiles_left = (m + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
             begin, begin_row = c if p else start
             for top in range(0, m, _HEIGHT):

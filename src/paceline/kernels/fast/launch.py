@@ -9,7 +9,9 @@ from torch import Tensor
 from paceline.jit.threads import spread
 
 # What takes a core about as long as waking another thread does.
-THREAD_MULTIPLICATIONS, THREAD_ELEMENTS = 1 << 22, 1 << 17
+THREAD_MULTIPLICATIONS, THREAD_ELEMENTS = 1 << 22, 1 << 16
+# Below this, a pass over memory does not repay a call from Python.
+LEAST_ELEMENTS = 1 << 16
 
 
 def layout(tensor: Tensor) -> tuple[int, ...]:
@@ -20,6 +22,16 @@ def layout(tensor: Tensor) -> tuple[int, ...]:
 def floats(*tensors: Tensor | None) -> bool:
     """Whether each tensor that is given is float32."""
     return all(tensor is None or tensor.dtype is torch.float32 for tensor in tensors)
+
+
+def large(tensor: Tensor) -> bool:
+    """Whether a tensor is contiguous float32, and has enough elements to be worth a kernel of ours."""
+    return tensor.numel() >= LEAST_ELEMENTS and tensor.dtype is torch.float32 and tensor.is_contiguous()
+
+
+def apart(target: Tensor, *sources: Tensor) -> bool:
+    memory = target.untyped_storage().data_ptr()
+    return all(source.untyped_storage().data_ptr() != memory for source in sources)
 
 
 def empty(*shape: int) -> Tensor:

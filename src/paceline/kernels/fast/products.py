@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.jit.compile import kernel
 from paceline.kernels.fast.gemm import COLUMNS, ROWS, WORKSPACE, gemm
-from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, empty, launch
+from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, apart, empty, launch
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.overrides import Kernel
 
@@ -79,10 +79,7 @@ def _shape(dims: int, a: Tensor, b: Tensor) -> tuple[int, ...] | None:
 
 
 def _fits(out: Tensor, shape: tuple[int, ...], *inputs: Tensor) -> bool:
-    if out.shape != shape or out.dtype is not torch.float32 or not out.is_contiguous():
-        return False
-    memory = out.untyped_storage().data_ptr()
-    return all(tensor.untyped_storage().data_ptr() != memory for tensor in inputs)
+    return out.shape == shape and out.dtype is torch.float32 and out.is_contiguous() and apart(out, *inputs)
 
 
 def _product(dims: int, original: Kernel, a: Tensor, b: Tensor, **options: Tensor) -> Tensor:

@@ -9,16 +9,15 @@ import torch
 from llvmlite import binding
 from numba import config
 
-from paceline.kernels.fast import attention, batch_norm, convolution, dropout, products
+from paceline.kernels.fast import attention, batch_norm, convolution, dropout, products, rows, softmax, tanh
 from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.kernels.overrides import Kernel, counted, replaced
 
-ANYWHERE: dict[str, Kernel] = {**dropout.KERNELS}
+ANYWHERE: dict[str, Kernel] = {**dropout.KERNELS, **rows.KERNELS}
 WIDE: dict[str, Kernel] = {
-    **products.KERNELS,
-    **attention.KERNELS,
-    **batch_norm.KERNELS,
-    **convolution.KERNELS,
+    name: function
+    for family in (attention, batch_norm, convolution, products, softmax, tanh)
+    for name, function in family.KERNELS.items()
 }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from paceline.jit.compile import kernel, variant
 from paceline.jit.pointers import at
-from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, store
+from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, prefetch, store
 from paceline.kernels.fast.gemm import copy_matrix, pitch_of
 from paceline.kernels.fast.launch import THREAD_ELEMENTS, launch, layout
 from paceline.kernels.fast.products import multiply
@@ -54,6 +54,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
     """A kernel that turns images into planes or, as its adjoint, planes into images."""
     matrix = _TRANSFORMS[name]
     side = matrix.shape[1]
+    ahead_lines = 9 if name == "weight" else 4  # A tile's own pixels.
     adds = name == "input" and not gathers  # Only the input's patches overlap.
 
     @operation(types.void, *[types.int64] * 5)
@@ -83,6 +84,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
             pixels = images + 4 * image * channels * area
             if gathers:
                 copy_matrix((work, pitch), (pixels, 4, 4 * area), area, channels)
+            ahead = pixels + 4 * channels * area if gathers else pixels
             plane = planes[0] + image * tiles[0] * tiles[1] * planes[2]
             for top in range(-padding[0], 2 * tiles[0] - padding[0], 2):
                 for left in range(-padding[1], 2 * tiles[1] - padding[1], 2):
@@ -92,6 +94,9 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                         at(table, np.int64)[cell] = work + (y * width + x) * pitch if inside else outside
                     for channel in range(0, channels, LANES):
                         transform(table, plane, planes[1], 4 * channel, channels - channel)
+                        for _ in range(ahead_lines):
+                            prefetch(ahead)
+                            ahead += 4 * LANES
                     plane += planes[2]
             if not gathers:
                 copy_matrix((pixels, 4 * area), (work, 4, pitch), channels, area)
