@@ -31,6 +31,10 @@ class PeerError(PacelineError):
         self.rank = rank
 
 
+class WaitTimeout(PacelineError, TimeoutError):
+    """Other ranks did not arrive in time. Code written for Gloo can still catch it as a `RuntimeError`."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks as a message shows them: "rank 3", or "ranks 0-2, 5"."""
     ordered = sorted(ranks)

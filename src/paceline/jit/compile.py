@@ -41,5 +41,6 @@ def routine(function: Callable[..., None]) -> int:
 
 def variant(function: Function, *labels: object) -> Function:
     """Name a closure after what it closes over: the cache and the linker tell functions apart by name."""
-    function.__name__ = function.__qualname__ = "_".join([function.__name__, *map(str, labels)])
+    name = "_".join([function.__code__.co_name.strip("<>"), *map(str, labels)])
+    function.__name__ = function.__qualname__ = name
     return function

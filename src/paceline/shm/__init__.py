@@ -1,0 +1,1 @@
+"""Memory shared between the processes of a host, and how they wait for and watch each other."""

@@ -1,0 +1,152 @@
+"""`Work`, the handle of an operation under way, and `Progress`, which decides what thread drives it."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline.errors import WaitTimeout
+
+# How long an operation is left for its own caller to drive. A caller that waits at once saves two
+# hand-offs between threads, which cost more than a small collective.
+_GRACE_SECONDS = 0.001
+
+
+class Progress:
+    """Drives pending operations: in a thread that waits for one, and otherwise in the background.
+
+    `advance` does some of what is pending, and may block. It runs in the one thread that holds `turn`.
+    """
+
+    def __init__(self, name: str, is_pending: Callable[[], bool], advance: Callable[[], None]) -> None:
+        self.turn = threading.RLock()
+        self._is_pending, self._advance = is_pending, advance
+        self._posted, self._hurried = threading.Event(), threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._starting = threading.Lock()
+
+    def post(self) -> None:
+        """Note that an operation became pending."""
+        if not self._posted.is_set():
+            self._posted.set()
+            if self._starting.acquire(blocking=False):
+                self._thread.start()
+
+    def hurry(self, work: "Work") -> None:
+        """Note that `work` will be awaited in a way that cannot drive it."""
+        if threading.current_thread() is self._thread:  # A future's callback: nobody else would come.
+            self.drive(work)
+        else:
+            self._hurried.set()
+
+    def drive(self, work: "Work") -> None:
+        """Complete `work` in this thread, unless another thread is driving."""
+        if self.turn.acquire(blocking=False):
+            try:
+                while not work.done:
+                    self._advance()
+            finally:
+                self.turn.release()
+
+    def stop(self) -> None:
+        """End the background thread, once nothing is pending."""
+        self._stopped = True
+        self._posted.set()
+        self._hurried.set()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while not self._stopped or self._is_pending():
+            self._posted.wait(0 if self._stopped else None)
+            self._posted.clear()
+            self._hurried.wait(_GRACE_SECONDS)
+            self._hurried.clear()
+            if self._is_pending() and self.turn.acquire(blocking=not self._posted.is_set()):
+                try:
+                    while self._is_pending():
+                        self._advance()
+                finally:
+                    self.turn.release()
+
+
+class Work(dist.Work):
+    """An operation that completes by itself, whether or not anyone waits for it."""
+
+    _listening = threading.Lock()
+
+    def __init__(self, progress: Progress | None, outputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.done = False
+        self.source = -1
+        self._progress, self._outputs = progress, outputs
+        self._failure: BaseException | None = None
+        self._listeners: list[Callable[[], object]] = []
+
+    def complete(self, failure: BaseException | None = None) -> None:
+        with self._listening:
+            self._failure, self.done = failure, True
+        for listener in self._listeners:
+            listener()
+        self._listeners.clear()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Block until the operation ends, and raise its error. After a timeout it is still under way."""
+        if not self.done:
+            self._block(timeout.total_seconds() if timeout and timeout > timedelta(0) else None)
+        if self._failure is not None:
+            raise self._failure
+        return True
+
+    def _block(self, seconds: float | None) -> None:
+        if seconds is None and self._progress is not None:
+            self._progress.drive(self)
+        if not self.done:
+            ended = threading.Event()
+            self._listen(ended.set)
+            if not ended.wait(seconds):
+                raise WaitTimeout(f"The operation did not complete within {seconds:g} s.")
+
+    def _listen(self, listener: Callable[[], object]) -> None:
+        with self._listening:
+            pending = not self.done
+            if pending:
+                self._listeners.append(listener)
+        if not pending:
+            listener()
+        elif self._progress is not None:
+            self._progress.hurry(self)
+
+    def get_future(self) -> torch.futures.Future:
+        # A failure set directly on a future reaches C++ as a value, and DDP crashes on it. One raised in
+        # a callback arrives as an error.
+        ended: torch.futures.Future = torch.futures.Future()
+        future = ended.then(lambda _: self.result())
+        self._listen(lambda: ended.set_result(None))
+        return future
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def is_completed(self) -> bool:
+        return self.done
+
+    def is_success(self) -> bool:
+        return self.done and self._failure is None
+
+    def exception(self) -> Any:
+        return self._failure
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+
+DONE = Work(None, [])
+DONE.complete()
