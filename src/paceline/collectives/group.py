@@ -1,0 +1,278 @@
+"""A group of ranks and its collectives: their arguments, their order, and which thread runs them."""
+
+import atexit
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from paceline.cluster.meeting import Meeting
+from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
+from paceline.collectives.gloo import GlooTransport
+from paceline.collectives.presence import ABORTED, LEFT
+from paceline.collectives.shared import SharedTransport
+from paceline.collectives.sparse import sum_sparse
+from paceline.errors import PacelineError
+from paceline.shm.neighbours import Neighbours
+from paceline.shm.segment import Segment
+from paceline.work import DONE, Progress, Work
+
+Tensor = torch.Tensor
+Parts = Tensor | Sequence[Tensor]  # A part for each rank: one flat tensor, or a list.
+
+_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+class Group:
+    """Collectives run one at a time, in the order of their calls.
+
+    Each checks its arguments at once. With `later` it then returns a pending `Work`; otherwise it blocks.
+    """
+
+    def __init__(self, meeting: Meeting) -> None:
+        self.rank, self.size, self.names = meeting.rank, meeting.size, meeting.names
+        neighbours = Neighbours.connect(meeting)
+        self.transport = SharedTransport(meeting, neighbours) if neighbours else GlooTransport(meeting)
+        self.shares_memory = neighbours is not None
+        self._queue: deque[tuple[Callable[[], object], Work]] = deque()
+        self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)
+        self._turn, self._is_own = self._progress.turn, True
+        _groups.add(self)
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum", later: bool = False, root: int = -1) -> Work:
+        """With a `root`, only that rank gets the result, and the others' tensors stay as they are."""
+        name, dtype = "all_reduce" if root < 0 else "reduce", tensor.dtype
+        if (dtype, op) in NATIVE and is_ready(tensor):
+            tensors = [tensor]
+            return self._submit((name, dtype, tensor.numel(), op, root), tensors, later, tensors)
+        if tensor.is_sparse and root < 0:
+            if op != "sum":
+                raise ValueError(f"all_reduce can only sum sparse tensors, not take their {op}.")
+            return self.enqueue(partial(sum_sparse, tensor, self.transport.run, self.size), later, [tensor])
+        buffers = Buffers(name, dtype, op)
+        buffer = buffers.write(tensor)
+        call = (name, buffers.dtype, buffer.numel(), buffers.op, root)
+        return self._submit(call, [buffer], later, [tensor], buffers.finish)
+
+    def broadcast(self, tensor: Tensor, root: int = 0, later: bool = False) -> Work:
+        call, tensors = ("broadcast", tensor.dtype, tensor.numel(), "", self.check_rank(root)), [tensor]
+        if is_ready(tensor):
+            return self._submit(call, tensors, later, tensors)
+        buffers = Buffers("broadcast", tensor.dtype)
+        buffer = buffers.read(tensor) if root == self.rank else buffers.write(tensor)
+        return self._submit(call, [buffer], later, tensors, buffers.finish)
+
+    def all_gather(self, outputs: Parts, tensor: Tensor, later: bool = False, root: int = -1) -> Work:
+        """With a `root`, only that rank has `outputs`."""
+        name = "all_gather" if root < 0 else "gather"
+        buffers = Buffers(name, tensor.dtype)
+        given = buffers.read(tensor)
+        if root not in (-1, self.rank):
+            return self._submit((name, tensor.dtype, given.numel(), "", root), [given], later, [])
+        got, sizes = self._parts(name, buffers, outputs, buffers.write, given, even=root >= 0)
+        listed = not isinstance(outputs, Tensor)
+        if not listed and self._clashes(got[0], given):
+            given = given.clone()
+        call = (name, tensor.dtype, sizes, "", root, listed)
+        return self._submit(call, [given, *got], later, _as_list(outputs), buffers.finish)
+
+    def reduce_scatter(self, output: Tensor, inputs: Parts, op: str = "sum", later: bool = False) -> Work:
+        buffers = Buffers("reduce_scatter", output.dtype, op)
+        got = buffers.write(output)
+        given, sizes = self._parts("reduce_scatter", buffers, inputs, buffers.read, got)
+        listed = not isinstance(inputs, Tensor)
+        if not listed and self._clashes(given[0], got):
+            given = [given[0].clone()]
+        call = ("reduce_scatter", buffers.dtype, sizes, buffers.op, -1, listed)
+        return self._submit(call, [*given, got], later, [output], buffers.finish)
+
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, later: bool = False) -> Work:
+        buffers = Buffers("scatter", output.dtype)
+        got = buffers.write(output)
+        at_root = self.check_rank(root) == self.rank
+        given = self._parts("scatter", buffers, inputs, buffers.read, got, even=True)[0] if at_root else []
+        call = ("scatter", output.dtype, got.numel(), "", root, True)
+        return self._submit(call, [*given, got], later, [output], buffers.finish)
+
+    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], later: bool = False) -> Work:
+        buffers = Buffers("all_to_all", inputs[0].dtype if inputs else torch.uint8)
+        given, got = (
+            buffers.parts(inputs, self.size, buffers.read),
+            buffers.parts(outputs, self.size, buffers.write),
+        )
+        gives, gets = tuple([part.numel() for part in given]), tuple([part.numel() for part in got])
+        call = ("all_to_all", buffers.dtype, gives, "", -1, True, gets)
+        return self._submit(call, given + got, later, list(outputs), buffers.finish)
+
+    def all_to_all_rows(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        rows_got: Sequence[int],
+        rows_given: Sequence[int],
+        later: bool = False,
+    ) -> Work:
+        """An all-to-all of parts of dimension 0. Where no rows are stated, the parts are equal."""
+        buffers = Buffers("all_to_all", tensor.dtype)
+        given, got = buffers.read(tensor), buffers.write(output)
+        gives, gets = self._row_sizes("input", given, rows_given), self._row_sizes("output", got, rows_got)
+        call = ("all_to_all", tensor.dtype, gives, "", -1, False, gets)
+        given = given.clone() if overlap(given, got) else given
+        return self._submit(call, [given, got], later, [output], buffers.finish)
+
+    def barrier(self, name: str = "barrier", later: bool = False, timeout: float | None = None) -> Work:
+        """Wait for all ranks, which must give the same `name`."""
+        if timeout is None:
+            return self._submit((name,), [], later, [])
+        return self.enqueue(partial(self.transport.run, (name,), (), timeout), later, [])
+
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
+        given = tensor if is_ready(tensor) else Buffers("send", tensor.dtype).read(tensor)
+        return self.transport.mailbox.send(given, peer, tag)
+
+    def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
+        if is_ready(tensor):
+            return self.transport.mailbox.receive(tensor, peer, tag, None)
+        buffers = Buffers("recv", tensor.dtype)
+        return self.transport.mailbox.receive(buffers.write(tensor), peer, tag, buffers.finish)
+
+    def allocate(self, purpose: str, nbytes: int, per_rank: bool = False) -> Segment:
+        """Zeroed memory that all ranks map: `nbytes` in all, or at least that much for each rank in turn."""
+        transport, made = self.transport, []
+        assert isinstance(transport, SharedTransport)
+        self.enqueue(lambda: made.append(transport.allocate(purpose, nbytes, per_rank)), False, [])
+        return made[0]
+
+    def shared_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A tensor of this rank's own, which the other ranks can read and write during collectives."""
+        private = torch.empty(shape, dtype=dtype, device="meta")
+        purpose = f"shared_empty({list(private.shape)}, {dtype})"
+        if not self.shares_memory:
+            self.barrier(purpose)
+            return torch.empty(shape, dtype=dtype)
+        segment = self.allocate(purpose, private.nbytes, per_rank=True)
+        return segment.tensor(self.rank * (len(segment) // self.size), private.shape, dtype)
+
+    def check_rank(self, rank: int) -> int:
+        if not 0 <= rank < self.size:
+            raise ValueError(f"There is no rank {rank} in a group of {self.size}.")
+        return rank
+
+    def enqueue(self, task: Callable[[], object], later: bool, outputs: list[Tensor]) -> Work:
+        """Run `task`, which may use the transport, after all earlier calls."""
+        work = Work(self._progress, outputs)
+        if not self._is_own:
+            self.transport.run(("fork",), ())  # It refuses, where a queue with no thread would hang.
+        self._queue.append((task, work))
+        self._progress.post()
+        if not later:
+            work.wait()
+        return work
+
+    def close(self, abort: bool = False) -> None:
+        """Leave the group: after the pending collectives, or with `abort` by making them fail."""
+        if self._is_own:
+            if abort:
+                self.transport.leave(ABORTED, PacelineError("it was aborted."))
+            self._progress.stop()
+            self.transport.leave(LEFT, PacelineError("it was destroyed."))
+            with self._turn:
+                self.transport.close()
+            self._is_own = False
+
+    def _submit(
+        self,
+        call: tuple,
+        buffers: list[Tensor],
+        later: bool,
+        outputs: list[Tensor],
+        finish: Callable[[], None] | None = None,
+    ) -> Work:
+        if not (later or self._queue or finish) and self._turn.acquire(False):
+            try:
+                self.transport.run(call, buffers)
+            finally:
+                self._turn.release()
+            return DONE
+
+        def task() -> None:
+            self.transport.run(call, buffers)
+            if finish:
+                finish()
+
+        return self.enqueue(task, later, outputs)
+
+    def _run_next(self) -> None:
+        task, work = self._queue.popleft()
+        try:
+            task()
+        except BaseException as failure:
+            work.complete(failure)
+            if not isinstance(failure, Exception):
+                raise
+        else:
+            work.complete()
+
+    def _parts(
+        self,
+        name: str,
+        buffers: Buffers,
+        parts: Parts,
+        convert: Callable[[Tensor], Tensor],
+        own: Tensor,
+        even: bool = False,
+    ) -> tuple[list[Tensor], int | tuple[int, ...]]:
+        """The buffers and sizes of the side that has a part for each rank; this rank's is as large as `own`."""
+        count = own.numel()
+        if isinstance(parts, Tensor):
+            flat = convert(parts)
+            if flat.numel() != self.size * count:
+                raise ValueError(
+                    f"{name} needs {self.size} parts of {count} elements, but got {flat.numel()} in all."
+                )
+            return [flat], count
+        listed = buffers.parts(parts, self.size, convert)
+        sizes = tuple([part.numel() for part in listed])
+        if sizes[self.rank] != count or (even and len(set(sizes)) > 1):
+            raise ValueError(
+                f"{name} on rank {self.rank} needs a part of {count} elements, but got {list(sizes)}."
+            )
+        return listed, sizes
+
+    def _clashes(self, flat: Tensor, own: Tensor) -> bool:
+        """Whether `own` lies in `flat` other than as this rank's part, which is the usual in-place call."""
+        return overlap(flat, own) and own.data_ptr() != flat.data_ptr() + self.rank * own.nbytes
+
+    def _row_sizes(self, side: str, tensor: Tensor, rows: Sequence[int]) -> tuple[int, ...]:
+        total = tensor.shape[0] if tensor.dim() else 1
+        if not rows and total % self.size == 0:
+            return (tensor.numel() // self.size,) * self.size
+        if len(rows) != self.size or sum(rows) != total or min(rows) < 0:
+            raise ValueError(
+                f"all_to_all cannot split the {total} rows of its {side} among {self.size} ranks "
+                + (f"as {list(rows)}." if rows else "equally.")
+            )
+        return tuple([count * (tensor.numel() // max(total, 1)) for count in rows])
+
+
+def _as_list(parts: Parts) -> list[Tensor]:
+    return [parts] if isinstance(parts, Tensor) else list(parts)
+
+
+def _leave_all() -> None:
+    for group in list(_groups):
+        group.transport.leave(LEFT, PacelineError("the process is exiting."))
+        group.close()
+
+
+def _disown_all() -> None:
+    for group in _groups:
+        group._is_own = False
+        group.transport.leave(None, PacelineError("it belongs to the process that this one was forked from."))
+
+
+atexit.register(_leave_all)
+os.register_at_fork(after_in_child=_disown_all)
