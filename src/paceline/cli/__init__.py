@@ -1,0 +1,12 @@
+"""The `paceline` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import click
+
+from paceline.cli.bench import bench
+from paceline.cli.run import run
+
+
+@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="paceline")
+def main() -> None:
+    """Train ordinary PyTorch models on many cores, with one process's result."""

@@ -1,0 +1,106 @@
+"""Torchelastic's agent for one host: it starts the workers, and stops them all soon after one fails."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from paceline.cluster.address import LOOPBACK
+from paceline.launcher.desk import Desk
+
+_EXIT_SECONDS = 0.5  # For a worker that has reported a failure to run its exit handlers.
+_TERMINATION_SECONDS = 1  # From SIGTERM to SIGKILL, after a failure.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Agent(LocalElasticAgent):
+    def __init__(self, workers: int, desk: Desk) -> None:
+        # Left to itself, a TCPStore listens on every interface, and on a port that another job may have.
+        listener = socket.create_server((LOOPBACK, 0))
+        port = listener.getsockname()[1]
+        rendezvous = StaticTCPRendezvous(LOOPBACK, port, 0, 1, secrets.token_hex(8), timeout=60)
+        rendezvous._store = dist.TCPStore(
+            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        spec = WorkerSpec(
+            "worker",
+            workers,
+            rendezvous,
+            entrypoint=sys.executable,
+            args=("-P", "-c", "from paceline.launcher.worker import main; main()", str(desk.port)),
+            max_restarts=0,
+            monitor_interval=0.02,
+        )
+        super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
+        self._desk = desk
+        self.failed = False
+        self.exits: dict[int, int] = {}  # The ranks that ended badly by themselves, with their exit codes.
+
+    def supervise(self) -> None:
+        """Run the job to its end. A signal stops the workers, and then has its usual effect here."""
+        try:
+            with _undisturbed():
+                self.run()
+        except SignalException as stop:
+            received = stop.sigval
+        else:
+            return
+        signal.raise_signal(received)
+        raise KeyboardInterrupt  # The program's own handler returned, but the job is gone.
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        context: Any = self._pcontext
+        processes = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
+        self.exits = {rank: code for rank, process in processes.items() if (code := process.poll())}
+        failures = [report.time for report in list(self._desk.reports.values()) if report.failure]
+        if self.exits or (failures and time.monotonic() > min(failures) + _EXIT_SECONDS):
+            self.failed = True
+            context.close(signal.SIGTERM, _TERMINATION_SECONDS)
+            for process in processes.values():  # Each leads a group, with its data loaders' workers.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        result = super()._monitor_workers(worker_group)
+        if result.is_failed() and not self.failed:  # It ended between the two polls.
+            self.failed = True
+            codes = {rank: failure.exitcode for rank, failure in result.failures.items()}
+            self.exits = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM} or codes
+        return result
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep torchelastic from logging what we report ourselves, and from keeping the program's signals."""
+    logger = logging.getLogger("torch.distributed.elastic")
+    loggers = [
+        logger,
+        *(
+            logging.getLogger(name)
+            for name in list(logger.manager.loggerDict)
+            if name.startswith(logger.name)
+        ),
+    ]
+    levels = [logger.level for logger in loggers]
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS if in_main}
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,121 @@
+"""What each worker process runs: it takes its orders from the launcher, carries them out, and reports."""
+
+import contextlib
+import os
+import pickle
+import random
+import runpy
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Client, Connection
+from typing import Any
+
+import cloudpickle
+
+from paceline.cluster.address import LOOPBACK
+from paceline.cluster.cores import Share
+from paceline.errors import PeerError
+
+KEY_VARIABLE = "PACELINE_LAUNCH_KEY"
+
+
+@dataclass
+class Orders:
+    task: bytes  # A pickled function of no arguments, loaded only once the process is set up.
+    shares: list[Share]
+    seed: int
+    path: list[str]
+    shows_all_output: bool
+
+
+@dataclass
+class Report:
+    """A worker's pickled result, or its traceback and the rank whose end caused it."""
+
+    time: float
+    result: bytes | None = None
+    failure: str | None = None
+    blames: int | None = None
+
+
+def run_script(script: str, arguments: list[str], as_module: bool) -> None:
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(script))
+    if as_module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+
+
+def run_function(fn: Callable[..., Any], arguments: tuple) -> Any:
+    from paceline import job
+
+    job.init()
+    return fn(*arguments)
+
+
+def main() -> None:
+    launcher = Client((LOOPBACK, int(sys.argv[1])), authkey=bytes.fromhex(os.environ.pop(KEY_VARIABLE)))
+    rank = int(os.environ["LOCAL_RANK"])
+    launcher.send(rank)
+    orders: Orders = launcher.recv()
+    _settle(orders, rank)
+    delivered = threading.Event()
+    threading.Thread(
+        target=_follow, args=(launcher, delivered), name="paceline-launcher", daemon=True
+    ).start()
+    process = os.getpid()
+    try:
+        result = cloudpickle.dumps(pickle.loads(orders.task)())
+        report, code = Report(time.monotonic(), result), 0
+    except BaseException as error:
+        if os.getpid() != process or (isinstance(error, SystemExit) and not error.code):
+            raise
+        blames = error.rank if isinstance(error, PeerError) else None
+        report, code = Report(time.monotonic(), failure=_traceback(error), blames=blames), 1
+    if os.getpid() == process:
+        launcher.send(report)
+        delivered.wait()
+    sys.exit(code)
+
+
+def _settle(orders: Orders, rank: int) -> None:
+    """Take this rank's cores and the common seed. Threads are counted when NumPy and torch load."""
+    share = orders.shares[rank]
+    if share.cpus:
+        os.sched_setaffinity(0, share.cpus)
+    os.environ.setdefault("OMP_NUM_THREADS", str(share.threads))
+    if rank and not orders.shows_all_output:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.path[:] = orders.path
+
+    import numpy as np
+    import torch
+
+    random.seed(orders.seed)
+    np.random.seed(orders.seed)
+    torch.manual_seed(orders.seed)
+
+
+def _follow(launcher: Connection, delivered: threading.Event) -> None:
+    """End this worker and its children when the launcher is gone, even if that was killed."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            launcher.recv_bytes()
+            delivered.set()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _traceback(error: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    frames = None if isinstance(error, SystemExit) else error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
