@@ -1,0 +1,1 @@
+"""The SSA graph, its scheduler, and its pictures and traces."""
