@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import PeerError as PeerError
     from paceline.executor.executor import ParallelExecutor as ParallelExecutor
+    from paceline.executor.joint import gather as gather
     from paceline.job import init as init
     from paceline.job import once as once
     from paceline.job import rank as rank
@@ -25,6 +26,7 @@ _HOMES = {
     "ParallelExecutor": "executor.executor",
     "PeerError": "errors",
     "fast_kernels": "kernels.fast",
+    "gather": "executor.joint",
     "init": "job",
     "launch": "launcher.local",
     "once": "job",

@@ -1,0 +1,1 @@
+"""The data-parallel training step: weights, buckets, strategies and batches."""

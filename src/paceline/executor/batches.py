@@ -1,0 +1,109 @@
+"""The loop over a job's batches, which every rank goes through equally often."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import broadcast_object, gather_json
+from paceline.errors import MismatchError
+from paceline.executor import loaders, splitting, turns
+from paceline.executor.loaders import Share
+from paceline.streams import STREAMS
+
+_END = object()
+
+
+class Batches:
+    """This rank's share of each batch of `data`. Like a `DataLoader`, it can be gone through many times."""
+
+    def __init__(self, data: Iterable[Any], group: Group, sharded: bool) -> None:
+        if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
+        self._data, self._group = data, group
+        self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
+        self._marks = torch.empty(group.size, dtype=torch.int64)
+        self._longest = None
+        if self._is_sharded:  # Asked now, so that `len` needs no other rank.
+            lengths = gather_json(group, _length(data))
+            self._longest = None if None in lengths else max(lengths)
+
+    def __len__(self) -> int:
+        length = self._longest if self._is_sharded else _length(self._data)
+        if length is None:
+            raise TypeError(f"These batches have no length, because {type(self._data).__name__} has none.")
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        alone = self._group.size == 1
+        with contextlib.nullcontext() if alone else STREAMS.own(self._group), turns.loop() as turn:
+            for batch, is_filler, samples in self._shares(alone):
+                turns.begin(turn, is_filler, samples)
+                yield batch
+
+    def _shares(self, alone: bool) -> Iterator[Share]:
+        data: Any = self._data
+        has_indices = loaders.has_indices(data)
+        if not (alone or self._is_sharded):
+            return loaders.split(data, self._group) if has_indices else self._split()
+        own = (
+            loaders.unpadded(data, alone)
+            if has_indices
+            else ((batch, False, _samples(batch)) for batch in data)
+        )
+        return own if alone else self._filled(own)
+
+    def _split(self) -> Iterator[Share]:
+        """Every rank makes every batch, from the common random streams, and keeps its part."""
+        drawing = contextlib.nullcontext if isinstance(self._data, list | tuple) else STREAMS.common
+        with drawing():
+            batches = iter(self._data)
+        while True:
+            with drawing():
+                batch = next(batches, _END)
+            samples = -1 if batch is _END else splitting.count_samples(batch)
+            if len(set(seen := self._exchange(samples))) > 1:
+                views = ("no more batches" if count < 0 else f"a batch of {count}" for count in seen)
+                advice = "Every rank must pass the same data, or pass its own with sharded=True."
+                raise MismatchError.between(
+                    "The data", dict(zip(self._group.names, views, strict=True)), advice
+                )
+            if batch is _END:
+                return
+            part, is_filler = splitting.share(samples, self._group.rank, self._group.size)
+            yield splitting.take(batch, samples, part), is_filler, len(range(samples)[part])
+
+    def _filled(self, own: Iterator[Share]) -> Iterator[Share]:
+        """A rank that runs out repeats its last batch as a filler; one that had none borrows one."""
+        last, is_first = None, True
+        while True:
+            share = next(own, None)
+            states = self._exchange(0 if share is None else 1 if share[1] else 2)
+            if max(states) < 2:
+                return
+            last = share[0] if share else last
+            if is_first and 0 in states:
+                borrowed = broadcast_object(last, root=states.index(2))
+                last = last if share else borrowed
+            is_first = False
+            yield share or (last, True, 0)
+
+    def _exchange(self, mark: int) -> Sequence[int]:
+        self._group.all_gather(self._marks, torch.tensor([mark]))
+        return self._marks.tolist()
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # A DataLoader over an iterable data set.
+        return None
+
+
+def _samples(batch: Any) -> int | None:
+    try:
+        return splitting.count_samples(batch)
+    except ValueError:
+        return None

@@ -1,0 +1,142 @@
+"""The "reduce" strategy's update: each rank does its slice of the work for all, in one pass."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from paceline.collectives.group import Group
+from paceline.executor import one_pass
+from paceline.executor.gradients import Gradients
+from paceline.executor.optimizers import Guard, mark_stepped
+from paceline.executor.shared_state import SharedState
+from paceline.jit.threads import spread
+from paceline.kernels import updates
+from paceline.kernels.fast.allocator import trim
+from paceline.kernels.fold import fold_routine
+from paceline.shm.segment import aligned
+
+
+class FusedUpdate:
+    """`marks` is where every rank's marks arrive before each update, a row for each rank."""
+
+    def __init__(
+        self, gradients: Gradients, optimizers: Sequence[Optimizer], group: Group, marks: np.ndarray
+    ) -> None:
+        layout = gradients.layout
+        self._group, self._marks, self._indices = group, marks, np.array(layout.fused)
+        self.state = SharedState(layout, optimizers, group)
+        trim()
+        members = self.state.members
+        self._parameters = [member.parameter for member in members]
+        self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
+        self.guard = Guard()
+        self._hooks = [optimizer.register_step_pre_hook(self.guard) for optimizer in self._optimizers]
+        self._rows = np.zeros((len(members), one_pass.ROW_WORDS), np.int64)
+        for row, member, index in zip(self._rows, members, layout.fused, strict=True):
+            replica = member.replica
+            row[: one_pass.RULE] = (
+                member.offset,
+                replica.nbytes,
+                replica.itemsize,
+                index,
+                fold_routine(replica.dtype, "sum"),
+            )
+        self._sources = self._rows[:, one_pass.SOURCE]
+        self.numbers = {index: number for number, index in enumerate(layout.fused)}
+        self._grouping: list[int] = []
+        self._updates: list[updates.Update] = []
+        self._shown = np.zeros(len(members), bool)
+        lines = self.state.nbytes // 64
+        first, last = (lines * rank // group.size for rank in (group.rank, group.rank + 1))
+        self._lines = last - first
+        self._squares = np.zeros(64 * self._lines // one_pass.GRAIN + 1)
+        spacing = aligned(layout.nbytes, mmap.PAGESIZE)
+        self._job = np.array(
+            [
+                *(
+                    group.rank,
+                    group.size,
+                    64 * first,
+                    gradients.memory.data_ptr() - group.rank * spacing,
+                    spacing,
+                ),
+                *(
+                    self.state.replicas.address,
+                    self.state.spacing,
+                    self.state.planes.address,
+                    self.state.plane,
+                ),
+                *(marks.ctypes.data, marks.strides[0], self._rows.ctypes.data, len(members)),
+            ],
+            np.int64,
+        )
+        self._job_address: int = self._job.ctypes.data
+
+    def read_settings(self) -> None:
+        entries = [(optimizer, entry) for optimizer in self._optimizers for entry in optimizer.param_groups]
+        current = [updates.describe(type(optimizer).__name__.lower(), entry) for optimizer, entry in entries]
+        grouping = [len(entry["params"]) for _, entry in entries]
+        if grouping != self._grouping or [u.states for u in current] != [u.states for u in self._updates]:
+            self._assign_rules([entry["params"] for _, entry in entries], current)
+        self._grouping, self._updates = grouping, current
+
+    def adopt_state(self) -> None:
+        self.state.adopt(self._states)
+        self._shown[:] = False
+
+    def begin(self, is_summed: bool) -> None:
+        """Note which parameters have a gradient on any rank, and whether each rank holds the sum already."""
+        used = self._marks[:, self._indices].any(0)
+        self._sources[:] = np.where(used, one_pass.OWN if is_summed else one_pass.ALL_RANKS, one_pass.NONE)
+
+    def settle(self, index: int, has_gradient: bool) -> None:
+        """Note that this rank's slot holds a parameter's joint gradient, or that hooks took it away."""
+        self._sources[self.numbers[index]] = one_pass.OWN if has_gradient else one_pass.NONE
+
+    def sum_of_squares(self) -> float:
+        """Called by all ranks: sum this rank's slice in place, and return the whole joint gradient's."""
+        self._squares[:] = 0
+        self._run(self._squares.ctypes.data)
+        self._sources[self._sources == one_pass.ALL_RANKS] = one_pass.OWN
+        total = torch.tensor(self._squares.sum())
+        self._group.all_reduce(total)
+        return total.item()
+
+    def update(self, scale: float) -> None:
+        """Called by all ranks. When it returns, every slice has reached this rank's replica."""
+        counted = (self._sources != one_pass.NONE) & self._has_state
+        self.state.steps += counted
+        self._rows[:, one_pass.STEP] = self.state.steps
+        for settings, update in zip(self._settings, self._updates, strict=True):
+            settings[: len(update.settings)] = update.settings
+            settings[updates.SCALE] *= scale
+        self._run(0)
+        if (fresh := counted > self._shown).any():
+            self._shown |= fresh
+            for number in np.flatnonzero(fresh)[::-1].tolist():
+                self.state.publish(number, self._states[number])
+        torch.autograd.graph.increment_version(self._parameters)
+        for optimizer in self._optimizers:
+            mark_stepped(optimizer)
+        self._group.barrier("the end of a step")
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.state.release()
+
+    def _assign_rules(self, groups: list[list[torch.Tensor]], current: list[updates.Update]) -> None:
+        group_of = {parameter: number for number, parameters in enumerate(groups) for parameter in parameters}
+        self._settings = np.zeros((len(groups), updates.MOST_SETTINGS))
+        self._states = [current[group_of[parameter]].states for parameter in self._parameters]
+        self._has_state = np.array([any(states) for states in self._states])
+        self._shown[:] = False
+        for row, parameter in zip(self._rows, self._parameters, strict=True):
+            row[one_pass.RULE] = current[group_of[parameter]].routine(parameter.dtype)
+            row[one_pass.SETTINGS] = self._settings[group_of[parameter]].ctypes.data
+
+    def _run(self, squares: int) -> None:
+        spread(one_pass.run, self._lines, one_pass.GRAIN // 64, self._job_address, squares)

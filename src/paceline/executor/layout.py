@@ -1,0 +1,123 @@
+"""Sorts parameters by how they are reduced, and lays their gradients out in flat buckets."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.executor.optimizers import obstacle
+from paceline.kernels.updates import DTYPES
+from paceline.shm.segment import aligned
+
+BUCKET_BYTES = 16 << 20
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Gradients of one dtype that are reduced together. With `is_fused` our rules update their parameters."""
+
+    dtype: torch.dtype
+    is_fused: bool
+    start: int = 0
+    nbytes: int = 0
+    members: list[int] = field(default_factory=list)  # Indices of parameters.
+
+
+class Layout:
+    """Parameters are in the order in which a backward pass tends to finish them; fused buckets lie first.
+
+    A frozen parameter, or one whose module makes sparse gradients, is in no bucket.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], fuses: bool) -> None:
+        self._optimizers, self._fuses = optimizers, fuses
+        self._listed, self._fusible = self._listing(), self._fusible_optimizers()
+        self.parameters = list(dict.fromkeys(reversed(self._listed)))
+        self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
+        sparse = {
+            m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
+        }
+        fused = {
+            p for optimizer in self._fusible for group in optimizer.param_groups for p in group["params"]
+        }
+        fused -= {parameter for parameter, times in Counter(self._listed).items() if times > 1}
+        fused -= _overlapping({*self.parameters, *model.parameters(), *model.buffers()})
+        self.buckets: list[Bucket] = []
+        filling: dict[tuple[torch.dtype, bool], Bucket] = {}
+        for index, parameter in enumerate(self.parameters):
+            if (
+                parameter.requires_grad
+                and parameter not in sparse
+                and parameter.numel()
+                and not parameter.is_sparse
+            ):
+                kind = (
+                    parameter.dtype,
+                    parameter in fused and parameter.dtype in DTYPES and is_dense(parameter),
+                )
+                if kind not in filling or filling[kind].nbytes >= BUCKET_BYTES:
+                    filling[kind] = Bucket(*kind)
+                    self.buckets.append(filling[kind])
+                filling[kind].members.append(index)
+                filling[kind].nbytes += aligned(parameter.nbytes)
+        self.buckets.sort(key=lambda bucket: not bucket.is_fused)
+        self.offsets: dict[int, int] = {}
+        self.nbytes = 0
+        for bucket in self.buckets:
+            bucket.start = self.nbytes
+            for index in bucket.members:
+                self.offsets[index] = self.nbytes
+                self.nbytes += aligned(self.parameters[index].nbytes)
+        self.fused = [index for bucket in self.buckets if bucket.is_fused for index in bucket.members]
+        self._forms = self._read_forms()
+
+    def is_current(self) -> bool:
+        """Whether the optimizers still have these parameters, in this form. Freezing some changes nothing."""
+        listed = self._listing()
+        return (
+            list(map(id, listed)) == list(map(id, self._listed))
+            and self._read_forms() == self._forms
+            and not any(parameter.requires_grad for parameter in self._frozen)
+            and self._fusible_optimizers() == self._fusible
+        )
+
+    def _listing(self) -> list[Tensor]:
+        return [
+            p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]
+        ]
+
+    def _fusible_optimizers(self) -> list[Optimizer]:
+        return [optimizer for optimizer in self._optimizers if self._fuses and not obstacle(optimizer)]
+
+    def _read_forms(self) -> list[tuple]:
+        return [(p.dtype, p.shape, p.stride()) for p in map(self.parameters.__getitem__, self.offsets)]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill a stretch of memory exactly once, in whatever order."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def shaped_like(flat: Tensor, model: Tensor) -> Tensor:
+    """A flat tensor's memory with the shape of `model`, and with its strides if those leave no gaps."""
+    return (
+        flat.as_strided(model.shape, model.stride()) if is_dense(model) else flat.view(model.shape)
+    ).detach()
+
+
+def _overlapping(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Those that share memory with another, which moving one of them would undo."""
+    overlapping: set[Tensor] = set()
+    reach, reacher = 0, None
+    for tensor in sorted(
+        (t for t in tensors if t.layout is torch.strided and t.numel()), key=Tensor.data_ptr
+    ):
+        if reacher is not None and tensor.data_ptr() < reach:
+            overlapping |= {tensor, reacher}
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        if (end := tensor.data_ptr() + span * tensor.element_size()) > reach:
+            reach, reacher = end, tensor
+    return overlapping

@@ -1,0 +1,107 @@
+"""One rank's loss, and how its backward pass is seeded to make it the right part of the joint loss."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from paceline.executor import terms, turns
+from paceline.executor.term_values import value_of
+from paceline.executor.terms import Term, Unreadable
+
+Weight = float | torch.Tensor | str | None
+
+
+class Loss:
+    """`counts` has, for each of the loss's terms, how many things it is a mean over on this rank."""
+
+    def __init__(self, tensor: torch.Tensor, weight: Weight, is_sum: bool) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"The loss must be a tensor, not {type(tensor).__name__}.")
+        if tensor.numel() != 1:
+            raise ValueError(f"The loss must be one number, but has shape {list(tensor.shape)}.")
+        turns.check_agreement()
+        self._tensor, self.is_filler, self.value = tensor, turns.is_filler(), tensor.item()
+        stated = 0.0 if self.is_filler else _stated(weight)
+        if tensor.grad_fn is None and stated != 0:
+            raise ValueError("The loss has no gradient: was it computed under torch.no_grad(), or detached?")
+        if is_sum and stated != 0:
+            stated = 1.0
+        self._terms: list[Term] = [] if stated is not None else terms.read(tensor)
+        known = [term.count for term in self._terms if term.count is not None] or [
+            1.0 if stated is None else stated
+        ]
+        self.counts = [known[0] if term.count is None else term.count for term in self._terms] or known
+        self.factors = [term.factor for term in self._terms] or [1.0]
+        if not all(0 <= count < math.inf for count in self.counts):
+            raise Unreadable(f"its count is {self.counts}")
+
+    def matters(self, everyone_is_empty: bool = False) -> bool:
+        """Whether this rank's gradients count. A seed of zero would not clear a NaN, so others are dropped."""
+        if any(self.counts):
+            return True
+        seeds_safely = bool(self._terms) or math.isfinite(self.value)
+        return not self.is_filler and seeds_safely and (turns.entangled or everyone_is_empty)
+
+    def backward(self, shares: Sequence[float]) -> None:
+        """Backpropagate each term times its share."""
+        tensor = self._tensor
+        if tensor.grad_fn is None:
+            return
+        if not self._terms or (all(self.counts) and are_equal(shares)):
+            torch.autograd.backward(tensor, torch.full_like(tensor, shares[0]))
+            return
+        # From below the divisions, where a count of zero has made no NaN yet.
+        edges = [GradientEdge(*term.edge) for term in self._terms]
+        seeds = [
+            share and share * term.factor / term.divisor
+            for share, term in zip(shares, self._terms, strict=True)
+        ]
+        outputs = [edge.node._input_metadata[edge.output_nr] for edge in edges]
+        torch.autograd.backward(
+            edges, [torch.full(o.shape, s, dtype=o.dtype) for o, s in zip(outputs, seeds, strict=True)]
+        )
+
+    def part(self, shares: Sequence[float]) -> float:
+        """What this rank adds to the joint loss."""
+        if not any(shares):
+            return 0.0
+        if are_equal(shares):
+            return shares[0] * self.value
+        part, rest, unknown = 0.0, self.value, []
+        for share, term in zip(shares, self._terms, strict=True):
+            output = value_of(term.edge[0])
+            if share and output is None:
+                unknown.append(share)
+            elif share and output is not None:
+                part += share * output * term.factor / term.divisor
+                rest -= output * term.factor / term.divisor
+        if unknown and not (are_equal(unknown) and all(self.counts)):
+            return math.nan
+        return part + (unknown or shares)[0] * rest if all(self.counts) else part
+
+
+def are_equal(numbers: Sequence[float]) -> bool:
+    return len(numbers) == 1 or all(math.isclose(number, numbers[0], rel_tol=1e-6) for number in numbers)
+
+
+def _stated(weight: Weight) -> float | None:
+    if weight is None:
+        return None
+    if isinstance(weight, str):
+        turn = turns.current()
+        if weight != "samples":
+            raise ValueError(f'weight must be a number or "samples", not {weight!r}.')
+        if turn is None or turn.samples is None:
+            raise ValueError(
+                'weight="samples" needs a loop over executor.batches whose batches tell their size.'
+            )
+        return float(turn.samples)
+    if not isinstance(weight, Real) and not (isinstance(weight, torch.Tensor) and weight.numel() == 1):
+        raise TypeError(f'weight must be one number or "samples", not {weight!r}.')
+    count = float(weight.item() if isinstance(weight, torch.Tensor) else weight)
+    if not 0 <= count < math.inf:
+        raise ValueError(f"weight must be finite and not negative, but is {count}.")
+    return count

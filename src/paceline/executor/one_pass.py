@@ -1,0 +1,86 @@
+"""The kernel of the "reduce" strategy: sum a stretch of all ranks' gradients, update, write every replica.
+
+Gradients, replicas and each plane of optimizer state share one layout, so one offset finds a value in all.
+A block stays in the core's first cache from its sum to its last copy.
+"""
+
+import numpy as np
+
+from paceline.jit.compile import helper, kernel
+from paceline.jit.pointers import address_of, at, call, copy, scratch
+
+GRAIN = 256 << 10  # The least bytes worth a thread.
+_BLOCK_BYTES = 8 << 10
+_MOST_RANKS = 1024
+
+# The words of the job: what holds for all parameters. Marks are bytes, a row of them for each rank.
+RANK, RANKS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACING, STATE, PLANE = range(9)
+MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(9, 14)
+
+# The words of a parameter's row. SOURCE says whether its gradient has been summed already, or is void.
+OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, STEP, SOURCE, ROW_WORDS = range(10)
+ALL_RANKS, OWN, NONE = range(3)
+
+
+def _sum_squares(address: int, count: int, real: type) -> float:
+    values, total = at(address, real), 0.0
+    for i in range(count):
+        total += np.float64(values[i]) * np.float64(values[i])
+    return total
+
+
+_sum_squares = helper(_sum_squares, fastmath={"reassoc"})
+
+
+@kernel
+def run(first_line: int, last_line: int, job_address: int, squares: int) -> None:
+    """Work on these 64-byte lines of this rank's slice.
+
+    With `squares`, only sum the gradients into this rank's own, and leave their sum of squares in the
+    float64 there that belongs to this range: the first pass of clipping.
+    """
+    job = at(job_address, np.int64)
+    start, stop = job[START] + 64 * first_line, job[START] + 64 * last_line
+    own_gradients = job[GRADIENTS] + job[RANK] * job[GRADIENT_SPACING]
+    own_values = job[VALUES] + job[RANK] * job[VALUE_SPACING]
+    block, target = scratch(_BLOCK_BYTES, np.uint8), scratch(1, np.int64)
+    bases, sources = scratch(_MOST_RANKS, np.int64), scratch(_MOST_RANKS, np.int64)
+    total = 0.0
+    for index in range(job[ROW_COUNT]):
+        row = at(job[ROWS] + 8 * ROW_WORDS * index, np.int64)
+        begin, end = max(start, row[OFFSET]), min(stop, row[OFFSET] + row[NBYTES])
+        if begin >= end or row[SOURCE] == NONE:
+            continue
+        givers = 0
+        for rank in range(job[RANKS]):
+            gave = at(job[MARKS], np.uint8)[rank * job[MARK_SPACING] + row[MARK]] != 0
+            if rank == job[RANK] if row[SOURCE] == OWN else gave:
+                bases[givers] = job[GRADIENTS] + rank * job[GRADIENT_SPACING]
+                givers += 1
+        for offset in range(begin, end, _BLOCK_BYTES):
+            nbytes = min(_BLOCK_BYTES, end - offset)
+            count, gradient = nbytes // row[ITEMSIZE], bases[0] + offset
+            if givers > 1 or (squares and bases[0] != own_gradients):
+                gradient = own_gradients + offset if squares else address_of(block)
+                target[0] = gradient
+                for giver in range(givers):
+                    sources[giver] = bases[giver] + offset
+                call(row[FOLD], (address_of(target), 1, address_of(sources), givers, nbytes))
+            if squares:
+                is_single = row[ITEMSIZE] == 4
+                total += (
+                    _sum_squares(gradient, count, np.float32)
+                    if is_single
+                    else _sum_squares(gradient, count, np.float64)
+                )
+                continue
+            values = own_values + offset
+            call(
+                row[RULE],
+                (values, gradient, job[STATE] + offset, job[PLANE], count, row[SETTINGS], row[STEP]),
+            )
+            for rank in range(job[RANKS]):
+                if rank != job[RANK]:
+                    copy(job[VALUES] + rank * job[VALUE_SPACING] + offset, values, nbytes)
+    if squares:
+        at(squares, np.float64)[64 * first_line // GRAIN] = total

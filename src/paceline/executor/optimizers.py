@@ -1,0 +1,98 @@
+"""What the executor needs to know about the user's optimizers."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import optim
+from torch.optim import optimizer as registry
+
+from paceline.errors import PacelineError
+
+_OURS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
+
+
+class Guard:
+    """A step hook that keeps ranks from each updating the state that they share."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        self._is_open = True
+        try:
+            yield
+        finally:
+            self._is_open = False
+
+    def __call__(self, *_: object) -> None:
+        if not self._is_open:
+            raise PacelineError(
+                "This optimizer's state is shared by all ranks, and executor.step has already updated it. Leave "
+                "out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
+            )
+
+
+def obstacle(optimizer: optim.Optimizer) -> str | None:
+    """Why our update rules cannot stand in for this optimizer's `step`, if they cannot."""
+    name = type(optimizer).__name__
+    if type(optimizer) not in _OURS:
+        return f"{name} is none of {', '.join(kind.__name__ for kind in _OURS)} from torch.optim"
+    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        return f"this {name}'s step has been replaced"
+    hooks = (
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *registry._global_optimizer_pre_hooks.values(),
+        *registry._global_optimizer_post_hooks.values(),
+    )
+    if not all(isinstance(hook, Guard) for hook in hooks):
+        return f"this {name} has step hooks"
+    return f"this {name} is differentiable" if optimizer.defaults.get("differentiable") else None
+
+
+def mark_stepped(optimizer: optim.Optimizer) -> None:
+    """Schedulers warn unless they see this."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+class Settings:
+    """The hyperparameters of all parameter groups, as last read."""
+
+    def __init__(self, optimizers: Sequence[optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._values: list[dict[str, Any]] = []
+        self.digest = 0
+
+    def read(self) -> None:
+        values = [
+            dict(_plain_items(group)) for optimizer in self._optimizers for group in optimizer.param_groups
+        ]
+        if values != self._values:
+            self._values, self.digest = values, zlib.crc32(repr(values).encode())
+
+    def listed(self) -> dict[str, str]:
+        return {
+            f"{name} of parameter group {index}": repr(value)
+            for index, group in enumerate(self._values)
+            for name, value in group.items()
+        }
+
+
+_PLAIN = frozenset([float, int, bool, str, type(None)])
+
+
+def _plain_items(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in group.items():
+        if type(value) in _PLAIN:
+            yield name, value
+        elif name not in ("params", "param_names"):
+            parts = value if isinstance(value, tuple | list) else (value,)
+            if all(
+                isinstance(part, float | int) or (isinstance(part, torch.Tensor) and part.numel() == 1)
+                for part in parts
+            ):
+                yield name, tuple(map(float, parts))

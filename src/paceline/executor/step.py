@@ -1,0 +1,221 @@
+"""A training step for one layout of the parameters: what the operations of its graph do."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import agree_on_items
+from paceline.executor import strategies
+from paceline.executor.fused import FusedUpdate
+from paceline.executor.gradients import IN_SLOT, Gradients
+from paceline.executor.layout import Bucket, Layout
+from paceline.executor.losses import Loss
+from paceline.executor.optimizers import Settings
+from paceline.executor.reduction import Reduction
+from paceline.executor.replicas import Buffers
+from paceline.executor.weights import Scales
+from paceline.graph.scheduler import Scheduler
+from paceline.graph.timeline import Timeline
+from paceline.kernels.compress import Compression
+from paceline.shm.segment import aligned
+
+
+@dataclass
+class Setup:
+    """What an executor was made with. Buckets overlap the backward pass if they have a `wire` of their own."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    group: Group
+    wire: Group
+    is_sum: bool
+    max_grad_norm: float | None
+    compression: Compression | None
+    timeline: Timeline
+
+
+class Step:
+    def __init__(self, setup: Setup, fuses: bool) -> None:
+        self._setup, self._group, self._overlaps = setup, setup.group, setup.wire is not setup.group
+        self.layout = Layout(setup.model, setup.optimizers, fuses)
+        forms = {
+            f"parameter {i} of the optimizers": f"at byte {offset}"
+            for i, offset in self.layout.offsets.items()
+        }
+        counts = {"the parameters": f"{len(self.layout.parameters)}, of which {len(self.layout.fused)} fused"}
+        agree_on_items(
+            self._group, counts | forms, "Every rank must train the same parameters with the same optimizers."
+        )
+        self.gradients = Gradients(self.layout, self._group)
+        self.reduction = Reduction(self.gradients, self._group, setup.wire, setup.compression)
+        self.buffers, self.scales = Buffers(setup.model, self._group), Scales(self._group, setup.is_sum)
+        self.max_grad_norm, self.compresses = setup.max_grad_norm, setup.compression is not None
+        self._settings = Settings(setup.optimizers)
+        # What ranks tell each other after the backward pass: their part of the loss, their waiting, their marks.
+        count = len(self.layout.parameters)
+        self._told, self._heard = (
+            torch.zeros(rows, 16 + aligned(count, 8), dtype=torch.uint8) for rows in (1, self._group.size)
+        )
+        self._told_figures, self._told_marks = (
+            self._told.numpy()[0, :16].view(np.float64),
+            self._told.numpy()[0, 16:][:count],
+        )
+        self.figures, self._marks = (
+            self._heard.numpy()[:, :16].view(np.float64),
+            self._heard.numpy()[:, 16:][:, :count],
+        )
+        self._fused = (
+            FusedUpdate(self.gradients, setup.optimizers, self._group, self._marks)
+            if self.layout.fused
+            else None
+        )
+        self._unfused = sorted(set(range(count)) - set(self.layout.fused), reverse=True)
+        self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
+        self.grad_norm: float | None = None
+
+    def accumulate(self, loss: Loss) -> None:
+        self.gradients.collect(partial(loss.backward, self.scales.accumulate(loss)), loss.matters())
+
+    def run(self, loss: Loss | None, updates: bool) -> float:
+        """Finish the step and return the joint loss. Without `updates`, leave the joint gradient in `.grad`."""
+        self._loss, self._scheduler, self._updates, self._scale = loss, self.schedulers[updates], updates, 1.0
+        self._joint: list[Tensor] = []
+        try:
+            self._scheduler.run()
+        finally:
+            self._loss = None
+            self.gradients.clear()
+            self.scales.reset()
+            if updates:
+                for parameter in self._joint:
+                    parameter.grad = None
+        return math.nan if self._weighing.is_empty else sum(self.figures[:, 0].tolist())
+
+    def take_over(self, old: "Step") -> None:
+        """Go on with what a step of the same parameters, in another layout, has accumulated."""
+        self.scales, self.gradients.aside, self.gradients.marks[:] = (
+            old.scales,
+            old.gradients.aside,
+            old.gradients.marks,
+        )
+        for index in self.gradients.held():
+            self.gradients.slots[index].copy_(old.gradients.slots[index])
+
+    def close(self) -> None:
+        if self._fused:
+            self._fused.close()
+        for scheduler in self.schedulers.values():
+            scheduler.close()
+
+    def weigh(self) -> None:
+        self._settings.read()
+        is_replaced = False
+        if self._fused:
+            self._fused.state.attach()
+            self._fused.read_settings()
+            is_replaced = self._fused.state.is_replaced()
+        self._weighing = self.scales.weigh(
+            self._loss, 4 * self._settings.digest + 2 * is_replaced + self._updates
+        )
+        if not self._weighing.settings_agree:
+            calls = {
+                "the call": "step" if self._updates else "backward",
+                "the optimizer's state": "loaded" if is_replaced else "kept",
+            }
+            advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
+            agree_on_items(self._group, calls | self._settings.listed(), advice)
+        if self._fused and is_replaced:
+            self._fused.adopt_state()
+
+    def backward(self) -> None:
+        loss, weighing = self._loss, self._weighing
+        self._told_figures[0] = self.scales.accumulated_loss * weighing.unit
+        if self.scales.is_accumulating and weighing.unit != 1:
+            self.gradients.scale(weighing.unit)
+        if loss:
+            self._told_figures[0] += loss.part(weighing.shares)
+            ready = self._release if self._overlaps else None
+            self.gradients.collect(
+                partial(loss.backward, weighing.shares), loss.matters(weighing.is_empty), ready
+            )
+
+    def meet(self) -> None:
+        seconds = self._setup.timeline.seconds
+        self._told_figures[1], self._told_marks[:] = (
+            sum(map(seconds.__getitem__, strategies.WAITS)),
+            self.gradients.marks,
+        )
+        self._group.all_gather(self._heard, self._told)
+
+    def reduce(self, bucket: Bucket) -> None:
+        if self._overlaps or (self._marks[:, bucket.members] & IN_SLOT).any():
+            self.reduction.reduce_bucket(bucket)
+
+    def join(self) -> None:
+        """Put together the joint gradients that the optimizers' own steps or the user's hooks will see."""
+        gradients, fused = self.gradients, self._fused
+        if fused:
+            fused.begin(is_summed=self.compresses)
+        for index in gradients.hooked if fused else ():
+            if fused and index in fused.numbers and self._marks[:, index].any():
+                if not self.compresses:
+                    self.reduction.reduce_slot(index)
+                left = gradients.run_hooks(index, gradients.slots[index])
+                fused.settle(index, left is not None)
+                if left is not None:
+                    gradients.slots[index].copy_(left)
+        used = self._marks.any(0) if self._unfused else ()
+        for index in self._unfused:
+            if used[index]:
+                gradient: Tensor | None = self.reduction.joint_gradient(index, self._marks[:, index])
+                if index in gradients.hooked:
+                    gradient = gradients.run_hooks(index, gradient)
+                elif not self._updates:  # The user may keep it, and the slot is written again.
+                    gradient = gradient.clone()
+                if gradient is not None:
+                    gradients.parameters[index].grad = gradient
+                    self._joint.append(gradients.parameters[index])
+
+    def clip(self) -> None:
+        assert self.max_grad_norm is not None
+        gradients = [parameter.grad for parameter in self._joint if parameter.grad is not None]
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        squares = nn.utils.get_total_norm(values).item() ** 2 + (
+            self._fused.sum_of_squares() if self._fused else 0
+        )
+        self.grad_norm = math.sqrt(squares)
+        self._scale = min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
+        for gradient in gradients if self._scale != 1 else ():
+            gradient.mul_(self._scale)
+
+    def update(self) -> None:
+        assert self._fused is not None
+        self._fused.update(self._scale)
+
+    def optimize(self) -> None:
+        """Fused parameters have no `.grad`, so their optimizer's own step passes over them."""
+        with self._fused.guard.opened() if self._fused else contextlib.nullcontext():
+            for optimizer in self._setup.optimizers:
+                optimizer.step()
+
+    def synchronise(self) -> None:
+        self.buffers.synchronise(self._weighing.source)
+
+    def _release(self, bucket: Bucket) -> None:
+        self._scheduler.release(strategies.variable(self, bucket))
+
+    def _schedule(self, updates: bool) -> Scheduler:
+        graph = strategies.all_reduce(self, updates)
+        if self._fused:
+            graph = strategies.reduce(self, graph)
+        return Scheduler(
+            strategies.overlap(graph) if self._overlaps else graph, timeline=self._setup.timeline
+        )

@@ -1,0 +1,159 @@
+"""The update rules of `torch.optim`, on raw memory.
+
+A rule's routine is `update(values, gradients, state, plane, count, settings, step)`. State tensor k of these
+`count` values lies at `state + k * plane`; `settings` is the address of the rule's float64 settings; `step`
+counts from 1.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paceline.jit.compile import helper, routine, variant
+from paceline.jit.pointers import at
+from paceline.kernels.numbers import FORMATS, dtype_name
+
+DTYPES = (torch.float32, torch.float64)
+MOST_STATES, MOST_SETTINGS = 3, 8
+
+# Every rule's settings begin with these three. The scale is that of clipping, negated to maximise.
+SCALE, RATE, DECAY = range(3)
+
+
+class Update(NamedTuple):
+    """A rule with one group's hyperparameters. `states` names its planes, with None for one not in use."""
+
+    rule: Callable[..., Callable[..., None]]
+    states: tuple[str | None, ...]
+    settings: tuple[float, ...]
+
+    def routine(self, dtype: torch.dtype) -> int:
+        return _compile(self.rule, dtype, tuple(name is not None for name in self.states))
+
+
+def describe(name: str, group: Mapping[str, Any]) -> Update:
+    """The update that `torch.optim`'s optimizer of this lower-case name makes with a parameter group."""
+    rule, states, settings = _RULES[name](group)
+    common = -1 if group["maximize"] else 1, group["lr"], group["weight_decay"]
+    return Update(rule, states, tuple(map(float, (*common, *settings))))
+
+
+@functools.cache
+def _compile(rule: Callable[..., Callable[..., None]], dtype: torch.dtype, planes: tuple[bool, ...]) -> int:
+    return routine(variant(rule(FORMATS[dtype].stored, *planes), dtype_name(dtype), *map(int, planes)))
+
+
+@helper
+def _decayed(gradient: Any, scale: Any, value: Any, decay: Any) -> Any:
+    return gradient * scale + decay * value if decay != 0 else gradient * scale
+
+
+def _sgd(real: Any, has_momentum: bool) -> Callable[..., None]:
+    def sgd(
+        values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
+    ) -> None:
+        p, g, velocity, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
+        scale, rate, decay, momentum = real(s[SCALE]), real(s[RATE]), real(s[DECAY]), real(s[3])
+        undamped, nesterov = real(1 - s[4]), s[5] != 0
+        for i in range(count):
+            gradient = _decayed(g[i], scale, p[i], decay)
+            if has_momentum:
+                moving = gradient if step == 1 else velocity[i] * momentum + undamped * gradient
+                velocity[i] = moving
+                gradient = gradient + momentum * moving if nesterov else moving
+            p[i] -= rate * gradient
+
+    return sgd
+
+
+def _adam(real: Any, _has_mean: bool, _has_square: bool, has_maximum: bool) -> Callable[..., None]:
+    def adam(
+        values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
+    ) -> None:
+        p, g, s = at(values, real), at(gradients, real), at(settings, np.float64)
+        means, squares, maxima = at(state, real), at(state + plane, real), at(state + 2 * plane, real)
+        scale, beta1, beta2, epsilon, decoupled = real(s[SCALE]), s[3], s[4], real(s[5]), s[6] != 0
+        decay, shrink = real(0 if decoupled else s[DECAY]), real(1 - s[RATE] * s[DECAY] if decoupled else 1)
+        rate, unbias = real(s[RATE] / (1 - beta1**step)), real(1 / np.sqrt(1 - beta2**step))
+        new_mean, old_square, new_square = real(1 - beta1), real(beta2), real(1 - beta2)
+        for i in range(count):
+            gradient = _decayed(g[i], scale, p[i], decay)
+            mean = means[i] + new_mean * (gradient - means[i])
+            square = squares[i] * old_square + new_square * gradient * gradient
+            means[i], squares[i] = mean, square
+            if has_maximum:
+                square = maxima[i] if maxima[i] > square else square
+                maxima[i] = square
+            p[i] = p[i] * shrink - rate * mean / (np.sqrt(square) * unbias + epsilon)
+
+    return adam
+
+
+def _adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
+    def adagrad(
+        values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
+    ) -> None:
+        p, g, sums, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
+        scale, decay, epsilon = real(s[SCALE]), real(s[DECAY]), real(s[4])
+        rate = real(s[RATE] / (1 + (step - 1) * s[3]))
+        for i in range(count):
+            gradient = _decayed(g[i], scale, p[i], decay)
+            total = sums[i] + gradient * gradient
+            sums[i] = total
+            p[i] -= rate * gradient / (np.sqrt(total) + epsilon)
+
+    return adagrad
+
+
+def _rmsprop(real: Any, _has_square: bool, has_momentum: bool, centered: bool) -> Callable[..., None]:
+    def rmsprop(
+        values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
+    ) -> None:
+        p, g, s = at(values, real), at(gradients, real), at(settings, np.float64)
+        squares, velocity, means = at(state, real), at(state + plane, real), at(state + 2 * plane, real)
+        scale, rate, decay = real(s[SCALE]), real(s[RATE]), real(s[DECAY])
+        old, new, epsilon, momentum = real(s[3]), real(1 - s[3]), real(s[4]), real(s[5])
+        for i in range(count):
+            gradient = _decayed(g[i], scale, p[i], decay)
+            square = squares[i] * old + new * gradient * gradient
+            squares[i] = square
+            if centered:
+                mean = means[i] + new * (gradient - means[i])
+                means[i] = mean
+                square -= mean * mean
+            change = gradient / (np.sqrt(square) + epsilon)
+            if has_momentum:
+                change += velocity[i] * momentum
+                velocity[i] = change
+            p[i] -= rate * change
+
+    return rmsprop
+
+
+def _if(condition: Any, name: str) -> str | None:
+    return name if condition else None
+
+
+def _adam_of(group: Mapping[str, Any]) -> tuple:
+    states = "exp_avg", "exp_avg_sq", _if(group["amsgrad"], "max_exp_avg_sq")
+    return _adam, states, (*group["betas"], group["eps"], group["decoupled_weight_decay"])
+
+
+_RULES: dict[str, Callable[[Mapping[str, Any]], tuple]] = {
+    "adagrad": lambda group: (_adagrad, ("sum",), (group["lr_decay"], group["eps"])),
+    "adam": _adam_of,
+    "adamw": _adam_of,
+    "rmsprop": lambda group: (
+        _rmsprop,
+        ("square_avg", _if(group["momentum"] > 0, "momentum_buffer"), _if(group["centered"], "grad_avg")),
+        (group["alpha"], group["eps"], group["momentum"]),
+    ),
+    "sgd": lambda group: (
+        _sgd,
+        (_if(group["momentum"], "momentum_buffer"),),
+        (group["momentum"], group["dampening"], group["nesterov"]),
+    ),
+}

@@ -1,0 +1,118 @@
+"""The random streams of torch, NumPy and `random`: those common to all ranks, and each rank's own.
+
+Outside a loop over `batches` the common streams are in use, so that ranks agree on splits and shuffles.
+Inside, each rank draws from its own, so that dropout and augmentation differ.
+"""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import broadcast_object, gather_json
+
+
+class Streams(NamedTuple):
+    torch_state: torch.Tensor
+    numpy_state: Any
+    python_state: Any
+
+    @classmethod
+    def capture(cls) -> "Streams":
+        return cls(torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate())
+
+    def install(self) -> None:
+        torch.set_rng_state(self.torch_state)
+        np.random.set_state(self.numpy_state)
+        random.setstate(self.python_state)
+
+    def digest(self) -> str:
+        numpy_state = {name: np.asarray(part).tolist() for name, part in self.numpy_state["state"].items()}
+        return hashlib.sha256(
+            self.torch_state.numpy().tobytes() + repr((numpy_state, self.python_state)).encode()
+        ).hexdigest()
+
+
+class RankStreams:
+    """This process's streams that are not installed at the moment.
+
+    A rank's own streams go on from loop to loop. They start anew, from the common ones, whenever the program
+    has drawn from or seeded those in between: so seeding decides everything, as it does in one process.
+    """
+
+    def __init__(self) -> None:
+        self._loops = 0
+        self._common: Streams | None = None  # While a loop runs.
+        self._own: Streams | None = None  # Between loops.
+        self._left_at = ""  # The digest of the common streams when the last loop ended.
+
+    @contextlib.contextmanager
+    def own(self, group: Group) -> Iterator[None]:
+        """Called by all ranks around a loop. Loops may nest and overlap."""
+        if not self._loops:
+            self._enter(group)
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops -= 1
+            if not self._loops:
+                self._leave()
+
+    @contextlib.contextmanager
+    def common(self) -> Iterator[None]:
+        """Inside a loop: draw for a moment what all ranks draw."""
+        assert self._common is not None
+        own = Streams.capture()
+        self._common.install()
+        try:
+            yield
+        finally:
+            self._common = Streams.capture()
+            own.install()
+
+    def snapshot(self) -> tuple[Streams, Streams | None]:
+        """The common streams, and this rank's own if the next loop would go on with them."""
+        now = Streams.capture()
+        if self._common is not None:
+            return self._apart or self._common, now
+        return now, self._own if now.digest() == self._left_at else None
+
+    def restore(self, common: Streams, own: Streams | None) -> None:
+        if self._loops:
+            self._common, self._apart = common, None
+            if own:
+                own.install()
+        else:
+            common.install()
+            self._own, self._left_at = own, common.digest()
+
+    def _enter(self, group: Group) -> None:
+        common = Streams.capture()
+        digest = common.digest()
+        digests = gather_json(group, digest)
+        # A rank that its program seeded apart loads data as rank 0 does, and gets its streams back after.
+        self._apart = common if digest != digests[0] else None
+        self._common = common if len(set(digests)) == 1 else broadcast_object(common)
+        if self._own and digest == self._left_at:
+            self._own.install()
+            return
+        seeds = np.frombuffer(
+            hashlib.sha256(f"{digests[0]} {digest} {group.rank}".encode()).digest(), np.uint32
+        )
+        torch.default_generator.manual_seed(int(seeds[0]))
+        np.random.seed(seeds[1:3] if common.numpy_state["bit_generator"] == "MT19937" else int(seeds[1]))
+        random.seed(seeds[3:].tobytes())
+
+    def _leave(self) -> None:
+        common, self._own = self.snapshot()
+        self._common = None
+        self.restore(common, self._own)
+
+
+STREAMS = RankStreams()

@@ -1,0 +1,88 @@
+"""The promise: N workers compute what one plain PyTorch process computes on the joint batch."""
+
+import random
+import traceback
+from dataclasses import replace
+
+import pytest
+import torch
+from support import ranks
+from support.training import LOSSES, OPTIMIZERS, SCHEDULERS, Case, train
+
+FEATURES = {
+    "optimizer": list(OPTIMIZERS),
+    "loss": list(LOSSES),
+    "scheduler": list(SCHEDULERS),
+    "data": ["list", "shuffled", "workers"],
+    "micro_batches": [2, 3],
+    "own_step": [0, 2],
+    "clip": [0.1],
+    "checkpointing": ["reentrant", "plain"],
+    "meddling": ["load_optimizer", "clear_state", "vector", "clamp", "unfreeze"],
+    **{name: [True] for name in ("groups", "tied", "frozen", "unused", "sparse", "batch_norm", "hooks", "ema")},
+}
+
+
+def is_possible(case, strategy):
+    if strategy == "reduce" and (case.optimizer == "nadam" or case.sparse or case.own_step is not None):
+        return False
+    if case.hooks and case.checkpointing == "reentrant":  # One process shows its hooks each use apart.
+        return False
+    compares_samples = case.batch_norm or case.loss == "contrastive"
+    return case.micro_batches == 1 or not (compares_samples or case.loss == "two_heads")
+
+
+def combinations(seed, count):
+    generator = random.Random(seed)
+    for _ in range(count):
+        yield Case(**{name: generator.choice(values) for name, values in FEATURES.items() if generator.random() < 0.5})
+
+
+def differences(cases, strategy, tolerance):
+    """On each rank: how the executor's results differ from the oracle's."""
+    found = []
+    for case in cases:
+        try:
+            torch.testing.assert_close(train(case, strategy), train(case), rtol=tolerance, atol=tolerance)
+        except Exception:
+            found.append(f"{case}\n{traceback.format_exc(-4)}")
+    return found
+
+
+def check(cases, workers, strategy, tolerance=1e-7, **options):
+    cases = [case for case in cases if is_possible(case, strategy)]
+    assert cases
+    found = ranks.run(differences, cases, strategy, tolerance, ranks=workers, **options)
+    assert not any(found), "\n".join(max(found, key=len)[:3])
+
+
+ALONE = [Case(**{name: value}) for name, values in FEATURES.items() for value in values]
+every_strategy = pytest.mark.parametrize("strategy", ["auto", "reduce", "all_reduce"])
+every_size = pytest.mark.parametrize("workers", [1, 2, 3, 4])
+
+
+@every_strategy
+@every_size
+def test_each_feature_alone(workers, strategy):
+    check(ALONE, workers, strategy)
+
+
+@every_strategy
+@every_size
+def test_features_in_random_combinations(workers, strategy):
+    check(combinations(f"{workers} {strategy}", 80 if strategy == "reduce" else 30), workers, strategy)
+
+
+@every_size
+def test_twenty_steps_in_float32(workers):
+    cases = [Case(optimizer, dtype=torch.float32, steps=20) for optimizer in ("momentum", "adam", "adamw")]
+    check(cases, workers, "auto", tolerance=2e-5)
+
+
+def test_without_shared_memory_buckets_overlap_the_backward_pass():
+    cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations("gloo", 6)]
+    check([replace(case, steps=4) for case in cases], 3, "auto", env=ranks.NO_SHM)
+
+
+def test_beside_a_default_group_of_gloo():
+    check([Case(batch_norm=True, data="shuffled")], 2, "auto", backend="gloo")

@@ -1,0 +1,86 @@
+"""Runs a test's function on fresh ranks: real processes, forked from a server that has loaded everything."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import random
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+import numpy as np
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["support.warm"])
+# The fork server is a new interpreter, which finds modules only through its environment.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
+)
+NO_SHM = {"PACELINE_SHM": "0"}
+DIED = "died without a result"
+
+
+def run(fn, *args, ranks=2, **options):
+    """Every rank's result. Fails the test if a rank raises."""
+    results = outcomes(fn, *args, ranks=ranks, **options)
+    for rank, result in enumerate(results):
+        if isinstance(result, BaseException) or result is DIED:
+            raise AssertionError(f"rank {rank}: {getattr(result, 'remote_traceback', result)}")
+    return results
+
+
+def outcomes(fn, *args, ranks=2, backend="paceline", timeout=60, env=None):
+    """Every rank's result, or its exception, or DIED. With no `backend`, `fn` gets the rank and the store's file."""
+    if (module := sys.modules.get(fn.__module__)) and "test_" in module.__name__:
+        cloudpickle.register_pickle_by_value(module)
+    task = cloudpickle.dumps((fn, args))
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        pipes = []
+        for rank in range(ranks):
+            receiver, sender = CONTEXT.Pipe(duplex=False)
+            settings = {"GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+            arguments = task, sender, rank, ranks, f"{folder}/store", backend, timeout, settings
+            process = CONTEXT.Process(target=_rank, args=arguments)
+            process.start()
+            sender.close()
+            stack.callback(_end, process)
+            pipes.append(stack.enter_context(receiver))
+        return [_receive(pipe) for pipe in pipes]
+
+
+def _end(process):
+    process.join(5)
+    process.kill()
+    process.join()
+
+
+def _receive(pipe):
+    assert pipe.poll(240), "a rank hangs"
+    try:
+        return pickle.loads(pipe.recv_bytes())
+    except EOFError:
+        return DIED
+
+
+def _rank(task, pipe, rank, size, store, backend, timeout, env):
+    os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    try:
+        fn, args = pickle.loads(task)
+        if backend:
+            wait = timedelta(seconds=timeout)
+            dist.init_process_group(backend, f"file://{store}", wait, world_size=size, rank=rank)
+        result = fn(*args) if backend else fn(rank, store, *args)
+    except BaseException as error:
+        error.remote_traceback = traceback.format_exc()
+        result = error
+    pipe.send_bytes(cloudpickle.dumps(result))
+    if dist.is_initialized():
+        dist.destroy_process_group()
