@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.jit.compile import helper, kernel
+from paceline.jit.compile import helper
 from paceline.jit.pointers import at
+from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, exp, first, load, splat, store, total
 from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, pitch_of
-from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, empty, floats, launch, layout
 from paceline.kernels.fast.softmax import softmax
+from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, empty, floats, layout
 from paceline.kernels.overrides import Kernel
 
 Layout = tuple[int, ...]
-_LEAST_MULTIPLICATIONS = 1 << 19
+_LEAST_MULTIPLICATIONS = 1 << 20
 _NONE = (0, 0)
 
 
@@ -35,7 +36,7 @@ def _transposed(rows: Rows) -> Matrix:
     return rows[0], 4, rows[1]
 
 
-@kernel
+@parallel
 def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
     heads, group, queries, keys, width, causal, block = sizes
     pitch = pitch_of(keys)
@@ -56,7 +57,7 @@ def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *ten
             gemm(work, _rows(out, item, head, top), _plain(scores), _plain(value), m, width, n, 1.0, _NONE)
 
 
-@kernel
+@parallel
 def _backward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
     heads, group, queries, keys, width, causal, block = sizes
     pitch = pitch_of(keys)
@@ -117,8 +118,7 @@ def _run(
     mask, scale = options.get("attn_mask"), options.get("scale")
     block = min(queries, 66 if causal and keys <= 256 else 132)
     masks = (0,) * 5 if mask is None else layout(mask.expand(count, heads, queries, keys))
-    launch(
-        function,
+    function(
         count * key_heads,
         THREAD_MULTIPLICATIONS // (4 * queries * keys * width),
         WORKSPACE + 2 * 4 * block * (keys + 2 * LANES),

@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from paceline.jit.compile import helper, kernel
+from paceline.jit.compile import helper
 from paceline.jit.pointers import at
-from paceline.jit.threads import spread
+from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, first, load, prefetch, splat, store, total
-from paceline.kernels.fast.launch import THREAD_ELEMENTS, empty, floats, large
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty, floats, large
 from paceline.kernels.overrides import Kernel
 
 Sizes = tuple[int, int, int]  # Images, channels, and the elements of one image's channel.
+_LEAST_FOR_BACKWARD = 1 << 19  # Elements. While the tensors fit the cache, the original is as fast.
 
 
 @helper
@@ -42,8 +43,10 @@ def _read(vector: int, channel: int, otherwise: float) -> float:
     return at(vector, np.float32)[channel] if vector else otherwise
 
 
-@kernel
-def _forward(start: int, stop: int, sizes: Sizes, momentum: float, epsilon: float, *addresses: int) -> None:
+@parallel
+def _forward(
+    start: int, stop: int, _work: int, sizes: Sizes, momentum: float, epsilon: float, *addresses: int
+) -> None:
     x, weight, bias, running_mean, running_variance, y, means, scales = addresses
     area, elements = sizes[2], sizes[0] * sizes[2]
     for channel in range(start, stop):
@@ -69,8 +72,8 @@ def _forward(start: int, stop: int, sizes: Sizes, momentum: float, epsilon: floa
                 )
 
 
-@kernel
-def _backward(start: int, stop: int, sizes: Sizes, *addresses: int) -> None:
+@parallel
+def _backward(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
     d_y, x, weight, means, scales, d_x, d_weight, d_bias = addresses
     area, elements = sizes[2], sizes[0] * sizes[2]
     for channel in range(start, stop):
@@ -104,7 +107,7 @@ def _sizes(x: Tensor, *vectors: Tensor | None) -> Sizes | None:
 
 def _run(function: Kernel, sizes: Sizes, numbers: tuple[float, ...], *tensors: Tensor | None) -> None:
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    spread(function, sizes[1], 1 + THREAD_ELEMENTS // (sizes[0] * sizes[2]), sizes, *numbers, *addresses)
+    function(sizes[1], 1 + THREAD_ELEMENTS // (sizes[0] * sizes[2]), 0, sizes, *numbers, *addresses)
 
 
 def _normalise(original: Kernel, *arguments: Any) -> tuple[Tensor, ...]:
@@ -119,7 +122,14 @@ def _normalise(original: Kernel, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ...]:
     d_y, x, weight, _, _, means, scales, training, _, wanted = arguments
-    covered = training and wanted[0] and means is not None and scales is not None and d_y.shape == x.shape
+    covered = (
+        x.numel() >= _LEAST_FOR_BACKWARD
+        and training
+        and wanted[0]
+        and means is not None
+        and scales is not None
+        and d_y.shape == x.shape
+    )
     sizes = _sizes(x, weight, means, scales) if covered and large(d_y) else None
     if sizes is None:
         return original(*arguments)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.kernels.fast.launch import empty, floats
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.products import multiply
+from paceline.kernels.fast.tensors import empty, floats
 from paceline.kernels.fast.winograd import Pair, Winograd
 from paceline.kernels.overrides import Kernel
 
@@ -31,9 +31,7 @@ class _Pointwise:
             if self._strided:
                 d_x.zero_()[self._pixels] = d_pixels
         if d_w is not None:
-            so_far = None
-            for d_outputs, inputs in zip(d_y.flatten(2), x[self._pixels].flatten(2).mT, strict=True):
-                so_far = multiply(d_w.flatten(1), d_outputs, inputs, so_far)
+            multiply(d_w.flatten(1), d_y.flatten(2), x[self._pixels].flatten(2).mT)
 
 
 def _plan(x: Tensor, w: Tensor, *settings: Any) -> tuple[_Pointwise | Winograd, tuple[int, ...]] | None:

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at, scratch
-from paceline.kernels.fast.launch import empty
+from paceline.kernels.fast.tensors import empty
 from paceline.kernels.overrides import Kernel
 
 _WORDS, _SHIFT = 624, 397

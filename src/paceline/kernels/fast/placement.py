@@ -11,7 +11,8 @@ from torch import Tensor
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 # For each kind of autograd node, the edge that leads to its weight.
-_WEIGHT_EDGES = {"AddmmBackward0": 2, "MmBackward0": 1, "ConvolutionBackward0": 1, "EmbeddingBackward0": 0}
+_PRODUCT_EDGES = {"AddmmBackward0": 2, "MmBackward0": 1}
+_OTHER_EDGES = {"ConvolutionBackward0": 1, "EmbeddingBackward0": 0}
 
 
 class _Pass(threading.local):
@@ -44,7 +45,7 @@ def claim(shape: tuple[int, ...], depth: int | None = None) -> Tensor | None:
     if not slots or torch.is_grad_enabled():
         return None
     node: Any = torch._C._current_autograd_node()
-    edge = _WEIGHT_EDGES.get(type(node).__name__)
+    edge = (_OTHER_EDGES if depth is None else _PRODUCT_EDGES).get(type(node).__name__)
     if edge is None or (depth is not None and depth == node._saved_mat2_sym_sizes[1]):
         return None
     leaf = node.next_functions[edge][0]

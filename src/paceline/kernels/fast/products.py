@@ -6,35 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.jit.compile import kernel
+from paceline.jit.team import parallel
 from paceline.kernels.fast.gemm import COLUMNS, ROWS, WORKSPACE, gemm
-from paceline.kernels.fast.launch import THREAD_MULTIPLICATIONS, apart, empty, launch
 from paceline.kernels.fast.placement import claim
+from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, apart, empty
 from paceline.kernels.overrides import Kernel
 
 _LEAST_MULTIPLICATIONS = 1 << 20
 
 
-@kernel
+@parallel
 def _blocks(first: int, last: int, work: int, alpha: float, *sizes: int) -> None:
     """Each matrix of the result is cut into blocks of `height` by `width`, numbered through the batch."""
-    m, n, k, height, width = sizes[:5]
-    c, c_batch, c_row, _, a, a_batch, a_row, a_column, b, b_batch, b_row, b_column = sizes[5:17]
-    start, start_batch, start_row, _ = sizes[17:]
+    m, n, k, terms, height, width = sizes[:6]
+    c, c_batch, c_row, _, a, a_batch, a_row, a_column, b, b_batch, b_row, b_column = sizes[6:18]
+    start, start_batch, start_row, _ = sizes[18:]
     down, across = (m + height - 1) // height, (n + width - 1) // width
     for block in range(first, last):
         item, i, j = block // (down * across), block // across % down * height, block % across * width
-        gemm(
-            work,
-            (c + item * c_batch + i * c_row + 4 * j, c_row),
-            (a + item * a_batch + i * a_row, a_row, a_column),
-            (b + item * b_batch + j * b_column, b_row, b_column),
-            min(height, m - i),
-            min(width, n - j),
-            k,
-            alpha,
-            (start + item * start_batch + i * start_row + 4 * j if start else 0, start_row),
-        )
+        result = c + item * c_batch + i * c_row + 4 * j, c_row
+        so_far = start + item * start_batch + i * start_row + 4 * j if start else 0, start_row
+        for term in range(item, item + terms):
+            left = a + term * a_batch + i * a_row, a_row, a_column
+            right = b + term * b_batch + j * b_column, b_row, b_column
+            gemm(work, result, left, right, min(height, m - i), min(width, n - j), k, alpha, so_far)
+            so_far = result
 
 
 def _stack(tensor: Tensor) -> tuple[int, int, int, int]:
@@ -43,6 +39,7 @@ def _stack(tensor: Tensor) -> tuple[int, int, int, int]:
     return tensor.data_ptr(), 4 * strides[-3], 4 * strides[-2], 4 * strides[-1]
 
 
+@functools.lru_cache(256)
 def _block(m: int, n: int, parts: int) -> tuple[int, int]:
     """The size of the squarest blocks that cut a matrix into `parts`."""
     down = min(
@@ -52,17 +49,20 @@ def _block(m: int, n: int, parts: int) -> tuple[int, int]:
 
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None, alpha: float = 1.0) -> Tensor:
-    """out = alpha * a @ b + start. The rows of `out` and `start` are contiguous, and no size is zero."""
+    """out = alpha * a @ b + start, summed over the batch if `out` has none.
+
+    The rows of `out` and `start` are contiguous, and no size is zero.
+    """
     count, m, n = (1, *out.shape)[-3:]
-    k = a.shape[-1]
-    threads = min(torch.get_num_threads(), count * m * n * k // THREAD_MULTIPLICATIONS)
+    k, terms = a.shape[-1], a.shape[0] if a.dim() > out.dim() else 1
+    threads = min(torch.get_num_threads(), count * terms * m * n * k // THREAD_MULTIPLICATIONS)
     height, width = m, n
     if threads > 1 and count % threads and count < 4 * threads:
         height, width = _block(m, n, threads)
         count *= -(-m // height) * -(-n // width)
     begin = (0, 0, 0, 0) if start is None else _stack(start)
     layouts = (*_stack(out), *_stack(a), *_stack(b), *begin)
-    launch(_blocks, count, count // max(1, threads), WORKSPACE, alpha, m, n, k, height, width, *layouts)
+    _blocks(count, count // (threads or 1), WORKSPACE, alpha, m, n, k, terms, height, width, *layouts)
     return out
 
 
@@ -113,13 +113,10 @@ def _sum(dims: int, original: Kernel, start: Tensor, a: Tensor, b: Tensor, **opt
     return multiply(out, a, b, start if beta else None, float(alpha))
 
 
-KERNELS = {
-    name + form: functools.partial(function, dims)
-    for name, function, dims in [
-        ("mm", _product, 2),
-        ("bmm", _product, 3),
-        ("addmm", _sum, 2),
-        ("baddbmm", _sum, 3),
-    ]
-    for form in ("", ".out")
+_FORMS: dict[str, Kernel] = {
+    "mm": functools.partial(_product, 2),
+    "bmm": functools.partial(_product, 3),
+    "addmm": functools.partial(_sum, 2),
+    "baddbmm": functools.partial(_sum, 3),
 }
+KERNELS = _FORMS | {f"{name}.out": function for name, function in _FORMS.items()}

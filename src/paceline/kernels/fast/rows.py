@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.jit.compile import kernel
 from paceline.jit.pointers import at
-from paceline.jit.threads import spread
-from paceline.jit.vectors import LANES, load, prefetch, store
-from paceline.kernels.fast.launch import LEAST_ELEMENTS, THREAD_ELEMENTS, apart, layout
+from paceline.jit.team import parallel
+from paceline.jit.vectors import LANES, prefetch
 from paceline.kernels.fast.placement import claim
+from paceline.kernels.fast.tensors import LEAST_ELEMENTS, THREAD_ELEMENTS, apart, layout
 from paceline.kernels.overrides import Kernel
+
+_ROWS_AHEAD = 16
 
 
 def _row_ids(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
@@ -44,10 +45,10 @@ def _index_put(
         or not apart(table, rows)
     ):
         return original(table, indices, rows, *flags)
-    spread(
-        _add_rows,
+    _add_rows(
         table.shape[0],
         1 + THREAD_ELEMENTS * table.shape[0] // rows.numel(),
+        0,
         table.data_ptr(),
         (ids.data_ptr(), 8 * ids.stride(0)),
         layout(rows),
@@ -56,22 +57,26 @@ def _index_put(
     return table
 
 
-@kernel
+@parallel
 def _add_rows(
-    start: int, stop: int, table: int, ids: tuple[int, int], rows: tuple[int, ...], count: int, width: int
+    start: int,
+    stop: int,
+    _work: int,
+    table: int,
+    ids: tuple[int, int],
+    rows: tuple[int, ...],
+    count: int,
+    width: int,
 ) -> None:
     """Each thread adds to its own part of the table, so the order of the sums is always the same."""
     for i in range(count):
         row = at(ids[0] + i * ids[1], np.int64)[0]
         if start <= row < stop:
+            target, source = at(table + 4 * row * width, np.float32), rows[0] + i * rows[1]
             for j in range(0, width, LANES):
-                prefetch(rows[0] + (i + 16) * rows[1] + 4 * j)
-                target = table + 4 * (row * width + j)
-                store(
-                    target,
-                    load(target, width - j) + load(rows[0] + i * rows[1] + 4 * j, width - j),
-                    width - j,
-                )
+                prefetch(source + _ROWS_AHEAD * rows[1] + 4 * j)
+            for j in range(width):
+                target[j] += at(source, np.float32)[j]
 
 
 def _embedding_gradient(
@@ -86,7 +91,7 @@ def _embedding_gradient(
     return slot
 
 
-KERNELS = {
+KERNELS: dict[str, Kernel] = {
     "index.Tensor": _index,
     "_index_put_impl_": _index_put,
     "embedding_dense_backward": _embedding_gradient,

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from paceline.jit.compile import helper, kernel
-from paceline.jit.threads import spread
+from paceline.jit.compile import helper
+from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, splat, store, total
-from paceline.kernels.fast.launch import THREAD_ELEMENTS, empty, large
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty, large
 from paceline.kernels.overrides import Kernel
 
 
@@ -34,8 +34,8 @@ def softmax(target: int, source: int, seen: int, length: int) -> float:
     return top + np.log(whole)
 
 
-@kernel
-def _rows(start: int, stop: int, target: int, source: int, length: int) -> None:
+@parallel
+def _rows(start: int, stop: int, _work: int, target: int, source: int, length: int) -> None:
     for row in range(start, stop):
         softmax(target + 4 * row * length, source + 4 * row * length, length, length)
 
@@ -44,7 +44,7 @@ def _safe_softmax(original: Kernel, x: Tensor, dim: int, *dtype: Any) -> Tensor:
     if dtype or not large(x) or dim not in (-1, x.dim() - 1):
         return original(x, dim, *dtype)
     y, length = empty(*x.shape), x.shape[-1]
-    spread(_rows, x.numel() // length, 1 + THREAD_ELEMENTS // length, y.data_ptr(), x.data_ptr(), length)
+    _rows(x.numel() // length, 1 + THREAD_ELEMENTS // length, 0, y.data_ptr(), x.data_ptr(), length)
     return y
 
 

@@ -2,17 +2,16 @@
 
 from torch import Tensor
 
-from paceline.jit.compile import kernel
-from paceline.jit.threads import spread
+from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, exp, if_less, load, prefetch, store
-from paceline.kernels.fast.launch import THREAD_ELEMENTS, large
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty, large
 from paceline.kernels.overrides import Kernel
 
 _AHEAD = 4096  # Bytes. The long chain of arithmetic keeps the processor from reading ahead by itself.
 
 
-@kernel
-def _apply(start: int, stop: int, target: int, source: int) -> None:
+@parallel
+def _apply(start: int, stop: int, _work: int, target: int, source: int) -> None:
     """Near zero, where the exponential form cancels, five terms of Lambert's continued fraction."""
     for i in range(start, stop, LANES):
         prefetch(source + 4 * i + _AHEAD)
@@ -27,8 +26,8 @@ def _apply(start: int, stop: int, target: int, source: int) -> None:
 def _tanh(original: Kernel, x: Tensor) -> Tensor:
     if not large(x):
         return original(x)
-    y = x.new_empty_strided(x.shape, x.stride())
-    spread(_apply, x.numel(), THREAD_ELEMENTS, y.data_ptr(), x.data_ptr())
+    y = empty(*x.shape)
+    _apply(x.numel(), THREAD_ELEMENTS, 0, y.data_ptr(), x.data_ptr())
     return y
 
 

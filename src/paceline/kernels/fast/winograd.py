@@ -13,12 +13,13 @@ import torch
 from numba import types
 from torch import Tensor
 
-from paceline.jit.compile import kernel, variant
+from paceline.jit.compile import variant
 from paceline.jit.pointers import at
+from paceline.jit.team import parallel
 from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, prefetch, store
 from paceline.kernels.fast.gemm import copy_matrix, pitch_of
-from paceline.kernels.fast.launch import THREAD_ELEMENTS, launch, layout
 from paceline.kernels.fast.products import multiply
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
 
 Pair = tuple[int, int]
 
@@ -101,7 +102,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
             if not gathers:
                 copy_matrix((pixels, 4 * area), (work, 4, pitch), channels, area)
 
-    return kernel(variant(move, name, gathers))
+    return parallel(variant(move, name, gathers))
 
 
 class _Tiling:
@@ -116,8 +117,7 @@ class _Tiling:
         count, channels, height, width = shape = tuple(images.shape)
         workspace = 4 * (height * width + 1) * (channels + 2 * LANES) + 8 * _CELLS
         arguments = images.data_ptr(), layout(planes), shape, self._tiles, self._padding
-        launch(
-            _mover(self._name, gathers),
+        _mover(self._name, gathers)(
             count,
             THREAD_ELEMENTS * count // planes.numel(),
             workspace,

@@ -1,15 +1,10 @@
-"""Hands tensors and threads to compiled kernels."""
-
-from collections.abc import Callable
-from typing import Any
+"""What the kernels ask of tensors: their kind, their size and where they lie."""
 
 import torch
 from torch import Tensor
 
-from paceline.jit.threads import spread
-
 # What takes a core about as long as waking another thread does.
-THREAD_MULTIPLICATIONS, THREAD_ELEMENTS = 1 << 22, 1 << 16
+THREAD_MULTIPLICATIONS, THREAD_ELEMENTS = 1 << 19, 1 << 14
 # Below this, a pass over memory does not repay a call from Python.
 LEAST_ELEMENTS = 1 << 16
 
@@ -36,19 +31,3 @@ def apart(target: Tensor, *sources: Tensor) -> bool:
 
 def empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
-
-
-def launch(kernel: Callable[..., None], count: int, grain: int, workspace: int, *arguments: Any) -> None:
-    """Like `spread`, with the address of `workspace` bytes of the range's own as the third argument."""
-    parts = max(1, min(torch.get_num_threads(), count // max(1, grain)))
-    workspace = -(-workspace // 64) * 64
-    memory = torch.empty(parts * workspace, dtype=torch.uint8)
-    address = memory.data_ptr()
-    if parts == 1:
-        kernel(0, count, address, *arguments)
-        return
-
-    def run(first: int, last: int) -> None:
-        kernel(count * first // parts, count * last // parts, address + first * workspace, *arguments)
-
-    spread(run, parts, 1)

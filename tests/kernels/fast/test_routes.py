@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from paceline.kernels.fast import fast_kernels, routes
+
+
+def rerouted():
+    names = routes.ANYWHERE | routes.WIDE
+    return {name for name in names if "overrides.py" in torch._C._dispatch_dump(f"aten::{name}")}
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_blocks_nest_and_restore_everything_after_an_error(monkeypatch, wide):
+    monkeypatch.setattr(routes, "wide_vectors_lie_idle", lambda: wide)
+    with pytest.raises(KeyError), fast_kernels():
+        with fast_kernels():
+            pass
+        assert rerouted() == {*routes.ANYWHERE, *(routes.WIDE if wide else ())}
+        raise KeyError
+    assert not rerouted()
+
+
+def test_a_new_process_prints_nothing():
+    script = """
+import torch
+from paceline.kernels.fast import fast_kernels
+with fast_kernels():
+    assert (torch.ones(128, 128) @ torch.ones(128, 128)).eq(128).all()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_default_device_and_dtype_do_not_matter(check):
+    a = torch.randn(128, 128, requires_grad=True)
+
+    def multiply():
+        torch.set_default_dtype(torch.float64)
+        try:
+            with torch.device("meta"):
+                return torch.autograd.grad((a @ a).sum(), a)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    check(multiply, ours=["mm"])

@@ -1,0 +1,28 @@
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+
+def test_random_rows_with_hidden_and_spoilt_scores(draw, check, derivatives):
+    for _ in range(15):
+        length = draw.randint(2, 300)
+        x = torch.randn(2, 1 + (1 << 15) // length, length) * draw.choice([1, 50])
+        x[torch.rand(x.shape) < 0.3] = -torch.inf
+        x[0, 0], x[0, 1, 0], x[0, 2, -1] = -torch.inf, torch.nan, torch.inf
+        check(partial(derivatives, lambda x: torch._safe_softmax(x, -1), x, order=2), ours=["_safe_softmax"])
+
+
+def test_attention_with_dropout_uses_it(draw, check):
+    def attend(q):
+        torch.manual_seed(0)
+        return F.scaled_dot_product_attention(q, q, q, dropout_p=0.1, is_causal=True)
+
+    check(partial(attend, torch.randn(2, 2, 128, 32)), ours=["_safe_softmax", "bmm"])
+
+
+def test_other_calls_go_to_the_original(check):
+    x = torch.randn(300, 300)
+    for arguments in [(x, 0), (x.t(), 1), (x.double(), 1), (x, 1, torch.float64), (x[:0], 1)]:
+        check(partial(torch._safe_softmax, *arguments), theirs=["_safe_softmax"])
+    check(lambda: torch._safe_softmax(x, 2))
