@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.checkpoint import load as load
+    from paceline.checkpoint import save as save
     from paceline.errors import MismatchError as MismatchError
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import PeerError as PeerError
@@ -29,8 +31,10 @@ _HOMES = {
     "gather": "executor.joint",
     "init": "job",
     "launch": "launcher.local",
+    "load": "checkpoint",
     "once": "job",
     "rank": "job",
+    "save": "checkpoint",
     "shared_empty": "job",
     "world_size": "job",
 }
