@@ -11,7 +11,8 @@ from paceline.jit.compile import helper
 from paceline.jit.pointers import at
 from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, exp, first, load, splat, store, total
-from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, pitch_of
+from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, gemm_routines
+from paceline.kernels.fast.matrix_copy import pitch_of
 from paceline.kernels.fast.softmax import softmax
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, empty, floats, layout
 from paceline.kernels.overrides import Kernel
@@ -37,9 +38,11 @@ def _transposed(rows: Rows) -> Matrix:
 
 
 @parallel
-def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
+def _forward(
+    start: int, stop: int, work: int, routines: Any, sizes: Layout, scale: float, *tensors: Layout
+) -> None:
     heads, group, queries, keys, width, causal, block = sizes
-    pitch = pitch_of(keys)
+    engine, pitch = (routines, work), pitch_of(keys)
     q, k, v, mask, out, log_sums = tensors
     scores = work + WORKSPACE, pitch
     for task in range(start * group, stop * group):
@@ -49,18 +52,20 @@ def _forward(start: int, stop: int, work: int, sizes: Layout, scale: float, *ten
             m = min(block, queries - top)
             n = min(keys, top + m) if causal else keys
             query, bias = _rows(q, item, head, top), _rows(mask, item, head, top)
-            gemm(work, scores, _plain(query), _transposed(key), m, n, width, scale, bias)
+            gemm(engine, scores, _plain(query), _transposed(key), m, n, width, scale, bias)
             for i in range(m):
                 row = scores[0] + i * pitch
                 log_sum = softmax(row, row, min(n, top + i + 1) if causal else n, n)
                 at(_rows(log_sums, item, head, top + i)[0], np.float32)[0] = log_sum
-            gemm(work, _rows(out, item, head, top), _plain(scores), _plain(value), m, width, n, 1.0, _NONE)
+            gemm(engine, _rows(out, item, head, top), _plain(scores), _plain(value), m, width, n, 1.0, _NONE)
 
 
 @parallel
-def _backward(start: int, stop: int, work: int, sizes: Layout, scale: float, *tensors: Layout) -> None:
+def _backward(
+    start: int, stop: int, work: int, routines: Any, sizes: Layout, scale: float, *tensors: Layout
+) -> None:
     heads, group, queries, keys, width, causal, block = sizes
-    pitch = pitch_of(keys)
+    engine, pitch = (routines, work), pitch_of(keys)
     q, k, v, mask, out, log_sums, d_out, d_q, d_k, d_v = tensors
     scores, d_scores = (work + WORKSPACE, pitch), (work + WORKSPACE + block * pitch, pitch)
     for task in range(start * group, stop * group):
@@ -72,8 +77,8 @@ def _backward(start: int, stop: int, work: int, sizes: Layout, scale: float, *te
             n = min(keys, top + m) if causal else keys
             query, bias = _rows(q, item, head, top), _rows(mask, item, head, top)
             result, d_result = _rows(out, item, head, top), _rows(d_out, item, head, top)
-            gemm(work, scores, _plain(query), _transposed(key), m, n, width, scale, bias)
-            gemm(work, d_scores, _plain(d_result), _transposed(value), m, n, width, 1.0, _NONE)
+            gemm(engine, scores, _plain(query), _transposed(key), m, n, width, scale, bias)
+            gemm(engine, d_scores, _plain(d_result), _transposed(value), m, n, width, 1.0, _NONE)
             for i in range(m):
                 sums = splat(0)
                 for j in range(0, width, LANES):
@@ -87,9 +92,11 @@ def _backward(start: int, stop: int, work: int, sizes: Layout, scale: float, *te
                     weights = exp(first(seen - j, load(score, LANES) - log_sum, -np.inf))
                     store(score, weights, LANES)
                     store(d_score, weights * (load(d_score, n - j) - mean), LANES)
-            gemm(work, d_value, _transposed(scores), _plain(d_result), n, width, m, 1.0, d_value)
-            gemm(work, d_key, _transposed(d_scores), _plain(query), n, width, m, scale, d_key)
-            gemm(work, _rows(d_q, item, head, top), _plain(d_scores), _plain(key), m, width, n, scale, _NONE)
+            gemm(engine, d_value, _transposed(scores), _plain(d_result), n, width, m, 1.0, d_value)
+            gemm(engine, d_key, _transposed(d_scores), _plain(query), n, width, m, scale, d_key)
+            gemm(
+                engine, _rows(d_q, item, head, top), _plain(d_scores), _plain(key), m, width, n, scale, _NONE
+            )
 
 
 def _covers(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> bool:
@@ -122,6 +129,7 @@ def _run(
         count * key_heads,
         THREAD_MULTIPLICATIONS // (4 * queries * keys * width),
         WORKSPACE + 2 * 4 * block * (keys + 2 * LANES),
+        gemm_routines(),
         (heads, heads // key_heads, queries, keys, width, int(causal), block),
         1 / math.sqrt(width) if scale is None else float(scale),
         *(layout(tensor)[:4] for tensor in (q, k, v)),

@@ -3,6 +3,7 @@
 Unlike oneDNN's it generates no code for a new shape, and compiled code can call it. Strides are in bytes.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from paceline.jit.compile import helper, kernel
-from paceline.jit.pointers import at
-from paceline.jit.vectors import FLOATS, LANES, Emitter, load, operation, store, transpose
+from paceline.jit.compile import helper, routine
+from paceline.jit.pointers import call
+from paceline.jit.vectors import FLOATS, LANES, Emitter, operation
+from paceline.kernels.fast.matrix_copy import copy_routine
 
 # A tile of the result is held in registers, and a block of each factor in the second-level cache.
 ROWS, COLUMNS = 6, 64
@@ -21,6 +23,7 @@ WORKSPACE = 4 * _DEPTH * (_WIDTH + _HEIGHT)
 
 Matrix = tuple[int, int, int]  # The address, and the strides between rows and between columns.
 Rows = tuple[int, int]  # The address and the stride of contiguous rows.
+Engine = tuple[tuple[int, int], int]  # `gemm_routines()`, and the address of WORKSPACE bytes.
 
 
 def _emit_tile(emit: Emitter, vectors: int, *arguments: Any) -> None:
@@ -71,72 +74,30 @@ def _tile(emit: Emitter, *arguments: Any) -> None:
             _emit_tile(emit, vectors, *arguments)
 
 
-@helper
-def pitch_of(columns: int) -> int:
-    """A stride for rows of scratch memory: an odd number of cache lines spreads a column over all sets."""
-    return 4 * LANES * ((columns + LANES - 1) // LANES | 1)
-
-
-@helper
-def _copy_rows(target: Rows, source: Matrix, m: int, n: int) -> None:
-    for i in range(m):
-        for j in range(0, n, LANES):
-            store(target[0] + i * target[1] + 4 * j, load(source[0] + i * source[1] + 4 * j, n - j), n - j)
-
-
-@kernel
-def copy_matrix(target: Rows, source: Matrix, m: int, n: int) -> None:
-    """Copy an m by n matrix. The usual sizes are spelled out, so that their code needs no masks."""
-    (to, to_row), (origin, row, column) = target, source
-    if column == 4 and n == COLUMNS:
-        _copy_rows(target, source, m, COLUMNS)
-    elif column == 4 and n == _HEIGHT:
-        _copy_rows(target, source, m, _HEIGHT)
-    elif column == 4:
-        _copy_rows(target, source, m, n)
-    elif row == 4:
-        for outer in range(0, min(m, n), LANES):
-            for inner in range(0, max(m, n), LANES):
-                i, j = (inner, outer) if m >= n else (outer, inner)
-                corner, origin_corner = to + i * to_row + 4 * j, origin + 4 * i + j * column
-                if min(n - j, m - i) >= LANES:
-                    transpose(corner, to_row, origin_corner, column, LANES, LANES)
-                else:
-                    transpose(corner, to_row, origin_corner, column, n - j, m - i)
-    else:
-        for i in range(m):
-            for j in range(n):
-                at(to + i * to_row, np.float32)[j] = at(origin + i * row + j * column, np.float32)[0]
-
-
-@kernel
-def gemm(work: int, c: Rows, a: Matrix, b: Matrix, m: int, n: int, k: int, alpha: float, start: Rows) -> None:
-    """c = alpha * a @ b + start, for k > 0. `start` may be null, or c itself, or one row with stride 0."""
-    packed_a = work + 4 * _DEPTH * _WIDTH
+def _gemm(
+    copy: int, work: int, c: int, c_row: int, start: int, start_row: int,
+    a: int, a_row: int, a_column: int, b: int, b_row: int, b_column: int,
+    m: int, n: int, k: int, alpha_bits: int,
+) -> None:  # fmt: skip
+    alpha, packed_a = np.int32(alpha_bits).view(np.float32), work + 4 * _DEPTH * _WIDTH
     for j in range(0, n, _WIDTH):
         width = min(_WIDTH, n - j)
         for p in range(0, k, _DEPTH):
-            depth = min(_DEPTH, k - p)
-            right = b[0] + p * b[1] + j * b[2]
+            depth, right = min(_DEPTH, k - p), b + p * b_row + j * b_column
             for q in range(0, width, COLUMNS):
-                copy_matrix(
-                    (work + 4 * q * depth, 4 * COLUMNS),
-                    (right + q * b[2], b[1], b[2]),
-                    depth,
-                    min(COLUMNS, width - q),
-                )
-            next_right = right + _DEPTH * b[1] if p + _DEPTH < k else b[0] + (j + _WIDTH) * b[2]
-            more = p + _DEPTH < k or j + _WIDTH < n
-            lines = _WIDTH // LANES if more else 0
+                panel, columns = work + 4 * q * depth, min(COLUMNS, width - q)
+                call(copy, (panel, 4 * COLUMNS, right + q * b_column, b_row, b_column, depth, columns))
+            # Each tile fetches a column of cache lines: the first ones of a's next block, the last of b's.
+            next_right = right + _DEPTH * b_row if p + _DEPTH < k else b + (j + _WIDTH) * b_column
+            right_lines = _WIDTH // LANES if p + _DEPTH < k or j + _WIDTH < n else 0
             tiles_left = (m + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
-            begin, begin_row = c if p else start
+            begin, begin_row = (c, c_row) if p else (start, start_row)
             for top in range(0, m, _HEIGHT):
-                height = min(_HEIGHT, m - top)
-                left, row, step = a[0] + top * a[1] + p * a[2], a[1], a[2]
-                next_left = left + _HEIGHT * row if top + _HEIGHT < m else a[0] + (p + _DEPTH) * a[2]
-                left_lines = 0
+                height, left_lines = min(_HEIGHT, m - top), 0
+                left, row, step = a + top * a_row + p * a_column, a_row, a_column
+                next_left = left + _HEIGHT * row if top + _HEIGHT < m else a + (p + _DEPTH) * step
                 if step != 4:
-                    copy_matrix((packed_a, 4 * _HEIGHT), (left, step, row), depth, height)
+                    call(copy, (packed_a, 4 * _HEIGHT, left, step, row, depth, height))
                     left, row, step, left_lines = packed_a, 4, 4 * _HEIGHT, _HEIGHT // LANES + 1
                 for i in range(top, top + height, ROWS):
                     rows = left + (i - top) * row
@@ -144,17 +105,30 @@ def gemm(work: int, c: Rows, a: Matrix, b: Matrix, m: int, n: int, k: int, alpha
                         tiles_left -= 1
                         if left_lines:
                             left_lines -= 1
-                            ahead, ahead_step = next_left + 64 * left_lines, a[2]
-                        elif tiles_left < 2 * lines and tiles_left % 2:
-                            ahead, ahead_step = (
-                                next_right + 64 * (lines - 1 - tiles_left // 2),
-                                max(b[1], b[2]),
-                            )
+                            ahead, ahead_step = next_left + 64 * left_lines, a_column
+                        elif tiles_left < 2 * right_lines and tiles_left % 2:
+                            ahead = next_right + 64 * (right_lines - 1 - tiles_left // 2)
+                            ahead_step = max(b_row, b_column)
                         else:
                             ahead, ahead_step = rows + (ROWS + q // COLUMNS % ROWS) * row, 4
                         _tile(
-                            c[0] + i * c[1] + 4 * (j + q), c[1],
+                            c + i * c_row + 4 * (j + q), c_row,
                             begin + i * begin_row + 4 * (j + q) if begin else 0, begin_row,
                             rows, row, step, work + 4 * q * depth, ahead, ahead_step,
                             min(ROWS, m - i), min(COLUMNS, width - q), depth, alpha,
                         )  # fmt: skip
+
+
+@functools.cache
+def gemm_routines() -> tuple[int, int]:
+    """Called by address, the product is compiled once, and not again for each kernel that uses it."""
+    return routine(_gemm), copy_routine()
+
+
+@helper
+def gemm(
+    engine: Engine, c: Rows, a: Matrix, b: Matrix, m: int, n: int, k: int, alpha: float, start: Rows
+) -> None:
+    """c = alpha * a @ b + start, for k > 0. `start` may be null, or c itself, or one row with stride 0."""
+    (product, copy), work = engine
+    call(product, (copy, work, *c, *start, *a, *b, m, n, k, np.float32(alpha).view(np.int32)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.jit.team import parallel
-from paceline.kernels.fast.gemm import COLUMNS, ROWS, WORKSPACE, gemm
+from paceline.kernels.fast.gemm import COLUMNS, ROWS, WORKSPACE, gemm, gemm_routines
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, apart, empty
 from paceline.kernels.overrides import Kernel
@@ -16,11 +16,12 @@ _LEAST_MULTIPLICATIONS = 1 << 20
 
 
 @parallel
-def _blocks(first: int, last: int, work: int, alpha: float, *sizes: int) -> None:
+def _blocks(first: int, last: int, work: int, routines: tuple[int, int], alpha: float, *sizes: int) -> None:
     """Each matrix of the result is cut into blocks of `height` by `width`, numbered through the batch."""
     m, n, k, terms, height, width = sizes[:6]
     c, c_batch, c_row, _, a, a_batch, a_row, a_column, b, b_batch, b_row, b_column = sizes[6:18]
     start, start_batch, start_row, _ = sizes[18:]
+    engine = routines, work
     down, across = (m + height - 1) // height, (n + width - 1) // width
     for block in range(first, last):
         item, i, j = block // (down * across), block // across % down * height, block % across * width
@@ -29,7 +30,7 @@ def _blocks(first: int, last: int, work: int, alpha: float, *sizes: int) -> None
         for term in range(item, item + terms):
             left = a + term * a_batch + i * a_row, a_row, a_column
             right = b + term * b_batch + j * b_column, b_row, b_column
-            gemm(work, result, left, right, min(height, m - i), min(width, n - j), k, alpha, so_far)
+            gemm(engine, result, left, right, min(height, m - i), min(width, n - j), k, alpha, so_far)
             so_far = result
 
 
@@ -62,7 +63,20 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None, alp
         count *= -(-m // height) * -(-n // width)
     begin = (0, 0, 0, 0) if start is None else _stack(start)
     layouts = (*_stack(out), *_stack(a), *_stack(b), *begin)
-    _blocks(count, count // (threads or 1), WORKSPACE, alpha, m, n, k, terms, height, width, *layouts)
+    _blocks(
+        count,
+        count // (threads or 1),
+        WORKSPACE,
+        gemm_routines(),
+        alpha,
+        m,
+        n,
+        k,
+        terms,
+        height,
+        width,
+        *layouts,
+    )
     return out
 
 

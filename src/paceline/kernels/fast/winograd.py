@@ -14,10 +14,10 @@ from numba import types
 from torch import Tensor
 
 from paceline.jit.compile import variant
-from paceline.jit.pointers import at
+from paceline.jit.pointers import at, call
 from paceline.jit.team import parallel
 from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, prefetch, store
-from paceline.kernels.fast.gemm import copy_matrix, pitch_of
+from paceline.kernels.fast.matrix_copy import copy_routine, pitch_of
 from paceline.kernels.fast.products import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
 
@@ -74,7 +74,9 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
         ):
             emit.store(target, builder.fadd(value, emit.load(target)) if adds else value, mask)
 
-    def move(start: int, stop: int, work: int, images: int, planes: tuple[int, ...], *sizes: Any) -> None:
+    def move(
+        start: int, stop: int, work: int, copy: int, images: int, planes: tuple[int, ...], *sizes: Any
+    ) -> None:
         (_, channels, height, width), tiles, padding = sizes
         area, pitch = height * width, pitch_of(channels)
         outside = work + area * pitch  # After an image's pixels, one more stands for the padding.
@@ -84,7 +86,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                 store(address, 0, LANES)
             pixels = images + 4 * image * channels * area
             if gathers:
-                copy_matrix((work, pitch), (pixels, 4, 4 * area), area, channels)
+                call(copy, (work, pitch, pixels, 4, 4 * area, area, channels))
             ahead = pixels + 4 * channels * area if gathers else pixels
             plane = planes[0] + image * tiles[0] * tiles[1] * planes[2]
             for top in range(-padding[0], 2 * tiles[0] - padding[0], 2):
@@ -100,7 +102,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                             ahead += 4 * LANES
                     plane += planes[2]
             if not gathers:
-                copy_matrix((pixels, 4 * area), (work, 4, pitch), channels, area)
+                call(copy, (pixels, 4 * area, work, 4, pitch, channels, area))
 
     return parallel(variant(move, name, gathers))
 
@@ -116,13 +118,8 @@ class _Tiling:
     def _move(self, gathers: bool, images: Tensor, planes: Tensor) -> Tensor:
         count, channels, height, width = shape = tuple(images.shape)
         workspace = 4 * (height * width + 1) * (channels + 2 * LANES) + 8 * _CELLS
-        arguments = images.data_ptr(), layout(planes), shape, self._tiles, self._padding
-        _mover(self._name, gathers)(
-            count,
-            THREAD_ELEMENTS * count // planes.numel(),
-            workspace,
-            *arguments,
-        )
+        arguments = copy_routine(), images.data_ptr(), layout(planes), shape, self._tiles, self._padding
+        _mover(self._name, gathers)(count, THREAD_ELEMENTS * count // planes.numel(), workspace, *arguments)
         return planes
 
     def gather(self, images: Tensor) -> Tensor:
