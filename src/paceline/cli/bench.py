@@ -1,8 +1,72 @@
 """`paceline bench`."""
 
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
+
 import click
+
+MODELS = ("small-mlp", "wide-mlp", "gpt", "resnet")
+MORE_MODELS = ("bert", "gpt2", "vit", "resnext", "lstm", "gnn", "recommender")
+OPERATIONS = (
+    *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter"),
+    *("reduce_scatter", "all_to_all", "send_recv", "barrier"),
+)
+SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
+
+_turns = click.option("--turns", default=9, type=click.IntRange(2), show_default=True, help="Of each contender.")
+_json = click.option("--json", "output", type=click.File("w", lazy=False), help="Also write the figures here.")
 
 
 @click.group()
 def bench() -> None:
     """Measure Paceline beside its peers on this machine."""
+
+
+@bench.command()
+@click.argument("models", nargs=-1, type=click.Choice([*MODELS, *MORE_MODELS, "all"]))
+@click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True)
+@_turns
+@click.option("--seconds", default=0.4, type=click.FloatRange(0), show_default=True, help="Of each turn.")
+@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "compiled".')
+@_json
+def train(models: tuple[str, ...], workers: int, turns: int, seconds: float, skip: tuple[str, ...], output: TextIO | None) -> None:
+    """Time a training step beside DDP and one process. By default on the first four models."""
+    from paceline.bench.train import run
+
+    chosen = MODELS + MORE_MODELS if "all" in models else models or MODELS
+    _report(lambda console: run(chosen, workers, turns, seconds, skip, console), output)
+
+
+@bench.command()
+@click.argument("operations", nargs=-1, type=click.Choice(OPERATIONS))
+@click.option("-n", "--ranks", default=2, type=click.IntRange(2), show_default=True)
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 256 MiB.")
+@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True)
+@click.option("--odd", is_flag=True, help="Use odd lengths.")
+@click.option("--mpi", multiple=True, type=click.Path(exists=True), help="A Python with mpi4py. Default: this one.")
+@_turns
+@_json
+def collectives(
+    operations: tuple[str, ...], ranks: int, sizes: tuple[int, ...], dtype: str, odd: bool, mpi: tuple[str, ...], turns: int, output: TextIO | None
+) -> None:
+    """Time each collective beside Gloo, MPI and memcpy."""
+    from paceline.bench.collectives import run
+
+    _report(lambda console: run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console), output)
+
+
+def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
+    from rich.console import Console
+
+    from paceline.bench.contest import Unavailable
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160
+    try:
+        rows = list(measure(console))
+    except Unavailable as reason:
+        raise click.ClickException(f"A contender could not run: {reason}") from None
+    if output:
+        json.dump({"version": 1, "rows": rows}, output, indent=1)

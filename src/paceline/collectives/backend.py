@@ -22,7 +22,9 @@ from paceline.work import DONE, Work
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 
+# A reduction hashes to its number, which is the quickest way to read it.
 _OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_AllreduceOptions = dist.AllreduceOptions
 _DEFAULTS = dist.ReduceOptions()  # It has every field that is read here, at its default.
 
 
@@ -36,7 +38,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         self._store = store
         meeting = Meeting(store, rank, list(names or range(size)), timeout.total_seconds())
         self.group = Group(meeting)
-        transport = self.group.transport
+        transport, self._all_reduce_again = self.group.transport, self.group.all_reduce_again
         self._gloo = (
             transport.backend
             if isinstance(transport, gloo.GlooTransport)
@@ -62,11 +64,12 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         self.group.close(abort=True)
 
     def allreduce(self, tensors: Any, opts: Any = _DEFAULTS, op: Any = None) -> Work:
-        if type(opts) is dist.AllreduceOptions and type(tensors) is list and len(tensors) == 1:
-            name = _OPS[opts.reduceOp.op.value]
-            if name != "premul_sum":
-                return self.group.all_reduce(tensors[0], name, opts.asyncOp)
-        return self.allreduce_coalesced([_one(tensors, "all_reduce")], _options(opts, op))
+        if type(opts) is _AllreduceOptions and not opts.asyncOp:
+            (tensor,) = tensors
+            if self._all_reduce_again(tensor, _OPS[hash(opts.reduceOp)]):
+                return DONE
+        opts = _options(opts, op)
+        return self._reduce(_one(tensors, "all_reduce"), opts, opts.asyncOp, -1)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._each(opts, lambda tensor, later: self._reduce(tensor, opts, later, -1), tensors)
@@ -154,7 +157,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         return self.group.receive(_one(tensors, "recv"), ANYONE, tag)
 
     def _reduce(self, tensor: Tensor, opts: Any, later: bool, root: int) -> Work:
-        name = _OPS[opts.reduceOp.op.value]
+        name = _OPS[hash(opts.reduceOp)]
         if name != "premul_sum":
             return self.group.all_reduce(tensor, name, later, root)
         scaled = _premultiplied(tensor, opts)
@@ -165,7 +168,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         )
 
     def _reduce_scatter(self, output: Tensor, inputs: Any, opts: Any, later: bool) -> Work:
-        name = _OPS[opts.reduceOp.op.value]
+        name = _OPS[hash(opts.reduceOp)]
         if name == "premul_sum":
             listed = not isinstance(inputs, Tensor)
             name, inputs = (

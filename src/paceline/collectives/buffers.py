@@ -7,6 +7,7 @@ import torch
 from paceline.kernels.numbers import FORMATS, dtype_name
 
 _BITWISE, _ARITHMETIC = ("band", "bor", "bxor"), ("sum", "avg", "product", "min", "max")
+_PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
 
 # The dtypes and reductions that kernels do as they are.
 NATIVE = frozenset(
@@ -21,9 +22,9 @@ def is_ready(tensor: torch.Tensor) -> bool:
     """Whether a tensor's memory is exactly its values, in order."""
     return (
         tensor.is_cpu
-        and tensor.layout is torch.strided
+        and tensor.layout is _STRIDED
         and tensor.is_contiguous()
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and type(tensor) in _PLAIN_TYPES
         and not (tensor.is_neg() or tensor.is_conj())
     )
 

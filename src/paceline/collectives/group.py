@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -40,6 +41,7 @@ class Group:
         self._queue: deque[tuple[Callable[[], object], Work]] = deque()
         self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)
         self._turn, self._is_own = self._progress.turn, True
+        self.all_reduce_again = _express(self.transport, self._queue, self._turn)
         _groups.add(self)
 
     def all_reduce(self, tensor: Tensor, op: str = "sum", later: bool = False, root: int = -1) -> Work:
@@ -256,6 +258,28 @@ class Group:
                 + (f"as {list(rows)}." if rows else "equally.")
             )
         return tuple([count * (tensor.numel() // max(total, 1)) for count in rows])
+
+
+def _express(transport: Any, queue: deque, turn: Any) -> Callable[[Tensor, str], bool]:
+    """A blocking all-reduce along a route that is already known, if it is: checks are most of a small one."""
+    if not isinstance(transport, SharedTransport):
+        return lambda tensor, op: False
+    find, follow, acquire, release = transport.routes.get, transport.follow, turn.acquire, turn.release
+
+    def all_reduce_again(tensor: Tensor, op: str) -> bool:
+        try:
+            route = find(("all_reduce", tensor.dtype, tensor.numel(), op, -1, tensor.data_ptr()))
+        except RuntimeError:  # A sparse tensor has no address.
+            return False
+        if route and not queue and tensor.is_contiguous() and not tensor.is_neg() and acquire(False):
+            try:
+                follow(route)
+            finally:
+                release()
+            return True
+        return False
+
+    return all_reduce_again
 
 
 def _as_list(parts: Parts) -> list[Tensor]:

@@ -1,9 +1,10 @@
 """Which ranks of a group are still there, and who is to blame when one is not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from paceline.cluster.meeting import Meeting
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.shm.neighbours import Neighbours
 from paceline.shm.segment import Segment, aligned
@@ -28,9 +29,10 @@ def refusal(reason: BaseException) -> PacelineError:
 class Presence:
     """Each rank's last words, at the start of the group's segment: why it left, and on whose account."""
 
-    def __init__(self, segment: Segment, neighbours: Neighbours, rank: int, names: Sequence[int]) -> None:
-        self._words = np.frombuffer(segment, np.int64, 2 * len(names)).reshape(-1, 2)
-        self._neighbours, self._rank, self._names = neighbours, rank, names
+    def __init__(self, segment: Segment, neighbours: Neighbours, meeting: Meeting, on_leave: Callable[[], None]) -> None:
+        self._words = np.frombuffer(segment, np.int64, 2 * meeting.size).reshape(-1, 2)
+        self._neighbours, self._rank, self._names = neighbours, meeting.rank, meeting.names
+        self._on_leave = on_leave
         self.reason: BaseException | None = None  # Why this rank can no longer use the group.
 
     @staticmethod
@@ -41,6 +43,7 @@ class Presence:
         """Refuse all further calls, and tell the peers of this rank's `fate`, if one is given."""
         if self.reason is None:
             self.reason = reason
+            self._on_leave()
             if fate == LOST_PEER and isinstance(reason, PeerError) and reason.rank is not None:
                 self._words[self._rank, 1] = self._names.index(reason.rank)
             if fate is not None:

@@ -2,7 +2,8 @@
 
 A collective is a number of rounds. In each, a rank fills its own slot, stamps it, waits for the stamps of
 all others, and reads their slots. Two slots a rank alternate: a rank that has seen everyone's stamp of one
-round knows that all have finished reading the round before. Only its owner writes a slot.
+round knows that all have finished reading the round before. Each line of a slot has one writer at a
+time, and a header only its owner.
 
 What moves where is a plan (see `plans`), so this loop knows no algorithm.
 """
@@ -15,7 +16,7 @@ from paceline.shm.atomics import swap
 from paceline.shm.wait import ring, wait
 
 # The words of a slot's header, which share one cache line. A bell takes two.
-STAMP, BELL, SIGNATURE, PLACE, ROUNDS, BALANCE = 0, 1, 3, 4, 5, 6
+STAMP, BELL, SIGNATURE, PLACE, ROUNDS, BALANCE, SPARE = 0, 1, 3, 4, 5, 6, 7
 
 # The words of a rank's private state. Round numbers count from the group's start, steps from the call's.
 RANK, SIZE, SLOTS, SLOT_STRIDE, TABLE, ROUND, STEP, STEPS, STATE_WORDS = range(9)
@@ -86,16 +87,13 @@ def _compare(state: int) -> int:
 
 
 @kernel
-def run(state: int, plan: int, place: int, first: int, second: int, listed: int) -> int:
+def run(state: int, plan: int, place: int, buffers: int) -> int:
     """Run a plan, or after STALLED go on with it.
 
-    Its buffers are at `first` and `second`, or in the table at `listed`; buffer 0 is address 0. `place`
-    tells where in shared memory the first lies, if the plan reads the peers' buffers directly.
+    `buffers` is a table of addresses that begins with 0. `place` tells where in shared memory the first real
+    buffer lies, if the plan reads the peers' buffers directly.
     """
-    own, words = at(state, np.int64), at(plan, np.int64)
-    pair, watched = scratch(3, np.int64), scratch(2, np.int64)
-    pair[0], pair[1], pair[2] = 0, first, second
-    buffers, after = listed if listed else address_of(pair), _after(plan)
+    own, words, after, watched = at(state, np.int64), at(plan, np.int64), _after(plan), scratch(2, np.int64)
     while True:
         header, step = _header(state, own[RANK]), own[STEP]
         mine = at(header, np.int64)

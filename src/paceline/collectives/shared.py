@@ -5,6 +5,7 @@ import itertools
 import mmap
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,23 @@ from paceline.collectives.call import DESCRIPTION_BYTES, Call, mismatch
 from paceline.collectives.mailbox import Mailbox
 from paceline.collectives.plans import Plan, Slots
 from paceline.collectives.presence import Presence, refusal
+from paceline.jit.compile import entry
 from paceline.shm import segment as segments
 from paceline.shm.neighbours import Neighbours
 from paceline.shm.segment import Segment, aligned
 
 PLANS_KEPT = 512
 _DIRECT_BYTES = 8 << 10  # Below this, a copy costs less than the second round that reading directly needs.
+
+
+_address_of = torch.Tensor.data_ptr
+
+
+class Route(NamedTuple):
+    arguments: tuple[int, int, int, int]  # Of `rounds.run`. They point into the plan and the table.
+    call: Call
+    plan: Plan
+    table: np.ndarray
 
 
 class SharedTransport:
@@ -35,7 +47,9 @@ class SharedTransport:
         slots = Slots(self._rank, self._size, Presence.nbytes(self._size), capacity)
         mail = slots.address + 2 * self._size * slots.stride
         self._segment = self._pass_round(mail + Mailbox.nbytes(self._size))
-        self._presence = Presence(self._segment, neighbours, self._rank, self._names)
+        # By a call's fields and its buffers' addresses: all that there is to work out before it runs.
+        self.routes: dict[tuple, Route] = {}
+        self._presence = Presence(self._segment, neighbours, meeting, self.routes.clear)
         self.mailbox = Mailbox(self._segment, mail, meeting, self._presence)
         self._stamps = np.frombuffer(self._segment, np.int64, slots.stride * self._size // 4, slots.address)
         self._stamps = self._stamps.reshape(self._size, 2, -1)[:, :, rounds.STAMP]
@@ -44,56 +58,61 @@ class SharedTransport:
         self._state = np.zeros(rounds.STATE_WORDS, np.int64)
         self._state[: rounds.ROUND] = *slots[:3], slots.stride, self._table.ctypes.data
         self._state_address: int = self._state.ctypes.data
-        self.plan = functools.lru_cache(PLANS_KEPT)(lambda call, spacing=0: Plan(Call(*call), slots, spacing))
+        self.plan = functools.lru_cache(PLANS_KEPT)(lambda call, spacing: Plan(Call(*call), slots, spacing))
         self._allocations: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
         self._allocation_numbers = itertools.count(1)
-        self._has_allocated = False
+        self._run = entry(rounds.run)
         self.calls = 0
 
     def run(self, call: tuple, buffers: Sequence[torch.Tensor], timeout: float | None = None) -> None:
-        """Run a `Call`, which may be a plain tuple of its fields: that saves a tenth of a small collective."""
-        if self._presence.reason is not None:
-            raise refusal(self._presence.reason)
+        """Run a `Call`, or a plain tuple of its fields, which is quicker to make."""
+        key = (*call, *map(_address_of, buffers))
+        self.follow(self.routes.get(key) or self._route(key, call, buffers), timeout)
+
+    def follow(self, route: Route, timeout: float | None = None) -> None:
         self.calls += 1
-        count, first, second, listed, place = len(buffers), 0, 0, 0, 0
-        if count == 1:
-            first = buffers[0].data_ptr()
-        elif count == 2:
-            first, second = buffers[0].data_ptr(), buffers[1].data_ptr()
-        elif count:
-            table = np.array([0, *[buffer.data_ptr() for buffer in buffers]], np.int64)
-            first, listed = int(table[1]), table.ctypes.data
-        if self._has_allocated and count and buffers[0].nbytes >= _DIRECT_BYTES:
-            place, plan = self._plan_in_place(Call(*call), first)
-        else:
-            plan = self.plan(call)
         try:
-            verdict = rounds.run(self._state_address, plan.address, place, first, second, listed)
-            if verdict == rounds.FINISHED:
+            verdict = self._run(*route[0])
+            if not verdict:
                 return
-            verdict = self._persist(verdict, call, timeout, plan.address, place, first, second, listed)
+            verdict = self._persist(verdict, route, timeout)
             if verdict == rounds.MISPLACED:  # Only some ranks brought shared tensors.
-                plan = self.plan(call)
-                verdict = self._persist(None, call, timeout, plan.address, 0, first, second, listed)
+                route = self._staged(route)
+                verdict = self._persist(self._run(*route.arguments), route, timeout)
         except BaseException as reason:
             self._presence.break_off(reason)
             raise
         if verdict == rounds.MISMATCHED:
             descriptions = torch.empty(self._size, DESCRIPTION_BYTES, dtype=torch.uint8)
-            self.run(Call("all_gather", sizes=DESCRIPTION_BYTES), [Call(*call).description(), descriptions])
+            self.run(Call("all_gather", sizes=DESCRIPTION_BYTES), [route.call.description(), descriptions])
             self.calls -= 1
             raise mismatch(self.calls, self._names, descriptions)
 
-    def _persist(self, verdict: int | None, call: tuple, timeout: float | None, *arguments: int) -> int:
+    def _route(self, key: tuple, fields: tuple, buffers: Sequence[torch.Tensor]) -> Route:
+        if self._presence.reason is not None:
+            raise refusal(self._presence.reason)
+        call, table = Call(*fields), np.array([0, *key[len(fields) :]], np.int64)
+        is_large = bool(buffers) and buffers[0].nbytes >= _DIRECT_BYTES
+        place, spacing = self._place(call, key[len(fields)]) if is_large and self._allocations else (0, 0)
+        plan = self.plan(call, spacing)
+        if len(self.routes) >= PLANS_KEPT:
+            self.routes.clear()
+        route = self.routes[key] = Route((self._state_address, plan.address, place, table.ctypes.data), call, plan, table)
+        return route
+
+    def _staged(self, route: Route) -> Route:
+        plan = self.plan(route.call, 0)
+        return route._replace(arguments=(self._state_address, plan.address, 0, route.arguments[3]), plan=plan)
+
+    def _persist(self, verdict: int, route: Route, timeout: float | None) -> int:
         """Run the plan to its end, looking after the peers whenever it stalls."""
-        shown, patience, stalled_at = str(Call(*call)), None, None
-        while verdict is None or verdict == rounds.STALLED:
-            if verdict is not None:
-                if patience is None or stalled_at != self._state[rounds.ROUND]:
-                    patience = Patience(self._names[self._rank], shown, timeout or self.timeout)
-                    stalled_at = self._state[rounds.ROUND]
-                self._look_after(shown, patience)
-            verdict = rounds.run(self._state_address, *arguments)
+        shown, stalled_at = str(route.call), None
+        while verdict == rounds.STALLED:
+            if stalled_at != self._state[rounds.ROUND]:
+                stalled_at = self._state[rounds.ROUND]
+                patience = Patience(self._names[self._rank], shown, timeout or self.timeout)
+            self._look_after(shown, patience)
+            verdict = self._run(*route.arguments)
         return verdict
 
     def _look_after(self, call: str, patience: Patience) -> None:
@@ -111,15 +130,16 @@ class SharedTransport:
         current = self._state[rounds.ROUND]
         return np.flatnonzero(self._stamps[:, current & 1] <= current).tolist()
 
-    def _plan_in_place(self, call: Call, address: int) -> tuple[int, Plan]:
-        """The plan that reads the peers' buffers directly, if ours is shared and theirs look like it."""
-        alike = call.name in ("all_gather", "gather") or (not call.listed and len({*call.gets}) <= 1)
-        for number, segment in self._allocations.items() if alike else ():
-            spacing = len(segment) // self._size
-            offset = address - segment.address - self._rank * spacing
-            if 0 <= offset < spacing and (not call.gets or call.gets == call.sizes):
-                return number << 44 | offset, self.plan(call, spacing)
-        return 0, self.plan(call)
+    def _place(self, call: Call, address: int) -> tuple[int, int]:
+        """Where a buffer lies in shared memory, and how far apart the ranks' are; or zeros, to stage it."""
+        is_even = len({*call.gets, *call.parts(0)}) <= 1
+        if call.name in ("all_gather", "gather") or (is_even and not call.listed):
+            for number, segment in self._allocations.items():
+                spacing = len(segment) // self._size
+                offset = address - segment.address - self._rank * spacing
+                if 0 <= offset < spacing:
+                    return number << 44 | offset, spacing
+        return 0, 0
 
     def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
         """Zeroed memory that all ranks map: `nbytes` in all, or a whole number of pages for each rank."""
@@ -128,7 +148,8 @@ class SharedTransport:
         segment = self._pass_round(total, after=Call(purpose))
         if per_rank:
             self._allocations[next(self._allocation_numbers) % (1 << 18) + 1] = segment
-            self._has_allocated = True
+            self.routes.clear()
+            segment.on_unmap = self.routes.clear  # Its addresses may come back as private memory.
         return segment
 
     def _pass_round(self, nbytes: int, after: Call | None = None) -> Segment:

@@ -50,20 +50,26 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
     combine = helper(variant(_COMBINE[op], op))
 
     def fold(targets: int, target_count: int, sources: int, source_count: int, nbytes: int) -> None:
+        given, wanted = at(sources, np.int64), at(targets, np.int64)
+        if source_count == target_count == 2 and given[0] == wanted[0] and given[1] == wanted[1] and not averages:
+            one, other = at(given[0], stored), at(given[1], stored)
+            for i in range(nbytes // itemsize):
+                one[i] = other[i] = narrow(wide(combine(wide(widen(one[i])), wide(widen(other[i])))))
+            return
         # A block on the stack aliases nothing, so that every loop vectorises although targets are sources.
         total: Any = scratch(_BLOCK, wide)
         for offset in range(0, nbytes, _BLOCK * itemsize):
             count = min(_BLOCK, (nbytes - offset) // itemsize)
-            first = at(at(sources, np.int64)[0] + offset, stored)
+            first = at(given[0] + offset, stored)
             if source_count == 1:
                 for i in range(count):
                     total[i] = widen(first[i])
             else:
-                second = at(at(sources, np.int64)[1] + offset, stored)
+                second = at(given[1] + offset, stored)
                 for i in range(count):
                     total[i] = combine(wide(widen(first[i])), wide(widen(second[i])))
             for index in range(2, source_count):
-                source = at(at(sources, np.int64)[index] + offset, stored)
+                source = at(given[index] + offset, stored)
                 for i in range(count):
                     total[i] = combine(total[i], wide(widen(source[i])))
             if averages:
@@ -74,7 +80,7 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
                     else:
                         total[i] = (total[i] - np.fmod(total[i], divisor)) // divisor
             for index in range(target_count):
-                target = at(at(targets, np.int64)[index] + offset, stored)
+                target = at(wanted[index] + offset, stored)
                 for i in range(count):
                     target[i] = narrow(total[i])
 

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -25,6 +25,11 @@ class Segment(mmap.mmap):
     """This process's mapping of shared memory. It stays mapped while any tensor or array views it."""
 
     address: int
+    on_unmap: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        if self.on_unmap:
+            self.on_unmap()
 
     @classmethod
     def take(cls, descriptor: int) -> "Segment":

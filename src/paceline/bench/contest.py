@@ -1,0 +1,143 @@
+"""Contenders in processes of their own, timed in turns: a machine's speed drifts, and their ratio does not."""
+
+import contextlib
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+import paceline
+from paceline.cluster import cores
+
+_PLAYER = ("-P", "-m", "paceline.bench.player")
+
+
+class Unavailable(Exception):
+    """A contender cannot do this here."""
+
+
+class Contender:
+    """Processes that each hold a `Player` of `module`. They are ours to start, or else `mpi_python`'s MPI's."""
+
+    def __init__(self, module: str, arguments: tuple, ranks: int, mpi_python: str | None = None) -> None:
+        self._stack = contextlib.ExitStack()
+        self._processes: list[subprocess.Popen] = []
+        self._lines: list[Connection] = []
+        with self._stack as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-bench-")))
+            listener = stack.enter_context(socket.create_server(str(folder / "referee"), family=socket.AF_UNIX))
+            stack.callback(self._stop)
+            if mpi_python:
+                self._start_mpi(folder, ranks, mpi_python)
+            else:
+                self._start(folder, ranks)
+            while len(self._lines) < ranks:
+                if wait([listener], 0.1):
+                    self._lines.append(Connection(listener.accept()[0].detach()))
+                elif any(process.poll() is not None for process in self._processes):
+                    raise Unavailable("its processes did not start")
+            self._exchange((module, arguments))
+            self._stack = stack.pop_all()
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every rank's player."""
+        return self._exchange((method, arguments))
+
+    def memory(self) -> int:
+        """The proportional set size of all ranks, in which memory that they share counts once."""
+        return sum(psutil.Process(process.pid).memory_full_info().pss for process in self._processes)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _start(self, folder: Path, ranks: int) -> None:
+        for rank, share in enumerate(cores.divide(ranks)):
+            settings = {"RANK": rank, "WORLD_SIZE": ranks, "OMP_NUM_THREADS": share.threads, "GLOO_SOCKET_IFNAME": "lo"}
+            self._spawn([sys.executable], folder, settings | {"PACELINE_BENCH_STORE": folder / "store"})
+
+    def _start_mpi(self, folder: Path, ranks: int, python: str) -> None:
+        (folder / "paceline").symlink_to(Path(paceline.__file__).parent)  # That interpreter may lack it.
+        path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
+        settings = {
+            "PATH": path,
+            "PYTHONPATH": folder,
+            "OMPI_ALLOW_RUN_AS_ROOT": 1,
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        }
+        self._spawn(["mpiexec", "-n", str(ranks), python], folder, settings)
+
+    def _spawn(self, command: list[str], folder: Path, settings: Mapping[str, object]) -> None:
+        environment = os.environ | {name: str(value) for name, value in settings.items()}
+        try:
+            process = subprocess.Popen([*command, *_PLAYER, folder / "referee"], env=environment, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL)
+        except FileNotFoundError:
+            raise Unavailable(f"{command[0]} is not installed") from None
+        self._processes.append(process)
+
+    def _exchange(self, request: tuple) -> list[Any]:
+        answers = {}
+        try:
+            for line in self._lines:
+                line.send(request)
+            while unanswered := [line for line in self._lines if line not in answers]:
+                line: Any = wait(unanswered)[0]
+                answers[line], failure = line.recv()
+                if failure:
+                    raise Unavailable(failure)
+        except (EOFError, ConnectionError):
+            raise Unavailable("one of its processes died") from None
+        return list(answers.values())
+
+    def _stop(self) -> None:
+        for line in self._lines:
+            with line, contextlib.suppress(ConnectionError):
+                line.send(None)
+        for process in self._processes:
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+class Timing(NamedTuple):
+    """Seconds a call, from each turn."""
+
+    turns: Sequence[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.turns)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a part of the median."""
+        low, _, high = statistics.quantiles(self.turns, n=4, method="inclusive")
+        return (high - low) / self.median
+
+    def speed_over(self, other: "Timing") -> float:
+        """How many times faster this is: the median over turns, each against the other's turn next to it."""
+        return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
+
+
+def interleave(timers: Mapping[str, Callable[[int], float]], turns: int, seconds: float) -> dict[str, Timing]:
+    """Give each timer, a function of a number of repeats, `turns` turns of about `seconds`."""
+    repeats = {}
+    for name, timer in timers.items():
+        repeats[name] = 1
+        for _ in range(2):
+            repeats[name] = max(1, min(round(seconds / timer(repeats[name])), 300 * repeats[name]))
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(turns):
+        for name in reversed(list(timers)) if turn % 2 else timers:
+            samples[name].append(timers[name](repeats[name]))
+    return {name: Timing(times) for name, times in samples.items()}
