@@ -122,6 +122,7 @@ def main() -> None:
             for x, y in executor.batches(DataLoader(held_out, BATCH))
         ]
     print(f"Held-out loss: {torch.cat(losses).mean():.4f} nats a character\n")
+    sys.stdout.reconfigure(errors="replace")
     print("".join(alphabet[number] for number in model.generate(tokens[:16], 400)))
 
 

@@ -224,7 +224,9 @@ def test_ranks_must_make_the_same_call(tmp_path):
             lambda: paceline.save(tmp_path / "run", **{["step", "epoch"][rank]: 1}),
             lambda: [paceline.save, paceline.load][rank](tmp_path / "run"),
         ):
-            errors.append(str(pytest.raises(paceline.MismatchError, call).value))
+            with pytest.raises(paceline.MismatchError) as caught:
+                call()
+            errors.append(str(caught.value))
         return errors
 
     for paths, names, verbs in ranks.run(calls):

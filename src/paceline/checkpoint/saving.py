@@ -21,7 +21,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     """Called by all ranks: write objects with a `state_dict`, plain values and the random streams.
 
     What rank 0 passes is stored, but for objects whose `state_is_per_rank`. On return the checkpoint is on
-    the disk. If the call fails or the job is killed, the folder `path` holds the earlier one or this one, whole.
+    the disk. If the call fails or the job is killed, `path` holds the earlier one or this one, whole.
     """
     call = Call("save", path, objects)
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,153 @@
+"""The examples, run as their users run them."""
+
+import gzip
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+SENTENCE = "the quick brown fox jumps over the lazy dog "
+
+
+def command(example, *arguments):
+    return [sys.executable, "-m", "paceline", "run", "-n", "2", EXAMPLES / example, *map(str, arguments)]
+
+
+def run(example, *arguments):
+    done = subprocess.run(command(example, *arguments), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def number_after(label, output):
+    return float(re.search(rf"{label}: ([\d.]+)", output)[1])
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+def test_gpt_learns_a_text(tmp_path):
+    (tmp_path / "text").write_text(SENTENCE * 30 + "é", encoding="utf-8-sig")
+    done = run("gpt.py", "--text", tmp_path / "text", "--steps", 30)
+    assert done.stdout.startswith("1,321 characters")
+    assert "30/30" in done.stderr and "tokens/s" in done.stderr
+    assert number_after("Held-out loss", done.stdout) < 1
+    assert done.stdout.count("the ") > 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Cannot read .*: No such file"),
+        (b"short", "too short: it has 5 characters"),
+        (SENTENCE.encode("utf-16") * 30, "not UTF-8 text"),
+        (SENTENCE.encode("utf-16-le") * 30, "not UTF-8 text"),
+    ],
+    ids=["missing", "short", "utf-16", "zero_bytes"],
+)
+def test_gpt_says_what_is_wrong_with_a_text(example, tmp_path, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("gpt").read_text(tmp_path / "text")
+
+
+def idx(array):
+    return np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes() + array.astype(np.uint8).tobytes()
+
+
+def write_stripes(folder, split, count, suffix=""):
+    """Noisy images in which a bright row tells the class."""
+    random = np.random.default_rng(count)
+    labels, images = random.integers(10, size=count), random.integers(100, size=(count, 28, 28))
+    images[np.arange(count), labels] = 255
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in ((f"{split}-images-idx3-ubyte", images), (f"{split}-labels-idx1-ubyte", labels)):
+        (folder / (name + suffix)).write_bytes(gzip.compress(idx(array), 1) if suffix else idx(array))
+    return images, labels
+
+
+def test_fashion_mnist_learns_and_resumes_after_a_kill(tmp_path):
+    write_stripes(tmp_path, "train", 700, ".gz")
+    write_stripes(tmp_path, "t10k", 101)
+    arguments = "fashion_mnist.py", "--data", tmp_path, "--epochs", 100, "--checkpoint", tmp_path / "run"
+    with subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, text=True) as first:
+        assert first.stdout.readline().startswith("Epoch 1: loss 2.")
+        first.kill()
+    output = run(*arguments).stdout
+    done, following = map(int, re.match(r"Resuming after epoch (\d+)\nEpoch (\d+): ", output).groups())
+    assert following == done + 1
+    assert "Test accuracy: 100.00% of 101 images" in output
+
+
+@pytest.mark.parametrize("layout", ["gzipped", "torchvision", "dotted", "folder_each"])
+def test_fashion_mnist_reads_folders_as_users_have_them(example, tmp_path, layout):
+    folder = tmp_path / "FashionMNIST" / "raw" if layout == "torchvision" else tmp_path
+    for suffix in {"gzipped": [".gz"], "torchvision": ["", ".gz"]}.get(layout, [""]):
+        images, labels = write_stripes(folder, "train", 5, suffix)
+    for file in list(folder.iterdir()):
+        if layout == "dotted":
+            file.rename(file.with_name(file.name.replace("-idx", ".idx")))
+        elif layout == "folder_each":
+            moved = file.rename(folder / "moved")
+            file.mkdir()
+            moved.rename(file / file.name)
+    read = example("fashion_mnist").read_split(tmp_path, "train").tensors
+    assert [tensor.tolist() for tensor in read] == [images.reshape(5, -1).tolist(), labels.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (None, None, "has no train-labels-idx1-ubyte, gzipped or not"),
+        ("train-labels-idx1-ubyte.gz", gzip.compress(idx(np.zeros(5)))[:-9], "Cannot read .* ended before"),
+        ("train-labels-idx1-ubyte", idx(np.zeros(5))[:-1], "is cut short"),
+        ("train-labels-idx1-ubyte", b"<html>Not found</html>", "is not a file of Fashion-MNIST"),
+        ("train-labels-idx1-ubyte", idx(np.zeros(4)), "for each image"),
+        ("train-labels-idx1-ubyte", idx(np.full(5, 10)), "not one of 10 classes"),
+        ("MNIST/train-images-idx3-ubyte", b"", "several data sets"),
+    ],
+    ids=["missing", "cut_gzip", "cut", "html", "too_few", "other_classes", "two_sets"],
+)
+def test_fashion_mnist_says_what_is_wrong_with_a_folder(example, tmp_path, name, content, message):
+    write_stripes(tmp_path, "train", 5)
+    (tmp_path / "train-labels-idx1-ubyte").unlink()
+    if name:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        example("fashion_mnist").read_split(tmp_path, "train")
+
+
+def test_finetune_lowers_the_held_out_loss_and_saves_that_model(example, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = SENTENCE.split() * 4
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(sorted(set(words)))}, "dog"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "tiny")
+    GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2)).save_pretrained(
+        tmp_path / "tiny"
+    )
+    paragraphs = [" ".join(words[start:end]) for start in range(5) for end in range(20, 26)]
+    (tmp_path / "text").write_text("\n\n".join(paragraphs))
+
+    arguments = "--model", tmp_path / "tiny", "--text", tmp_path / "text", "--output", tmp_path / "tuned"
+    output = run("finetune.py", *arguments, "--lr", 0.02).stdout
+    assert number_after("after", output) < number_after("before", output) / 2
+
+    tokenizer, model = example("finetune").load(tmp_path / "tuned")
+    held_out = [torch.tensor([tokenizer.encode(paragraph)]) for paragraph in paragraphs[-3:]]
+    losses = [model(tokens, labels=tokens).loss.item() for tokens in held_out]
+    unpadded = np.average(losses, weights=[tokens.numel() - 1 for tokens in held_out])
+    assert number_after("after", output) == pytest.approx(unpadded, abs=2e-4)
