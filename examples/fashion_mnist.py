@@ -6,6 +6,7 @@ On Debian and Ubuntu, `apt install dataset-fashion-mnist` brings the data.
 """
 
 import argparse
+import contextlib
 import gzip
 import math
 import sys
@@ -38,7 +39,7 @@ def read_idx(folder: Path, stem: str, shape: tuple[int, ...]) -> Tensor:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
-        sys.exit(f"Cannot read {path}: {error}.")
+        raise SystemExit(f"Cannot read {path}: {error}.") from None
     count = int.from_bytes(data[4:8])
     header = np.array([0x801 + len(shape), count, *shape], ">u4").tobytes()
     if not count or not data.startswith(header) or len(data) != len(header) + count * math.prod(shape):
@@ -85,11 +86,12 @@ def main() -> None:
     executor = paceline.ParallelExecutor(model, optimizer)
 
     state, done = {"model": model, "optimizer": optimizer, "schedule": schedule}, 0
-    if args.checkpoint and (args.checkpoint / "paceline-manifest.json").exists():
-        done = paceline.load(args.checkpoint, **state)["epoch"]
-        if schedule.total_steps != steps:
-            sys.exit(f"{args.checkpoint} is of a run with other --epochs or --data. Name another folder.")
-        print(f"Resuming after epoch {done}")
+    if args.checkpoint:
+        with contextlib.suppress(FileNotFoundError):
+            done = paceline.load(args.checkpoint, **state)["epoch"]
+            print(f"Resuming after epoch {done}")
+    if schedule.total_steps != steps:
+        sys.exit(f"{args.checkpoint} is of a run with other --epochs or --data. Name another folder.")
 
     for epoch in range(done + 1, args.epochs + 1):
         losses = []

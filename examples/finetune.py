@@ -30,7 +30,7 @@ def load(name: str) -> tuple[PreTrainedTokenizerBase, nn.Module]:
     try:
         return AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name).float()
     except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {name!r} as a causal language model: {error}")
+        raise SystemExit(f"Cannot load {name!r} as a causal language model: {error}") from None
 
 
 def download(name: str) -> None:

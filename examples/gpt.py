@@ -65,9 +65,9 @@ def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        sys.exit(f"Cannot read {path}: {error.strerror}.")
+        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        sys.exit(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.")
+        raise SystemExit(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
         sys.exit(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
     if len(text) < SHORTEST_TEXT:
@@ -84,7 +84,7 @@ def windows(tokens: Tensor, stride: int) -> TensorDataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT, character by character.")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file (default: Python's language reference)")
-    parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=1200, help="default: %(default)s")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"--steps must be at least 1, not {args.steps}.")

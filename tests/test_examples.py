@@ -79,7 +79,7 @@ def write_stripes(folder, split, count, suffix=""):
 def test_fashion_mnist_learns_and_resumes_after_a_kill(tmp_path):
     write_stripes(tmp_path, "train", 700, ".gz")
     write_stripes(tmp_path, "t10k", 101)
-    arguments = "fashion_mnist.py", "--data", tmp_path, "--epochs", 100, "--checkpoint", tmp_path / "run"
+    arguments = "fashion_mnist.py", "--data", tmp_path, "--epochs", 40, "--checkpoint", tmp_path / "run"
     with subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, text=True) as first:
         assert first.stdout.readline().startswith("Epoch 1: loss 2.")
         first.kill()

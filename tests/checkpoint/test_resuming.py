@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import paceline
 
 STRATEGIES = ["reduce", "all_reduce"]
+TWO_BIT = {"compression": {"type": "2bit", "threshold": 0.02}}
 
 
 def setting(dropout=0.0, dtype=torch.float64):
@@ -69,7 +70,7 @@ def killed(workers, *args, **options):
 @pytest.mark.parametrize("mid_loop", [False, True], ids=["epoch_end", "mid_loop"])
 @pytest.mark.parametrize(
     ("workers", "strategy", "options"),
-    [(2, "reduce", {}), (2, "all_reduce", {}), (1, "reduce", {})],
+    [(2, "reduce", {}), (2, "all_reduce", {}), (1, "reduce", {}), (2, "auto", TWO_BIT)],
 )
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, workers, strategy, options, mid_loop):
     options = options | {"mid_loop": mid_loop}

@@ -93,7 +93,8 @@ class Encoder:
             name = self._names[place] = self._set_aside(tensor, where)
         if tensor.is_contiguous():
             return {"tensor": name}
-        outermost_first = sorted(range(tensor.dim()), key=lambda dim: -(tensor.stride(dim) or math.inf))
+        strides = [stride or math.inf for stride in tensor.stride()]
+        outermost_first = sorted(range(len(strides)), key=lambda dim: -strides[dim])
         return {"permuted_tensor": [name, outermost_first]}
 
     def _sparse(self, tensor: Tensor, where: str) -> Any:
