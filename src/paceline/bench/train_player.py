@@ -13,7 +13,7 @@ from paceline.bench.models import MODELS
 from paceline.bench.player import seconds_each
 from paceline.kernels.fast.allocator import tuned_allocator
 
-_WARM_UP_STEPS = 6
+_WARM_UP_STEPS = 10
 
 
 class Way(NamedTuple):

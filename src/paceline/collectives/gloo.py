@@ -50,7 +50,7 @@ class GlooTransport:
         self._call, self._timeout = Call(*call), timeout or self.timeout
         self._compare(self._call)
         if self._call.name in DATA_CALLS:
-            self._move(self._call, [buffer.data.view(-1).view(torch.uint8) for buffer in buffers])
+            self._move(self._call, [b.data.as_strided([b.numel()], [1]).view(torch.uint8) for b in buffers])
 
     def _compare(self, call: Call) -> None:
         marks = torch.empty(self._size, 2, dtype=torch.int64)

@@ -44,6 +44,8 @@ class ParallelExecutor:
         compression: `{"type": "fp16"}`, `{"type": "bf16"}` or `{"type": "2bit", "threshold": 0.5}`.
     """
 
+    state_is_per_rank = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -159,6 +161,13 @@ class ParallelExecutor:
         """Join the ranks' tensors along dimension 0, without fillers: what one process would have."""
         return joint.fetch(self._setup.group, tensor)
 
+    def state_dict(self) -> dict[str, Any]:
+        """What two-bit compression has left unsent on this rank. An executor has no other state of its own."""
+        return {"residuals": self._step.reduction.residuals_by_parameter()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._step.reduction.load_residuals(state["residuals"])
+
     @property
     def strategy(self) -> str:
         """The strategy in use: "reduce" if any parameter is updated that way, else "all_reduce"."""
@@ -206,8 +215,9 @@ class ParallelExecutor:
         if not self._close.alive:
             raise PacelineError("This executor is closed.")
         if not self._step.scales.is_accumulating and not self._step.layout.is_current():
-            known = set(self._step.layout.parameters)
+            old, known = self._step, set(self._step.layout.parameters)
             self._lay_out()
+            self._step.take_over(old)
             replicas.equalise(
                 nn.Module(), [p for p in self._step.layout.parameters if p not in known], self._setup.group
             )

@@ -12,7 +12,6 @@ from paceline.executor import one_pass
 from paceline.executor.gradients import Gradients
 from paceline.executor.optimizers import Guard, mark_stepped
 from paceline.executor.shared_state import SharedState
-from paceline.jit.threads import spread
 from paceline.kernels import updates
 from paceline.kernels.fast.allocator import trim
 from paceline.kernels.fold import fold_routine
@@ -26,7 +25,7 @@ class FusedUpdate:
         self, gradients: Gradients, optimizers: Sequence[Optimizer], group: Group, marks: np.ndarray
     ) -> None:
         layout = gradients.layout
-        self._group, self._marks, self._indices = group, marks, np.array(layout.fused)
+        self._group, self._marks = group, marks
         self.state = SharedState(layout, optimizers, group)
         trim()
         members = self.state.members
@@ -36,43 +35,25 @@ class FusedUpdate:
         self._hooks = [optimizer.register_step_pre_hook(self.guard) for optimizer in self._optimizers]
         self._rows = np.zeros((len(members), one_pass.ROW_WORDS), np.int64)
         for row, member, index in zip(self._rows, members, layout.fused, strict=True):
-            replica = member.replica
-            row[: one_pass.RULE] = (
-                member.offset,
-                replica.nbytes,
-                replica.itemsize,
-                index,
-                fold_routine(replica.dtype, "sum"),
-            )
+            replica, fold = member.replica, fold_routine(member.replica.dtype, "sum")
+            row[: one_pass.RULE] = member.offset, replica.nbytes, replica.itemsize, index, fold
         self._sources = self._rows[:, one_pass.SOURCE]
         self.numbers = {index: number for number, index in enumerate(layout.fused)}
         self._grouping: list[int] = []
         self._updates: list[updates.Update] = []
-        self._shown = np.zeros(len(members), bool)
+        self._shown = -1  # How many parameters had state when it was last published.
+        self._scale: float | None = None  # The one that the rules' settings were last written with.
         lines = self.state.nbytes // 64
         first, last = (lines * rank // group.size for rank in (group.rank, group.rank + 1))
         self._lines = last - first
         self._squares = np.zeros(64 * self._lines // one_pass.GRAIN + 1)
         spacing = aligned(layout.nbytes, mmap.PAGESIZE)
-        self._job = np.array(
-            [
-                *(
-                    group.rank,
-                    group.size,
-                    64 * first,
-                    gradients.memory.data_ptr() - group.rank * spacing,
-                    spacing,
-                ),
-                *(
-                    self.state.replicas.address,
-                    self.state.spacing,
-                    self.state.planes.address,
-                    self.state.plane,
-                ),
-                *(marks.ctypes.data, marks.strides[0], self._rows.ctypes.data, len(members)),
-            ],
-            np.int64,
-        )
+        state, own = self.state, gradients.memory.data_ptr()
+        place = group.rank, group.size, 64 * first
+        memory = own - group.rank * spacing, spacing, state.replicas.address, state.spacing
+        tables = marks.ctypes.data, marks.strides[0], self._rows.ctypes.data, len(members)
+        self._job = np.array([*place, *memory, state.planes.address, state.plane, *tables], np.int64)
+        self._steps_address: int = state.steps.ctypes.data
         self._job_address: int = self._job.ctypes.data
 
     def read_settings(self) -> None:
@@ -81,16 +62,15 @@ class FusedUpdate:
         grouping = [len(entry["params"]) for _, entry in entries]
         if grouping != self._grouping or [u.states for u in current] != [u.states for u in self._updates]:
             self._assign_rules([entry["params"] for _, entry in entries], current)
-        self._grouping, self._updates = grouping, current
+        self._grouping, self._updates, self._scale = grouping, current, None
 
     def adopt_state(self) -> None:
         self.state.adopt(self._states)
-        self._shown[:] = False
+        self._shown = -1
 
     def begin(self, is_summed: bool) -> None:
         """Note which parameters have a gradient on any rank, and whether each rank holds the sum already."""
-        used = self._marks[:, self._indices].any(0)
-        self._sources[:] = np.where(used, one_pass.OWN if is_summed else one_pass.ALL_RANKS, one_pass.NONE)
+        one_pass.choose_sources(self._job_address, one_pass.OWN if is_summed else one_pass.ALL_RANKS)
 
     def settle(self, index: int, has_gradient: bool) -> None:
         """Note that this rank's slot holds a parameter's joint gradient, or that hooks took it away."""
@@ -107,16 +87,16 @@ class FusedUpdate:
 
     def update(self, scale: float) -> None:
         """Called by all ranks. When it returns, every slice has reached this rank's replica."""
-        counted = (self._sources != one_pass.NONE) & self._has_state
-        self.state.steps += counted
-        self._rows[:, one_pass.STEP] = self.state.steps
-        for settings, update in zip(self._settings, self._updates, strict=True):
-            settings[: len(update.settings)] = update.settings
-            settings[updates.SCALE] *= scale
+        started = one_pass.count_steps(self._job_address, self._steps_address)
+        if scale != self._scale:
+            self._scale = scale
+            for settings, update in zip(self._settings, self._updates, strict=True):
+                settings[: len(update.settings)] = update.settings
+                settings[updates.SCALE] *= scale
         self._run(0)
-        if (fresh := counted > self._shown).any():
-            self._shown |= fresh
-            for number in np.flatnonzero(fresh)[::-1].tolist():
+        if started != self._shown:
+            self._shown = started
+            for number in self.state.steps.nonzero()[0][::-1].tolist():
                 self.state.publish(number, self._states[number])
         torch.autograd.graph.increment_version(self._parameters)
         for optimizer in self._optimizers:
@@ -132,11 +112,11 @@ class FusedUpdate:
         group_of = {parameter: number for number, parameters in enumerate(groups) for parameter in parameters}
         self._settings = np.zeros((len(groups), updates.MOST_SETTINGS))
         self._states = [current[group_of[parameter]].states for parameter in self._parameters]
-        self._has_state = np.array([any(states) for states in self._states])
-        self._shown[:] = False
+        self._rows[:, one_pass.HAS_STATE] = list(map(any, self._states))
+        self._shown = -1
         for row, parameter in zip(self._rows, self._parameters, strict=True):
             row[one_pass.RULE] = current[group_of[parameter]].routine(parameter.dtype)
             row[one_pass.SETTINGS] = self._settings[group_of[parameter]].ctypes.data
 
     def _run(self, squares: int) -> None:
-        spread(one_pass.run, self._lines, one_pass.GRAIN // 64, self._job_address, squares)
+        one_pass.run(self._lines, one_pass.GRAIN // 64, 0, self._job_address, squares)

@@ -26,13 +26,7 @@ class Gradients:
         self.memory = group.shared_empty([layout.nbytes], torch.uint8)
         if not group.shares_memory:
             self.memory.zero_()
-        self.slots = {
-            index: shaped_like(
-                self.memory[offset:][: self.parameters[index].nbytes].view(self.parameters[index].dtype),
-                self.parameters[index],
-            )
-            for index, offset in layout.offsets.items()
-        }
+        self.slots = {index: self.slot_in(self.memory, index) for index in layout.offsets}
         self._addresses = {index: slot.data_ptr() for index, slot in self.slots.items()}
         self._offers = {id(self.parameters[index]): slot for index, slot in self.slots.items()}
         self._large = [index for index, slot in self.slots.items() if slot.nbytes >= _EAGER_BYTES]
@@ -41,8 +35,10 @@ class Gradients:
         self.aside: dict[int, Tensor] = {}
         self.hooked: list[int] = []
 
-    def flat(self, bucket: Bucket) -> Tensor:
-        return self.memory[bucket.start : bucket.start + bucket.nbytes].view(bucket.dtype)
+    def slot_in(self, memory: Tensor, index: int) -> Tensor:
+        """A parameter's place in bytes that are laid out like the gradients."""
+        parameter = self.parameters[index]
+        return shaped_like(memory[self.layout.offsets[index] :][: parameter.nbytes].view(parameter.dtype), parameter)
 
     def held(self) -> list[int]:
         """The parameters whose slots hold a gradient."""

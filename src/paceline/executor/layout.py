@@ -25,6 +25,9 @@ class Bucket:
     nbytes: int = 0
     members: list[int] = field(default_factory=list)  # Indices of parameters.
 
+    def within(self, memory: Tensor) -> Tensor:
+        return memory[self.start : self.start + self.nbytes].view(self.dtype)
+
 
 class Layout:
     """Parameters are in the order in which a backward pass tends to finish them; fused buckets lie first.
@@ -34,8 +37,8 @@ class Layout:
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], fuses: bool) -> None:
         self._optimizers, self._fuses = optimizers, fuses
-        self._listed, self._fusible = self._listing(), self._fusible_optimizers()
-        self.parameters = list(dict.fromkeys(reversed(self._listed)))
+        listed, self._fusible = self._listing(), self._fusible_optimizers()
+        self.parameters = list(dict.fromkeys(reversed(listed)))
         self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
         sparse = {
             m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
@@ -43,7 +46,7 @@ class Layout:
         fused = {
             p for optimizer in self._fusible for group in optimizer.param_groups for p in group["params"]
         }
-        fused -= {parameter for parameter, times in Counter(self._listed).items() if times > 1}
+        fused -= {parameter for parameter, times in Counter(listed).items() if times > 1}
         fused -= _overlapping({*self.parameters, *model.parameters(), *model.buffers()})
         self.buckets: list[Bucket] = []
         filling: dict[tuple[torch.dtype, bool], Bucket] = {}
@@ -72,13 +75,13 @@ class Layout:
                 self.offsets[index] = self.nbytes
                 self.nbytes += aligned(self.parameters[index].nbytes)
         self.fused = [index for bucket in self.buckets if bucket.is_fused for index in bucket.members]
+        self._slotted, self._identities = [self.parameters[i] for i in self.offsets], list(map(id, listed))
         self._forms = self._read_forms()
 
     def is_current(self) -> bool:
         """Whether the optimizers still have these parameters, in this form. Freezing some changes nothing."""
-        listed = self._listing()
         return (
-            list(map(id, listed)) == list(map(id, self._listed))
+            list(map(id, self._listing())) == self._identities
             and self._read_forms() == self._forms
             and not any(parameter.requires_grad for parameter in self._frozen)
             and self._fusible_optimizers() == self._fusible
@@ -93,7 +96,7 @@ class Layout:
         return [optimizer for optimizer in self._optimizers if self._fuses and not obstacle(optimizer)]
 
     def _read_forms(self) -> list[tuple]:
-        return [(p.dtype, p.shape, p.stride()) for p in map(self.parameters.__getitem__, self.offsets)]
+        return [(p.dtype, p.shape, p.stride()) for p in self._slotted]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 
 import torch
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, _engine_run_backward
 
 from paceline.executor import terms, turns
 from paceline.executor.term_values import value_of
@@ -51,18 +51,15 @@ class Loss:
         if tensor.grad_fn is None:
             return
         if not self._terms or (all(self.counts) and are_equal(shares)):
-            torch.autograd.backward(tensor, torch.full_like(tensor, shares[0]))
+            _run_backward([tensor], [torch.full_like(tensor, shares[0])])
             return
-        # From below the divisions, where a count of zero has made no NaN yet.
-        edges = [GradientEdge(*term.edge) for term in self._terms]
-        seeds = [
-            share and share * term.factor / term.divisor
-            for share, term in zip(shares, self._terms, strict=True)
-        ]
-        outputs = [edge.node._input_metadata[edge.output_nr] for edge in edges]
-        torch.autograd.backward(
-            edges, [torch.full(o.shape, s, dtype=o.dtype) for o, s in zip(outputs, seeds, strict=True)]
-        )
+        edges, seeds = [], []
+        for share, term in zip(shares, self._terms, strict=True):
+            # From below the division, where a count of zero has made no NaN yet.
+            output, seed = term.edge[0]._input_metadata[term.edge[1]], share and share * term.factor / term.divisor
+            edges.append(GradientEdge(*term.edge))
+            seeds.append(torch.full(output.shape, seed, dtype=output.dtype))
+        _run_backward(edges, seeds)
 
     def part(self, shares: Sequence[float]) -> float:
         """What this rank adds to the joint loss."""
@@ -81,6 +78,11 @@ class Loss:
         if unknown and not (are_equal(unknown) and all(self.counts)):
             return math.nan
         return part + (unknown or shares)[0] * rest if all(self.counts) else part
+
+
+def _run_backward(roots: Sequence[torch.Tensor | GradientEdge], seeds: Sequence[torch.Tensor]) -> None:
+    """`torch.autograd.backward` without its checks of the seeds, which cost a small model 2% of its step."""
+    _engine_run_backward(tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def are_equal(numbers: Sequence[float]) -> bool:

@@ -4,10 +4,13 @@ Gradients, replicas and each plane of optimizer state share one layout, so one o
 A block stays in the core's first cache from its sum to its last copy.
 """
 
+from typing import Any
+
 import numpy as np
 
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import address_of, at, call, copy, scratch
+from paceline.jit.team import parallel
 
 GRAIN = 256 << 10  # The least bytes worth a thread.
 _BLOCK_BYTES = 8 << 10
@@ -18,7 +21,7 @@ RANK, RANKS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACING, STATE, P
 MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(9, 14)
 
 # The words of a parameter's row. SOURCE says whether its gradient has been summed already, or is void.
-OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, STEP, SOURCE, ROW_WORDS = range(10)
+OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, HAS_STATE, STEP, SOURCE, ROW_WORDS = range(11)
 ALL_RANKS, OWN, NONE = range(3)
 
 
@@ -32,8 +35,42 @@ def _sum_squares(address: int, count: int, real: type) -> float:
 _sum_squares = helper(_sum_squares, fastmath={"reassoc"})
 
 
+@helper
+def _row(job: Any, index: int) -> Any:
+    return at(job[ROWS] + 8 * ROW_WORDS * index, np.int64)
+
+
+@helper
+def _gave(job: Any, row: Any, rank: int) -> bool:
+    return at(job[MARKS], np.uint8)[rank * job[MARK_SPACING] + row[MARK]] != 0
+
+
 @kernel
-def run(first_line: int, last_line: int, job_address: int, squares: int) -> None:
+def choose_sources(job_address: int, source: int) -> None:
+    """Give `source` to the parameters that have a gradient on any rank."""
+    job = at(job_address, np.int64)
+    for index in range(job[ROW_COUNT]):
+        row = _row(job, index)
+        row[SOURCE] = NONE
+        for rank in range(job[RANKS]):
+            if _gave(job, row, rank):
+                row[SOURCE] = source
+
+
+@kernel
+def count_steps(job_address: int, steps_address: int) -> int:
+    """Add a step for each parameter whose state will change. Return how many have any steps."""
+    job, steps, started = at(job_address, np.int64), at(steps_address, np.float32), 0
+    for index in range(job[ROW_COUNT]):
+        row = _row(job, index)
+        steps[index] += row[HAS_STATE] and row[SOURCE] != NONE
+        row[STEP] = steps[index]
+        started += steps[index] > 0
+    return started
+
+
+@parallel
+def run(first_line: int, last_line: int, _work: int, job_address: int, squares: int) -> None:
     """Work on these 64-byte lines of this rank's slice.
 
     With `squares`, only sum the gradients into this rank's own, and leave their sum of squares in the
@@ -47,14 +84,13 @@ def run(first_line: int, last_line: int, job_address: int, squares: int) -> None
     bases, sources = scratch(_MOST_RANKS, np.int64), scratch(_MOST_RANKS, np.int64)
     total = 0.0
     for index in range(job[ROW_COUNT]):
-        row = at(job[ROWS] + 8 * ROW_WORDS * index, np.int64)
+        row = _row(job, index)
         begin, end = max(start, row[OFFSET]), min(stop, row[OFFSET] + row[NBYTES])
         if begin >= end or row[SOURCE] == NONE:
             continue
         givers = 0
         for rank in range(job[RANKS]):
-            gave = at(job[MARKS], np.uint8)[rank * job[MARK_SPACING] + row[MARK]] != 0
-            if rank == job[RANK] if row[SOURCE] == OWN else gave:
+            if rank == job[RANK] if row[SOURCE] == OWN else _gave(job, row, rank):
                 bases[givers] = job[GRADIENTS] + rank * job[GRADIENT_SPACING]
                 givers += 1
         for offset in range(begin, end, _BLOCK_BYTES):

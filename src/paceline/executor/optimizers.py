@@ -67,12 +67,17 @@ class Settings:
         self._values: list[dict[str, Any]] = []
         self.digest = 0
 
-    def read(self) -> None:
+    def read(self) -> bool:
+        """Return whether any has changed."""
         values = [
-            dict(_plain_items(group)) for optimizer in self._optimizers for group in optimizer.param_groups
+            {name: value if type(value) in _PLAIN else _plain(name, value) for name, value in group.items()}
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
         ]
-        if values != self._values:
-            self._values, self.digest = values, zlib.crc32(repr(values).encode())
+        if values == self._values:
+            return False
+        self._values, self.digest = values, zlib.crc32(repr(values).encode())
+        return True
 
     def listed(self) -> dict[str, str]:
         return {
@@ -85,14 +90,11 @@ class Settings:
 _PLAIN = frozenset([float, int, bool, str, type(None)])
 
 
-def _plain_items(group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in group.items():
-        if type(value) in _PLAIN:
-            yield name, value
-        elif name not in ("params", "param_names"):
-            parts = value if isinstance(value, tuple | list) else (value,)
-            if all(
-                isinstance(part, float | int) or (isinstance(part, torch.Tensor) and part.numel() == 1)
-                for part in parts
-            ):
-                yield name, tuple(map(float, parts))
+def _plain(name: str, value: Any) -> Any:
+    """A setting in a form that ranks can compare: numbers as floats, and nothing of other objects."""
+    if name == "params":
+        return len(value)
+    try:
+        return tuple(map(float, value)) if isinstance(value, tuple | list) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None

@@ -1,5 +1,7 @@
 """Sums the ranks' gradients, so that every rank holds the joint gradient."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,10 +23,22 @@ class Reduction:
         self, gradients: Gradients, group: Group, wire: Group, compression: Compression | None
     ) -> None:
         self._gradients, self._group, self._wire, self._compression = gradients, group, wire, compression
-        self.residuals: dict[Bucket, Tensor] = {}
+        has_residuals = compression is not None and compression.dtype is None
+        self._residuals = torch.zeros_like(gradients.memory) if has_residuals else None
+
+    def residuals_by_parameter(self) -> dict[int, Tensor]:
+        gradients, residuals = self._gradients, self._residuals
+        return {} if residuals is None else {index: gradients.slot_in(residuals, index) for index in gradients.slots}
+
+    def load_residuals(self, saved: Mapping[int, Tensor]) -> None:
+        own = self.residuals_by_parameter()
+        if any(index in own and own[index].shape != residual.shape for index, residual in saved.items()):
+            raise ValueError("These residuals are those of an executor with other parameters.")
+        for index, residual in own.items():
+            residual.copy_(saved.get(index, torch.zeros(())))
 
     def reduce_bucket(self, bucket: Bucket) -> None:
-        flat, compression = self._gradients.flat(bucket), self._compression
+        flat, compression = bucket.within(self._gradients.memory), self._compression
         self._gradients.fill(bucket)
         if compression is None or not flat.is_floating_point():
             self._wire.all_reduce(flat)
@@ -64,20 +78,13 @@ class Reduction:
 
     def _reduce_codes(self, bucket: Bucket, flat: Tensor, threshold: float) -> None:
         """A rank with no gradient for a parameter sends nothing for it, and keeps its residual."""
-        if bucket not in self.residuals:
-            self.residuals[bucket] = torch.zeros_like(flat)
-        residual, gradients = self.residuals[bucket], self._gradients
-        idle = [
-            residual[(gradients.layout.offsets[index] - bucket.start) // flat.itemsize :][
-                : gradients.slots[index].numel()
-            ]
-            for index in bucket.members
-            if not gradients.marks[index] & IN_SLOT
-        ]
+        gradients, residuals = self._gradients, self._residuals
+        assert residuals is not None
+        idle = [gradients.slot_in(residuals, i) for i in bucket.members if not gradients.marks[i] & IN_SLOT]
         kept = [part.clone() for part in idle]
         for part in idle:
             part.zero_()
-        own = compress.encode(flat, residual, threshold)
+        own = compress.encode(flat, bucket.within(residuals), threshold)
         for part, values in zip(idle, kept, strict=True):
             part.copy_(values)
         codes = own.new_empty(self._wire.size, len(own))

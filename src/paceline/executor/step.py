@@ -100,14 +100,15 @@ class Step:
         return math.nan if self._weighing.is_empty else sum(self.figures[:, 0].tolist())
 
     def take_over(self, old: "Step") -> None:
-        """Go on with what a step of the same parameters, in another layout, has accumulated."""
-        self.scales, self.gradients.aside, self.gradients.marks[:] = (
-            old.scales,
-            old.gradients.aside,
-            old.gradients.marks,
-        )
-        for index in self.gradients.held():
-            self.gradients.slots[index].copy_(old.gradients.slots[index])
+        """Go on with what a step in another layout has accumulated, and with what it has left unsent."""
+        unsent = {old.layout.parameters[i]: part for i, part in old.reduction.residuals_by_parameter().items()}
+        parameters = self.layout.parameters
+        self.reduction.load_residuals({i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape})
+        if old.scales.is_accumulating:  # Then the parameters are the same.
+            self.scales, self.gradients.aside = old.scales, old.gradients.aside
+            self.gradients.marks[:] = old.gradients.marks
+            for index in self.gradients.held():
+                self.gradients.slots[index].copy_(old.gradients.slots[index])
 
     def close(self) -> None:
         if self._fused:
@@ -116,11 +117,11 @@ class Step:
             scheduler.close()
 
     def weigh(self) -> None:
-        self._settings.read()
-        is_replaced = False
+        has_changed, is_replaced = self._settings.read(), False
         if self._fused:
             self._fused.state.attach()
-            self._fused.read_settings()
+            if has_changed:
+                self._fused.read_settings()
             is_replaced = self._fused.state.is_replaced()
         self._weighing = self.scales.weigh(
             self._loss, 4 * self._settings.digest + 2 * is_replaced + self._updates

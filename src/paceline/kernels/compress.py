@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from paceline.jit.compile import kernel, variant
+from paceline.jit.compile import variant
 from paceline.jit.pointers import at
-from paceline.jit.threads import spread
+from paceline.jit.team import parallel
 from paceline.kernels.numbers import FORMATS, dtype_name
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -44,14 +44,14 @@ def encode(gradient: torch.Tensor, residual: torch.Tensor, threshold: float) -> 
     """
     codes = torch.empty(-(-gradient.numel() // 4), dtype=torch.uint8)
     addresses = codes.data_ptr(), gradient.data_ptr(), residual.data_ptr()
-    spread(_kernels(gradient.dtype)[0], len(codes), _GRAIN, *addresses, gradient.numel(), threshold)
+    _kernels(gradient.dtype)[0](len(codes), _GRAIN, 0, *addresses, gradient.numel(), threshold)
     return codes
 
 
 def decode_sum(total: torch.Tensor, codes: torch.Tensor, threshold: float) -> None:
     """Write into a contiguous tensor the sum of what the rows of `codes`, one for each sender, stand for."""
     arguments = total.data_ptr(), codes.data_ptr(), total.numel(), *codes.shape, threshold
-    spread(_kernels(total.dtype)[1], codes.shape[1], _GRAIN, *arguments)
+    _kernels(total.dtype)[1](codes.shape[1], _GRAIN, 0, *arguments)
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
     stored, wide, widen, narrow = FORMATS[dtype]
 
     def encode(
-        start: int, stop: int, codes: int, gradient: int, residual: int, count: int, threshold: float
+        start: int, stop: int, _work: int, codes: int, gradient: int, residual: int, count: int, threshold: float
     ) -> None:
         step, given, left = wide(threshold), at(gradient, stored), at(residual, stored)
         for byte in range(start, stop):
@@ -72,7 +72,7 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
             at(codes, np.uint8)[byte] = packed
 
     def decode(
-        start: int, stop: int, total: int, codes: int, count: int, senders: int, row: int, threshold: float
+        start: int, stop: int, _work: int, total: int, codes: int, count: int, senders: int, row: int, threshold: float
     ) -> None:
         for i in range(4 * start, min(4 * stop, count)):
             steps, broken = 0, False
@@ -82,4 +82,4 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
                 broken |= code == 3
             at(total, stored)[i] = narrow(wide(np.nan) if broken else wide(steps) * wide(threshold))
 
-    return kernel(variant(encode, dtype_name(dtype))), kernel(variant(decode, dtype_name(dtype)))
+    return parallel(variant(encode, dtype_name(dtype))), parallel(variant(decode, dtype_name(dtype)))

@@ -77,8 +77,8 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
                 for i in range(count):
                     if is_float:
                         total[i] = total[i] / divisor
-                    else:
-                        total[i] = (total[i] - np.fmod(total[i], divisor)) // divisor
+                    else:  # Towards zero, as in C.
+                        total[i] = (total[i] + (divisor - wide(1)) * wide(total[i] < 0)) // divisor
             for index in range(target_count):
                 target = at(wanted[index] + offset, stored)
                 for i in range(count):

@@ -93,7 +93,7 @@ def _settle(orders: Orders, rank: int) -> None:
     if rank and not orders.shows_all_output:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     sys.path[:] = orders.path
 
     import numpy as np

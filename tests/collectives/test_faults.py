@@ -1,0 +1,201 @@
+"""Ranks that disagree, die, dawdle or are interrupted."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ranks
+
+import paceline
+from paceline import MismatchError, PacelineError, PeerError
+from paceline.cluster import patience
+
+DISAGREEMENTS = {
+    "size": (lambda odd: dist.all_reduce(torch.ones(512 if odd else 1024)), "all_reduce(float32[1024], sum)", "all_reduce(float32[512], sum)"),
+    "dtype": (lambda odd: dist.all_reduce(torch.ones(2, dtype=torch.int32 if odd else torch.float32)), "float32[2]", "int32[2]"),
+    "reduction": (lambda odd: dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM), "sum)", "max)"),
+    "root": (lambda odd: dist.broadcast(torch.ones(2), int(odd)), "root=0", "root=1"),
+    "operation": (lambda odd: dist.barrier() if odd else dist.broadcast(torch.ones(1 << 20), 0), "broadcast(", "barrier"),
+    "asynchronous": (lambda odd: dist.all_reduce(torch.ones(1 + odd), async_op=True).wait(), "[1]", "[2]"),
+    "splits": (lambda odd: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 1, 1], [2, 0, 1] if odd else [1, 1, 1]), "sends [1, 1, 1]", "sends [2, 0, 1]"),
+    "allocation": (lambda odd: paceline.shared_empty(4 + odd), "shared_empty([4]", "shared_empty([5]"),
+}
+
+
+@pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "gloo"])
+def test_every_rank_is_shown_every_call_and_the_group_lives_on(env):
+    def main():
+        for call, usual, odd in DISAGREEMENTS.values():
+            with pytest.raises(MismatchError, match=r"collective \d+ differs") as caught:
+                call(dist.get_rank() == 2)
+            _, first, second, _ = str(caught.value).splitlines()
+            assert first.startswith("  ranks 0-1:") and usual in first
+            assert second.startswith("  rank 2:") and odd in second
+            total = torch.ones(1)
+            dist.all_reduce(total)
+            assert total.item() == 3
+
+    ranks.run(main, ranks=3, env=env)
+
+
+def _raise():
+    raise ZeroDivisionError
+
+
+ENDINGS = {
+    "killed": (lambda: os.kill(os.getpid(), signal.SIGKILL), "died"),
+    "exits": (lambda: os._exit(0), "died"),
+    "raises": (_raise, "left the group"),
+    "aborts": (lambda: dist.group.WORLD.abort(), "aborted the group"),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("later", [False, True])
+def test_a_rank_that_ends_is_named_by_all_the_others(ending, later):
+    end, fate = ENDINGS[ending]
+
+    def main():
+        dist.barrier()
+        if dist.get_rank() == 2:
+            time.sleep(0.2)
+            return end()
+        time.sleep(0.6 * (dist.get_rank() == 3))  # It arrives when the first to notice have left too.
+        work = dist.all_reduce(torch.ones(1 << 20), async_op=later)
+        return work.wait()
+
+    results = ranks.outcomes(main, ranks=4, timeout=5)
+    for error in results[:2] + results[3:]:
+        assert isinstance(error, PeerError) and error.rank == 2
+        assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(error)
+
+
+def test_a_death_is_seen_although_a_forked_child_holds_the_sockets():
+    def main():
+        dist.barrier()
+        if dist.get_rank():
+            dist.barrier()
+        elif os.fork():
+            os._exit(0)
+        else:
+            time.sleep(3)
+            os._exit(0)
+
+    assert isinstance(ranks.outcomes(main, timeout=2)[1], PeerError)
+
+
+def test_a_failed_future_raises():
+    def main():
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="rank 1 left the group"):
+                dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+    ranks.run(main)
+
+
+def test_a_slow_rank_is_not_a_dead_one_and_waiting_for_it_is_free_and_announced(tmp_path):
+    def main():
+        patience.NOTICE_SECONDS = 0.5
+        os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
+        dist.barrier()
+        wall, cpu, stopped = time.monotonic(), time.process_time(), 3
+        if dist.get_rank():
+            time.sleep(stopped)
+        dist.barrier()
+        return (time.process_time() - cpu) / (time.monotonic() - wall)
+
+    assert ranks.run(main)[0] < 0.02
+    (notice,) = (tmp_path / "0").read_text().splitlines()
+    assert notice.startswith("paceline: rank 0 has waited") and notice.endswith("in barrier for rank 1.")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: dist.barrier(),
+        lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3)),
+    ],
+)
+def test_a_timeout_names_the_missing_ranks(call):
+    def main():
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+        if dist.get_rank() in (1, 3):
+            return time.sleep(1.5)
+        with pytest.raises(TimeoutError, match=r"after 0.3 s in \w*barrier, waiting for ranks 1, 3"):
+            call()
+        with pytest.raises(PacelineError, match="can no longer be used"):
+            dist.barrier()
+        return None
+
+    ranks.run(main, ranks=4)
+
+
+def test_a_rank_that_never_arrives_is_named():
+    def main(rank, store):
+        if rank != 1:
+            dist.init_process_group("paceline", f"file://{store}", timedelta(seconds=1), 3, rank)
+
+    first, _, last = ranks.outcomes(main, ranks=3, backend=None)
+    assert isinstance(first, TimeoutError) and isinstance(last, TimeoutError)
+    assert str(first).endswith("in the set-up of a process group, waiting for rank 1.")
+
+
+def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
+    def main():
+        dist.barrier()
+        if dist.get_rank():
+            time.sleep(1)
+            with pytest.raises(PeerError, match="rank 0 was interrupted"):
+                dist.all_reduce(torch.ones(1 << 20))
+            return
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            dist.all_reduce(torch.ones(1 << 20))
+
+    ranks.run(main)
+
+
+def test_abort_fails_what_is_pending():
+    def main():
+        if dist.get_rank():
+            return time.sleep(1)
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)] + [dist.irecv(torch.ones(1), 1)]
+        dist.group.WORLD.abort()
+        for work in works:
+            with pytest.raises(PacelineError, match="it was aborted"):
+                work.wait()
+        return None
+
+    ranks.run(main)
+
+
+def test_bad_arguments_raise_at_the_call_and_change_nothing():
+    def main():
+        ones, group = torch.ones(4), dist.group.WORLD
+        calls = [
+            (TypeError, "band of float32", lambda: dist.all_reduce(ones, dist.ReduceOp.BAND, async_op=True)),
+            (TypeError, "CPU tensors", lambda: dist.all_reduce(ones.to("meta"))),
+            (TypeError, "dense tensors", lambda: dist.broadcast(ones.to_sparse(), 0)),
+            (TypeError, "one dtype", lambda: group._allgather_base(torch.ones(8).long(), ones)),
+            (ValueError, "expanded", lambda: dist.all_reduce(torch.ones(1).expand(4))),
+            (ValueError, "no rank 2", lambda: group.broadcast(ones, 2)),
+            (ValueError, "no rank 2", lambda: group.send([ones], 2, 0)),
+            (ValueError, "each of 2 ranks", lambda: dist.all_gather([ones.clone()], ones)),
+            (ValueError, "2 parts of 4", lambda: group._allgather_base(torch.ones(7), ones)),
+            (ValueError, "cannot split the 4 rows", lambda: dist.all_to_all_single(ones.clone(), ones, [1, 2], [2, 2])),
+            (ValueError, "only sum sparse", lambda: dist.all_reduce(ones.to_sparse(), dist.ReduceOp.MAX)),
+        ]
+        for kind, text, call in calls[: len(calls) * dist.get_rank()]:
+            with pytest.raises(kind, match=text):
+                call()
+        dist.all_reduce(ones)
+        return ones.tolist()
+
+    assert ranks.run(main) == [[2] * 4] * 2

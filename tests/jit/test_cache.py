@@ -1,0 +1,60 @@
+"""The kernel cache, on a copy of the package that the tests may change."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import paceline
+
+CALLEE = "from paceline.jit.compile import helper\n\n@helper\ndef amount():\n    return {}\n"
+CALLER = """
+from paceline.callee import amount
+from paceline.jit.compile import kernel, variant
+
+def times(factor):
+    return kernel(variant(lambda: amount() * factor, factor))
+"""
+PROGRAM = """
+import sys
+from paceline.caller import times
+kernels = [times(int(factor)) for factor in sys.argv[1:]]
+print([kernel() for kernel in kernels], sum(len(kernel.stats.cache_misses) for kernel in kernels))
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    shutil.copytree(Path(paceline.__file__).parent / "jit", tmp_path / "paceline/jit")
+    for name, text in {"__init__": "", "callee": CALLEE.format(7), "caller": CALLER}.items():
+        (tmp_path / f"paceline/{name}.py").write_text(text)
+
+    def start(*factors, cache=tmp_path / "cache"):
+        env = os.environ | {"PACELINE_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
+        command = [sys.executable, "-c", PROGRAM, *map(str, factors)]
+        return subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
+
+    return start
+
+
+def output(process):
+    return process.communicate()[0].strip()
+
+
+def test_eight_processes_fill_it_at_once_and_it_follows_a_callee(start, tmp_path):
+    racing = {factor: start(factor, 9) for factor in range(8)}
+    assert all(output(process).startswith(f"[{7 * factor}, 63]") for factor, process in racing.items())
+    assert output(start(*range(8), 9)) == "[0, 7, 14, 21, 28, 35, 42, 49, 63] 0"
+    (tmp_path / "paceline/callee.py").write_text(CALLEE.format(5))
+    assert output(start(2)) == "[10] 1"
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(start, tmp_path):
+    output(start(2))
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert output(start(2)) == "[14] 1"
+    assert output(start(2, cache="/proc/no/such/folder")) == "[14] 1"

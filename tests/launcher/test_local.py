@@ -1,0 +1,157 @@
+"""`paceline run` and `paceline.launch`, with real processes and signals."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import paceline
+from paceline.cluster import cores
+
+TRAINING = """
+import os, sys, torch, paceline
+model = torch.nn.Linear(4, 1)
+executor = paceline.ParallelExecutor(model, torch.optim.Adam(model.parameters()))
+loader = torch.utils.data.DataLoader(torch.ones(10**6, 4), 4, num_workers=1)
+for step, x in enumerate(executor.batches(loader)):
+    executor.step(model(x).mean())
+    if step == 3:
+        print(os.getpid(), paceline.rank())
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `paceline run` on a script, with a folder for temporary files that must stay empty."""
+    started, scratch = [], tmp_path / "scratch"
+    scratch.mkdir()
+
+    def start(script, *options, arguments=()):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        command = [sys.executable, "-m", "paceline", "run", *options, tmp_path / "script.py", *arguments]
+        env = os.environ | {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        started.append(psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+        process.communicate()
+    assert [path.name for path in scratch.iterdir() if not path.name.startswith("pymp-")] == []
+
+
+def training(start):
+    job = start(TRAINING, "-n", "2", "--all-output")
+    workers = {int(rank): int(pid) for pid, rank in (job.stdout.readline().split() for _ in range(2))}
+    return job, workers, job.children(recursive=True)
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 20
+    while alive := [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]:
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.05)
+
+
+def test_a_script_gets_its_arguments_its_folder_and_a_common_seed(start, tmp_path):
+    (tmp_path / "beside.py").write_text("VALUE = 5")
+    script = """
+    import random, sys, numpy, torch, torch.distributed as dist, beside
+    dist.init_process_group("paceline")
+    draws = [None] * 3
+    dist.all_gather_object(draws, (random.random(), numpy.random.rand(), torch.rand(1).item()))
+    print(__name__, sys.argv[1:], beside.VALUE, len(set(draws)), dist.get_rank())
+    """
+    job = start(script, "-n", "3", arguments=["-n", "${local_rank}", "--help"])
+    assert job.communicate() == ("__main__ ['-n', '${local_rank}', '--help'] 5 1 0\n", "")
+    assert job.returncode == 0
+
+
+def test_a_killed_worker_is_named_once_and_nothing_is_left_or_listens_widely(start):
+    job, workers, family = training(start)
+    listening = [line for p in (job, *family) for line in p.net_connections() if line.status == "LISTEN"]
+    assert {line.laddr.ip for line in listening} == {"127.0.0.1"} and len(family) == 4
+    os.kill(workers[1], signal.SIGKILL)
+    assert job.communicate()[1] == "Error: rank 1 was killed by SIGKILL. The system may have run out of memory.\n"
+    assert job.returncode == 1
+    assert_all_end(family)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_workers_end_with_their_launcher(start, number):
+    job, _, family = training(start)
+    job.send_signal(number)
+    assert_all_end([job, *family])
+    assert job.wait() != 0
+
+
+def test_the_first_failure_is_shown_once_and_whole(start):
+    script = """
+    import signal, threading, time, torch.distributed as dist, paceline
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=time.sleep, args=[1000]).start()
+    def load():
+        raise KeyError("no such shard")
+    if paceline.rank() == 2:
+        load()
+    dist.barrier()
+    """
+    job = start(script, "-n", "3")
+    errors = job.communicate()[1]
+    assert errors.startswith("Error: rank 2 failed:\nTraceback") and errors.endswith("KeyError: 'no such shard'\n")
+    assert errors.count("Traceback") == 1 and "in load" in errors and "runpy" not in errors
+
+
+def test_a_missing_script_and_help_need_no_torch():
+    program = """
+import sys
+from click.testing import CliRunner
+from paceline.cli import main
+print(CliRunner().invoke(main, ["run", "absent.py"]).output, CliRunner().invoke(main, ["--help"]).output)
+assert "torch" not in sys.modules
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "'absent.py' does not exist" in output and "Run SCRIPT on several workers" in output
+
+
+def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
+    handler = signal.getsignal(signal.SIGINT)
+
+    def job(offset):
+        def main(scale):
+            cpus = os.sched_getaffinity(0)
+            return torch.full([2 << 20], paceline.rank() * scale + offset), cpus, torch.get_num_threads()
+
+        return paceline.launch(main, 10, workers=2)
+
+    with ThreadPoolExecutor(1) as pool:
+        other, results = pool.submit(job, 1), job(2)
+    assert [[values[-1].item() for values, _, _ in ranks] for ranks in (other.result(), results)] == [[1, 11], [2, 12]]
+    for (_, cpus, threads), share in zip(results, cores.divide(2), strict=True):
+        assert cpus == set(share.cpus or cores.allowed()) and threads == share.threads
+    assert signal.getsignal(signal.SIGINT) is handler and not psutil.Process().net_connections()
+
+
+@pytest.mark.parametrize(
+    ("ending", "text"),
+    [(lambda: 1 / 0, "rank 1 failed:\nTraceback(?s:.*)ZeroDivisionError"), (sys.exit, "rank 1 left the group"), (lambda: os._exit(3), "rank 1 exited with code 3")],
+)
+def test_launch_raises_the_culprits_failure(ending, text):
+    with pytest.raises(paceline.PeerError, match=text) as caught:
+        paceline.launch(lambda: ending() if paceline.rank() else torch.distributed.barrier(), workers=2)
+    assert caught.value.rank == 1
+
+
+def test_bad_arguments_start_nothing():
+    with pytest.raises(ValueError, match="from 1 to 1024"):
+        paceline.launch(print, workers=0)
+    with pytest.raises(TypeError, match="needs a function"):
+        paceline.launch("train.py")
