@@ -115,7 +115,9 @@ def _follow(launcher: Connection, delivered: threading.Event) -> None:
 
 def _traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
-    frames = None if isinstance(error, SystemExit) else error.__traceback__
+    if isinstance(error, SystemExit):
+        return f"It exited with code {error.code}." if isinstance(error.code, int) else str(error.code)
+    frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
