@@ -32,7 +32,9 @@ def test_once_runs_on_rank_0_and_all_get_its_result(tmp_path):
     assert results == [({"written": True}, "rank 0")] * 3
 
 
-@pytest.mark.parametrize(("fn", "kind"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: threading.Lock(), TypeError)])
+@pytest.mark.parametrize(
+    ("fn", "kind"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: threading.Lock(), TypeError)]
+)
 def test_a_failure_in_once_reaches_every_rank(fn, kind):
     first, second = ranks.outcomes(lambda: paceline.once(fn))
     assert isinstance(first, kind) and isinstance(second, paceline.PeerError) and kind.__name__ in str(second)

@@ -11,10 +11,21 @@ ROOT = Path(__file__).parent.parent
 
 def test_a_built_wheel_trains_the_example_and_writes_nothing_into_its_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "src/paceline", source / "src/paceline", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "src/paceline", source / "src/paceline", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-compile", "--target", site, source]
+    install = [
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-compile",
+        "--target",
+        site,
+        source,
+    ]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     installed = sorted(site.rglob("*"))
     assert site / "paceline/py.typed" in installed

@@ -16,13 +16,35 @@ from paceline import MismatchError, PacelineError, PeerError
 from paceline.cluster import patience
 
 DISAGREEMENTS = {
-    "size": (lambda odd: dist.all_reduce(torch.ones(512 if odd else 1024)), "all_reduce(float32[1024], sum)", "all_reduce(float32[512], sum)"),
-    "dtype": (lambda odd: dist.all_reduce(torch.ones(2, dtype=torch.int32 if odd else torch.float32)), "float32[2]", "int32[2]"),
-    "reduction": (lambda odd: dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM), "sum)", "max)"),
+    "size": (
+        lambda odd: dist.all_reduce(torch.ones(512 if odd else 1024)),
+        "all_reduce(float32[1024], sum)",
+        "all_reduce(float32[512], sum)",
+    ),
+    "dtype": (
+        lambda odd: dist.all_reduce(torch.ones(2, dtype=torch.int32 if odd else torch.float32)),
+        "float32[2]",
+        "int32[2]",
+    ),
+    "reduction": (
+        lambda odd: dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
+        "sum)",
+        "max)",
+    ),
     "root": (lambda odd: dist.broadcast(torch.ones(2), int(odd)), "root=0", "root=1"),
-    "operation": (lambda odd: dist.barrier() if odd else dist.broadcast(torch.ones(1 << 20), 0), "broadcast(", "barrier"),
+    "operation": (
+        lambda odd: dist.barrier() if odd else dist.broadcast(torch.ones(1 << 20), 0),
+        "broadcast(",
+        "barrier",
+    ),
     "asynchronous": (lambda odd: dist.all_reduce(torch.ones(1 + odd), async_op=True).wait(), "[1]", "[2]"),
-    "splits": (lambda odd: dist.all_to_all_single(torch.ones(3), torch.ones(3), [1, 1, 1], [2, 0, 1] if odd else [1, 1, 1]), "sends [1, 1, 1]", "sends [2, 0, 1]"),
+    "splits": (
+        lambda odd: dist.all_to_all_single(
+            torch.ones(3), torch.ones(3), [1, 1, 1], [2, 0, 1] if odd else [1, 1, 1]
+        ),
+        "sends [1, 1, 1]",
+        "sends [2, 0, 1]",
+    ),
     "allocation": (lambda odd: paceline.shared_empty(4 + odd), "shared_empty([4]", "shared_empty([5]"),
 }
 
@@ -72,7 +94,9 @@ def test_a_rank_that_ends_is_named_by_all_the_others(ending, later):
     results = ranks.outcomes(main, ranks=4, timeout=5)
     for error in results[:2] + results[3:]:
         assert isinstance(error, PeerError) and error.rank == 2
-        assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(error)
+        assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(
+            error
+        )
 
 
 def test_a_death_is_seen_although_a_forked_child_holds_the_sockets():
@@ -166,7 +190,9 @@ def test_abort_fails_what_is_pending():
     def main():
         if dist.get_rank():
             return time.sleep(1)
-        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)] + [dist.irecv(torch.ones(1), 1)]
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)] + [
+            dist.irecv(torch.ones(1), 1)
+        ]
         dist.group.WORLD.abort()
         for work in works:
             with pytest.raises(PacelineError, match="it was aborted"):
@@ -189,7 +215,11 @@ def test_bad_arguments_raise_at_the_call_and_change_nothing():
             (ValueError, "no rank 2", lambda: group.send([ones], 2, 0)),
             (ValueError, "each of 2 ranks", lambda: dist.all_gather([ones.clone()], ones)),
             (ValueError, "2 parts of 4", lambda: group._allgather_base(torch.ones(7), ones)),
-            (ValueError, "cannot split the 4 rows", lambda: dist.all_to_all_single(ones.clone(), ones, [1, 2], [2, 2])),
+            (
+                ValueError,
+                "cannot split the 4 rows",
+                lambda: dist.all_to_all_single(ones.clone(), ones, [1, 2], [2, 2]),
+            ),
             (ValueError, "only sum sparse", lambda: dist.all_reduce(ones.to_sparse(), dist.ReduceOp.MAX)),
         ]
         for kind, text, call in calls[: len(calls) * dist.get_rank()]:

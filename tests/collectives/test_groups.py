@@ -53,7 +53,9 @@ def test_two_subgroups_used_from_two_threads_do_not_mix():
         def use(unit):
             results[unit] = {summed(unit * rank, groups[unit], length) for length in [1, 50_000] * 50}
 
-        threads = [threading.Thread(target=use, args=(unit,)) for unit in groups if dist.get_rank(groups[unit]) >= 0]
+        threads = [
+            threading.Thread(target=use, args=(unit,)) for unit in groups if dist.get_rank(groups[unit]) >= 0
+        ]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
         return results
@@ -143,7 +145,9 @@ def test_another_users_rank_is_not_handed_memory():
 
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+    )
     assert ranks.run(main, backend=None) == [None, None]
     del store
 
@@ -166,5 +170,7 @@ for tensor in (paceline.shared_empty(1 << 26).fill_(1), torch.ones(1 << 26)):
     print(tensor.min().item(), tensor.max().item())
 """)
     inside = 'mount -t tmpfs -o size=1m small /dev/shm && exec "$0" -m paceline run -n 2 "$1"'
-    output = subprocess.check_output(["unshare", "--mount", "sh", "-c", inside, sys.executable, script], text=True)
+    output = subprocess.check_output(
+        ["unshare", "--mount", "sh", "-c", inside, sys.executable, script], text=True
+    )
     assert output == "2.0 2.0\n2.0 2.0\n"

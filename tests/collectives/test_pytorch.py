@@ -45,16 +45,25 @@ def assert_as_one_process(parameters, kind=torch.optim.SGD, **tolerances):
 @pytest.mark.parametrize("variant", ["plain", "sparse", "unused", "hook", "fp16", "powerSGD"])
 def test_ddp(variant):
     def main():
-        model = DDP(network(variant == "sparse"), find_unused_parameters=variant == "unused", bucket_cap_mb=0.001 if variant != "powerSGD" else 25)
+        model = DDP(
+            network(variant == "sparse"),
+            find_unused_parameters=variant == "unused",
+            bucket_cap_mb=0.001 if variant != "powerSGD" else 25,
+        )
         hooks = {
             "hook": (None, default_hooks.allreduce_hook),
             "fp16": (None, default_hooks.fp16_compress_hook),
-            "powerSGD": (powerSGD_hook.PowerSGDState(None, 16, 2, min_compression_rate=0.1), powerSGD_hook.powerSGD_hook),
+            "powerSGD": (
+                powerSGD_hook.PowerSGDState(None, 16, 2, min_compression_rate=0.1),
+                powerSGD_hook.powerSGD_hook,
+            ),
         }
         if variant in hooks:
             model.register_comm_hook(*hooks[variant])
         train(model, torch.optim.SGD(model.parameters(), lr=0.1), share())
-        assert_as_one_process(model.parameters(), atol=1e-3 if variant in ("fp16", "powerSGD") else 1e-6, rtol=0)
+        assert_as_one_process(
+            model.parameters(), atol=1e-3 if variant in ("fp16", "powerSGD") else 1e-6, rtol=0
+        )
 
     ranks.run(main, ranks=3)
 
@@ -113,8 +122,12 @@ def test_fsdp2_and_distributed_checkpoints(tmp_path):
 def test_dtensor_on_a_mesh_of_subgroups():
     def main():
         mesh, left, right = init_device_mesh("cpu", (2, 2)), torch.randn(6, 10), torch.randn(10, 7)
-        product = distribute_tensor(left, mesh, [Shard(0), Shard(1)]) @ distribute_tensor(right, mesh, [Replicate(), Shard(0)])
-        torch.testing.assert_close(product.redistribute(placements=[Shard(1), Shard(0)]).full_tensor(), left @ right)
+        product = distribute_tensor(left, mesh, [Shard(0), Shard(1)]) @ distribute_tensor(
+            right, mesh, [Replicate(), Shard(0)]
+        )
+        torch.testing.assert_close(
+            product.redistribute(placements=[Shard(1), Shard(0)]).full_tensor(), left @ right
+        )
         assert mesh.get_group(0).name() == "paceline"
 
     ranks.run(main, ranks=4)
@@ -137,7 +150,14 @@ def test_functional_collectives():
         return [result.tolist() for result in results], group._gloo._get_sequence_number_for_group()
 
     results, by_gloo = ranks.run(main)[1]
-    assert results == [[20, 22, 24, 26], [10, 12, 14, 16], [0, 1, 2, 3, 10, 11, 12, 13], [7, 8], [2, 3, 12, 13], [10, 11, 12, 13]]
+    assert results == [
+        [20, 22, 24, 26],
+        [10, 12, 14, 16],
+        [0, 1, 2, 3, 10, 11, 12, 13],
+        [7, 8],
+        [2, 3, 12, 13],
+        [10, 11, 12, 13],
+    ]
     assert by_gloo == 0
 
 

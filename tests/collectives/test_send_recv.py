@@ -42,7 +42,9 @@ def test_tags_are_received_in_any_order_and_each_in_its_own(env):
         generator = random.Random(0)
         sent = [(generator.randrange(4), generator.choice([1, 100, LARGE])) for _ in range(24)]
         if dist.get_rank() == 0:
-            for work in [dist.isend(message(length, mark), 1, tag=tag) for mark, (tag, length) in enumerate(sent)]:
+            for work in [
+                dist.isend(message(length, mark), 1, tag=tag) for mark, (tag, length) in enumerate(sent)
+            ]:
                 work.wait()
             return
         for mark, (tag, length) in sorted(enumerate(sent), key=lambda item: -item[1][0]):
@@ -102,7 +104,10 @@ def test_threads_exchange_on_their_own_tags():
         def talk(tag):
             for turn in range(100):
                 length = LARGE if turn % 25 == tag else 5
-                got, sending = torch.empty(length, dtype=torch.int32), dist.isend(message(length, tag + turn), peer, tag=tag)
+                got, sending = (
+                    torch.empty(length, dtype=torch.int32),
+                    dist.isend(message(length, tag + turn), peer, tag=tag),
+                )
                 dist.recv(got, peer, tag=tag)
                 sending.wait()
                 faults.append(not got.equal(message(length, tag + turn)))
@@ -120,7 +125,9 @@ def test_a_message_that_does_not_fit_is_refused_and_the_next_arrives():
         if dist.get_rank():
             return [dist.send(torch.ones(length), 0) for length in (LARGE, 2)]
         got = torch.zeros(2)
-        with pytest.raises(MismatchError, match=rf"rank 1's send\(float32\[{LARGE}\].* rank 0's recv\(float32\[2\]"):
+        with pytest.raises(
+            MismatchError, match=rf"rank 1's send\(float32\[{LARGE}\].* rank 0's recv\(float32\[2\]"
+        ):
             dist.recv(got, 1)
         assert not got.any()
         dist.recv(got, 1)
@@ -138,7 +145,11 @@ def test_what_was_sent_outlives_its_sender_who_is_then_named():
         got = torch.zeros(1)
         dist.recv(got, 1)
         assert got.item() == 7
-        for call in (lambda: dist.recv(got, 1), lambda: dist.recv(got), lambda: dist.send(message(LARGE, 0), 1)):
+        for call in (
+            lambda: dist.recv(got, 1),
+            lambda: dist.recv(got),
+            lambda: dist.send(message(LARGE, 0), 1),
+        ):
             with pytest.raises(PeerError, match="rank 1 died") as caught:
                 call()
             assert caught.value.rank == 1
@@ -157,7 +168,9 @@ def test_a_receive_that_timed_out_takes_nothing():
             dist.barrier()
             work.wait()
             dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
-            with pytest.raises(TimeoutError, match=r"recv\(float32\[1\], from rank 1, tag=0\), waiting for rank 1"):
+            with pytest.raises(
+                TimeoutError, match=r"recv\(float32\[1\], from rank 1, tag=0\), waiting for rank 1"
+            ):
                 dist.recv(torch.zeros(1), 1)
             dist.group.WORLD.set_timeout(timedelta(seconds=60))
             dist.barrier()

@@ -34,7 +34,9 @@ def given(rank, length, dtype=torch.float32, salt=0):
     if dtype.is_floating_point or dtype.is_complex:
         wide = torch.complex128 if dtype.is_complex else torch.float64
         return torch.randn(length, generator=generator, dtype=wide).to(dtype)
-    return torch.randint(-9 if dtype.is_signed else 0, 2 if dtype == torch.bool else 9, [length], generator=generator).to(dtype)
+    return torch.randint(
+        -9 if dtype.is_signed else 0, 2 if dtype == torch.bool else 9, [length], generator=generator
+    ).to(dtype)
 
 
 def reduced(op, tensors):
@@ -88,7 +90,10 @@ class Trial:
 
     def reduce(self):
         own = self.everyones()[self.rank]
-        tensor, expected = self.placed(own), reduced(self.op, self.everyones()) if self.rank == self.root else own
+        tensor, expected = (
+            self.placed(own),
+            reduced(self.op, self.everyones()) if self.rank == self.root else own,
+        )
         return dist.reduce(tensor, self.root, **self.reduction), [(tensor, expected)]
 
     def reduce_scatter_single(self):
@@ -136,12 +141,17 @@ class Trial:
             length = self.length * ((source + 2 * target) % 3) // 2
             return given(source * self.size + target, length, self.dtype, self.salt)
 
-        return ([message(*pair[::step]) for pair in ((self.rank, r) for r in range(self.size))] for step in (1, -1))
+        return (
+            [message(*pair[::step]) for pair in ((self.rank, r) for r in range(self.size))]
+            for step in (1, -1)
+        )
 
     def all_to_all_uneven(self):
         sent, expected = self._uneven()
         output, tensor = self.placed(torch.ones_like(torch.cat(expected))), self.placed(torch.cat(sent))
-        work = dist.all_to_all_single(output, tensor, list(map(len, expected)), list(map(len, sent)), **self.options)
+        work = dist.all_to_all_single(
+            output, tensor, list(map(len, expected)), list(map(len, sent)), **self.options
+        )
         return work, [(output, torch.cat(expected))]
 
     def all_to_all(self):
@@ -200,12 +210,16 @@ def test_every_operation_at_every_length_and_none_by_gloo(size):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_strided_shared_and_partly_shared_tensors(size):
-    assert ranks.run(every_operation, [0, 3, 70_001], ["strided", "shared", "mixed"], ranks=size) == [0] * size
+    assert (
+        ranks.run(every_operation, [0, 3, 70_001], ["strided", "shared", "mixed"], ranks=size) == [0] * size
+    )
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_the_same_values_without_shared_memory(size):
-    counts = ranks.run(every_operation, [0, 1, 4097], ["plain", "strided", "shared"], ranks=size, env=ranks.NO_SHM)
+    counts = ranks.run(
+        every_operation, [0, 1, 4097], ["plain", "strided", "shared"], ranks=size, env=ranks.NO_SHM
+    )
     assert all(counts)
 
 
@@ -220,7 +234,11 @@ def test_every_dtype_and_reduction(size):
         ]
         for dtypes, ops in table:
             for dtype in dtypes:
-                verify(attempt(operation, 517, dtype) for operation in MOVES if dtype.itemsize > 1 or dtype == torch.bool)
+                verify(
+                    attempt(operation, 517, dtype)
+                    for operation in MOVES
+                    if dtype.itemsize > 1 or dtype == torch.bool
+                )
                 verify(attempt("all_reduce", length, dtype, op) for op in ops for length in (1, 40_001))
                 verify(attempt(operation, 517, dtype, ops[-1]) for operation in REDUCTIONS)
 
@@ -232,7 +250,11 @@ def test_random_sequences_of_blocking_and_asynchronous_calls(size, seed):
     def main():
         shared, own, pending = random.Random(seed), random.Random(dist.get_rank()), []
         for salt in range(150):
-            arguments = shared.choice(LENGTHS[:-1]), shared.choice(FLOATS[:4]), shared.choice(["SUM", "MAX", "AVG"])
+            arguments = (
+                shared.choice(LENGTHS[:-1]),
+                shared.choice(FLOATS[:4]),
+                shared.choice(["SUM", "MAX", "AVG"]),
+            )
             operation, root = shared.choice(REDUCTIONS + MOVES), shared.randrange(size)
             layout = "shared" if shared.random() < 0.2 else own.choice(["plain", "strided"])
             pending.append(attempt(operation, *arguments, root, layout, later=own.random() < 0.6, salt=salt))
@@ -280,7 +302,10 @@ def test_a_known_address_with_other_strides_or_sign_is_not_mistaken():
             memory.copy_(own)
             dist.all_reduce(view(memory) if dist.get_rank() else memory)
             other = view(torch.arange(4.0).view(2, 2) + 10)
-            same((view(memory) if dist.get_rank() else memory).resolve_neg(), torch.arange(4.0).view(2, 2) + other)
+            same(
+                (view(memory) if dist.get_rank() else memory).resolve_neg(),
+                torch.arange(4.0).view(2, 2) + other,
+            )
 
     ranks.run(main)
 
@@ -311,17 +336,31 @@ def test_coalesced_forms(later):
         rank, lengths = dist.get_rank(), (4, 50_000)
         inputs = [[given(r, length) for length in lengths] for r in range(2)]
         sums = [first + second for first, second in zip(*inputs, strict=True)]
-        tensors, gathered = [x.clone() for x in inputs[rank]], [[torch.empty(n) for n in lengths] for _ in range(2)]
+        tensors, gathered = (
+            [x.clone() for x in inputs[rank]],
+            [[torch.empty(n) for n in lengths] for _ in range(2)],
+        )
         joined, halves = [torch.empty(2 * n) for n in lengths], [torch.empty(n // 2) for n in lengths]
-        works = [dist.all_reduce_coalesced(tensors, async_op=later), dist.all_gather_coalesced(gathered, inputs[rank], async_op=later)]
-        for collective, outputs in ((dist.all_gather_into_tensor, joined), (dist.reduce_scatter_tensor, halves)):
+        works = [
+            dist.all_reduce_coalesced(tensors, async_op=later),
+            dist.all_gather_coalesced(gathered, inputs[rank], async_op=later),
+        ]
+        for collective, outputs in (
+            (dist.all_gather_into_tensor, joined),
+            (dist.reduce_scatter_tensor, halves),
+        ):
             with dist._coalescing_manager(async_ops=later) as manager:
                 for output, tensor in zip(outputs, inputs[rank], strict=True):
                     collective(output, tensor)
             works.append(manager)
         for work in filter(None, works):
             work.wait()
-        expected = sums, inputs, list(map(torch.cat, zip(*inputs, strict=True))), [x.chunk(2)[rank] for x in sums]
+        expected = (
+            sums,
+            inputs,
+            list(map(torch.cat, zip(*inputs, strict=True))),
+            [x.chunk(2)[rank] for x in sums],
+        )
         torch.testing.assert_close((tensors, gathered, joined, halves), expected, rtol=0, atol=0)
         return served_by_gloo()
 
@@ -332,7 +371,9 @@ def test_coalesced_forms(later):
 def test_sparse_all_reduce(size):
     def brought(rank):
         rows = torch.tensor([[7, 1, 7, rank][: 4 * (rank != 1)]], dtype=torch.int64)
-        return torch.sparse_coo_tensor(rows, given(rank, 2 * rows.numel()).view(-1, 2), (9, 2), check_invariants=True)
+        return torch.sparse_coo_tensor(
+            rows, given(rank, 2 * rows.numel()).view(-1, 2), (9, 2), check_invariants=True
+        )
 
     def main():
         tensor = brought(dist.get_rank())

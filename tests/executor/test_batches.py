@@ -48,7 +48,9 @@ SOURCES = {
     "persistent": lambda: DataLoader(SAMPLES, 5, shuffle=True, num_workers=1, persistent_workers=True),
     "many": lambda: DataLoader(torch.arange(512), 1, shuffle=True),
     "batch sampler": lambda: DataLoader(SAMPLES, batch_sampler=Changing()),
-    "collate": lambda: DataLoader(range(11), 5, collate_fn=lambda ids: torch.tensor(ids).repeat_interleave(2)),
+    "collate": lambda: DataLoader(
+        range(11), 5, collate_fn=lambda ids: torch.tensor(ids).repeat_interleave(2)
+    ),
     "split": lambda: DataLoader(random_split(SAMPLES, [7, 4])[0], 4),
     "iterable": lambda: DataLoader(Stream(), 5),
     "generator": lambda: (torch.randint(99, [rows]) for rows in (4, 1, 7)),
@@ -61,10 +63,15 @@ def test_the_joint_batches_and_the_draws_after_them_are_one_processs(workers):
     def main():
         for name, source in SOURCES.items():
             results = []
-            for go_through in (fetched, lambda data, epochs: [b.tolist() for _ in range(epochs) for b in data]):
+            for go_through in (
+                fetched,
+                lambda data, epochs: [b.tolist() for _ in range(epochs) for b in data],
+            ):
                 for seed in (torch.manual_seed, np.random.seed, random.seed):
                     seed(3)
-                results.append((go_through(source(), 2), torch.rand(1).item(), np.random.rand(), random.random()))
+                results.append(
+                    (go_through(source(), 2), torch.rand(1).item(), np.random.rand(), random.random())
+                )
             assert results[0] == results[1], name
 
     ranks.run(main, ranks=workers)
@@ -97,7 +104,9 @@ def test_uneven_shards_loop_equally_often(counts):
         own = [torch.tensor([10 * paceline.rank() + turn]) for turn in range(counts[paceline.rank()])]
         return len(executor().batches(own, sharded=True)), fetched(iter(own), sharded=True)
 
-    expected = [[10 * rank + turn for rank, count in enumerate(counts) if turn < count] for turn in range(max(counts))]
+    expected = [
+        [10 * rank + turn for rank, count in enumerate(counts) if turn < count] for turn in range(max(counts))
+    ]
     assert ranks.run(main, ranks=len(counts)) == [(max(counts), expected)] * len(counts)
 
 
@@ -121,10 +130,21 @@ class Record:
 
 def test_nested_batches_keep_their_form():
     def main():
-        batch = UserDict(pair=Pair(torch.arange(3), torch.tensor(2)), record=Record(np.arange(3), list("abc")), shape=(8, 8))
+        batch = UserDict(
+            pair=Pair(torch.arange(3), torch.tensor(2)),
+            record=Record(np.arange(3), list("abc")),
+            shape=(8, 8),
+        )
         (share,) = executor().batches([batch])
         pair, record = share["pair"], share["record"]
-        return type(share), pair.x.tolist(), pair.scale.item(), record.values.tolist(), record.names, share["shape"]
+        return (
+            type(share),
+            pair.x.tolist(),
+            pair.scale.item(),
+            record.values.tolist(),
+            record.names,
+            share["shape"],
+        )
 
     assert ranks.run(main)[1] == (UserDict, [2], 2, [2], ["c"], (8, 8))
 
@@ -161,7 +181,9 @@ def test_the_body_and_the_loader_draw_by_rank_and_epoch_and_a_break_restores_the
 
     def main():
         made, own, common = executor(), [], []
-        for data in [[torch.ones(2)] * 2] * 2 + [DataLoader(Noise(), 2, num_workers=workers) for workers in (0, 1, 1)]:
+        for data in [[torch.ones(2)] * 2] * 2 + [
+            DataLoader(Noise(), 2, num_workers=workers) for workers in (0, 1, 1)
+        ]:
             for batch in made.batches(data):
                 mask = torch.nn.functional.dropout(torch.ones(64))
                 own += [tuple(mask.tolist()), np.random.rand(), random.random(), *batch[batch != 1].tolist()]

@@ -48,7 +48,9 @@ def assert_as_one_process(build, batches, loss_of=None, kind=optim.SGD, toleranc
     with made(kind, model, **options)[2] as executor:
         losses = [executor.step(loss_of(model, x, y)) for x, y in executor.batches(batches)]
     actual = losses, list(model.state_dict().values())
-    torch.testing.assert_close(actual, (expected, list(alone.state_dict().values())), atol=tolerance, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        actual, (expected, list(alone.state_dict().values())), atol=tolerance, rtol=0, equal_nan=True
+    )
 
 
 @every_strategy
@@ -57,12 +59,17 @@ def test_uneven_shards(sizes, strategy):
     def main():
         rank, alone, (model, _, executor) = paceline.rank(), network(), made(strategy=strategy)
         optimizer = optim.Adam(alone.parameters(), lr=0.1)
-        shards = [list(torch.arange(8).roll(-3 * r)[: sum(own)].split(own)) if own else [] for r, own in enumerate(sizes)]
+        shards = [
+            list(torch.arange(8).roll(-3 * r)[: sum(own)].split(own)) if own else []
+            for r, own in enumerate(sizes)
+        ]
         for turn, rows in enumerate(executor.batches(shards[rank], sharded=True)):
             joint = torch.cat([shard[turn] for shard in shards if turn < len(shard)])
             poison = math.nan if turn >= len(shards[rank]) else 1
             loss = executor.step(F.cross_entropy(model(X[rows] * poison), Y[rows]))
-            assert loss == pytest.approx(plain_step(optimizer, F.cross_entropy(alone(X[joint]), Y[joint])), abs=1e-5)
+            assert loss == pytest.approx(
+                plain_step(optimizer, F.cross_entropy(alone(X[joint]), Y[joint])), abs=1e-5
+            )
         torch.testing.assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=0)
 
     ranks.run(main)
@@ -71,7 +78,9 @@ def test_uneven_shards(sizes, strategy):
 @every_strategy
 def test_the_joint_gradient_is_clipped_not_each_ranks(strategy):
     def main():
-        model, _, executor = made(optim.SGD, nn.Linear(1, 1, bias=False), max_grad_norm=1, gradient_scale="sum", strategy=strategy)
+        model, _, executor = made(
+            optim.SGD, nn.Linear(1, 1, bias=False), max_grad_norm=1, gradient_scale="sum", strategy=strategy
+        )
         before = model.weight.item()
         executor.step(model.weight.sum() * (10, -8)[paceline.rank()])
         return (before - model.weight.item()) / 0.1, executor.grad_norm
@@ -120,10 +129,17 @@ def test_two_executors_train_a_generator_and_its_discriminator():
             return forger.state_dict(), judge.state_dict()
 
         torch.manual_seed(0)
-        expected = play(lambda _, optimizer: lambda loss: plain_step(optimizer, loss), lambda _: [X, X[:5], X])
+        expected = play(
+            lambda _, optimizer: lambda loss: plain_step(optimizer, loss), lambda _: [X, X[:5], X]
+        )
         torch.manual_seed(0)
-        actual = play(lambda *pair: ParallelExecutor(*pair).step, lambda step: step.__self__.batches([X, X[:5], X]))
-        expected[1].pop("2.bias"), actual[1].pop("2.bias")  # Its gradient is rounding noise, which Adam magnifies.
+        actual = play(
+            lambda *pair: ParallelExecutor(*pair).step, lambda step: step.__self__.batches([X, X[:5], X])
+        )
+        (
+            expected[1].pop("2.bias"),
+            actual[1].pop("2.bias"),
+        )  # Its gradient is rounding noise, which Adam magnifies.
         torch.testing.assert_close(actual, expected)
 
     ranks.run(main)
@@ -131,8 +147,17 @@ def test_two_executors_train_a_generator_and_its_discriminator():
 
 def convolutional(channels_last=False, **options):
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, **options), nn.Tanh(), nn.InstanceNorm2d(4), nn.Flatten(), nn.Linear(36, 2)
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last if channels_last else torch.preserve_format)
+    layers = (
+        nn.Conv2d(3, 4, 3),
+        nn.BatchNorm2d(4, **options),
+        nn.Tanh(),
+        nn.InstanceNorm2d(4),
+        nn.Flatten(),
+        nn.Linear(36, 2),
+    )
+    return nn.Sequential(*layers).to(
+        memory_format=torch.channels_last if channels_last else torch.preserve_format
+    )
 
 
 IMAGES = [(torch.randn(n, 3, 5, 5, generator=torch.Generator().manual_seed(n)), Y[:n]) for n in (8, 2, 5)]
@@ -140,7 +165,11 @@ IMAGES = [(torch.randn(n, 3, 5, 5, generator=torch.Generator().manual_seed(n)), 
 
 def test_batch_norm_of_every_kind_is_that_of_the_joint_batch():
     def main():
-        for options in ({"channels_last": True}, {"momentum": None}, {"affine": False, "track_running_stats": False}):
+        for options in (
+            {"channels_last": True},
+            {"momentum": None},
+            {"affine": False, "track_running_stats": False},
+        ):
             assert_as_one_process(lambda options=options: convolutional(**options), IMAGES)
         with pytest.raises(AssertionError):
             assert_as_one_process(convolutional, IMAGES, batch_norm="local")
@@ -177,7 +206,9 @@ def test_a_cache_that_grows_on_one_rank_is_left_alone():
 @every_strategy
 def test_a_compiled_model(strategy):
     def main():
-        assert_as_one_process(lambda: torch.compile(convolutional(), backend="aot_eager"), IMAGES[:1] * 2, strategy=strategy)
+        assert_as_one_process(
+            lambda: torch.compile(convolutional(), backend="aot_eager"), IMAGES[:1] * 2, strategy=strategy
+        )
 
     ranks.run(main)
 
@@ -188,7 +219,9 @@ def test_bfloat16_autocast(strategy):
         with torch.autocast("cpu", torch.bfloat16):
             return F.cross_entropy(model(x), y)
 
-    ranks.run(lambda: assert_as_one_process(convolutional, IMAGES, loss_of, tolerance=0.02, strategy=strategy))
+    ranks.run(
+        lambda: assert_as_one_process(convolutional, IMAGES, loss_of, tolerance=0.02, strategy=strategy)
+    )
 
 
 def test_parameters_that_one_pass_cannot_take_go_to_the_users_optimizer():
@@ -201,7 +234,9 @@ def test_parameters_that_one_pass_cannot_take_go_to_the_users_optimizer():
         return model
 
     def loss_of(model, x, y):
-        return F.cross_entropy(model(x) * model.half_width * model.gaps * model.turn.real + model.twin + model.empty.sum(), y)
+        return F.cross_entropy(
+            model(x) * model.half_width * model.gaps * model.turn.real + model.twin + model.empty.sum(), y
+        )
 
     ranks.run(lambda: assert_as_one_process(build, [(X, Y)] * 3, loss_of, tolerance=0.01, strategy="reduce"))
 
@@ -211,7 +246,9 @@ def test_large_layers_on_several_threads(strategy):
     def build():
         torch.manual_seed(0)
         shared = nn.Linear(600, 600)
-        return nn.Sequential(nn.Linear(3, 600), shared, nn.Tanh(), shared, nn.Linear(600, 600), nn.Linear(600, 2))
+        return nn.Sequential(
+            nn.Linear(3, 600), shared, nn.Tanh(), shared, nn.Linear(600, 600), nn.Linear(600, 2)
+        )
 
     def main():
         torch.set_num_threads(2)
@@ -242,7 +279,10 @@ def test_compression_against_its_rule(kind, strategy):
         residuals = {(p, rank): torch.zeros_like(p) for p in alone.parameters() for rank in range(2)}
         for x, y in executor.batches([(X, Y)] * 4):
             executor.step(F.cross_entropy(model(x), y))
-            halves = [torch.autograd.grad(F.cross_entropy(alone(X[h]), Y[h]) / 2, alone.parameters()) for h in (slice(4), slice(4, 8))]
+            halves = [
+                torch.autograd.grad(F.cross_entropy(alone(X[h]), Y[h]) / 2, alone.parameters())
+                for h in (slice(4), slice(4, 8))
+            ]
             for p, *gradients in zip(alone.parameters(), *halves, strict=True):
                 for rank, gradient in enumerate(gradients):
                     residual = residuals[p, rank].add_(gradient)
@@ -325,9 +365,21 @@ def test_what_cannot_be_done_right_raises_and_says_why():
             (ValueError, "needs a loop", lambda: executor.step(model(X).mean(), "samples")),
             (ValueError, "nothing has been accumulated", executor.step),
             (PacelineError, 'Use "auto"', lambda: executor.backward(model(X).mean())),
-            (PacelineError, "proportions differ", lambda: [executor.accumulate(two_heads(2)), executor.step(two_heads(3))]),
-            (PacelineError, "from outside", lambda: [model(X).sum().backward(), executor.step(model(X).mean())]),
-            (PacelineError, "is closed", lambda: [ParallelExecutor(model, optimizer), executor.step(model(X).mean())]),
+            (
+                PacelineError,
+                "proportions differ",
+                lambda: [executor.accumulate(two_heads(2)), executor.step(two_heads(3))],
+            ),
+            (
+                PacelineError,
+                "from outside",
+                lambda: [model(X).sum().backward(), executor.step(model(X).mean())],
+            ),
+            (
+                PacelineError,
+                "is closed",
+                lambda: [ParallelExecutor(model, optimizer), executor.step(model(X).mean())],
+            ),
         ]
         for kind, text, call in refusals:
             with pytest.raises(kind, match=text):
@@ -339,27 +391,44 @@ def test_what_cannot_be_done_right_raises_and_says_why():
 
 def test_the_graph_the_summary_and_the_trace(tmp_path):
     def main():
-        graphs = {strategy: made(strategy=strategy, max_grad_norm=1)[2].graph for strategy in ("reduce", "all_reduce")}
+        graphs = {
+            strategy: made(strategy=strategy, max_grad_norm=1)[2].graph
+            for strategy in ("reduce", "all_reduce")
+        }
         model, _, executor = made()
         for _ in range(5):
             time.sleep(0.1 * (paceline.rank() == 1))
             executor.step(model(X).mean())
         executor.trace(tmp_path / "trace.json")
-        names = {strategy: [operation.name for operation in graph.operations] for strategy, graph in graphs.items()}
+        names = {
+            strategy: [operation.name for operation in graph.operations] for strategy, graph in graphs.items()
+        }
         return names, executor.graph.dot(), executor.summary()
 
     names, dot, summary = ranks.run(main, ranks=3)[2]
     assert names["reduce"] == ["weigh", "backward", "meet", "join", "clip", "reduce and update"]
-    assert names["all_reduce"] == ["weigh", "backward", "meet", "all-reduce bucket 0", "join", "clip", "optimizer"]
+    assert names["all_reduce"] == [
+        "weigh",
+        "backward",
+        "meet",
+        "all-reduce bucket 0",
+        "join",
+        "clip",
+        "optimizer",
+    ]
     assert dot.startswith("digraph") and "bucket 0@1" in dot
     assert summary.startswith("5 steps on rank 2") and "The others wait for rank 1" in summary
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert sorted(event["pid"] for event in events if event["name"] == "backward") == [0] * 5 + [1] * 5 + [2] * 5
+    assert (
+        sorted(event["pid"] for event in events if event["name"] == "backward") == [0] * 5 + [1] * 5 + [2] * 5
+    )
 
 
 def test_over_a_network_a_bucket_leaves_while_the_backward_pass_still_runs():
     def main():
-        model, _, executor = made(model=nn.Sequential(nn.Linear(3, 2100), nn.Linear(2100, 2100)), kernels=False)
+        model, _, executor = made(
+            model=nn.Sequential(nn.Linear(3, 2100), nn.Linear(2100, 2100)), kernels=False
+        )
         transport, hidden = executor._setup.wire.transport, model[0](X)
         calls = transport.calls
 
@@ -393,7 +462,9 @@ def test_memory_and_objects_are_flat_over_many_steps():
 def test_the_oracle_can_tell_a_wrong_weighting():
     def main():
         step = ParallelExecutor.step
-        ParallelExecutor.step = lambda self, loss, weight=None: step(self, loss, "samples" if loss.isfinite() else 0)
+        ParallelExecutor.step = lambda self, loss, weight=None: step(
+            self, loss, "samples" if loss.isfinite() else 0
+        )
         with pytest.raises(AssertionError):
             torch.testing.assert_close(train(Case(), "auto"), train(Case()), rtol=1e-3, atol=1e-3)
 

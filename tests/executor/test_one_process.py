@@ -19,7 +19,10 @@ FEATURES = {
     "clip": [0.1],
     "checkpointing": ["reentrant", "plain"],
     "meddling": ["load_optimizer", "clear_state", "vector", "clamp", "unfreeze"],
-    **{name: [True] for name in ("groups", "tied", "frozen", "unused", "sparse", "batch_norm", "hooks", "ema")},
+    **{
+        name: [True]
+        for name in ("groups", "tied", "frozen", "unused", "sparse", "batch_norm", "hooks", "ema")
+    },
 }
 
 
@@ -35,7 +38,13 @@ def is_possible(case, strategy):
 def combinations(seed, count):
     generator = random.Random(seed)
     for _ in range(count):
-        yield Case(**{name: generator.choice(values) for name, values in FEATURES.items() if generator.random() < 0.5})
+        yield Case(
+            **{
+                name: generator.choice(values)
+                for name, values in FEATURES.items()
+                if generator.random() < 0.5
+            }
+        )
 
 
 def differences(cases, strategy, tolerance):

@@ -26,7 +26,10 @@ READABLE = {
     "summed by hand": (lambda x: F.cross_entropy(x, LABELS, reduction="sum") / 3, [(3, 1)]),
     "squares": (lambda x: F.mse_loss(x, torch.ones(5, 3)), [(15, 1)]),
     "absolute": (lambda x: F.l1_loss(x, torch.ones(5, 3)), [(15, 1)]),
-    "huber": (lambda x: F.huber_loss(x, torch.ones(5, 3)) - F.smooth_l1_loss(x, torch.ones(5, 3)), [(15, 1), (15, -1)]),
+    "huber": (
+        lambda x: F.huber_loss(x, torch.ones(5, 3)) - F.smooth_l1_loss(x, torch.ones(5, 3)),
+        [(15, 1), (15, -1)],
+    ),
     "binary": (lambda x: F.binary_cross_entropy_with_logits(x[:, 0], torch.ones(5)), [(5, 1)]),
     "probabilities": (lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones(5, 3)), [(15, 1)]),
     "margin": (lambda x: F.multi_margin_loss(x, LABELS.clamp(0)), [(5, 1)]),

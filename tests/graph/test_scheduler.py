@@ -32,7 +32,9 @@ def test_any_schedule_gives_the_serial_result(seed):
     for number in range(30):
         reads, writes = (tuple(generator.sample("abcdefgh", generator.randrange(3))) for _ in range(2))
         options = {"priority": generator.randrange(3), "inline": generator.random() < 0.3}
-        operations.append(Operation(str(number), partial(run, number, reads, writes), reads, writes, **options))
+        operations.append(
+            Operation(str(number), partial(run, number, reads, writes), reads, writes, **options)
+        )
     for operation in operations:
         operation.run()
     expected, scheduler = dict(memory), Scheduler(Graph(operations), threads=3)
@@ -43,7 +45,13 @@ def test_any_schedule_gives_the_serial_result(seed):
 
 
 def test_writes_make_versions_and_the_three_kinds_of_edges():
-    graph = Graph([Operation("f", nothing, ("x",), ("y",)), Operation("g", nothing, ("y",), ("z",)), Operation("h", nothing, (), ("y",))])
+    graph = Graph(
+        [
+            Operation("f", nothing, ("x",), ("y",)),
+            Operation("g", nothing, ("y",), ("z",)),
+            Operation("h", nothing, (), ("y",)),
+        ]
+    )
     assert str(graph) == "y@1 = f(x@0)\nz@1 = g(y@1)\ny@2 = h()"
     assert graph.nodes[2].readers == [graph.nodes[1]] and graph.nodes[2].replaced == [("y", 1)]
     assert str(graph.rewrite(lambda op: [] if op.name == "f" else [op])) == "z@1 = g(y@0)\ny@1 = h()"
@@ -56,14 +64,18 @@ def test_independent_operations_run_side_by_side_and_inline_ones_in_the_caller()
         meeting.wait()
         threads[name] = threading.current_thread()
 
-    Scheduler(Graph(Operation(name, partial(meet, name), inline=name == "c") for name in "abc"), threads=2).run()
+    Scheduler(
+        Graph(Operation(name, partial(meet, name), inline=name == "c") for name in "abc"), threads=2
+    ).run()
     assert threads["c"] is threading.current_thread() and len(set(threads.values())) == 3
 
 
 @pytest.mark.parametrize("inline", [False, True])
 def test_the_highest_priority_starts_first(inline):
     order = []
-    Scheduler(Graph(Operation("", partial(order.append, p), priority=p, inline=inline) for p in (1, 5, -2, 3))).run()
+    Scheduler(
+        Graph(Operation("", partial(order.append, p), priority=p, inline=inline) for p in (1, 5, -2, 3))
+    ).run()
     assert order == [5, 3, 1, -2]
 
 

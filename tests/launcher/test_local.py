@@ -37,7 +37,9 @@ def start(tmp_path):
         (tmp_path / "script.py").write_text(textwrap.dedent(script))
         command = [sys.executable, "-m", "paceline", "run", *options, tmp_path / "script.py", *arguments]
         env = os.environ | {"TMPDIR": str(scratch), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-        started.append(psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        started.append(
+            psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        )
         return started[-1]
 
     yield start
@@ -80,7 +82,10 @@ def test_a_killed_worker_is_named_once_and_nothing_is_left_or_listens_widely(sta
     listening = [line for p in (job, *family) for line in p.net_connections() if line.status == "LISTEN"]
     assert {line.laddr.ip for line in listening} == {"127.0.0.1"} and len(family) == 4
     os.kill(workers[1], signal.SIGKILL)
-    assert job.communicate()[1] == "Error: rank 1 was killed by SIGKILL. The system may have run out of memory.\n"
+    assert (
+        job.communicate()[1]
+        == "Error: rank 1 was killed by SIGKILL. The system may have run out of memory.\n"
+    )
     assert job.returncode == 1
     assert_all_end(family)
 
@@ -106,7 +111,9 @@ def test_the_first_failure_is_shown_once_and_whole(start):
     """
     job = start(script, "-n", "3")
     errors = job.communicate()[1]
-    assert errors.startswith("Error: rank 2 failed:\nTraceback") and errors.endswith("KeyError: 'no such shard'\n")
+    assert errors.startswith("Error: rank 2 failed:\nTraceback") and errors.endswith(
+        "KeyError: 'no such shard'\n"
+    )
     assert errors.count("Traceback") == 1 and "in load" in errors and "runpy" not in errors
 
 
@@ -134,7 +141,10 @@ def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
 
     with ThreadPoolExecutor(1) as pool:
         other, results = pool.submit(job, 1), job(2)
-    assert [[values[-1].item() for values, _, _ in ranks] for ranks in (other.result(), results)] == [[1, 11], [2, 12]]
+    assert [[values[-1].item() for values, _, _ in ranks] for ranks in (other.result(), results)] == [
+        [1, 11],
+        [2, 12],
+    ]
     for (_, cpus, threads), share in zip(results, cores.divide(2), strict=True):
         assert cpus == set(share.cpus or cores.allowed()) and threads == share.threads
     assert signal.getsignal(signal.SIGINT) is handler and not psutil.Process().net_connections()
@@ -142,7 +152,11 @@ def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
 
 @pytest.mark.parametrize(
     ("ending", "text"),
-    [(lambda: 1 / 0, "rank 1 failed:\nTraceback(?s:.*)ZeroDivisionError"), (sys.exit, "rank 1 left the group"), (lambda: os._exit(3), "rank 1 exited with code 3")],
+    [
+        (lambda: 1 / 0, "rank 1 failed:\nTraceback(?s:.*)ZeroDivisionError"),
+        (sys.exit, "rank 1 left the group"),
+        (lambda: os._exit(3), "rank 1 exited with code 3"),
+    ],
 )
 def test_launch_raises_the_culprits_failure(ending, text):
     with pytest.raises(paceline.PeerError, match=text) as caught:

@@ -43,7 +43,9 @@ OPTIMIZERS = {
     "momentum": lambda p: optim.SGD(p, 0.05, momentum=0.9, dampening=0.1, weight_decay=0.01),
     "nesterov": lambda p: optim.SGD(p, 0.05, momentum=0.8, nesterov=True),
     "adam": lambda p: optim.Adam(p, 0.01, eps=1e-5),
-    "amsgrad": lambda p: optim.Adam(p, torch.tensor(2.0**-7, dtype=torch.float64), (0.8, 0.9), 1e-5, 0.01, amsgrad=True),
+    "amsgrad": lambda p: optim.Adam(
+        p, torch.tensor(2.0**-7, dtype=torch.float64), (0.8, 0.9), 1e-5, 0.01, amsgrad=True
+    ),
     "adamw": lambda p: optim.AdamW(p, 0.01, eps=1e-5, weight_decay=0.1),
     "maximize": lambda p: optim.AdamW(p, 0.001, eps=1e-5, maximize=True),
     "adagrad": lambda p: optim.Adagrad(p, 0.05, 0.01, 0.01, initial_accumulator_value=0.1),
@@ -76,7 +78,11 @@ class Network(nn.Module):
         x = self.norm(self.embedding(tokens).transpose(1, 2)).transpose(1, 2)
         for _ in range(2):
             is_reentrant = self.case.checkpointing == "reentrant"
-            x = x + (checkpoint(self.block, x, use_reentrant=is_reentrant) if self.case.checkpointing else self.block(x))
+            x = x + (
+                checkpoint(self.block, x, use_reentrant=is_reentrant)
+                if self.case.checkpointing
+                else self.block(x)
+            )
         is_rare = tokens[:, 0] < 3
         if self.case.unused and is_rare.any():
             x = x + is_rare[:, None, None] * self.rare(x)
@@ -105,12 +111,16 @@ LOSSES = {
     ),
     "samples": lambda m, x, labels, classes, gather: F.cross_entropy(m.classes(x.mean(1)), classes),
     "masked": lambda m, x, labels, classes, gather: _masked_mean(x.square().sum(2), labels >= 0),
-    "penalty": lambda m, x, labels, classes, gather: _tokens(m, x, labels)
-    + 0.01 * sum(p.square().sum() for p in m.block.parameters())
-    + m.classes.weight.norm() / 7,
-    "two_heads": lambda m, x, labels, classes, gather: _tokens(m, x, labels)
-    + 0.5 * F.cross_entropy(m.classes(x.mean(1)), classes)
-    - (1 - _masked_mean(x.square().sum(2), labels % 2 == 0)) * 0.1,
+    "penalty": lambda m, x, labels, classes, gather: (
+        _tokens(m, x, labels)
+        + 0.01 * sum(p.square().sum() for p in m.block.parameters())
+        + m.classes.weight.norm() / 7
+    ),
+    "two_heads": lambda m, x, labels, classes, gather: (
+        _tokens(m, x, labels)
+        + 0.5 * F.cross_entropy(m.classes(x.mean(1)), classes)
+        - (1 - _masked_mean(x.square().sum(2), labels % 2 == 0)) * 0.1
+    ),
     "contrastive": lambda m, x, labels, classes, gather: _contrastive(x, gather),
 }
 
@@ -140,7 +150,11 @@ def _optimizers(case, model):
     optimizers = [OPTIMIZERS[case.optimizer](groups if case.groups else dense)]
     if case.groups:
         optimizers.append(OPTIMIZERS["momentum"](dense[7:]))
-    return [*optimizers, optim.SparseAdam([model.embedding.weight], 0.01, eps=1e-5)] if case.sparse else optimizers
+    return (
+        [*optimizers, optim.SparseAdam([model.embedding.weight], 0.01, eps=1e-5)]
+        if case.sparse
+        else optimizers
+    )
 
 
 def _meddle(kind, model, optimizer):
@@ -153,7 +167,9 @@ def _meddle(kind, model, optimizer):
     elif kind == "clear_state" and not isinstance(optimizer, optim.Adagrad):
         optimizer.state.clear()
     elif kind == "vector":
-        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach() * 0.9, model.parameters())
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(model.parameters()).detach() * 0.9, model.parameters()
+        )
     elif kind == "clamp":
         for parameter in model.parameters():
             parameter.data.mul_(0.9).clamp_(-0.3, 0.3)
@@ -188,7 +204,9 @@ def train(case, strategy=None, **options):
     ema = optim.swa_utils.AveragedModel(model, multi_avg_fn=optim.swa_utils.get_ema_multi_avg_fn(0.5))
 
     def loss_of(tokens, labels, classes):
-        return LOSSES[case.loss](model, model(tokens), labels, classes, paceline.gather if executor else lambda x: x)
+        return LOSSES[case.loss](
+            model, model(tokens), labels, classes, paceline.gather if executor else lambda x: x
+        )
 
     def weight_of(labels):
         return {"stated": (labels >= 0).sum(), "samples": "samples"}.get(case.loss)
@@ -211,7 +229,9 @@ def train(case, strategy=None, **options):
                     continue
                 steps_itself = not executor or (case.own_step is not None and len(losses) >= case.own_step)
                 finish = executor and (executor.backward if steps_itself else executor.step)
-                losses.append(finish(loss_of(*batch), weight_of(batch[1])) if finish else finish_plainly(pending))
+                losses.append(
+                    finish(loss_of(*batch), weight_of(batch[1])) if finish else finish_plainly(pending)
+                )
                 pending = []
                 for optimizer in optimizers if steps_itself else ():
                     optimizer.step()
@@ -225,4 +245,9 @@ def train(case, strategy=None, **options):
                 if len(losses) == case.steps:
                     break
         states = copy.deepcopy([optimizer.state_dict()["state"] for optimizer in optimizers])
-    return {"losses": torch.tensor(losses, dtype=case.dtype), "model": model.state_dict(), "ema": ema.state_dict(), "states": states}
+    return {
+        "losses": torch.tensor(losses, dtype=case.dtype),
+        "model": model.state_dict(),
+        "ema": ema.state_dict(),
+        "states": states,
+    }

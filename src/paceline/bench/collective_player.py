@@ -22,7 +22,9 @@ class _Idle(dist.ProcessGroup):
 
 class Player:
     def __init__(self, backend: str, is_shared: bool) -> None:
-        dist.Backend.register_backend("idle", lambda _store, rank, size, _timeout: _Idle(rank, size), devices=["cpu"])  # type: ignore[call-overload]
+        dist.Backend.register_backend(
+            "idle", lambda _store, rank, size, _timeout: _Idle(rank, size), devices=["cpu"]
+        )  # type: ignore[call-overload]
         join(backend, pinned=backend != "gloo")
         self._empty: Any = paceline.shared_empty if is_shared else torch.empty
         self._barrier: Callable[[], object] = (lambda: None) if backend == "idle" else dist.barrier

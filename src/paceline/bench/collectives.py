@@ -18,7 +18,14 @@ _TURN_SECONDS = 0.02
 
 
 def run(
-    operations: Sequence[str], sizes: Sequence[int], ranks: int, dtype: str, odd: bool, turns: int, mpi_pythons: Sequence[str], console: Console
+    operations: Sequence[str],
+    sizes: Sequence[int],
+    ranks: int,
+    dtype: str,
+    odd: bool,
+    turns: int,
+    mpi_pythons: Sequence[str],
+    console: Console,
 ) -> Iterator[dict[str, Any]]:
     """Print a table for each operation, and yield its rows."""
     if not mpi_pythons and importlib.util.find_spec("mpi4py"):
@@ -26,26 +33,46 @@ def run(
     with contextlib.ExitStack() as stack:
 
         def start(module: str, arguments: tuple, ranks: int, python: str | None = None) -> Contender:
-            return stack.enter_context(contextlib.closing(Contender(f"paceline.bench.{module}", arguments, ranks, python)))
+            return stack.enter_context(
+                contextlib.closing(Contender(f"paceline.bench.{module}", arguments, ranks, python))
+            )
 
         backends = {OURS: "paceline", SHARED: "paceline", GLOO: "gloo", IDLE: "idle", MEMCPY: "idle"}
-        contenders = {name: start("collective_player", (backend, name == SHARED), ranks) for name, backend in backends.items()}
+        contenders = {
+            name: start("collective_player", (backend, name == SHARED), ranks)
+            for name, backend in backends.items()
+        }
         mpis = [start("mpi_player", (), ranks, python) for python in mpi_pythons if dtype == "float32"]
         named_mpis = {mpi.ask("name")[0]: mpi for mpi in mpis}
         for operation in operations:
-            racing = {name: each for name, each in (contenders | named_mpis).items() if name != IDLE or operation == "all_reduce"}
+            racing = {
+                name: each
+                for name, each in (contenders | named_mpis).items()
+                if name != IDLE or operation == "all_reduce"
+            }
             rows = []
             for size in sizes[:1] if operation == "barrier" else sizes:
                 count = max(1, size // _ITEMSIZES[dtype])
-                count += odd * (ranks if count % (2 * ranks) == 0 and operation not in ("all_reduce", "broadcast", "reduce", "send_recv") else 1 - count % 2)
+                count += odd * (
+                    ranks
+                    if count % (2 * ranks) == 0
+                    and operation not in ("all_reduce", "broadcast", "reduce", "send_recv")
+                    else 1 - count % 2
+                )
                 with console.status(f"Timing {operation} of {size} bytes"):
                     for name, contender in racing.items():
                         contender.ask("prepare", "memcpy" if name == MEMCPY else operation, count, dtype)
-                    timings = interleave({name: partial(_time, each) for name, each in racing.items()}, turns, _TURN_SECONDS)
+                    timings = interleave(
+                        {name: partial(_time, each) for name, each in racing.items()}, turns, _TURN_SECONDS
+                    )
                 rows.append(_row(operation, count * _ITEMSIZES[dtype], timings, list(named_mpis)))
             ratios = [name for name in rows[0] if "over" in name]
             cells = [
-                (f"{row['bytes']:,}", *(f"{1e6 * row['seconds'][name]:,.1f}" for name in racing), *(f"{row[name]:.2f}x" for name in ratios))
+                (
+                    f"{row['bytes']:,}",
+                    *(f"{1e6 * row['seconds'][name]:,.1f}" for name in racing),
+                    *(f"{row[name]:.2f}x" for name in ratios),
+                )
                 for row in rows
             ]
             headings = ("bytes", *racing, *(name.replace("_", " ") for name in ratios))

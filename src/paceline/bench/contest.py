@@ -33,7 +33,9 @@ class Contender:
         self._lines: list[Connection] = []
         with self._stack as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-bench-")))
-            listener = stack.enter_context(socket.create_server(str(folder / "referee"), family=socket.AF_UNIX))
+            listener = stack.enter_context(
+                socket.create_server(str(folder / "referee"), family=socket.AF_UNIX)
+            )
             stack.callback(self._stop)
             if mpi_python:
                 self._start_mpi(folder, ranks, mpi_python)
@@ -60,7 +62,12 @@ class Contender:
 
     def _start(self, folder: Path, ranks: int) -> None:
         for rank, share in enumerate(cores.divide(ranks)):
-            settings = {"RANK": rank, "WORLD_SIZE": ranks, "OMP_NUM_THREADS": share.threads, "GLOO_SOCKET_IFNAME": "lo"}
+            settings = {
+                "RANK": rank,
+                "WORLD_SIZE": ranks,
+                "OMP_NUM_THREADS": share.threads,
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
             self._spawn([sys.executable], folder, settings | {"PACELINE_BENCH_STORE": folder / "store"})
 
     def _start_mpi(self, folder: Path, ranks: int, python: str) -> None:
@@ -78,7 +85,12 @@ class Contender:
     def _spawn(self, command: list[str], folder: Path, settings: Mapping[str, object]) -> None:
         environment = os.environ | {name: str(value) for name, value in settings.items()}
         try:
-            process = subprocess.Popen([*command, *_PLAYER, folder / "referee"], env=environment, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                [*command, *_PLAYER, folder / "referee"],
+                env=environment,
+                stdout=subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL,
+            )
         except FileNotFoundError:
             raise Unavailable(f"{command[0]} is not installed") from None
         self._processes.append(process)

@@ -8,7 +8,9 @@ from rich.text import Text
 
 
 def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    columns = [Column(Text(text), justify="right" if index else "left") for index, text in enumerate(headings)]
+    columns = [
+        Column(Text(text), justify="right" if index else "left") for index, text in enumerate(headings)
+    ]
     made = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for row in rows:
         made.add_row(*row)

@@ -25,37 +25,64 @@ WAYS = {
 }
 
 
-def run(models: Sequence[str], workers: int, turns: int, seconds: float, skipped: Sequence[str], console: Console) -> Iterator[dict[str, Any]]:
+def run(
+    models: Sequence[str], workers: int, turns: int, seconds: float, skipped: Sequence[str], console: Console
+) -> Iterator[dict[str, Any]]:
     """Print a table for each model, and yield its rows."""
     names = [name for name in WAYS if name in (OURS, DDP) or not any(word in name for word in skipped)]
-    with console.status("Measuring memory on a tiny model"), _contenders(names, "tiny", workers, console) as idle:
+    with (
+        console.status("Measuring memory on a tiny model"),
+        _contenders(names, "tiny", workers, console) as idle,
+    ):
         baseline = {name: contender.memory() for name, contender in idle.items()}
     for model in models:
         with console.status(f"Timing {model}"), _contenders(names, model, workers, console) as contenders:
-            timings = interleave({name: partial(_time, each) for name, each in contenders.items()}, turns, seconds)
-            memory = {name: each.memory() - baseline.get(name, baseline[OURS]) for name, each in contenders.items()}
+            timings = interleave(
+                {name: partial(_time, each) for name, each in contenders.items()}, turns, seconds
+            )
+            memory = {
+                name: each.memory() - baseline.get(name, baseline[OURS]) for name, each in contenders.items()
+            }
         rows = [_row(model, name, timings, memory[name]) for name in timings]
         cells = [
-            (row["contender"], f"{1e3 * row['seconds']:.2f}", f"{row['spread']:.0%}", f"{row['over_ddp']:.2f}x", f"{row['memory'] / 2**20:.0f}")
+            (
+                row["contender"],
+                f"{1e3 * row['seconds']:.2f}",
+                f"{row['spread']:.0%}",
+                f"{row['over_ddp']:.2f}x",
+                f"{row['memory'] / 2**20:.0f}",
+            )
             for row in rows
         ]
-        console.print(table(f"{model}, {workers} workers", ("", "ms a step", "spread", "over faster DDP", "peak MiB"), cells))
+        console.print(
+            table(
+                f"{model}, {workers} workers",
+                ("", "ms a step", "spread", "over faster DDP", "peak MiB"),
+                cells,
+            )
+        )
         yield from rows
 
 
 @contextlib.contextmanager
-def _contenders(names: Sequence[str], model: str, workers: int, console: Console) -> Iterator[dict[str, Contender]]:
+def _contenders(
+    names: Sequence[str], model: str, workers: int, console: Console
+) -> Iterator[dict[str, Contender]]:
     contenders: dict[str, Contender] = {}
     with contextlib.ExitStack() as stack:
         for name in names:
             if name == GLOBAL and not all(contenders[OURS].ask("has_batch_norm")):
                 continue
             try:
-                contender = Contender("paceline.bench.train_player", (WAYS[name], model, workers), 1 if name == ONE else workers)
+                contender = Contender(
+                    "paceline.bench.train_player", (WAYS[name], model, workers), 1 if name == ONE else workers
+                )
             except Unavailable as reason:
                 if name in (OURS, DDP):
                     raise
-                console.print(f"{name} cannot run {model}: {str(reason).strip().splitlines()[-1]}", markup=False)
+                console.print(
+                    f"{name} cannot run {model}: {str(reason).strip().splitlines()[-1]}", markup=False
+                )
             else:
                 contenders[name] = stack.enter_context(contextlib.closing(contender))
         yield contenders
@@ -68,4 +95,11 @@ def _time(contender: Contender, steps: int) -> float:
 def _row(model: str, name: str, timings: dict[str, Timing], memory: int) -> dict[str, Any]:
     timing = timings[name]
     over_ddp = min(timing.speed_over(timings[peer]) for peer in (DDP, COMPILED) if peer in timings)
-    return {"model": model, "contender": name, "seconds": timing.median, "spread": timing.spread, "over_ddp": over_ddp, "memory": memory}
+    return {
+        "model": model,
+        "contender": name,
+        "seconds": timing.median,
+        "spread": timing.spread,
+        "over_ddp": over_ddp,
+        "memory": memory,
+    }

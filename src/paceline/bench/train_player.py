@@ -31,14 +31,19 @@ class Player:
         join(way.backend, pinned=way.kind == "executor")
         torch.manual_seed(0)
         self._workload = MODELS[name]()
-        self._shares, self._generator = workers if way.kind == "one" else 1, torch.Generator().manual_seed(dist.get_rank())
+        self._shares, self._generator = (
+            workers if way.kind == "one" else 1,
+            torch.Generator().manual_seed(dist.get_rank()),
+        )
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(tuned_allocator())
         self._model: Any = self._workload.model
         self._optimizers = self._workload.optimizers(fused=True)
         self._finish: Any = self._finish_plainly
         if way.kind == "executor":
-            executor = paceline.ParallelExecutor(self._model, self._optimizers, kernels=way.kernels, batch_norm=way.batch_norm)
+            executor = paceline.ParallelExecutor(
+                self._model, self._optimizers, kernels=way.kernels, batch_norm=way.batch_norm
+            )
             self._finish = executor.step
         elif way.kernels:
             self._settings.enter_context(paceline.fast_kernels())

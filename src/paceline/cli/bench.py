@@ -14,8 +14,12 @@ OPERATIONS = (
 )
 SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
 
-_turns = click.option("--turns", default=9, type=click.IntRange(2), show_default=True, help="Of each contender.")
-_json = click.option("--json", "output", type=click.File("w", lazy=False), help="Also write the figures here.")
+_turns = click.option(
+    "--turns", default=9, type=click.IntRange(2), show_default=True, help="Of each contender."
+)
+_json = click.option(
+    "--json", "output", type=click.File("w", lazy=False), help="Also write the figures here."
+)
 
 
 @click.group()
@@ -28,9 +32,18 @@ def bench() -> None:
 @click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True)
 @_turns
 @click.option("--seconds", default=0.4, type=click.FloatRange(0), show_default=True, help="Of each turn.")
-@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "compiled".')
+@click.option(
+    "--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "compiled".'
+)
 @_json
-def train(models: tuple[str, ...], workers: int, turns: int, seconds: float, skip: tuple[str, ...], output: TextIO | None) -> None:
+def train(
+    models: tuple[str, ...],
+    workers: int,
+    turns: int,
+    seconds: float,
+    skip: tuple[str, ...],
+    output: TextIO | None,
+) -> None:
     """Time a training step beside DDP and one process. By default on the first four models."""
     from paceline.bench.train import run
 
@@ -44,16 +57,28 @@ def train(models: tuple[str, ...], workers: int, turns: int, seconds: float, ski
 @click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 256 MiB.")
 @click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True)
 @click.option("--odd", is_flag=True, help="Use odd lengths.")
-@click.option("--mpi", multiple=True, type=click.Path(exists=True), help="A Python with mpi4py. Default: this one.")
+@click.option(
+    "--mpi", multiple=True, type=click.Path(exists=True), help="A Python with mpi4py. Default: this one."
+)
 @_turns
 @_json
 def collectives(
-    operations: tuple[str, ...], ranks: int, sizes: tuple[int, ...], dtype: str, odd: bool, mpi: tuple[str, ...], turns: int, output: TextIO | None
+    operations: tuple[str, ...],
+    ranks: int,
+    sizes: tuple[int, ...],
+    dtype: str,
+    odd: bool,
+    mpi: tuple[str, ...],
+    turns: int,
+    output: TextIO | None,
 ) -> None:
     """Time each collective beside Gloo, MPI and memcpy."""
     from paceline.bench.collectives import run
 
-    _report(lambda console: run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console), output)
+    _report(
+        lambda console: run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console),
+        output,
+    )
 
 
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:

@@ -29,7 +29,9 @@ def refusal(reason: BaseException) -> PacelineError:
 class Presence:
     """Each rank's last words, at the start of the group's segment: why it left, and on whose account."""
 
-    def __init__(self, segment: Segment, neighbours: Neighbours, meeting: Meeting, on_leave: Callable[[], None]) -> None:
+    def __init__(
+        self, segment: Segment, neighbours: Neighbours, meeting: Meeting, on_leave: Callable[[], None]
+    ) -> None:
         self._words = np.frombuffer(segment, np.int64, 2 * meeting.size).reshape(-1, 2)
         self._neighbours, self._rank, self._names = neighbours, meeting.rank, meeting.names
         self._on_leave = on_leave

@@ -97,7 +97,9 @@ class SharedTransport:
         plan = self.plan(call, spacing)
         if len(self.routes) >= PLANS_KEPT:
             self.routes.clear()
-        route = self.routes[key] = Route((self._state_address, plan.address, place, table.ctypes.data), call, plan, table)
+        route = self.routes[key] = Route(
+            (self._state_address, plan.address, place, table.ctypes.data), call, plan, table
+        )
         return route
 
     def _staged(self, route: Route) -> Route:

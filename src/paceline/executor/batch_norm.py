@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from paceline import job
 from paceline.executor import turns
+from paceline.kernels.fast.batch_norm import input_gradient, moments
 from paceline.kernels.overrides import counted
 
 _local = F.batch_norm
@@ -95,8 +96,7 @@ class _JointBatchNorm(torch.autograd.Function):
             torch.empty(group.size, 3, channels, dtype=torch.float64),
         )
         if count:
-            wide = torch.zeros(channels, dtype=dtype)  # Its dtype is that of the statistics.
-            own[0], (own[1], own[2]) = count, torch.batch_norm_update_stats(x, wide, wide.clone(), 0.0)
+            own[0], (own[1], own[2]) = count, moments(x, dtype)
         group.all_gather(ranks, own)
         counts, means, variances = ranks.numpy().swapaxes(0, 1)
         total = int(counts[:, 0].sum())
@@ -129,9 +129,7 @@ class _JointBatchNorm(torch.autograd.Function):
             )
         dx = None
         if wants_x:
-            joint = sums / -context.total
+            joint = sums / context.total
             context.group.all_reduce(joint)
-            joint *= scale
-            dx = torch.native_batch_norm(x, joint[0], joint[1], mean, variance, False, 0.0, context.eps)[0]
-            dx.addcmul_(dy, scale.view(-1, *[1] * (x.dim() - 2)))
+            dx = input_gradient(dy, x, mean, joint[0] * inverse, joint[1], scale)
         return dx, sums[0] if wants_weight else None, sums[1] if wants_bias else None, None, None, None, None

@@ -38,7 +38,9 @@ class Gradients:
     def slot_in(self, memory: Tensor, index: int) -> Tensor:
         """A parameter's place in bytes that are laid out like the gradients."""
         parameter = self.parameters[index]
-        return shaped_like(memory[self.layout.offsets[index] :][: parameter.nbytes].view(parameter.dtype), parameter)
+        return shaped_like(
+            memory[self.layout.offsets[index] :][: parameter.nbytes].view(parameter.dtype), parameter
+        )
 
     def held(self) -> list[int]:
         """The parameters whose slots hold a gradient."""

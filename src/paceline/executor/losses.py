@@ -56,7 +56,10 @@ class Loss:
         edges, seeds = [], []
         for share, term in zip(shares, self._terms, strict=True):
             # From below the division, where a count of zero has made no NaN yet.
-            output, seed = term.edge[0]._input_metadata[term.edge[1]], share and share * term.factor / term.divisor
+            output, seed = (
+                term.edge[0]._input_metadata[term.edge[1]],
+                share and share * term.factor / term.divisor,
+            )
             edges.append(GradientEdge(*term.edge))
             seeds.append(torch.full(output.shape, seed, dtype=output.dtype))
         _run_backward(edges, seeds)
@@ -82,7 +85,9 @@ class Loss:
 
 def _run_backward(roots: Sequence[torch.Tensor | GradientEdge], seeds: Sequence[torch.Tensor]) -> None:
     """`torch.autograd.backward` without its checks of the seeds, which cost a small model 2% of its step."""
-    _engine_run_backward(tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    _engine_run_backward(
+        tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def are_equal(numbers: Sequence[float]) -> bool:

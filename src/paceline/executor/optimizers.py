@@ -41,17 +41,25 @@ def obstacle(optimizer: optim.Optimizer) -> str | None:
     name = type(optimizer).__name__
     if type(optimizer) not in _OURS:
         return f"{name} is none of {', '.join(kind.__name__ for kind in _OURS)} from torch.optim"
-    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-        return f"this {name}'s step has been replaced"
+    return (
+        f"this {name} has step hooks, a step of its own, or is differentiable"
+        if is_altered(optimizer)
+        else None
+    )
+
+
+def is_altered(optimizer: optim.Optimizer) -> bool:
     hooks = (
         *optimizer._optimizer_step_pre_hooks.values(),
         *optimizer._optimizer_step_post_hooks.values(),
         *registry._global_optimizer_pre_hooks.values(),
         *registry._global_optimizer_post_hooks.values(),
     )
-    if not all(isinstance(hook, Guard) for hook in hooks):
-        return f"this {name} has step hooks"
-    return f"this {name} is differentiable" if optimizer.defaults.get("differentiable") else None
+    return bool(
+        ("step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"))
+        or not all(isinstance(hook, Guard) for hook in hooks)
+        or optimizer.defaults.get("differentiable")
+    )
 
 
 def mark_stepped(optimizer: optim.Optimizer) -> None:

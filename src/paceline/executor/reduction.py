@@ -28,7 +28,11 @@ class Reduction:
 
     def residuals_by_parameter(self) -> dict[int, Tensor]:
         gradients, residuals = self._gradients, self._residuals
-        return {} if residuals is None else {index: gradients.slot_in(residuals, index) for index in gradients.slots}
+        return (
+            {}
+            if residuals is None
+            else {index: gradients.slot_in(residuals, index) for index in gradients.slots}
+        )
 
     def load_residuals(self, saved: Mapping[int, Tensor]) -> None:
         own = self.residuals_by_parameter()

@@ -21,6 +21,7 @@ from paceline.executor.losses import Loss
 from paceline.executor.optimizers import Settings
 from paceline.executor.reduction import Reduction
 from paceline.executor.replicas import Buffers
+from paceline.executor.sparse_update import update_tables
 from paceline.executor.weights import Scales
 from paceline.graph.scheduler import Scheduler
 from paceline.graph.timeline import Timeline
@@ -45,7 +46,7 @@ class Setup:
 class Step:
     def __init__(self, setup: Setup, fuses: bool) -> None:
         self._setup, self._group, self._overlaps = setup, setup.group, setup.wire is not setup.group
-        self.layout = Layout(setup.model, setup.optimizers, fuses)
+        self.layout, self._fuses = Layout(setup.model, setup.optimizers, fuses), fuses
         forms = {
             f"parameter {i} of the optimizers": f"at byte {offset}"
             for i, offset in self.layout.offsets.items()
@@ -101,9 +102,13 @@ class Step:
 
     def take_over(self, old: "Step") -> None:
         """Go on with what a step in another layout has accumulated, and with what it has left unsent."""
-        unsent = {old.layout.parameters[i]: part for i, part in old.reduction.residuals_by_parameter().items()}
+        unsent = {
+            old.layout.parameters[i]: part for i, part in old.reduction.residuals_by_parameter().items()
+        }
         parameters = self.layout.parameters
-        self.reduction.load_residuals({i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape})
+        self.reduction.load_residuals(
+            {i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape}
+        )
         if old.scales.is_accumulating:  # Then the parameters are the same.
             self.scales, self.gradients.aside = old.scales, old.gradients.aside
             self.gradients.marks[:] = old.gradients.marks
@@ -205,6 +210,8 @@ class Step:
         """Fused parameters have no `.grad`, so their optimizer's own step passes over them."""
         with self._fused.guard.opened() if self._fused else contextlib.nullcontext():
             for optimizer in self._setup.optimizers:
+                if self._fuses:
+                    update_tables(optimizer)
                 optimizer.step()
 
     def synchronise(self) -> None:

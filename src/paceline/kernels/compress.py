@@ -59,7 +59,14 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
     stored, wide, widen, narrow = FORMATS[dtype]
 
     def encode(
-        start: int, stop: int, _work: int, codes: int, gradient: int, residual: int, count: int, threshold: float
+        start: int,
+        stop: int,
+        _work: int,
+        codes: int,
+        gradient: int,
+        residual: int,
+        count: int,
+        threshold: float,
     ) -> None:
         step, given, left = wide(threshold), at(gradient, stored), at(residual, stored)
         for byte in range(start, stop):
@@ -72,7 +79,15 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
             at(codes, np.uint8)[byte] = packed
 
     def decode(
-        start: int, stop: int, _work: int, total: int, codes: int, count: int, senders: int, row: int, threshold: float
+        start: int,
+        stop: int,
+        _work: int,
+        total: int,
+        codes: int,
+        count: int,
+        senders: int,
+        row: int,
+        threshold: float,
     ) -> None:
         for i in range(4 * start, min(4 * stop, count)):
             steps, broken = 0, False

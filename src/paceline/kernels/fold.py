@@ -51,7 +51,12 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
 
     def fold(targets: int, target_count: int, sources: int, source_count: int, nbytes: int) -> None:
         given, wanted = at(sources, np.int64), at(targets, np.int64)
-        if source_count == target_count == 2 and given[0] == wanted[0] and given[1] == wanted[1] and not averages:
+        if (
+            source_count == target_count == 2
+            and given[0] == wanted[0]
+            and given[1] == wanted[1]
+            and not averages
+        ):
             one, other = at(given[0], stored), at(given[1], stored)
             for i in range(nbytes // itemsize):
                 one[i] = other[i] = narrow(wide(combine(wide(widen(one[i])), wide(widen(other[i])))))

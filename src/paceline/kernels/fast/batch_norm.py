@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paceline.jit.compile import helper
@@ -43,55 +44,98 @@ def _read(vector: int, channel: int, otherwise: float) -> float:
     return at(vector, np.float32)[channel] if vector else otherwise
 
 
+@helper
+def _moments(sizes: Sizes, channel: int, x: int) -> tuple[float, float]:
+    centre = float(np.float32(_means(sizes, channel, x, 0.0, x, 0.0)[0]))
+    error, square = _means(sizes, channel, x, centre, x, centre)
+    return centre + error if np.isfinite(error) else centre, abs(square - error * error)
+
+
+@helper
+def _apply(sizes: Sizes, channel: int, y: int, x: int, mean: float, factor: float, shift: float) -> None:
+    area = sizes[2]
+    for offset in _maps(sizes, channel):
+        for i in range(0, area, LANES):
+            prefetch(x + offset + 4 * (area + i))
+            store(y + offset + 4 * i, (load(x + offset + 4 * i, area - i) - mean) * factor + shift, area - i)
+
+
+@helper
+def _unexplained(
+    sizes: Sizes,
+    channel: int,
+    d_x: int,
+    d_y: int,
+    x: int,
+    mean: float,
+    slope: float,
+    plain: float,
+    factor: float,
+) -> None:
+    area = sizes[2]
+    for offset in _maps(sizes, channel):
+        for i in range(0, area, LANES):
+            prefetch(x + offset + 4 * (area + i))
+            prefetch(d_y + offset + 4 * (area + i))
+            explained = (load(x + offset + 4 * i, area - i) - mean) * slope + plain
+            store(d_x + offset + 4 * i, (load(d_y + offset + 4 * i, area - i) - explained) * factor, area - i)
+
+
 @parallel
 def _forward(
     start: int, stop: int, _work: int, sizes: Sizes, momentum: float, epsilon: float, *addresses: int
 ) -> None:
     x, weight, bias, running_mean, running_variance, y, means, scales = addresses
-    area, elements = sizes[2], sizes[0] * sizes[2]
+    elements = sizes[0] * sizes[2]
     for channel in range(start, stop):
-        centre = float(np.float32(_means(sizes, channel, x, 0.0, x, 0.0)[0]))
-        error, square = _means(sizes, channel, x, centre, x, centre)
-        mean, variance = centre + error if np.isfinite(error) else centre, abs(square - error * error)
+        mean, variance = _moments(sizes, channel, x)
         scale = 1 / np.sqrt(variance + epsilon) if variance or epsilon else 0.0
         at(means, np.float32)[channel], at(scales, np.float32)[channel] = mean, scale
-        for running, value in (
-            (running_mean, mean),
-            (running_variance, variance * elements / (elements - 1)),
-        ):
+        unbiased = variance * elements / (elements - 1)
+        for running, value in ((running_mean, mean), (running_variance, unbiased)):
             if running:
-                at(running, np.float32)[channel] = momentum * value + (1 - momentum) * _read(
-                    running, channel, 0.0
-                )
-        factor, shift = scale * _read(weight, channel, 1.0), _read(bias, channel, 0.0)
-        for offset in _maps(sizes, channel):
-            for i in range(0, area, LANES):
-                prefetch(x + offset + 4 * (area + i))
-                store(
-                    y + offset + 4 * i, (load(x + offset + 4 * i, area - i) - mean) * factor + shift, area - i
-                )
+                kept = (1 - momentum) * _read(running, channel, 0.0)
+                at(running, np.float32)[channel] = momentum * value + kept
+        _apply(sizes, channel, y, x, mean, scale * _read(weight, channel, 1.0), _read(bias, channel, 0.0))
 
 
 @parallel
 def _backward(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
+    """With no `d_x`, only the gradients of weight and bias."""
     d_y, x, weight, means, scales, d_x, d_weight, d_bias = addresses
-    area, elements = sizes[2], sizes[0] * sizes[2]
+    elements = sizes[0] * sizes[2]
     for channel in range(start, stop):
         mean, scale = _read(means, channel, 0.0), _read(scales, channel, 0.0)
         plain, product = _means(sizes, channel, d_y, 0.0, x, mean)
         at(d_weight, np.float32)[channel] = product * scale * elements
         at(d_bias, np.float32)[channel] = plain * elements
-        slope, factor = product * scale * scale, scale * _read(weight, channel, 1.0)
-        for offset in _maps(sizes, channel):
-            for i in range(0, area, LANES):
-                prefetch(x + offset + 4 * (area + i))
-                prefetch(d_y + offset + 4 * (area + i))
-                explained = (load(x + offset + 4 * i, area - i) - mean) * slope + plain
-                store(
-                    d_x + offset + 4 * i,
-                    (load(d_y + offset + 4 * i, area - i) - explained) * factor,
-                    area - i,
-                )
+        if d_x:
+            factor = scale * _read(weight, channel, 1.0)
+            _unexplained(sizes, channel, d_x, d_y, x, mean, product * scale * scale, plain, factor)
+
+
+@parallel
+def _measure(start: int, stop: int, _work: int, sizes: Sizes, x: int, means: int, variances: int) -> None:
+    for channel in range(start, stop):
+        at(means, np.float32)[channel], at(variances, np.float32)[channel] = _moments(sizes, channel, x)
+
+
+@parallel
+def _backward_from_means(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
+    d_x, d_y, x, means, slopes, plains, factors = addresses
+    for channel in range(start, stop):
+        slope, plain = _read(slopes, channel, 0.0), _read(plains, channel, 0.0)
+        _unexplained(
+            sizes,
+            channel,
+            d_x,
+            d_y,
+            x,
+            _read(means, channel, 0.0),
+            slope,
+            plain,
+            _read(factors, channel, 0.0),
+        )
 
 
 def _sizes(x: Tensor, *vectors: Tensor | None) -> Sizes | None:
@@ -125,7 +169,6 @@ def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ..
     covered = (
         x.numel() >= _LEAST_FOR_BACKWARD
         and training
-        and wanted[0]
         and means is not None
         and scales is not None
         and d_y.shape == x.shape
@@ -133,9 +176,32 @@ def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ..
     sizes = _sizes(x, weight, means, scales) if covered and large(d_y) else None
     if sizes is None:
         return original(*arguments)
-    results = empty(*x.shape), empty(sizes[1]), empty(sizes[1])
+    results = empty(*x.shape) if wanted[0] else None, empty(sizes[1]), empty(sizes[1])
     _run(_backward, sizes, (), d_y, x, weight, means, scales, *results)
     return tuple(result if want else None for result, want in zip(results, wanted, strict=True))
+
+
+def moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance, for a normalisation whose statistics are exchanged."""
+    results = x.new_zeros(x.shape[1], dtype=dtype), x.new_zeros(x.shape[1], dtype=dtype)
+    if (sizes := _sizes(x, *results)) is None:
+        return torch.batch_norm_update_stats(x, *results, 0.0)
+    _run(_measure, sizes, (), x, *results)
+    return results
+
+
+def input_gradient(
+    d_y: Tensor, x: Tensor, mean: Tensor, slope: Tensor, plain: Tensor, factor: Tensor
+) -> Tensor:
+    """(d_y - plain - slope * (x - mean)) * factor, where the last four have a value for each channel."""
+    if (sizes := _sizes(x, mean, slope, plain, factor)) is None or not large(d_y):
+        d_x = torch.native_batch_norm(
+            x, -slope * factor, -plain * factor, mean, torch.ones_like(mean), False, 0.0, 0.0
+        )[0]
+        return d_x.addcmul_(d_y, factor.view(-1, *[1] * (x.dim() - 2)))
+    d_x = empty(*x.shape)
+    _run(_backward_from_means, sizes, (), d_x, d_y, x, mean, slope, plain, factor)
+    return d_x
 
 
 KERNELS = {"native_batch_norm": _normalise, "native_batch_norm_backward": _differentiate}

@@ -1,4 +1,4 @@
-"""The convolutions of NCHW tensors that we do faster than oneDNN: 1x1, and 3x3 of stride 1."""
+"""The convolutions of NCHW tensors that we do faster than oneDNN: 1x1 and 3x3."""
 
 from typing import Any
 
@@ -7,34 +7,31 @@ from torch import Tensor
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.products import multiply
 from paceline.kernels.fast.tensors import empty, floats
-from paceline.kernels.fast.winograd import Pair, Winograd
+from paceline.kernels.fast.unfolding import Unfolding
+from paceline.kernels.fast.winograd import Winograd
 from paceline.kernels.overrides import Kernel
 
 _LEAST_MULTIPLICATIONS = 1 << 23
 _LARGEST_IMAGE = 1 << 19  # Elements. Winograd's planes of a larger one leave the cache.
+_LEAST_FILTERS = 64  # Enough to repay unfolding the input.
 
 
 class _Pointwise:
     """Multiplies each image as it lies, where oneDNN would reorder it."""
 
-    def __init__(self, stride: Pair) -> None:
-        self._strided = stride != (1, 1)
-        self._pixels = ..., slice(None, None, stride[0]), slice(None, None, stride[1])
-
     def forward(self, x: Tensor, w: Tensor, y: Tensor) -> None:
-        multiply(y.flatten(2), w.flatten(1), x[self._pixels].flatten(2))
+        multiply(y.flatten(2), w.flatten(1), x.flatten(2))
 
     def backward(self, x: Tensor, w: Tensor, d_y: Tensor, d_x: Tensor | None, d_w: Tensor | None) -> None:
         if d_x is not None:
-            d_pixels = empty(*d_x[self._pixels].shape) if self._strided else d_x
-            multiply(d_pixels.flatten(2), w.flatten(1).mT, d_y.flatten(2))
-            if self._strided:
-                d_x.zero_()[self._pixels] = d_pixels
+            multiply(d_x.flatten(2), w.flatten(1).mT, d_y.flatten(2))
         if d_w is not None:
-            multiply(d_w.flatten(1), d_y.flatten(2), x[self._pixels].flatten(2).mT)
+            multiply(d_w.flatten(1), d_y.flatten(2), x.flatten(2).mT)
 
 
-def _plan(x: Tensor, w: Tensor, *settings: Any) -> tuple[_Pointwise | Winograd, tuple[int, ...]] | None:
+def _plan(
+    x: Tensor, w: Tensor, *settings: Any
+) -> tuple[_Pointwise | Winograd | Unfolding, tuple[int, ...]] | None:
     """The way to convolve and the output's shape, if the call is valid and one of ours is the faster."""
     *lists, transposed, output_padding, groups = settings
     if groups != 1 or transposed or any(output_padding) or any(len(values) not in (1, 2) for values in lists):
@@ -49,10 +46,15 @@ def _plan(x: Tensor, w: Tensor, *settings: Any) -> tuple[_Pointwise | Winograd, 
     shape, area = (count, outputs, height, width), height * width
     if count * area * w.numel() < _LEAST_MULTIPLICATIONS:
         return None
-    if sides == [1, 1] and padding == (0, 0) and (area >= 192 or area % 64 == 0):
-        return _Pointwise(stride), shape
-    if sides == [3, 3] and stride == (1, 1) and min(padding) >= 0 and min(inputs, outputs) >= 32:
-        return (Winograd(shape, padding), shape) if area * max(inputs, outputs) <= _LARGEST_IMAGE else None
+    is_fine = stride == (1, 1)
+    if sides == [1, 1] and is_fine and padding == (0, 0) and (area >= 192 or area % 64 == 0):
+        return _Pointwise(), shape
+    if min(padding) < 0 or area * max(inputs, outputs) > _LARGEST_IMAGE:
+        return None
+    if sides == [3, 3] and is_fine and min(inputs, outputs) >= 32:
+        return Winograd(shape, padding), shape
+    if (sides == [1, 1] or not is_fine) and max(sides) <= 3 and outputs >= _LEAST_FILTERS:
+        return Unfolding(count, (size[0], size[1]), (sides[0], sides[1]), stride, padding), shape
     return None
 
 

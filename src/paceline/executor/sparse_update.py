@@ -1,0 +1,48 @@
+"""Our update of tables with sparse gradients, in place of `SparseAdam`'s and `Adagrad`'s many passes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from paceline.executor.optimizers import is_altered
+from paceline.kernels.row_updates import update_rows
+from paceline.kernels.updates import DTYPES, describe
+
+
+def update_tables(optimizer: optim.Optimizer) -> None:
+    """Update what we can and take its `.grad` away. The optimizer's own step does the rest."""
+    if type(optimizer) not in (optim.SparseAdam, optim.Adagrad) or is_altered(optimizer):
+        return
+    for group in optimizer.param_groups:
+        for table in group["params"]:
+            gradient = table.grad
+            has_rows = gradient is not None and gradient.is_sparse and gradient.sparse_dim() == 1
+            if has_rows and table.dtype in DTYPES and table.is_contiguous() and not group.get("weight_decay"):
+                _update(
+                    isinstance(optimizer, optim.SparseAdam), group, optimizer.state[table], table, gradient
+                )
+
+
+def _update(
+    is_adam: bool, group: dict[str, Any], state: dict[str, Any], table: Tensor, gradient: Tensor
+) -> None:
+    if is_adam and not state:
+        state.update(step=0, exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table))
+    states = [state.get(name) for name in (("exp_avg", "exp_avg_sq") if is_adam else ("sum",))]
+    if not all(
+        s is not None and s.is_contiguous() and (s.shape, s.dtype) == (table.shape, table.dtype)
+        for s in states
+    ):
+        return
+    state["step"] += 1
+    step = int(state["step"])
+    if is_adam:  # It adds epsilon before correcting the bias, where Adam does so after.
+        epsilon = group["eps"] / math.sqrt(1 - group["betas"][1] ** step)
+        group = group | {"eps": epsilon, "weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
+    update = describe("adam" if is_adam else "adagrad", group)
+    update_rows(
+        update, step, table, states, gradient._indices()[0].contiguous(), gradient._values().contiguous()
+    )
+    table.grad = None
