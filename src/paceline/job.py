@@ -1,9 +1,10 @@
 """The job that this process belongs to."""
 
+import contextlib
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from paceline.register import NAME, register
 Result = TypeVar("Result")
 
 _TIMEOUT_SECONDS = 30 * 60
+_onces: list[None] = []
 _joining = threading.Lock()
 _beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
 
@@ -30,8 +32,8 @@ def init() -> None:
     A default process group that already exists, of any backend, is adopted. Whatever needs a job calls this.
     """
     with _joining:
+        register()
         if not dist.is_initialized():
-            register()
             if identity.described():
                 dist.init_process_group(NAME)
             else:
@@ -58,13 +60,14 @@ def group(of: dist.ProcessGroup | None = None) -> Group:
         raise ValueError(f"rank {rank()} is not a member of this process group.")
     if of not in _beside:
         _beside[of] = another_group(of)
+        weakref.finalize(of, _beside[of].close).atexit = False
     return _beside[of]
 
 
 def another_group(of: dist.ProcessGroup | None = None) -> Group:
     """Called by all ranks of a process group: a new group of them, whose collectives have their own order."""
     ranks: Any = of or dist.group.WORLD
-    timeout = ranks.group.transport.timeout if isinstance(ranks, ProcessGroupPaceline) else _TIMEOUT_SECONDS
+    timeout = ranks.group.meeting.timeout if isinstance(ranks, ProcessGroupPaceline) else _TIMEOUT_SECONDS
     return Group(Meeting(ranks.get_group_store(), ranks.rank(), dist.get_process_group_ranks(ranks), timeout))
 
 
@@ -78,16 +81,33 @@ def shared_empty(
     return _group(group).shared_empty([shape] if isinstance(shape, int) else shape, dtype)
 
 
+def is_alone() -> bool:
+    """Whether this rank is inside `once`, where the others take part in nothing."""
+    return bool(_onces)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    _onces.append(None)
+    try:
+        yield
+    finally:
+        _onces.pop()
+
+
 def once(fn: Callable[..., Result], *args: Any) -> Result:
     """Run `fn(*args)` on rank 0 while the others wait, and give every rank its result.
 
     If it raises, rank 0 raises that error and the others a `PeerError` that shows it.
     """
+    if is_alone():
+        return fn(*args)
     ranks = group()
     ranks.barrier(f"once({getattr(fn, '__name__', type(fn).__name__)})")
     if ranks.rank == 0:
         try:
-            result = fn(*args)
+            with _alone():
+                result = fn(*args)
             broadcast_object((result, None))
         except Exception:
             broadcast_object((None, traceback.format_exc()))

@@ -1,5 +1,7 @@
 """The entry point through which `import torch` learns of the "paceline" backend."""
 
+import atexit
+import sys
 from typing import Any
 
 NAME = "paceline"
@@ -11,6 +13,12 @@ def register() -> None:
 
     if dist.is_available() and NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
+
+
+def _leave() -> None:
+    if groups := sys.modules.get("paceline.collectives.group"):
+        groups.leave_all()
 
 
 def _create(options: Any, _backend_options: Any) -> Any:

@@ -49,6 +49,7 @@ class RankStreams:
         self._loops = 0
         self._common: Streams | None = None  # While a loop runs.
         self._own: Streams | None = None  # Between loops.
+        self._apart: Streams | None = None  # What this rank had before the loop, if that was not common.
         self._left_at = ""  # The digest of the common streams when the last loop ended.
 
     @contextlib.contextmanager

@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from paceline.errors import WaitTimeout
+from paceline.errors import PacelineError, WaitTimeout
 
 # How long an operation is left for its own caller to drive. A caller that waits at once saves two
 # hand-offs between threads, which cost more than a small collective.
 _GRACE_SECONDS = 0.001
+_CALLBACK_THREADS = 16
 
 
 class Progress:
@@ -23,6 +26,8 @@ class Progress:
 
     def __init__(self, name: str, is_pending: Callable[[], bool], advance: Callable[[], None]) -> None:
         self.turn = threading.RLock()
+        self.has_turn: Callable[[], bool] = self.turn._is_owned  # type: ignore[attr-defined]
+        self._callbacks = ThreadPoolExecutor(_CALLBACK_THREADS, name)
         self._is_pending, self._advance = is_pending, advance
         self._posted, self._hurried = threading.Event(), threading.Event()
         self._stopped = False
@@ -36,15 +41,27 @@ class Progress:
             if self._starting.acquire(blocking=False):
                 self._thread.start()
 
-    def hurry(self, work: "Work") -> None:
-        """Note that `work` will be awaited in a way that cannot drive it."""
-        if threading.current_thread() is self._thread:  # A future's callback: nobody else would come.
-            self.drive(work)
-        else:
-            self._hurried.set()
+    def hurry(self) -> None:
+        """Note that an operation will be awaited in a way that cannot drive it."""
+        self._hurried.set()
+
+    def call_back(self, callback: Callable[[], object]) -> None:
+        """Run a user's callback on another thread: it may wait for operations that this one must drive."""
+        try:
+            self._callbacks.submit(callback)
+        except RuntimeError:  # The interpreter is shutting down.
+            callback()
+
+    def refuse_nesting(self) -> None:
+        if self.has_turn():
+            raise PacelineError(
+                "A signal handler cannot communicate while the call that it interrupted is under way. Set a "
+                "flag in the handler, and act on it in the training loop."
+            )
 
     def drive(self, work: "Work") -> None:
         """Complete `work` in this thread, unless another thread is driving."""
+        self.refuse_nesting()
         if self.turn.acquire(blocking=False):
             try:
                 while not work.done:
@@ -59,6 +76,7 @@ class Progress:
         self._hurried.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
+        self._callbacks.shutdown(wait=False)
 
     def _serve(self) -> None:
         while not self._stopped or self._is_pending():
@@ -81,7 +99,7 @@ class Work(dist.Work):
 
     def __init__(self, progress: Progress | None, outputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.done = False
+        self.done = self.is_awaited = False
         self.source = -1
         self._progress, self._outputs = progress, outputs
         self._failure: BaseException | None = None
@@ -94,15 +112,17 @@ class Work(dist.Work):
             listener()
         self._listeners.clear()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Block until the operation ends, and raise its error. After a timeout it is still under way."""
         if not self.done:
-            self._block(timeout.total_seconds() if timeout and timeout > timedelta(0) else None)
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+            self._block(seconds if seconds and seconds > 0 else None)
         if self._failure is not None:
             raise self._failure
         return True
 
     def _block(self, seconds: float | None) -> None:
+        self.is_awaited = True
         if seconds is None and self._progress is not None:
             self._progress.drive(self)
         if not self.done:
@@ -119,14 +139,15 @@ class Work(dist.Work):
         if not pending:
             listener()
         elif self._progress is not None:
-            self._progress.hurry(self)
+            self._progress.hurry()
 
     def get_future(self) -> torch.futures.Future:
         # A failure set directly on a future reaches C++ as a value, and DDP crashes on it. One raised in
         # a callback arrives as an error.
         ended: torch.futures.Future = torch.futures.Future()
         future = ended.then(lambda _: self.result())
-        self._listen(lambda: ended.set_result(None))
+        settle, progress, self.is_awaited = partial(ended.set_result, None), self._progress, True
+        self._listen(settle if self.done or progress is None else partial(progress.call_back, settle))
         return future
 
     def result(self) -> list[torch.Tensor]:

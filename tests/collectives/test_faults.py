@@ -229,3 +229,44 @@ def test_bad_arguments_raise_at_the_call_and_change_nothing():
         return ones.tolist()
 
     assert ranks.run(main) == [[2] * 4] * 2
+
+
+def test_a_death_while_a_group_is_being_made_is_named():
+    def main():
+        dist.barrier()
+        return os._exit(0) if dist.get_rank() else dist.new_group([0, 1], timedelta(seconds=5))
+
+    assert ranks.outcomes(main)[0].rank == 1
+
+
+def test_a_signal_handler_cannot_talk_in_the_middle_of_a_collective():
+    def main():
+        total, refusals = torch.ones(1), []
+
+        def handle(*_):
+            with pytest.raises(PacelineError, match="signal handler") as caught:
+                dist.all_reduce(total)
+            refusals.append(caught)
+
+        dist.all_reduce(total)
+        signal.signal(signal.SIGALRM, handle)
+        time.sleep(0.6) if dist.get_rank() else signal.setitimer(signal.ITIMER_REAL, 0.2)
+        dist.all_reduce(total)
+        return total.item(), len(refusals)
+
+    assert ranks.run(main) == [(4, 1), (4, 0)]
+
+
+def test_callbacks_may_wait_for_later_collectives():
+    def main():
+        first, second, third = (torch.ones(1) for _ in range(3))
+        time.sleep(0.2 * dist.get_rank())
+        work, later = (dist.all_reduce(tensor, async_op=True) for tensor in (first, second))
+        other = later.get_future()
+        chained = work.get_future().then(
+            lambda _: other.wait() and dist.all_reduce(third, async_op=True).get_future().wait()
+        )
+        work.wait(30.0)
+        return chained.wait()[0].item(), first.item(), second.item()
+
+    assert ranks.run(main) == [(2, 2, 2)] * 2

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from support import ranks
 
 import paceline
-from paceline.collectives.shared import PLANS_KEPT
 from paceline.cluster.meeting import Meeting
+from paceline.collectives.shared import PLANS_KEPT
 from paceline.shm.neighbours import Neighbours
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="makes namespaces")
@@ -174,3 +174,27 @@ for tensor in (paceline.shared_empty(1 << 26).fill_(1), torch.ones(1 << 26)):
         ["unshare", "--mount", "sh", "-c", inside, sys.executable, script], text=True
     )
     assert output == "2.0 2.0\n2.0 2.0\n"
+
+
+def test_a_subgroup_of_other_members_after_starting_again_on_one_store():
+    def main(rank, path):
+        store, totals = dist.FileStore(path, 3), []
+        for members in ([0, 1], [0, 1, 2]):
+            dist.init_process_group("paceline", store=store, rank=rank, world_size=3)
+            group = dist.new_group(members)
+            totals.append(summed(1, group) if rank in members else None)
+            dist.destroy_process_group()
+        return totals
+
+    assert ranks.run(main, ranks=3, backend=None) == [[2, 3], [2, 3], [None, 3]]
+
+
+def test_shared_tensors_hold_no_descriptors_and_a_repeated_all_reduce_takes_the_short_way():
+    def main():
+        before = psutil.Process().num_fds()
+        tensors = [paceline.shared_empty(1).fill_(1) for _ in range(20)]
+        again = dist.group.WORLD.group.order.express()
+        ways = again(tensors[0], "sum"), dist.all_reduce(tensors[0]), again(tensors[0], "sum")
+        return psutil.Process().num_fds() - before, ways, tensors[0].item()
+
+    assert ranks.run(main) == [(0, (False, None, True), 4)] * 2

@@ -182,3 +182,34 @@ def test_a_receive_that_timed_out_takes_nothing():
         return got.item(), late.item()
 
     assert ranks.run(main)[0] == (1, 2)
+
+
+def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited():
+    def main():
+        got = torch.zeros(1)
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        work = dist.irecv(got, 1 - dist.get_rank())
+        time.sleep(1.5)
+        dist.send(torch.ones(1), 1 - dist.get_rank())
+        return work.wait() and got.item()
+
+    assert ranks.run(main) == [1, 1]
+
+
+def test_tensors_of_inference_mode_in_the_background():
+    @torch.inference_mode()
+    def main():
+        early, late = torch.empty(LARGE, dtype=torch.int32), torch.empty(LARGE, 2, dtype=torch.int32)[:, 0]
+        sparse = torch.ones(3).to_sparse()
+        if dist.get_rank():
+            works = [dist.isend(message(LARGE, tag), 0, tag=tag) for tag in (1, 2)]
+        else:
+            works = [dist.irecv(late, 1, tag=2)]
+            time.sleep(0.1)
+            works.append(dist.irecv(early, 1, tag=1))
+        works.append(dist.all_reduce(sparse, async_op=True))
+        torch.futures.wait_all([work.get_future() for work in works])
+        return early.equal(message(LARGE, 1)), late.equal(message(LARGE, 2)), sparse.to_dense().tolist()
+
+    assert ranks.run(main)[0] == (True, True, [2, 2, 2])

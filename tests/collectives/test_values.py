@@ -392,7 +392,7 @@ def test_premultiplied_sum_and_short_forms():
         scaled, largest, sent, total = (torch.tensor([rank + 1.0]) for _ in range(4))
         dist.all_reduce(scaled, dist._make_nccl_premul_sum(0.5 + rank))
         group.allreduce(largest, ReduceOp.MAX).wait()
-        group.broadcast(sent, 1).wait()
+        group.broadcast(sent, root=1).wait()
         group.allreduce([total]).wait()
         group.barrier().wait()
         return [tensor.item() for tensor in (scaled, largest, sent, total)]

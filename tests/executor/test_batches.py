@@ -54,7 +54,7 @@ SOURCES = {
     "split": lambda: DataLoader(random_split(SAMPLES, [7, 4])[0], 4),
     "iterable": lambda: DataLoader(Stream(), 5),
     "generator": lambda: (torch.randint(99, [rows]) for rows in (4, 1, 7)),
-    "empty": lambda: [],
+    "empty": list,
 }
 
 
@@ -132,7 +132,7 @@ def test_nested_batches_keep_their_form():
     def main():
         batch = UserDict(
             pair=Pair(torch.arange(3), torch.tensor(2)),
-            record=Record(np.arange(3), list("abc")),
+            record=Record(np.arange(3), [("a", 1), ("b", 2), ("c", 3)]),
             shape=(8, 8),
         )
         (share,) = executor().batches([batch])
@@ -146,7 +146,7 @@ def test_nested_batches_keep_their_form():
             share["shape"],
         )
 
-    assert ranks.run(main)[1] == (UserDict, [2], 2, [2], ["c"], (8, 8))
+    assert ranks.run(main)[1] == (UserDict, [2], 2, [2], [("c", 3)], (8, 8))
 
 
 def test_what_cannot_be_split_is_refused():

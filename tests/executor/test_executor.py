@@ -12,45 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ranks
+from support.plain import X, Y, assert_as_one_process, made, network, plain_step
 from support.training import Case, train
 from torch import nn, optim
 
 import paceline
 from paceline import MismatchError, PacelineError, ParallelExecutor
 
-X, Y = torch.linspace(-1, 1, 24).view(8, 3).sin(), torch.tensor([0, 1, 1, 0, 1, 0, 0, 1])
 every_strategy = pytest.mark.parametrize("strategy", ["reduce", "all_reduce"])
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2))
-
-
-def made(kind=optim.Adam, model=None, **options):
-    model = model or network()
-    optimizer = kind(model.parameters(), lr=0.1)
-    return model, optimizer, ParallelExecutor(model, optimizer, **options)
-
-
-def plain_step(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss.item()
-
-
-def assert_as_one_process(build, batches, loss_of=None, kind=optim.SGD, tolerance=1e-5, **options):
-    loss_of = loss_of or (lambda model, x, y: F.cross_entropy(model(x), y))
-    alone, model = build(), build()
-    optimizer = kind(alone.parameters(), lr=0.1)
-    expected = [plain_step(optimizer, loss_of(alone, x, y)) for x, y in batches]
-    with made(kind, model, **options)[2] as executor:
-        losses = [executor.step(loss_of(model, x, y)) for x, y in executor.batches(batches)]
-    actual = losses, list(model.state_dict().values())
-    torch.testing.assert_close(
-        actual, (expected, list(alone.state_dict().values())), atol=tolerance, rtol=0, equal_nan=True
-    )
 
 
 @every_strategy
@@ -310,14 +279,14 @@ def test_state_lies_once_until_the_executor_closes():
             scheduler.step()
         with pytest.raises(PacelineError, match="shared by all ranks"):
             optimizer.step()
-        seen = []
+        seen, executors = [], [executor]
+        del executor
         for value in (5, 6):
             state = optimizer.state[model[0].bias]["exp_avg"]
             torch.distributed.barrier()
             paceline.once(lambda state=state, value=value: state.fill_(value).sum().item())
             seen.append(state[0].item())
-            del executor
-            executor = None
+            executors.clear()
         plain_step(optimizer, model(X).mean())
         return seen
 
@@ -329,7 +298,7 @@ def test_ranks_that_differ_are_shown_how():
         rank = paceline.rank()
         with pytest.raises(MismatchError, match=r"weight differs(?s:.*)rank 1: float32\[2, 3\]"):
             made(model=nn.Linear(3, 1 + rank))
-        with pytest.raises(MismatchError, match="max_grad_norm differs"):
+        with pytest.raises(MismatchError, match=r"rank 1: \('auto', 2,"):
             made(max_grad_norm=1 + rank)
         model, optimizer, executor = made()
         before = copy.deepcopy(model.state_dict())
@@ -362,7 +331,7 @@ def test_what_cannot_be_done_right_raises_and_says_why():
             (ValueError, "no gradient", lambda: executor.step(model(X).mean().detach())),
             (ValueError, "weight=", lambda: executor.step(model(X).sum())),
             (ValueError, "not negative", lambda: executor.step(model(X).mean(), -1)),
-            (ValueError, "needs a loop", lambda: executor.step(model(X).mean(), "samples")),
+            (ValueError, "needs one loop", lambda: executor.step(model(X).mean(), "samples")),
             (ValueError, "nothing has been accumulated", executor.step),
             (PacelineError, 'Use "auto"', lambda: executor.backward(model(X).mean())),
             (

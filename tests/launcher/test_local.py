@@ -19,9 +19,9 @@ TRAINING = """
 import os, sys, torch, paceline
 model = torch.nn.Linear(4, 1)
 executor = paceline.ParallelExecutor(model, torch.optim.Adam(model.parameters()))
-loader = torch.utils.data.DataLoader(torch.ones(10**6, 4), 4, num_workers=1)
+loader = torch.utils.data.DataLoader(range(10**6), 4, num_workers=1, collate_fn=len)
 for step, x in enumerate(executor.batches(loader)):
-    executor.step(model(x).mean())
+    executor.step(model(torch.ones(x, 4)).mean())
     if step == 3:
         print(os.getpid(), paceline.rank())
 """
@@ -66,10 +66,12 @@ def assert_all_end(processes):
 def test_a_script_gets_its_arguments_its_folder_and_a_common_seed(start, tmp_path):
     (tmp_path / "beside.py").write_text("VALUE = 5")
     script = """
-    import random, sys, numpy, torch, torch.distributed as dist, beside
+    import atexit, pickle, random, sys, numpy, torch, torch.distributed as dist, beside
+    class Own: pass
+    atexit.register(lambda: pickle.dumps(Own()) and dist.barrier())
     dist.init_process_group("paceline")
     draws = [None] * 3
-    dist.all_gather_object(draws, (random.random(), numpy.random.rand(), torch.rand(1).item()))
+    dist.all_gather_object(draws, (hash("word"), random.random(), numpy.random.rand(), torch.rand(1).item()))
     print(__name__, sys.argv[1:], beside.VALUE, len(set(draws)), dist.get_rank())
     """
     job = start(script, "-n", "3", arguments=["-n", "${local_rank}", "--help"])
@@ -126,7 +128,7 @@ print(CliRunner().invoke(main, ["run", "absent.py"]).output, CliRunner().invoke(
 assert "torch" not in sys.modules
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "'absent.py' does not exist" in output and "Run SCRIPT on several workers" in output
+    assert "'absent.py' is not a file" in output and "Run SCRIPT on several workers" in output
 
 
 def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
@@ -162,6 +164,27 @@ def test_launch_raises_the_culprits_failure(ending, text):
     with pytest.raises(paceline.PeerError, match=text) as caught:
         paceline.launch(lambda: ending() if paceline.rank() else torch.distributed.barrier(), workers=2)
     assert caught.value.rank == 1
+
+
+def test_a_hangup_that_nohup_ignores_stays_ignored(start):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    job = start("import time; print('up'); time.sleep(0.5); print('still')", "-n", "1")
+    signal.signal(signal.SIGHUP, usual)
+    job.stdout.readline()
+    job.send_signal(signal.SIGHUP)
+    assert job.communicate() == ("still\n", "") and job.returncode == 0
+
+
+def test_launch_from_a_notebook_and_from_an_imported_module(tmp_path):
+    (tmp_path / "unguarded.py").write_text("import paceline\ndef f(): pass\npaceline.launch(f, workers=1)")
+    program = """
+import paceline
+class Data: pass
+print([type(result) is Data for result in paceline.launch(lambda: paceline.once(Data), workers=2)])
+import unguarded
+"""
+    job = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert job.stdout == "[True, True]\n" and "would launch for ever" in job.stderr
 
 
 def test_bad_arguments_start_nothing():

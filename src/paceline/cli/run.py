@@ -15,8 +15,8 @@ from paceline.errors import PeerError
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(workers: int | None, module: bool, all_output: bool, script: str, arguments: tuple[str, ...]) -> None:
     """Run SCRIPT on several workers of this host."""
-    if not module and not os.path.exists(script):
-        raise click.BadParameter(f"{script!r} does not exist.", param_hint="SCRIPT")
+    if not module and not os.path.isfile(script):
+        raise click.BadParameter(f"{script!r} is not a file.", param_hint="SCRIPT")
 
     from paceline.launcher.local import run_script
 

@@ -3,34 +3,53 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from paceline.cluster.patience import Patience
 
+_CALL = "the set-up of a process group"
+
 
 class Meeting:
-    """`names[r]` is the rank in the whole job of rank r here, which is what messages show."""
+    """`names[r]` is the rank in the whole job of rank r here, which is what messages show.
 
-    def __init__(self, store: dist.Store, rank: int, names: Sequence[int], timeout: float) -> None:
+    `lost` gives the error for a wait on some of these names, if another group knows that one is gone.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        names: Sequence[int],
+        timeout: float,
+        lost: Callable[[Iterable[int], str], Exception | None] | None = None,
+    ) -> None:
         self.rank, self.size, self.names, self.timeout = rank, len(names), names, timeout
         # A store outlives restarts and destroyed groups, whose keys must not be taken for this meeting's.
-        attempt = dist.PrefixStore(f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        self.store = dist.PrefixStore(str(attempt.add(f"meetings/{rank}", 1)), attempt)
-        self._exchanges = 0
+        restart, members = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0), zlib.crc32(repr(names).encode())
+        series = dist.PrefixStore(f"paceline/{restart}/{members}", store)
+        self.store = dist.PrefixStore(str(series.add(f"meetings/{rank}", 1)), series)
+        self._exchanges, self._lost = 0, lost
+
+    def patience(self, call: str, timeout: float | None = None) -> Patience:
+        return Patience(self.names[self.rank], call, self.timeout if timeout is None else timeout)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value, by rank. Polls, because a wait in the store is deaf to Ctrl-C."""
         self._exchanges += 1
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        patience = Patience(self.names[self.rank], "the set-up of a process group", self.timeout)
-        missing, pause = dict(zip(self.names, keys, strict=True)), 0.0005
+        missing, pause, patience = dict(zip(self.names, keys, strict=True)), 0.0005, self.patience(_CALL)
         while not self.store.check(keys):
             time.sleep(pause)
             pause = min(1.5 * pause, 0.05)
+            loss = self._lost(missing, _CALL) if self._lost else None
             if missing := {name: key for name, key in missing.items() if not self.store.check([key])}:
+                if loss:
+                    raise loss
                 patience.check(missing)
         return [json.loads(self.store.get(key)) for key in keys]

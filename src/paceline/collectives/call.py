@@ -26,6 +26,7 @@ class Call(NamedTuple):
     root: int = -1
     listed: bool = False
     gets: tuple[int, ...] = ()  # In an all-to-all, where `sizes` are the parts given.
+    purpose: str = ""  # Of a call that is ours, and not the program's.
 
     def signature(self) -> int:
         """A digest of what must be the same on all ranks."""
@@ -51,7 +52,8 @@ class Call(NamedTuple):
         sizes = self.sizes if isinstance(self.sizes, tuple) else (self.sizes,)
         shown = sizes[:1] if len(set(sizes)) == 1 else sizes
         arguments = [f"{dtype}{list(shown)}", self.op, f"root={self.root}" if self.root >= 0 else ""]
-        return f"{self.name}({', '.join(filter(None, arguments))})"
+        call = f"{self.name}({', '.join(filter(None, arguments))})"
+        return f"{self.purpose}: {call}" if self.purpose else call
 
     def parts(self, ranks: int) -> tuple[int, ...]:
         return self.sizes if isinstance(self.sizes, tuple) else (self.sizes,) * ranks

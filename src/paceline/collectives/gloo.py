@@ -40,14 +40,17 @@ class GlooTransport:
     def __init__(self, meeting: Meeting) -> None:
         self.backend = connect(meeting)
         self._rank, self._size, self._names = meeting.rank, meeting.size, meeting.names
-        self.timeout, self.calls, self.mailbox = meeting.timeout, 0, self
+        self._meeting, self.calls, self.mailbox = meeting, 0, _Mailbox(self.backend, self._names[self._rank])
         self._reason: BaseException | None = None
 
     def run(self, call: tuple, buffers: Sequence[torch.Tensor], timeout: float | None = None) -> None:
         if self._reason is not None:
             raise refusal(self._reason)
         self.calls += 1
-        self._call, self._timeout = Call(*call), timeout or self.timeout
+        self._call, self._timeout = (
+            Call(*call),
+            self._meeting.timeout if timeout is None else max(timeout, 0.001),
+        )
         self._compare(self._call)
         if self._call.name in DATA_CALLS:
             self._move(self._call, [b.data.as_strided([b.numel()], [1]).view(torch.uint8) for b in buffers])
@@ -119,6 +122,17 @@ class GlooTransport:
             self._reason = kind(f"rank {self._names[self._rank]} lost a peer in {self._call}: {error}")
             raise self._reason from error
 
+    def leave(self, fate: int | None, reason: BaseException) -> None:
+        self._reason = self._reason or reason
+
+    def close(self) -> None:
+        self.backend.shutdown()
+
+
+class _Mailbox:
+    def __init__(self, backend: Any, name: int) -> None:
+        self.backend, self._name = backend, name
+
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
         return self.backend.send([tensor], peer, tag)
 
@@ -135,16 +149,10 @@ class GlooTransport:
                 if finish:
                     finish()
             except RuntimeError as error:
-                work.complete(PeerError(f"rank {self._names[self._rank]} lost a peer in recv: {error}"))
+                work.complete(PeerError(f"rank {self._name} lost a peer in recv: {error}"))
             else:
                 work.complete()
 
         work = Work(None, [tensor])
         threading.Thread(target=advance, daemon=True).start()
         return work
-
-    def leave(self, fate: int | None, reason: BaseException) -> None:
-        self._reason = self._reason or reason
-
-    def close(self) -> None:
-        self.backend.shutdown()

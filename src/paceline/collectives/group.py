@@ -1,30 +1,28 @@
-"""A group of ranks and its collectives: their arguments, their order, and which thread runs them."""
+"""A group of ranks and its collectives, with the checks of their arguments."""
 
-import atexit
+import multiprocessing.util
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
 from paceline.collectives.gloo import GlooTransport
-from paceline.collectives.presence import ABORTED, LEFT
+from paceline.collectives.order import Order
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.sparse import sum_sparse
-from paceline.errors import PacelineError
+from paceline.errors import PeerError
 from paceline.shm.neighbours import Neighbours
 from paceline.shm.segment import Segment
-from paceline.work import DONE, Progress, Work
+from paceline.work import Work
 
 Tensor = torch.Tensor
 Parts = Tensor | Sequence[Tensor]  # A part for each rank: one flat tensor, or a list.
 
-_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+_orders: "weakref.WeakSet[Order]" = weakref.WeakSet()
 
 
 class Group:
@@ -38,11 +36,11 @@ class Group:
         neighbours = Neighbours.connect(meeting)
         self.transport = SharedTransport(meeting, neighbours) if neighbours else GlooTransport(meeting)
         self.shares_memory = neighbours is not None
-        self._queue: deque[tuple[Callable[[], object], Work]] = deque()
-        self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)
-        self._turn, self._is_own = self._progress.turn, True
-        self.all_reduce_again = _express(self.transport, self._queue, self._turn)
-        _groups.add(self)
+        self.meeting, self.order = meeting, Order(self.transport)
+        self._submit, self.enqueue, self.close = self.order.submit, self.order.enqueue, self.order.close
+        _orders.add(self.order)
+        if multiprocessing.parent_process():  # Such a process may end without running `atexit`.
+            multiprocessing.util.Finalize(self, self.order.exit, exitpriority=-100)
 
     def all_reduce(self, tensor: Tensor, op: str = "sum", later: bool = False, root: int = -1) -> Work:
         """With a `root`, only that rank gets the result, and the others' tensors stay as they are."""
@@ -80,6 +78,12 @@ class Group:
             given = given.clone()
         call = (name, tensor.dtype, sizes, "", root, listed)
         return self._submit(call, [given, *got], later, _as_list(outputs), buffers.finish)
+
+    def exchange(self, purpose: str, rows: Tensor, own: Tensor) -> None:
+        """A blocking all-gather of our own contiguous tensors, which errors show by its `purpose`."""
+        self._submit(
+            ("all_gather", own.dtype, own.numel(), "", -1, False, (), purpose), [own, rows], False, []
+        )
 
     def reduce_scatter(self, output: Tensor, inputs: Parts, op: str = "sum", later: bool = False) -> Work:
         buffers = Buffers("reduce_scatter", output.dtype, op)
@@ -158,65 +162,18 @@ class Group:
         segment = self.allocate(purpose, private.nbytes, per_rank=True)
         return segment.tensor(self.rank * (len(segment) // self.size), private.shape, dtype)
 
+    def lost(self, names: Iterable[int], call: str) -> PeerError | None:
+        """The error for a wait in `call` on these ranks of the job, if one is known to be gone."""
+        if not isinstance(self.transport, SharedTransport):
+            return None
+        presence = self.transport.presence
+        gone = presence.gone(map(self.names.index, names))
+        return presence.blame(gone, call) if gone else None
+
     def check_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:
             raise ValueError(f"There is no rank {rank} in a group of {self.size}.")
         return rank
-
-    def enqueue(self, task: Callable[[], object], later: bool, outputs: list[Tensor]) -> Work:
-        """Run `task`, which may use the transport, after all earlier calls."""
-        work = Work(self._progress, outputs)
-        if not self._is_own:
-            self.transport.run(("fork",), ())  # It refuses, where a queue with no thread would hang.
-        self._queue.append((task, work))
-        self._progress.post()
-        if not later:
-            work.wait()
-        return work
-
-    def close(self, abort: bool = False) -> None:
-        """Leave the group: after the pending collectives, or with `abort` by making them fail."""
-        if self._is_own:
-            if abort:
-                self.transport.leave(ABORTED, PacelineError("it was aborted."))
-            self._progress.stop()
-            self.transport.leave(LEFT, PacelineError("it was destroyed."))
-            with self._turn:
-                self.transport.close()
-            self._is_own = False
-
-    def _submit(
-        self,
-        call: tuple,
-        buffers: list[Tensor],
-        later: bool,
-        outputs: list[Tensor],
-        finish: Callable[[], None] | None = None,
-    ) -> Work:
-        if not (later or self._queue or finish) and self._turn.acquire(False):
-            try:
-                self.transport.run(call, buffers)
-            finally:
-                self._turn.release()
-            return DONE
-
-        def task() -> None:
-            self.transport.run(call, buffers)
-            if finish:
-                finish()
-
-        return self.enqueue(task, later, outputs)
-
-    def _run_next(self) -> None:
-        task, work = self._queue.popleft()
-        try:
-            task()
-        except BaseException as failure:
-            work.complete(failure)
-            if not isinstance(failure, Exception):
-                raise
-        else:
-            work.complete()
 
     def _parts(
         self,
@@ -260,43 +217,13 @@ class Group:
         return tuple([count * (tensor.numel() // max(total, 1)) for count in rows])
 
 
-def _express(transport: Any, queue: deque, turn: Any) -> Callable[[Tensor, str], bool]:
-    """A blocking all-reduce along a route that is already known, if it is: checks are most of a small one."""
-    if not isinstance(transport, SharedTransport):
-        return lambda tensor, op: False
-    find, follow, acquire, release = transport.routes.get, transport.follow, turn.acquire, turn.release
-
-    def all_reduce_again(tensor: Tensor, op: str) -> bool:
-        try:
-            route = find(("all_reduce", tensor.dtype, tensor.numel(), op, -1, tensor.data_ptr()))
-        except RuntimeError:  # A sparse tensor has no address.
-            return False
-        if route and not queue and tensor.is_contiguous() and not tensor.is_neg() and acquire(False):
-            try:
-                follow(route)
-            finally:
-                release()
-            return True
-        return False
-
-    return all_reduce_again
-
-
 def _as_list(parts: Parts) -> list[Tensor]:
     return [parts] if isinstance(parts, Tensor) else list(parts)
 
 
-def _leave_all() -> None:
-    for group in list(_groups):
-        group.transport.leave(LEFT, PacelineError("the process is exiting."))
-        group.close()
+def leave_all() -> None:
+    for order in list(_orders):
+        order.exit()
 
 
-def _disown_all() -> None:
-    for group in _groups:
-        group._is_own = False
-        group.transport.leave(None, PacelineError("it belongs to the process that this one was forked from."))
-
-
-atexit.register(_leave_all)
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=lambda: [order.disown() for order in _orders])

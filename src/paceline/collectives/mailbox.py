@@ -5,7 +5,9 @@ ring is read only while a receive could be waiting for something in it; messages
 first are set aside in private memory.
 """
 
+import ctypes
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ from paceline.shm.segment import LINE, Segment
 from paceline.work import DONE, Progress, Work
 
 ANYONE = -1
+_LOOK_SECONDS = 0.05  # Between looks for dead peers and deadlines.
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 _KINDS = {dtype: kind for kind, dtype in enumerate(_DTYPES)}
 
@@ -83,7 +86,7 @@ class Mailbox:
         self._incoming = [ring(peer, rank, peer) for peer in range(size)]
         self._segment, self._bell = segment, bells + rank * LINE
         self._rank, self._names, self._presence = rank, meeting.names, presence
-        self.timeout = meeting.timeout
+        self._meeting, self._next_look = meeting, 0.0
         self._lock = threading.Lock()
         self._sends: dict[int, deque[_Transfer]] = {}
         self._receives: list[_Transfer] = []  # Those with no message yet.
@@ -117,6 +120,7 @@ class Mailbox:
             raise refusal(self._presence.reason)
         transfer = _Transfer("recv", tensor, peer, tag, Work(self._progress, [tensor]), finish)
         with self._lock:
+            self._post(transfer)
             early = self._set_aside.get(tag)
             message = next((m for m in early if peer in (ANYONE, m.source)), None) if early else None
             if early is None or message is None:
@@ -128,7 +132,7 @@ class Mailbox:
                 message.receiver = transfer
                 if message.done == message.nbytes:
                     self._deliver(message)
-            return self._post(transfer)
+        return transfer.work
 
     def close(self) -> None:
         self._progress.stop()
@@ -148,25 +152,34 @@ class Mailbox:
 
     def _advance(self) -> None:
         with self._lock:
-            if self._presence.reason is None:
-                self._move()
-            else:
-                self._look_after()
+            self._proceed()
             watched = 0 if self._ended else self._watch()
         if watched:
-            woken = rings.sleep(self._counter + 8, watched, self._bell)
+            rings.sleep(self._counter + 8, watched, self._bell)
             with self._lock:
                 self._asleep = False
-                if woken and self._presence.reason is None:
-                    self._move()
-                else:
-                    self._look_after()
+                self._proceed()
         while self._ended:
             transfer, failure = self._ended.pop(0)
-            if transfer.finish and not failure:
-                transfer.finish()
+            try:
+                if transfer.finish and not failure:
+                    transfer.finish()
+            except Exception as error:
+                failure = error
             self._pending.remove(transfer)
             transfer.work.complete(failure)
+
+    def _proceed(self) -> None:
+        try:
+            if self._presence.reason is None and time.monotonic() < self._next_look:
+                self._move()
+            else:
+                self._next_look = time.monotonic() + _LOOK_SECONDS
+                self._look_after()
+        except BaseException as reason:  # A ring may be left in the middle of a message.
+            self._presence.break_off(reason)
+            if not isinstance(reason, Exception):
+                raise
 
     def _sources(self) -> set[int]:
         """The ranks whose rings a receive is waiting on."""
@@ -205,7 +218,7 @@ class Mailbox:
         if receiver and receiver.tensor.nbytes == nbytes and _KINDS[receiver.tensor.dtype] == kind:
             message = _Message(source, tag, kind, nbytes, receiver.tensor, receiver)
         else:
-            aside = torch.empty(nbytes // _DTYPES[kind].itemsize, dtype=_DTYPES[kind])
+            aside = torch.empty(nbytes // _DTYPES[kind].itemsize, dtype=_DTYPES[kind], device="cpu")
             message = _Message(source, tag, kind, nbytes, aside, receiver)
         if receiver:
             self._receives.remove(receiver)
@@ -219,7 +232,7 @@ class Mailbox:
         receiver.work.source, target = message.source, receiver.tensor
         if message.tensor is not target:
             if (target.dtype, target.nbytes) == (message.tensor.dtype, message.nbytes):
-                target.data.view(-1).copy_(message.tensor)
+                ctypes.memmove(target.data_ptr(), message.tensor.data_ptr(), message.nbytes)
             else:
                 sent = _Transfer("send", message.tensor, self._rank, message.tag, DONE)
                 failure = MismatchError(
@@ -256,9 +269,9 @@ class Mailbox:
         lost = [rank for rank in awaited if rank in gone]
         if lost and (lost == awaited or self._presence.any_died(lost)):
             raise self._presence.blame(lost, self._describe(transfer))
-        if transfer.patience is None:
-            transfer.patience = Patience(self._names[self._rank], self._describe(transfer), self.timeout)
-        transfer.patience.check(self._names[rank] for rank in awaited)
+        if transfer.work.is_awaited:  # A receive may be posted long before it is needed.
+            transfer.patience = transfer.patience or self._meeting.patience(self._describe(transfer))
+            transfer.patience.check(self._names[rank] for rank in awaited)
 
     def _withdraw(self, transfer: _Transfer, source: int | None, failure: PacelineError) -> None:
         self._ended.append((transfer, failure))

@@ -41,7 +41,7 @@ class SharedTransport:
 
     def __init__(self, meeting: Meeting, neighbours: Neighbours) -> None:
         self._rank, self._size, self._names = meeting.rank, meeting.size, meeting.names
-        self._neighbours, self.timeout = neighbours, meeting.timeout
+        self._neighbours, self._meeting = neighbours, meeting
         # A slot stays in the core's own cache, unless that would leave many ranks very thin lanes.
         capacity = aligned(min(max(256 << 10, self._size * (16 << 10)), 2 << 20))
         slots = Slots(self._rank, self._size, Presence.nbytes(self._size), capacity)
@@ -49,8 +49,8 @@ class SharedTransport:
         self._segment = self._pass_round(mail + Mailbox.nbytes(self._size))
         # By a call's fields and its buffers' addresses: all that there is to work out before it runs.
         self.routes: dict[tuple, Route] = {}
-        self._presence = Presence(self._segment, neighbours, meeting, self.routes.clear)
-        self.mailbox = Mailbox(self._segment, mail, meeting, self._presence)
+        self.presence = Presence(self._segment, neighbours, meeting, self.routes.clear)
+        self.mailbox = Mailbox(self._segment, mail, meeting, self.presence)
         self._stamps = np.frombuffer(self._segment, np.int64, slots.stride * self._size // 4, slots.address)
         self._stamps = self._stamps.reshape(self._size, 2, -1)[:, :, rounds.STAMP]
         slots = slots._replace(address=self._segment.address + slots.address)
@@ -80,17 +80,17 @@ class SharedTransport:
                 route = self._staged(route)
                 verdict = self._persist(self._run(*route.arguments), route, timeout)
         except BaseException as reason:
-            self._presence.break_off(reason)
+            self.presence.break_off(reason)
             raise
         if verdict == rounds.MISMATCHED:
-            descriptions = torch.empty(self._size, DESCRIPTION_BYTES, dtype=torch.uint8)
+            descriptions = torch.empty(self._size, DESCRIPTION_BYTES, dtype=torch.uint8, device="cpu")
             self.run(Call("all_gather", sizes=DESCRIPTION_BYTES), [route.call.description(), descriptions])
             self.calls -= 1
             raise mismatch(self.calls, self._names, descriptions)
 
     def _route(self, key: tuple, fields: tuple, buffers: Sequence[torch.Tensor]) -> Route:
-        if self._presence.reason is not None:
-            raise refusal(self._presence.reason)
+        if self.presence.reason is not None:
+            raise refusal(self.presence.reason)
         call, table = Call(*fields), np.array([0, *key[len(fields) :]], np.int64)
         is_large = bool(buffers) and buffers[0].nbytes >= _DIRECT_BYTES
         place, spacing = self._place(call, key[len(fields)]) if is_large and self._allocations else (0, 0)
@@ -112,19 +112,19 @@ class SharedTransport:
         while verdict == rounds.STALLED:
             if stalled_at != self._state[rounds.ROUND]:
                 stalled_at = self._state[rounds.ROUND]
-                patience = Patience(self._names[self._rank], shown, timeout or self.timeout)
+                patience = self._meeting.patience(shown, timeout)
             self._look_after(shown, patience)
             verdict = self._run(*route.arguments)
         return verdict
 
     def _look_after(self, call: str, patience: Patience) -> None:
-        if self._presence.reason is not None:
-            raise refusal(self._presence.reason)
+        if self.presence.reason is not None:
+            raise refusal(self.presence.reason)
         # A rank may stamp and leave at any moment, so whether it is missing is asked after whether it is gone.
-        gone = self._presence.gone(self._missing())
+        gone = self.presence.gone(self._missing())
         missing = self._missing()
         if gone := [rank for rank in gone if rank in missing]:
-            raise self._presence.blame(gone, call)
+            raise self.presence.blame(gone, call)
         if missing:
             patience.check(self._names[rank] for rank in missing)
 
@@ -165,7 +165,7 @@ class SharedTransport:
         return segment if self._rank == 0 else Segment.take(self._neighbours.receive(self._names[0]))
 
     def leave(self, fate: int | None, reason: BaseException) -> None:
-        self._presence.leave(fate, reason)
+        self.presence.leave(fate, reason)
 
     def close(self) -> None:
         self.mailbox.close()

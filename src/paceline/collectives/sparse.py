@@ -24,5 +24,5 @@ def sum_sparse(tensor: torch.Tensor, run: Callable[[Call, Sequence[torch.Tensor]
     indices, values = gather(indices).t(), gather(values)
     wide = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else values.dtype
     total = torch.sparse_coo_tensor(indices, values.to(wide), shape, check_invariants=False).coalesce()
-    with torch.no_grad():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(total.to(tensor.dtype))

@@ -91,7 +91,7 @@ class Batches:
             yield share or (last, True, 0)
 
     def _exchange(self, mark: int) -> Sequence[int]:
-        self._group.all_gather(self._marks, torch.tensor([mark]))
+        self._group.exchange("the next batch", self._marks, torch.tensor([mark]))
         return self._marks.tolist()
 
 

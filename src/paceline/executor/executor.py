@@ -17,11 +17,12 @@ from paceline.executor import joint, replicas, report, turns
 from paceline.executor.batch_norm import joint_statistics
 from paceline.executor.batches import Batches
 from paceline.executor.losses import Loss, Weight
-from paceline.executor.optimizers import obstacle
+from paceline.executor.optimizers import obstacle, parameters_of
 from paceline.executor.step import Setup, Step
 from paceline.executor.term_values import remembering
+from paceline.executor.vigil import NOTES
+from paceline.executor.weights import Scales
 from paceline.graph.ssa import Graph
-from paceline.graph.timeline import Timeline
 from paceline.kernels.compress import Compression
 from paceline.kernels.fast import fast_kernels
 
@@ -57,38 +58,28 @@ class ParallelExecutor:
         batch_norm: str = "global",
         kernels: bool = True,
         compression: Mapping[str, Any] | None = None,
+        synchronous: bool = True,
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         _check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
+        if not synchronous:
+            raise ValueError("synchronous=False needs a parameter server, which this release does not have.")
         compressed = None if compression is None else Compression.parse(compression)
         group = job.group()
-        options = dict(
-            strategy=strategy,
-            max_grad_norm=max_grad_norm,
-            gradient_scale=gradient_scale,
-            batch_norm=batch_norm,
-            compression=compressed,
-        )
-        agree_on_items(
-            group,
-            {name: repr(value) for name, value in options.items()},
-            "Every rank must make the same executor.",
-        )
-        replicas.equalise(
-            model, [p for each in optimizers for entry in each.param_groups for p in entry["params"]], group
-        )
+        options = repr((strategy, max_grad_norm, gradient_scale, batch_norm, compression))
+        subject = "(strategy, max_grad_norm, gradient_scale, batch_norm, compression)"
+        agree_on_items(group, {subject: options}, "Every rank must make the same executor.")
+        replicas.equalise(model, parameters_of(optimizers), group)
         for other in list(_open):
             if any(each in other._setup.optimizers for each in optimizers):
                 other.close()
         with contextlib.ExitStack() as stack:
-            wire = (
-                group
-                if group.shares_memory or group.size == 1
-                else stack.enter_context(contextlib.closing(job.another_group()))
-            )
-            self._setup = Setup(
-                model, optimizers, group, wire, gradient_scale == "sum", max_grad_norm, compressed, Timeline()
-            )
+            wire = group
+            if group.size > 1 and not group.shares_memory:
+                wire = stack.enter_context(contextlib.closing(job.another_group()))
+            self._is_sum = gradient_scale == "sum"
+            scales = Scales(group, self._is_sum, NOTES)
+            self._setup = Setup(model, optimizers, group, wire, scales, max_grad_norm, compressed)
             self._asked, self._fuses = strategy, strategy != "all_reduce" and group.shares_memory
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
@@ -204,17 +195,17 @@ class ParallelExecutor:
         self.close()
 
     def _measure(self, loss: Tensor, weight: Weight) -> Loss:
-        return Loss(loss, weight, self._setup.is_sum)
+        return Loss(loss, weight, self._is_sum)
 
     def _measure_last(self, loss: Tensor | None, weight: Weight) -> Loss | None:
-        if loss is None and not self._step.scales.is_accumulating:
+        if loss is None and not self._setup.scales.is_accumulating:
             raise ValueError("A loss is needed, since nothing has been accumulated.")
         return None if loss is None else self._measure(loss, weight)
 
     def _prepare(self) -> None:
         if not self._close.alive:
             raise PacelineError("This executor is closed.")
-        if not self._step.scales.is_accumulating and not self._step.layout.is_current():
+        if not self._setup.scales.is_accumulating and not self._step.layout.is_current():
             old, known = self._step, set(self._step.layout.parameters)
             self._lay_out()
             self._step.take_over(old)

@@ -61,8 +61,11 @@ class Gradients:
                 if ready:
                     self._watch(stack, self.slots, self._sealer(sealed, ready))
                 else:
-                    self._watch(stack, self._large, self._move)
-                    stack.enter_context(gradients_into(self._offers))
+                    # A slot that a kernel took may hold a part that autograd has yet to add.
+                    free = stack.enter_context(gradients_into(self._offers))
+                    self._watch(
+                        stack, self._large, lambda index, p: self._move(index, p) if id(p) in free else None
+                    )
             try:
                 backward()
                 if matters:

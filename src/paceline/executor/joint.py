@@ -24,6 +24,23 @@ def gather(tensor: torch.Tensor) -> torch.Tensor:
     return _checked("gather", tensor) if group.size == 1 else _Gather.apply(_checked("gather", tensor), group)
 
 
+def joint_sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """The sum of the ranks' tensors, which can be differentiated any number of times."""
+    return _Sum.apply(tensor, group)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Group) -> torch.Tensor:
+        context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        group.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return joint_sum(gradient, context.group), None
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, group: Group) -> torch.Tensor:
@@ -42,8 +59,9 @@ class _Gather(torch.autograd.Function):
 
 
 def _join(group: Group, tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    rows = tensor[:0] if turns.use_for_rows() else tensor
     group.barrier(f"the joining of rows of shape {list(tensor.shape[1:])}")
-    return gather_rows(group, tensor[:0] if turns.is_filler() else tensor)
+    return gather_rows(group, rows)
 
 
 def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:

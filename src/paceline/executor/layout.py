@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.executor.optimizers import obstacle
+from paceline.executor.optimizers import obstacle, parameters_of
+from paceline.kernels.fast.tensors import is_dense
 from paceline.kernels.updates import DTYPES
 from paceline.shm.segment import aligned
 
@@ -35,32 +36,27 @@ class Layout:
     A frozen parameter, or one whose module makes sparse gradients, is in no bucket.
     """
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], fuses: bool) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], fuses: bool, trained: set[Tensor]
+    ) -> None:
+        """`trained` gathers all that were ever not frozen, so that turn-taking does not lay out anew."""
         self._optimizers, self._fuses = optimizers, fuses
-        listed, self._fusible = self._listing(), self._fusible_optimizers()
+        listed, self._fusible = parameters_of(optimizers), self._fusible_optimizers()
         self.parameters = list(dict.fromkeys(reversed(listed)))
-        self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
-        sparse = {
-            m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
+        trained.update(parameter for parameter in listed if parameter.requires_grad)
+        self._frozen = [parameter for parameter in self.parameters if parameter not in trained]
+        tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+        dense = trained - {table.weight for table in tables if table.sparse}
         fused = {
-            p for optimizer in self._fusible for group in optimizer.param_groups for p in group["params"]
+            p for p in parameters_of(self._fusible) if p.dtype in DTYPES and not p.is_sparse and is_dense(p)
         }
         fused -= {parameter for parameter, times in Counter(listed).items() if times > 1}
         fused -= _overlapping({*self.parameters, *model.parameters(), *model.buffers()})
         self.buckets: list[Bucket] = []
         filling: dict[tuple[torch.dtype, bool], Bucket] = {}
         for index, parameter in enumerate(self.parameters):
-            if (
-                parameter.requires_grad
-                and parameter not in sparse
-                and parameter.numel()
-                and not parameter.is_sparse
-            ):
-                kind = (
-                    parameter.dtype,
-                    parameter in fused and parameter.dtype in DTYPES and is_dense(parameter),
-                )
+            if parameter in dense and parameter.numel() and not parameter.is_sparse:
+                kind = parameter.dtype, parameter in fused
                 if kind not in filling or filling[kind].nbytes >= BUCKET_BYTES:
                     filling[kind] = Bucket(*kind)
                     self.buckets.append(filling[kind])
@@ -81,27 +77,17 @@ class Layout:
     def is_current(self) -> bool:
         """Whether the optimizers still have these parameters, in this form. Freezing some changes nothing."""
         return (
-            list(map(id, self._listing())) == self._identities
+            list(map(id, parameters_of(self._optimizers))) == self._identities
             and self._read_forms() == self._forms
             and not any(parameter.requires_grad for parameter in self._frozen)
             and self._fusible_optimizers() == self._fusible
         )
-
-    def _listing(self) -> list[Tensor]:
-        return [
-            p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
 
     def _fusible_optimizers(self) -> list[Optimizer]:
         return [optimizer for optimizer in self._optimizers if self._fuses and not obstacle(optimizer)]
 
     def _read_forms(self) -> list[tuple]:
         return [(p.dtype, p.shape, p.stride()) for p in self._slotted]
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory exactly once, in whatever order."""
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def shaped_like(flat: Tensor, model: Tensor) -> Tensor:

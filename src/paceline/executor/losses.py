@@ -22,8 +22,11 @@ class Loss:
             raise TypeError(f"The loss must be a tensor, not {type(tensor).__name__}.")
         if tensor.numel() != 1:
             raise ValueError(f"The loss must be one number, but has shape {list(tensor.shape)}.")
-        turns.check_agreement()
-        self._tensor, self.is_filler, self.value = tensor, turns.is_filler(), tensor.item()
+        self._tensor, self.is_filler, self.value = (
+            tensor,
+            turns.use_for_loss(weight is not None),
+            tensor.item(),
+        )
         stated = 0.0 if self.is_filler else _stated(weight)
         if tensor.grad_fn is None and stated != 0:
             raise ValueError("The loss has no gradient: was it computed under torch.no_grad(), or detached?")
@@ -37,6 +40,15 @@ class Loss:
         self.factors = [term.factor for term in self._terms] or [1.0]
         if not all(0 <= count < math.inf for count in self.counts):
             raise Unreadable(f"its count is {self.counts}")
+
+    def numbers(self) -> tuple[float, int, int, bool]:
+        """What may show a false count: a number that divides a sum, the values summed, this rank's samples,
+        and whether the loss averages one mean for each sample.
+        """
+        samples = turns.samples() or 0
+        divisor, summed = next(((term.divisor, term.summed) for term in self._terms if term.summed), (0.0, 0))
+        is_loop = len(self._terms) == samples > 1 and are_equal([1 / samples, *self.factors])
+        return divisor, summed, samples, is_loop
 
     def matters(self, everyone_is_empty: bool = False) -> bool:
         """Whether this rank's gradients count. A seed of zero would not clear a NaN, so others are dropped."""
@@ -56,10 +68,8 @@ class Loss:
         edges, seeds = [], []
         for share, term in zip(shares, self._terms, strict=True):
             # From below the division, where a count of zero has made no NaN yet.
-            output, seed = (
-                term.edge[0]._input_metadata[term.edge[1]],
-                share and share * term.factor / term.divisor,
-            )
+            output = term.edge[0]._input_metadata[term.edge[1]]
+            seed = share and share * term.factor / term.divisor
             edges.append(GradientEdge(*term.edge))
             seeds.append(torch.full(output.shape, seed, dtype=output.dtype))
         _run_backward(edges, seeds)
@@ -98,14 +108,14 @@ def _stated(weight: Weight) -> float | None:
     if weight is None:
         return None
     if isinstance(weight, str):
-        turn = turns.current()
+        samples = turns.samples()
         if weight != "samples":
             raise ValueError(f'weight must be a number or "samples", not {weight!r}.')
-        if turn is None or turn.samples is None:
+        if samples is None:
             raise ValueError(
-                'weight="samples" needs a loop over executor.batches whose batches tell their size.'
+                'weight="samples" needs one loop over executor.batches, whose batches tell their size.'
             )
-        return float(turn.samples)
+        return float(samples)
     if not isinstance(weight, Real) and not (isinstance(weight, torch.Tensor) and weight.numel() == 1):
         raise TypeError(f'weight must be one number or "samples", not {weight!r}.')
     count = float(weight.item() if isinstance(weight, torch.Tensor) else weight)

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,10 @@ class Guard:
                 "This optimizer's state is shared by all ranks, and executor.step has already updated it. Leave "
                 "out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
             )
+
+
+def parameters_of(optimizers: Iterable[optim.Optimizer]) -> list[torch.Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
 def obstacle(optimizer: optim.Optimizer) -> str | None:

@@ -19,6 +19,12 @@ def equalise(model: nn.Module, others: Sequence[Tensor], group: Group) -> None:
     named: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
     known = set(named.values())
     named |= {f"optimizer parameter {number}": p for number, p in enumerate(others) if p not in known}
+    for name, module in model.named_modules() if group.size > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ValueError(
+                f"{name or 'The model'} has a max_norm, which rewrites the rows that each rank looks up and so "
+                "parts their replicas. Call weight.data.renorm_(2, 0, max_norm) after each step instead."
+            )
     for name, tensor in named.items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is not initialised: run one batch through the lazy modules first.")

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from paceline.collectives.group import Group
 from paceline.executor.layout import Layout, shaped_like
+from paceline.executor.optimizers import parameters_of
 from paceline.kernels import updates
 from paceline.shm.segment import Segment, aligned
 
@@ -36,12 +37,7 @@ class SharedState:
         self.replicas = group.allocate(f"replicas of {self.nbytes} bytes", self.nbytes, per_rank=True)
         self.planes = group.allocate("optimizer state", updates.MOST_STATES * self.plane)
         self.spacing = len(self.replicas) // group.size
-        owners = {
-            p: optimizer
-            for optimizer in optimizers
-            for entry in optimizer.param_groups
-            for p in entry["params"]
-        }
+        owners = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
         self.members: list[Member] = []
         for index in layout.fused:
             parameter, offset = layout.parameters[index], layout.offsets[index]
@@ -49,27 +45,36 @@ class SharedState:
             self.members.append(Member(parameter, owners[parameter], offset, replica, replica.data_ptr()))
         self.steps = np.zeros(len(self.members), np.float32)
         self._published: list[dict[str, Any]] = [{} for _ in self.members]
+        self._versions: dict[Tensor, int] = {}
         self._is_new = True
         self.attach()
 
-    def attach(self) -> None:
-        """Move in the parameters that lie elsewhere, as after `p.data = ...` or `vector_to_parameters`."""
-        for parameter, _, _, replica, address in self.members:
-            if parameter.data_ptr() != address:
-                parameter.data = replica.copy_(parameter.detach())
+    def attach(self) -> bool:
+        """Move in the parameters that lie elsewhere, as after `p.data = ...`. Return whether any did."""
+        strayed = [member for member in self.members if member.parameter.data_ptr() != member.address]
+        for member in strayed:
+            _move(
+                member.parameter, _view(self.replicas, member.address - self.replicas.address, member.replica)
+            )
+        return bool(strayed)
 
-    def is_replaced(self) -> bool:
-        """Whether the state is no longer what was published, as after `load_state_dict`."""
+    def inspect(self) -> tuple[bool, bool]:
+        """Whether the state was replaced, as by `load_state_dict`; and whether this rank edited it in place.
+
+        Clearing it in place is no edit: that gives the same however many ranks do it.
+        """
+        is_replaced, is_edited = self._is_new, False
         for member, published in zip(self.members, self._published, strict=True):
-            state = member.optimizer.state.get(member.parameter, ())
-            if not state and published:
-                return True
+            state = member.optimizer.state.get(member.parameter) or {}
+            if state and not published:
+                is_replaced |= any(value is not None for value in state.values())
             for name, tensor in published.items():
                 if state.get(name) is not tensor:
-                    return True
-            if state and not published and any(value is not None for value in state.values()):
-                return True
-        return self._is_new
+                    is_replaced = True
+                elif tensor._version and name != "step":
+                    is_edited |= tensor._version != self._versions.get(tensor) and bool(tensor.any())
+                    self._versions[tensor] = tensor._version
+        return is_replaced, is_edited
 
     def adopt(self, states: Sequence[tuple[str | None, ...]]) -> None:
         """Called by all ranks: take over rank 0's `optimizer.state`. `states` names each member's planes."""
@@ -85,6 +90,7 @@ class SharedState:
             if present:
                 self.publish(number, names)
         self._is_new = False
+        self._versions.clear()
         self._group.broadcast(torch.from_numpy(self.steps))
 
     def publish(self, number: int, names: tuple[str | None, ...]) -> None:
@@ -103,7 +109,7 @@ class SharedState:
         """Give this rank private copies of whatever still lies here."""
         for member, published in zip(self.members, self._published, strict=True):
             if member.parameter.data_ptr() == member.address:
-                member.parameter.data = member.replica.clone()
+                _move(member.parameter, torch.empty_like(member.replica))
             state = member.optimizer.state.get(member.parameter, {})
             state.update(
                 {name: tensor.clone() for name, tensor in published.items() if state.get(name) is tensor}
@@ -111,6 +117,20 @@ class SharedState:
 
     def _plane(self, member: Member, plane: int) -> Tensor:
         return _view(self.planes, plane * self.plane + member.offset, member.replica)
+
+
+def _move(parameter: Tensor, target: Tensor) -> None:
+    """Put a parameter in `target`'s memory. Views of it, such as those in a kept `state_dict`, move along."""
+    target.copy_(parameter.detach())
+    old: Any = parameter.untyped_storage()
+    new = target.untyped_storage()
+    has_views = torch._C._storage_Use_Count(old._cdata) > 2
+    if has_views and old.nbytes() == new.nbytes() and hasattr(old, "_swap_data_ptr_"):
+        old._swap_data_ptr_(new)
+        if not new.resizable():  # Then a NumPy array may still point at the memory that it now holds.
+            vars(old).setdefault("_paceline_kept", []).append(new)
+    else:
+        parameter.data = target
 
 
 def _view(segment: Segment, offset: int, model: Tensor) -> Tensor:

@@ -44,13 +44,19 @@ def take(batch: Any, samples: int, part: slice) -> Any:
     return _map(lambda _, leaf: leaf[part] if len(leaf) == samples else leaf, batch, "batch")
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _PLAIN)
+
+
 def _map(change: Callable[[str, Any], Any], value: Any, path: str) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return change(path, value) if value.ndim else value
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, list | tuple):
-        if not hasattr(value, "_fields") and all(isinstance(item, _PLAIN) for item in value):
+        if not hasattr(value, "_fields") and _is_plain(value):
             return change(path, value)
         items = [_map(change, item, f"{path}[{index}]") for index, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -22,7 +22,8 @@ from paceline.executor.optimizers import Settings
 from paceline.executor.reduction import Reduction
 from paceline.executor.replicas import Buffers
 from paceline.executor.sparse_update import update_tables
-from paceline.executor.weights import Scales
+from paceline.executor.vigil import Vigil
+from paceline.executor.weights import Scales, Weighing
 from paceline.graph.scheduler import Scheduler
 from paceline.graph.timeline import Timeline
 from paceline.kernels.compress import Compression
@@ -37,64 +38,56 @@ class Setup:
     optimizers: Sequence[Optimizer]
     group: Group
     wire: Group
-    is_sum: bool
+    scales: Scales
     max_grad_norm: float | None
     compression: Compression | None
-    timeline: Timeline
+    timeline: Timeline = field(default_factory=Timeline)
+    trained: set[Tensor] = field(default_factory=set)
 
 
 class Step:
     def __init__(self, setup: Setup, fuses: bool) -> None:
         self._setup, self._group, self._overlaps = setup, setup.group, setup.wire is not setup.group
-        self.layout, self._fuses = Layout(setup.model, setup.optimizers, fuses), fuses
-        forms = {
-            f"parameter {i} of the optimizers": f"at byte {offset}"
-            for i, offset in self.layout.offsets.items()
-        }
-        counts = {"the parameters": f"{len(self.layout.parameters)}, of which {len(self.layout.fused)} fused"}
-        agree_on_items(
-            self._group, counts | forms, "Every rank must train the same parameters with the same optimizers."
-        )
-        self.gradients = Gradients(self.layout, self._group)
-        self.reduction = Reduction(self.gradients, self._group, setup.wire, setup.compression)
-        self.buffers, self.scales = Buffers(setup.model, self._group), Scales(self._group, setup.is_sum)
+        self.layout, self._fuses = Layout(setup.model, setup.optimizers, fuses, setup.trained), fuses
+        layout, group, count = self.layout, setup.group, len(self.layout.parameters)
+        forms = {"The parameters": f"{count}, of which {len(layout.fused)} fused"}
+        forms |= {f"Parameter {index} from the end": f"at byte {at}" for index, at in layout.offsets.items()}
+        agree_on_items(group, forms, "Every rank must train the same parameters with the same optimizers.")
+        self.gradients, self.buffers = Gradients(layout, group), Buffers(setup.model, group)
+        self.reduction = Reduction(self.gradients, group, setup.wire, setup.compression)
         self.max_grad_norm, self.compresses = setup.max_grad_norm, setup.compression is not None
-        self._settings = Settings(setup.optimizers)
-        # What ranks tell each other after the backward pass: their part of the loss, their waiting, their marks.
-        count = len(self.layout.parameters)
-        self._told, self._heard = (
-            torch.zeros(rows, 16 + aligned(count, 8), dtype=torch.uint8) for rows in (1, self._group.size)
-        )
-        self._told_figures, self._told_marks = (
-            self._told.numpy()[0, :16].view(np.float64),
-            self._told.numpy()[0, 16:][:count],
-        )
-        self.figures, self._marks = (
-            self._heard.numpy()[:, :16].view(np.float64),
-            self._heard.numpy()[:, 16:][:, :count],
-        )
+        # After the backward pass each rank tells its part of the loss, how long it has waited, and its marks.
+        self._heard = torch.zeros(group.size, 16 + aligned(count, 8), dtype=torch.uint8)
+        self._told = torch.zeros_like(self._heard[0])
+        heard, told = self._heard.numpy(), self._told.numpy()
+        self.figures, self._marks = heard[:, :16].view(np.float64), heard[:, 16:][:, :count]
+        self._told_figures, self._told_marks = told[:16].view(np.float64), told[16:][:count]
         self._fused = (
-            FusedUpdate(self.gradients, setup.optimizers, self._group, self._marks)
-            if self.layout.fused
-            else None
+            FusedUpdate(self.gradients, setup.optimizers, group, self._marks) if layout.fused else None
         )
-        self._unfused = sorted(set(range(count)) - set(self.layout.fused), reverse=True)
+        self._unfused = sorted(set(range(count)) - set(layout.fused), reverse=True)
+        self._vigil = Vigil(layout.parameters, Settings(setup.optimizers), self._fused, group)
         self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
         self.grad_norm: float | None = None
+        # Of the run under way.
+        self._loss: Loss | None = None
+        self._weighing = Weighing([], 0.0, True, 0, [])
+        self._updates, self._scale = True, 1.0
+        self._joint: list[Tensor] = []  # The parameters that have been given a `.grad`.
 
     def accumulate(self, loss: Loss) -> None:
-        self.gradients.collect(partial(loss.backward, self.scales.accumulate(loss)), loss.matters())
+        self.gradients.collect(partial(loss.backward, self._setup.scales.accumulate(loss)), loss.matters())
 
     def run(self, loss: Loss | None, updates: bool) -> float:
         """Finish the step and return the joint loss. Without `updates`, leave the joint gradient in `.grad`."""
-        self._loss, self._scheduler, self._updates, self._scale = loss, self.schedulers[updates], updates, 1.0
-        self._joint: list[Tensor] = []
+        self._loss, self._updates, self._scale, self._joint = loss, updates, 1.0, []
         try:
-            self._scheduler.run()
+            self.schedulers[updates].run()
+            self._vigil.settle()
         finally:
             self._loss = None
             self.gradients.clear()
-            self.scales.reset()
+            self._setup.scales.reset()
             if updates:
                 for parameter in self._joint:
                     parameter.grad = None
@@ -109,8 +102,8 @@ class Step:
         self.reduction.load_residuals(
             {i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape}
         )
-        if old.scales.is_accumulating:  # Then the parameters are the same.
-            self.scales, self.gradients.aside = old.scales, old.gradients.aside
+        if self._setup.scales.is_accumulating:  # Then the parameters are the same.
+            self.gradients.aside = old.gradients.aside
             self.gradients.marks[:] = old.gradients.marks
             for index in self.gradients.held():
                 self.gradients.slots[index].copy_(old.gradients.slots[index])
@@ -122,29 +115,13 @@ class Step:
             scheduler.close()
 
     def weigh(self) -> None:
-        has_changed, is_replaced = self._settings.read(), False
-        if self._fused:
-            self._fused.state.attach()
-            if has_changed:
-                self._fused.read_settings()
-            is_replaced = self._fused.state.is_replaced()
-        self._weighing = self.scales.weigh(
-            self._loss, 4 * self._settings.digest + 2 * is_replaced + self._updates
-        )
-        if not self._weighing.settings_agree:
-            calls = {
-                "the call": "step" if self._updates else "backward",
-                "the optimizer's state": "loaded" if is_replaced else "kept",
-            }
-            advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
-            agree_on_items(self._group, calls | self._settings.listed(), advice)
-        if self._fused and is_replaced:
-            self._fused.adopt_state()
+        self._weighing = self._setup.scales.weigh(self._loss, self._vigil.notes(self._updates))
+        self._vigil.check(self._weighing.notes)
 
     def backward(self) -> None:
         loss, weighing = self._loss, self._weighing
-        self._told_figures[0] = self.scales.accumulated_loss * weighing.unit
-        if self.scales.is_accumulating and weighing.unit != 1:
+        self._told_figures[0] = self._setup.scales.accumulated_loss * weighing.unit
+        if self._setup.scales.is_accumulating and weighing.unit != 1:
             self.gradients.scale(weighing.unit)
         if loss:
             self._told_figures[0] += loss.part(weighing.shares)
@@ -155,11 +132,9 @@ class Step:
 
     def meet(self) -> None:
         seconds = self._setup.timeline.seconds
-        self._told_figures[1], self._told_marks[:] = (
-            sum(map(seconds.__getitem__, strategies.WAITS)),
-            self.gradients.marks,
-        )
-        self._group.all_gather(self._heard, self._told)
+        self._told_figures[1] = sum(map(seconds.__getitem__, strategies.WAITS))
+        self._told_marks[:] = self.gradients.marks
+        self._group.exchange("the end of a backward pass", self._heard, self._told)
 
     def reduce(self, bucket: Bucket) -> None:
         if self._overlaps or (self._marks[:, bucket.members] & IN_SLOT).any():
@@ -170,22 +145,16 @@ class Step:
         gradients, fused = self.gradients, self._fused
         if fused:
             fused.begin(is_summed=self.compresses)
-        for index in gradients.hooked if fused else ():
-            if fused and index in fused.numbers and self._marks[:, index].any():
-                if not self.compresses:
-                    self.reduction.reduce_slot(index)
-                left = gradients.run_hooks(index, gradients.slots[index])
-                fused.settle(index, left is not None)
-                if left is not None:
-                    gradients.slots[index].copy_(left)
+            if hooked := [i for i in gradients.hooked if i in fused.numbers and self._marks[:, i].any()]:
+                self._run_fused_hooks(fused, hooked)
         used = self._marks.any(0) if self._unfused else ()
         for index in self._unfused:
             if used[index]:
-                gradient: Tensor | None = self.reduction.joint_gradient(index, self._marks[:, index])
+                joint = self.reduction.joint_gradient(index, self._marks[:, index])
                 if index in gradients.hooked:
-                    gradient = gradients.run_hooks(index, gradient)
-                elif not self._updates:  # The user may keep it, and the slot is written again.
-                    gradient = gradient.clone()
+                    gradient = gradients.run_hooks(index, joint)
+                else:  # The user may keep what `backward` leaves, and the slot is written again.
+                    gradient = joint if self._updates else joint.clone()
                 if gradient is not None:
                     gradients.parameters[index].grad = gradient
                     self._joint.append(gradients.parameters[index])
@@ -217,8 +186,18 @@ class Step:
     def synchronise(self) -> None:
         self.buffers.synchronise(self._weighing.source)
 
+    def _run_fused_hooks(self, fused: FusedUpdate, hooked: list[int]) -> None:
+        for index in hooked:
+            if not self.compresses:
+                self.reduction.reduce_slot(index)
+            left = self.gradients.run_hooks(index, self.gradients.slots[index])
+            fused.settle(index, left is not None)
+            if left is not None:
+                self.gradients.slots[index].copy_(left)
+        self._group.barrier("the end of the gradients' hooks")  # They may read what the update writes.
+
     def _release(self, bucket: Bucket) -> None:
-        self._scheduler.release(strategies.variable(self, bucket))
+        self.schedulers[self._updates].release(strategies.variable(self, bucket))
 
     def _schedule(self, updates: bool) -> Scheduler:
         graph = strategies.all_reduce(self, updates)

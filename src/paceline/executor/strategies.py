@@ -11,6 +11,7 @@ from paceline.graph.ssa import Graph, Operation
 if TYPE_CHECKING:
     from paceline.executor.step import Step
 
+_BUCKET = "all-reduce of a bucket"
 WAITS = ("weigh", "meet")  # The operations in which a rank waits for slower ones.
 
 
@@ -30,7 +31,13 @@ def all_reduce(step: "Step", updates: bool) -> Graph:
         inline("backward", step.backward, ("loss", "shares", "parameters"), (*buckets, "marks")),
         inline("meet", step.meet, ("marks",), ("marks", "wire")),
         *(
-            inline(f"all-reduce {name}", partial(step.reduce, bucket), (name, "marks"), (name, "wire"))
+            inline(
+                f"all-reduce {name}",
+                partial(step.reduce, bucket),
+                (name, "marks"),
+                (name, "wire"),
+                kind=_BUCKET,
+            )
             for name, bucket in zip(buckets, step.layout.buckets, strict=True)
         ),
         inline("join", step.join, (*buckets, "marks"), ("gradients", "wire")),
@@ -53,14 +60,12 @@ def reduce(step: "Step", graph: Graph) -> Graph:
     fused = tuple(variable(step, bucket) for bucket in step.layout.buckets if bucket.is_fused)
 
     def rule(operation: Operation) -> Iterator[Operation]:
-        if operation.name == "optimizer":
+        if operation.run == step.optimize:
             reads, writes = (*fused, *operation.reads), (*operation.writes, "wire")
             yield Operation("reduce and update", step.update, reads, writes, inline=True)
             if len(step.layout.fused) == len(step.layout.parameters):
                 return
-        if not (
-            operation.name.startswith("all-reduce") and operation.reads[0] in fused and not step.compresses
-        ):
+        if not (operation.kind == _BUCKET and operation.reads[0] in fused and not step.compresses):
             yield operation
 
     return graph.rewrite(rule)
@@ -74,7 +79,7 @@ def overlap(graph: Graph) -> Graph:
 
     def rule(operation: Operation) -> Iterator[Operation]:
         name = operation.reads[0]
-        is_bucket = operation.name.startswith("all-reduce")
+        is_bucket = operation.kind == _BUCKET
         yield (
             replace(operation, reads=(name,), writes=(name, "bucket wire"), inline=False)
             if is_bucket

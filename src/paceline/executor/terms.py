@@ -2,52 +2,28 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-_MEAN, _SUM = 1, 2  # ATen's reductions.
-_ELEMENTWISE_LOSSES = {
-    "BinaryCrossEntropy",
-    "BinaryCrossEntropyWithLogits",
-    "HuberLoss",
-    "MseLoss",
-    "SmoothL1Loss",
-    "SoftMarginLoss",
-}
-_ROW_LOSSES = {"MultiMarginLoss", "MultilabelMarginLoss"}
-_LABEL_LOSSES = {"NllLoss", "NllLoss2D"}
-_LOSSES = _ELEMENTWISE_LOSSES | _ROW_LOSSES | _LABEL_LOSSES
-_UNCHANGING = {
-    "Alias",
-    "Clone",
-    "Expand",
-    "ReshapeAlias",
-    "Squeeze",
-    "ToCopy",
-    "UnsafeView",
-    "Unsqueeze",
-    "View",
-}
-# Functions into which a batch can enter only along an edge of the graph.
-_CLOSED = _UNCHANGING | {
-    *("Abs", "Add", "Cat", "Div", "Exp", "LinalgVectorNorm", "Log", "Mean", "Mm", "Mul", "Neg", "Norm"),
-    *("Permute", "Pow", "Select", "Slice", "Sqrt", "Stack", "Sub", "Sum", "T", "Transpose"),
-}
+from paceline.executor import nodes
+from paceline.executor.nodes import Edge, inputs_of, kind_of, shape_of, size_of
 
-Edge = tuple[Any, int]
+_MEAN, _SUM = 1, 2  # ATen's reductions.
 
 
 class Term(NamedTuple):
     """The loss holds `factor * output / divisor`, where `output` is that of `edge`: a mean over `count`.
 
     A term with no count depends on parameters alone, like a penalty, and so is the same on all ranks.
+    `summed` is set where the count is only a number in the program: it is how many values were added up.
     """
 
     edge: Edge
     count: float | None
     factor: float = 1.0
     divisor: float = 1.0
+    summed: int = 0
 
 
 class Unreadable(ValueError):
@@ -68,112 +44,83 @@ def _terms(root: Edge) -> Iterator[Term]:
     pending: list[tuple[Edge, float, tuple]] = [(root, 1.0, ())]
     while pending:
         edge, factor, divisors = pending.pop()
-        node, kind = edge[0], _kind(edge[0])
-        edges = node.next_functions
-        live = [next_edge for next_edge in edges if next_edge[0] is not None]
+        node, kind = edge[0], kind_of(edge[0])
+        edges, live = node.next_functions, inputs_of(node)
         if kind in ("Add", "Sub", "Rsub"):
             alpha = float(getattr(node, "_saved_alpha", 1))
             signs = {"Add": (1, alpha), "Sub": (1, -alpha), "Rsub": (-alpha, 1)}[kind]
             parts = [(part, factor * sign, divisors) for part, sign in zip(edges, signs, strict=False)]
-            pending += [part for part in reversed(parts) if part[0][0] is not None]
-        elif kind in _UNCHANGING or kind == "Neg":
+            pending += [part for part in reversed(parts) if part[0] in live]
+        elif kind in nodes.UNCHANGING or kind == "Neg":
             pending.append((edges[0], -factor if kind == "Neg" else factor, divisors))
         elif kind == "Mul" and len(live) == 1:
-            constant = node._saved_other if edges[0][0] is not None else node._saved_self
+            constant = node._saved_other if edges[0] in live else node._saved_self
             pending.append((live[0], factor * float(constant), divisors))
         elif kind == "Div" and live == [edges[0]] and getattr(node, "_saved_rounding_mode", None) is None:
             pending.append((edges[0], factor, (*divisors, node._saved_other)))
-        elif kind in ("Mean", "Sum") and _is_loss(edges[0]):
-            pending.append((edges[0], factor, divisors))
-        elif kind == "Sum" and _is_stack_of_scalars(edges[0]):
-            stacked = reversed(edges[0][0].next_functions)
-            pending += [(part, factor, divisors) for part in stacked if part[0] is not None]
+        elif kind in nodes.REDUCTIONS and nodes.is_made_of_losses(edges[0]):
+            pending += [(part, factor, divisors) for part in reversed(_losses_in(kind, edges[0]))]
         else:
             yield _term(edge, kind, factor, divisors)
 
 
+def _losses_in(reduction: str, edge: Edge) -> list[Edge]:
+    """The finished losses that a reduction only passes on, or adds up."""
+    if size_of(edge) == 1 and kind_of(edge[0]) not in ("Stack", "Cat"):
+        return [edge]
+    if reduction == "Sum" and kind_of(edge[0]) == "Stack":
+        return inputs_of(edge[0])
+    raise Unreadable("it reduces a stack of losses, which may be samples or parts of the loss")
+
+
 def _term(edge: Edge, kind: str, factor: float, divisors: tuple) -> Term:
     node, divisor = edge[0], math.prod(map(float, divisors))
-    count, summed = None, 0
-    if kind in _LOSSES:
-        shape = _shape(next(part for part in node.next_functions if part[0] is not None))
-        summed = math.prod(
-            shape if kind in _ELEMENTWISE_LOSSES else shape[:-1] if len(shape) < 3 else (shape[0], *shape[2:])
-        )
+    count: float | None = None
+    if kind in nodes.LOSSES:
+        shape = shape_of(inputs_of(node)[0])
+        classes = 1 if kind in nodes.ELEMENTWISE_LOSSES else shape[1 if len(shape) > 1 else 0]
+        summed = math.prod(shape) // max(classes, 1)
         if node._saved_reduction == _MEAN:
-            count = float(node._saved_total_weight) if kind in _LABEL_LOSSES else summed
+            count = float(node._saved_total_weight) if kind in nodes.LABEL_LOSSES else summed
         elif node._saved_reduction != _SUM:
             raise Unreadable("it is not reduced")
-    elif _is_of_parameters(node):
+    elif nodes.is_of_parameters(node):
         return Term(edge, None, factor / divisor)
-    elif kind in ("Mean", "Sum"):
-        if _is_stack_of_scalars(node.next_functions[0]):
-            raise Unreadable("it is the mean of a stack of losses, which may be samples or parts of the loss")
-        count, summed = _averaged(edge), math.prod(_shape(node.next_functions[0]))
+    elif kind in nodes.REDUCTIONS:
+        count, summed = _averaged(edge), size_of(node.next_functions[0])
     else:
         raise Unreadable(f"it comes out of {type(node).__name__}, which is not a mean")
     if count is not None:
         return Term(edge, count, factor / divisor if divisor else math.nan)
     if not divisors:
         raise Unreadable("it holds a sum that is not divided by a count")
-    if divisor < 0 or all(_is_whole(part) and float(part) > max(summed, 1) for part in divisors):
-        raise Unreadable(f"it divides a sum of {summed} values by {divisor:g}, which cannot be their count")
-    return Term(edge, divisor, factor, divisor)
+    if divisor <= 1 and _sums_nothing(edge, kind, summed):  # A count kept from zero, as by `clamp(min=1)`.
+        return Term(edge, 0, factor, divisor)
+    return Term(edge, divisor, factor, divisor, summed * all(map(nodes.is_python_number, divisors)))
 
 
 def _averaged(edge: Edge) -> int | None:
-    """How many values a chain of reductions, such as `x.mean(0).sum()`, averages over. None if it only sums."""
-    count = None
-    while _kind(edge[0]) in ("Mean", "Sum"):
+    """How many values a chain of reductions averages over. None if it sums over dimension 0, the samples."""
+    count, averages_samples = 1, False
+    while (kind := kind_of(edge[0])) in nodes.REDUCTIONS:
         below = edge[0].next_functions[0]
-        if _kind(edge[0]) == "Mean":
-            count = (
-                (1 if count is None else count) * math.prod(_shape(below)) // max(1, math.prod(_shape(edge)))
-            )
+        depth, dimensions = len(shape_of(below)), getattr(edge[0], "_saved_dim", None)
+        # Autograd shows a negative dimension as an unsigned one.
+        if not (dimensions and depth) or any(
+            dimension in (0, 2**64 - depth, -depth) for dimension in dimensions
+        ):
+            averages_samples = kind == "Mean"
+        if kind == "Mean":
+            count = count * size_of(below) // max(1, size_of(edge))
         edge = below
-    return count
+    return count if averages_samples else None
 
 
-def _is_loss(edge: Edge) -> bool:
-    """Whether an edge carries a finished scalar loss, so that reducing it once more changes nothing."""
-    while _kind(edge[0]) in _UNCHANGING and _shape(edge) == [1]:
-        edge = edge[0].next_functions[0]
-    if _shape(edge):
+def _sums_nothing(edge: Edge, kind: str, summed: int) -> bool:
+    if not summed or kind in nodes.LOSSES:
+        return not summed or (kind in nodes.LABEL_LOSSES and not edge[0]._saved_total_weight)
+    below = edge[0].next_functions[0][0]
+    if kind_of(below) != "Mul" or len(inputs_of(below)) != 1:
         return False
-    try:
-        return bool(list(_terms(edge)))
-    except Unreadable:  # A squeezed batch of one sample.
-        return False
-
-
-def _is_stack_of_scalars(edge: Edge) -> bool:
-    return _kind(edge[0]) == "Stack" and len(_shape(edge)) == 1
-
-
-def _is_of_parameters(root: Any) -> bool:
-    pending, seen = [root], {root}
-    while pending:
-        node = pending.pop()
-        if _kind(node) not in _CLOSED and not isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-            return False
-        fresh = {below for below, _ in node.next_functions} - seen
-        pending += fresh
-        seen |= fresh
-    return True
-
-
-def _is_whole(number: Any) -> bool:
-    return not torch.as_tensor(number).is_floating_point()
-
-
-def _kind(node: Any) -> str:
-    """ "Mean" for a `MeanBackward1`; and nothing for a user's own function, whatever its name."""
-    return (
-        ""
-        if isinstance(node, torch.autograd.function.BackwardCFunction)
-        else type(node).__name__.partition("Backward")[0]
-    )
-
-
-def _shape(edge: Edge) -> list[int]:
-    return list(edge[0]._input_metadata[edge[1]].shape)
+    mask = below._saved_self if below.next_functions[0][0] is None else below._saved_other
+    return not torch.as_tensor(mask).any()

@@ -11,9 +11,15 @@ from paceline.errors import PacelineError
 class Turn:
     is_filler: bool = False
     samples: int | None = None  # None where the batch does not tell.
+    is_used: bool = False  # By a step or a fetch.
+    had_filler: bool = False  # In any turn of this loop so far.
+    had_unused_filler: bool = False
 
 
 _open: list[Turn] = []
+_ended = Turn()  # Of the loop that ended last.
+
+begun = 0  # Turns of all loops: the same on every rank that is at the same batch.
 
 # Whether a forward pass has mixed the ranks' samples, so that this rank's gradient may matter to the others
 # although its own loss counts for nothing.
@@ -22,33 +28,63 @@ entangled = False
 
 @contextlib.contextmanager
 def loop() -> Iterator[Turn]:
+    global _ended
     turn = Turn()
     _open.append(turn)
     try:
         yield turn
     finally:
         _open.remove(turn)
+        turn.had_unused_filler |= turn.is_filler and not turn.is_used
+        _ended = turn
 
 
 def begin(turn: Turn, is_filler: bool, samples: int | None) -> None:
-    turn.is_filler, turn.samples = is_filler, samples
+    global begun
+    begun += 1
+    turn.had_unused_filler |= turn.is_filler and not turn.is_used
+    turn.is_filler, turn.samples, turn.is_used = is_filler, samples, False
+    turn.had_filler |= is_filler
     _open.remove(turn)
     _open.append(turn)
 
 
-def current() -> Turn | None:
-    """The turn of the loop that advanced last."""
-    return _open[-1] if _open else None
+def is_open() -> bool:
+    return bool(_open)
+
+
+def samples() -> int | None:
+    """The size of this rank's batch, if every open loop tells the same."""
+    sizes = {turn.samples for turn in _open}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def is_filler() -> bool:
+    """Of the loop that advanced last."""
     return bool(_open) and _open[-1].is_filler
 
 
-def check_agreement() -> None:
-    """A loss cannot count for one loop's batch and not for another's."""
+def use_for_rows() -> bool:
+    """Whether rows to be joined are a filler's."""
+    return _use(_ended.had_unused_filler, "fetch")
+
+
+def use_for_loss(has_weight: bool) -> bool:
+    """Whether a loss is a filler's. It cannot count for one loop's batch and not for another's."""
     if len(_open) > 1 and len({turn.is_filler for turn in _open}) > 1:
         raise PacelineError(
-            "This step runs inside two loops over executor.batches, and only one of them has samples left for "
-            "this rank. Use drop_last=True, or one loop over batches that hold both."
+            "This step runs inside two loops over executor.batches, and only one of them has samples left "
+            "for this rank. Use drop_last=True, or one loop over batches that hold both."
         )
+    return _use(_ended.had_filler and not has_weight, "step")
+
+
+def _use(may_be_filler: bool, call: str) -> bool:
+    if _open:
+        _open[-1].is_used = True
+    elif may_be_filler:
+        raise PacelineError(
+            f"This {call} comes after a loop over executor.batches that gave this rank a filler, which would "
+            f"now count as real. Use each batch in its own turn: do not list, cycle or prefetch the batches."
+        )
+    return is_filler()

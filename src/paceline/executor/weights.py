@@ -8,13 +8,18 @@ import torch
 from paceline.collectives.group import Group
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor.losses import Loss, are_equal
+from paceline.executor.terms import Unreadable
 
 _ASK = "Pass the count that the whole loss is a mean over as weight=."
 _OUT_OF_PROPORTION = (
-    "accumulate cannot weight this loss exactly: its terms are means over counts whose proportions differ "
-    f"between micro-batches or ranks. Use step alone on larger batches. Or: {_ASK}"
+    "accumulate cannot weight this loss exactly: its terms have other factors, or are means over counts whose "
+    f"proportions differ, between micro-batches or ranks. Use step alone on larger batches. Or: {_ASK}"
 )
-_SETTINGS, _TERMS, _ACCUMULATED, _HAD_FILLER, _IN_PROPORTION, _COUNT, _FACTOR, _FIELDS = range(8)
+# What ranks tell each other before the backward pass. The step's own notes follow.
+_TERMS, _ACCUMULATED, _HAD_FILLER, _FITS, _COUNT, _FACTOR, _NOTES = range(7)
+
+Columns = list[tuple[float, ...]]  # For each field, every rank's value.
+Rows = dict[int, list[float]]  # For each rank that counted anything, a value for each term.
 
 
 class Weighing(NamedTuple):
@@ -22,29 +27,27 @@ class Weighing(NamedTuple):
     unit: float  # What turns accumulated gradients, which are seeded with their counts, into shares.
     is_empty: bool  # Whether no rank counted anything.
     source: int  # The first rank whose buffers have seen no filler.
-    settings_agree: bool
+    notes: Columns
 
 
 class Scales:
     """The counts of the step under way. Accumulating needs no other rank: they may differ in how often."""
 
-    def __init__(self, group: Group, is_sum: bool) -> None:
-        self._group, self._is_sum = group, is_sum
-        self._own, self._all = (
-            torch.zeros(_FIELDS, dtype=torch.float64),
-            torch.zeros(group.size, _FIELDS, dtype=torch.float64),
-        )
-        self._own_fields = self._own.numpy()
+    def __init__(self, group: Group, is_sum: bool, notes: int) -> None:
+        self._group, self._is_sum, self._is_vetted = group, is_sum, group.size == 1
+        self._own = torch.zeros(_NOTES + notes, dtype=torch.float64)
+        self._all, self._own_fields = self._own.repeat(group.size, 1), self._own.numpy()
         self.reset()
 
     def reset(self) -> None:
         self.is_accumulating, self._had_filler, self.accumulated_loss = False, False, 0.0
         self._counts: list[float] = []
         self._factors: list[float] = []
+        self._numbers = 0.0, 0, 0, False
 
     def accumulate(self, loss: Loss) -> list[float]:
         """Count a micro-batch, and return its seeds."""
-        if not _in_proportion([self._counts, loss.counts]):
+        if not self._fits(loss):
             raise PacelineError(_OUT_OF_PROPORTION)
         shares = [loss.counts[0]] * len(loss.counts)
         self._add(loss)
@@ -52,38 +55,41 @@ class Scales:
         self.accumulated_loss += loss.part(shares)
         return shares
 
-    def weigh(self, loss: Loss | None, settings: int) -> Weighing:
-        """Called by all ranks, with a digest of the `settings` on which they should agree."""
-        last = loss.counts if loss else []
-        fits = not self.is_accumulating or _in_proportion([self._counts, last])
+    def weigh(self, loss: Loss | None, notes: Sequence[float]) -> Weighing:
+        """Called by all ranks. The `notes` ride along, and come back from every rank."""
+        fits = loss is None or not self.is_accumulating or self._fits(loss)
         if loss and fits:
             self._add(loss)
         first = (self._counts[0], self._factors[0]) if self._counts else (0, 0)
-        self._own_fields[:] = (
-            settings,
-            len(self._counts),
-            self.is_accumulating,
-            self._had_filler,
-            fits,
-            *first,
-        )
-        self._group.all_gather(self._all, self._own)
+        self._own_fields[:] = len(self._counts), self.is_accumulating, self._had_filler, fits, *first, *notes
+        self._group.exchange("the start of a step", self._all, self._own)
         fields = list(zip(*self._all.tolist(), strict=True))
         counts, factors = self._terms(fields)
-        if not all(fields[_IN_PROPORTION]) or (
+        if not self._is_vetted and len(counts) > 1:
+            self._vet(list(counts))
+        if not all(fields[_FITS]) or (
             any(fields[_ACCUMULATED]) and not _in_proportion(list(counts.values()))
         ):
             raise PacelineError(_OUT_OF_PROPORTION)
-        self._compare(factors)
+        if not _are_alike(list(factors.values())):
+            names = self._group.names
+            views = {
+                names[r]: " + ".join(f"{factor:g} * mean" for factor in row) for r, row in factors.items()
+            }
+            raise MismatchError.between("The form of the loss", views, _ASK)
         totals = [1.0] if self._is_sum else [sum(column) for column in zip(*counts.values(), strict=True)]
-        shares = (
-            [count and count / total for count, total in zip(last, totals, strict=True)]
-            if any(last)
-            else last
-        )
+        shares = loss.counts if loss else []
+        if any(shares):
+            shares = [count and count / total for count, total in zip(shares, totals, strict=True)]
         unit = 1 / totals[0] if counts and totals[0] else 0.0
         source = min(range(self._group.size), key=fields[_HAD_FILLER].__getitem__)
-        return Weighing(shares, unit, not counts, source, len(set(fields[_SETTINGS])) == 1)
+        return Weighing(shares, unit, not counts, source, fields[_NOTES:])
+
+    def _fits(self, loss: Loss) -> bool:
+        if not any(loss.counts):
+            return True
+        factors = [self._factors or loss.factors, loss.factors]
+        return _in_proportion([self._counts, loss.counts]) and _are_alike(factors)
 
     def _add(self, loss: Loss) -> None:
         self._had_filler |= loss.is_filler
@@ -91,33 +97,41 @@ class Scales:
             earlier = self._counts or [0.0] * len(loss.counts)
             self._counts = [old + new for old, new in zip(earlier, loss.counts, strict=True)]
             self._factors = loss.factors
+            if not self._is_vetted:
+                self._numbers = loss.numbers()
 
-    def _terms(
-        self, fields: list[tuple[float, ...]]
-    ) -> tuple[dict[int, list[float]], dict[int, list[float]]]:
-        """The counts and factors of the ranks that counted anything. A second term takes a second exchange."""
+    def _terms(self, fields: Columns) -> tuple[Rows, Rows]:
+        """The counts and the factors. A second term takes a second exchange."""
         lengths = [int(length) for length in fields[_TERMS]]
-        rows = list(zip(fields[_COUNT], fields[_FACTOR], strict=True))
+        rows: list[Sequence[float]] = list(zip(fields[_COUNT], fields[_FACTOR], strict=True))
         if max(lengths) > 1:
-            parts = torch.empty(2 * sum(lengths), dtype=torch.float64).split(
-                [2 * length for length in lengths]
-            )
-            self._group.all_gather(parts, torch.tensor(self._counts + self._factors, dtype=torch.float64))
+            parts = self._own.new_empty(2 * sum(lengths)).split([2 * length for length in lengths])
+            self._group.all_gather(parts, self._own.new_tensor(self._counts + self._factors))
             rows = [part.tolist() for part in parts]
         counted = [(rank, length) for rank, length in enumerate(lengths) if length]
         return {r: list(rows[r][:n]) for r, n in counted}, {r: list(rows[r][n:]) for r, n in counted}
 
-    def _compare(self, factors: dict[int, list[float]]) -> None:
-        rows = list(factors.values())
-        if all(row == rows[0] for row in rows) or (
-            len(set(map(len, rows))) == 1 and all(map(are_equal, zip(*rows, strict=True)))
-        ):
-            return
-        views = {
-            self._group.names[rank]: " + ".join(f"{factor:g} * mean" for factor in row)
-            for rank, row in factors.items()
-        }
-        raise MismatchError.between("The form of the loss", views, _ASK)
+    def _vet(self, ranks: list[int]) -> None:
+        """Refuse numbers in the program that only look like counts. Later steps could mislead by chance."""
+        everyones = self._own.new_empty(self._group.size, len(self._numbers))
+        self._group.all_gather(everyones, self._own.new_tensor(self._numbers))
+        divisors, summed, samples, is_loop = everyones[ranks].T.tolist()
+        if any(is_loop):
+            raise Unreadable("it averages as many means as there are samples, which may or may not be theirs")
+        divisor = divisors[0]
+        for values, own in zip(summed, samples, strict=True) if divisor and len(set(divisors)) == 1 else ():
+            if (divisor % own or divisor == sum(samples) != values) if own else divisor > values:
+                raise Unreadable(
+                    f"it divides a sum by {divisor:g} on every rank, which is not this rank's share of the "
+                    "batch. Divide by len(x), not by the loader's batch size"
+                )
+        self._is_vetted = True
+
+
+def _are_alike(rows: Sequence[Sequence[float]]) -> bool:
+    if all(row == rows[0] for row in rows):
+        return True
+    return len(set(map(len, rows))) == 1 and all(map(are_equal, zip(*rows, strict=True)))
 
 
 def _in_proportion(rows: Sequence[Sequence[float]]) -> bool:

@@ -31,6 +31,7 @@ class Operation:
     writes: tuple[str, ...] = ()
     priority: int = 0
     inline: bool = False
+    kind: str = ""  # For rewrites to recognise it by.
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ from paceline.launcher.desk import Desk
 
 _EXIT_SECONDS = 0.5  # For a worker that has reported a failure to run its exit handlers.
 _TERMINATION_SECONDS = 1  # From SIGTERM to SIGKILL, after a failure.
+_PROGRAM = "__import__('importlib').import_module('paceline.launcher.worker').main()"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -35,14 +36,17 @@ class Agent(LocalElasticAgent):
         rendezvous._store = dist.TCPStore(
             LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
+        # One order of sets on all ranks: a vocabulary made from one would otherwise differ between them.
+        chosen = os.environ.get("PYTHONHASHSEED", "")
+        hash_seed = chosen if chosen.isdecimal() else secrets.randbits(32)
         spec = WorkerSpec(
             "worker",
             workers,
             rendezvous,
-            entrypoint=sys.executable,
-            args=("-P", "-c", "from paceline.launcher.worker import main; main()", str(desk.port)),
+            entrypoint="env",
+            args=(f"PYTHONHASHSEED={hash_seed}", sys.executable, "-P", "-c", _PROGRAM, str(desk.port)),
             max_restarts=0,
-            monitor_interval=0.02,
+            monitor_interval=0.05,
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
         self._desk = desk
@@ -60,6 +64,14 @@ class Agent(LocalElasticAgent):
             return
         signal.raise_signal(received)
         raise KeyboardInterrupt  # The program's own handler returned, but the job is gone.
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        """Torchelastic takes over signals here, even those that `nohup` ignores."""
+        ignored = [number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN]
+        processes = super()._start_workers(worker_group)
+        for number in ignored if threading.current_thread() is threading.main_thread() else ():
+            signal.signal(number, signal.SIG_IGN)
+        return processes
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         context: Any = self._pcontext

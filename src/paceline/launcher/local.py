@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from paceline.cluster import cores
-from paceline.errors import PeerError
+from paceline.errors import PacelineError, PeerError
 from paceline.launcher import worker
 from paceline.launcher.agent import Agent
 from paceline.launcher.desk import Desk
@@ -29,6 +29,11 @@ def launch(fn: Callable[..., Result], *args: Any, workers: int | None = None) ->
     `fn` may be a closure, or defined in a notebook. A worker's failure ends the job, and is raised as a
     `PeerError` with its rank and traceback.
     """
+    if worker.is_loading:
+        raise PacelineError(
+            "A worker imported a module that calls paceline.launch, and would launch for ever. Put that call "
+            'in a function, or under `if __name__ == "__main__":`.'
+        )
     if not callable(fn):
         raise TypeError(f"launch needs a function to run, but got {type(fn).__name__}.")
     return _run(partial(worker.run_function, fn, args), workers, shows_all_output=False)

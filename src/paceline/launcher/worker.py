@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Client, Connection
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -43,20 +44,40 @@ class Report:
     blames: int | None = None
 
 
+is_loading = False  # Whether the task is being unpickled, which imports the module of its function.
+
+
 def run_script(script: str, arguments: list[str], as_module: bool) -> None:
+    """As `python` would: in the real `__main__`, which exit handlers and pickles still find afterwards."""
     sys.argv = [script, *arguments]
     sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(script))
     if as_module:
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(script)  # type: ignore[attr-defined]
     else:
-        runpy.run_path(script, run_name="__main__")
+        names, path = vars(sys.modules["__main__"]), Path(script).absolute()
+        names["__file__"] = str(path)
+        exec(compile(path.read_bytes(), path, "exec"), names)
 
 
 def run_function(fn: Callable[..., Any], arguments: tuple) -> Any:
     from paceline import job
 
+    if getattr(fn, "__module__", None) == "__main__":  # So that plain pickle finds a notebook's classes.
+        known = getattr(fn, "__globals__", {})
+        vars(sys.modules["__main__"]).update(
+            {name: known[name] for name in known if not name.startswith("__")}
+        )
     job.init()
     return fn(*arguments)
+
+
+def _load(task: bytes) -> Callable[[], Any]:
+    global is_loading
+    is_loading = True
+    try:
+        return pickle.loads(task)
+    finally:
+        is_loading = False
 
 
 def main() -> None:
@@ -71,7 +92,7 @@ def main() -> None:
     ).start()
     process = os.getpid()
     try:
-        result = cloudpickle.dumps(pickle.loads(orders.task)())
+        result = cloudpickle.dumps(_load(orders.task)())
         report, code = Report(time.monotonic(), result), 0
     except BaseException as error:
         if os.getpid() != process or (isinstance(error, SystemExit) and not error.code):
@@ -118,6 +139,6 @@ def _traceback(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"It exited with code {error.code}." if isinstance(error.code, int) else str(error.code)
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -30,15 +30,19 @@ class Neighbours:
     def connect(cls, meeting: Meeting) -> "Neighbours | None":
         """Called by all ranks. None on all of them, unless every one can share memory with rank 0."""
         own = _watch_self()
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) if own else socket.socket() as link:
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            if own is not None
+            else socket.socket() as link
+        ):
             name = f"paceline-{secrets.token_hex(16)}"
-            if own and meeting.rank == 0:
+            if own is not None and meeting.rank == 0:
                 link.bind(f"\0{name}")
                 link.listen(socket.SOMAXCONN)
             name = meeting.exchange(name)[0]
             joined = own is not None and (meeting.rank == 0 or _join(link, name, meeting.rank, own))
             if not all(meeting.exchange(joined)) or own is None:
-                if own:
+                if own is not None:
                     os.close(own)
                 return None
             if meeting.rank == 0:

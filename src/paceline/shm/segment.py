@@ -1,5 +1,7 @@
 """Anonymous shared memory. It has no name, takes no room in /dev/shm, and goes with its last user."""
 
+import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Callable, Sequence
@@ -7,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 LINE = 128  # Cores fetch cache lines in pairs, so words that different ranks write lie this far apart.
 
 
@@ -19,6 +22,12 @@ def create(nbytes: int) -> int:
     descriptor = os.memfd_create("paceline")
     os.ftruncate(descriptor, nbytes)
     return descriptor
+
+
+@functools.cache
+def _libc_mmap() -> Callable[..., int]:
+    arguments = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, *arguments, use_errno=True)(("mmap", ctypes.CDLL(None)))
 
 
 class Segment(mmap.mmap):
@@ -35,10 +44,14 @@ class Segment(mmap.mmap):
     def take(cls, descriptor: int) -> "Segment":
         """Map all of `descriptor`, and close it."""
         try:
-            segment = cls(descriptor, 0)
+            # Python's own mapping of a file keeps a descriptor, so the file is mapped over an anonymous one.
+            segment = cls(-1, os.fstat(descriptor).st_size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            segment.address = np.frombuffer(segment, np.uint8).ctypes.data
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+            if _libc_mmap()(segment.address, len(segment), access, flags, descriptor, 0) != segment.address:
+                raise OSError(ctypes.get_errno(), f"Cannot map {len(segment)} bytes of shared memory")
         finally:
             os.close(descriptor)
-        segment.address = np.frombuffer(segment, np.uint8).ctypes.data
         return segment
 
     def tensor(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

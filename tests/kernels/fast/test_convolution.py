@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -23,10 +24,21 @@ def test_random_3x3(draw, check, derivatives):
 
 def test_random_1x1(draw, check, derivatives):
     for _ in range(10):
-        inputs, outputs = draw.randint(16, 90), draw.randint(16, 150)
+        inputs, outputs = draw.randint(16, 90), draw.randint(64, 150)
         size, stride = [draw.randint(28, 34) for _ in range(2)], [draw.randint(1, 2) for _ in range(2)]
         tensors = operands(1 + (1 << 23) // (inputs * outputs * 196), inputs, outputs, size, 1)
         check(partial(derivatives, partial(F.conv2d, stride=stride), *tensors), ours=KERNELS)
+
+
+def test_random_strides(draw, check, derivatives):
+    for _ in range(16):
+        inputs, outputs, side = draw.randint(16, 70), draw.randint(64, 150), draw.randint(1, 3)
+        size, padding = [draw.randint(5, 40) for _ in range(2)], [draw.randint(0, 2) for _ in range(2)]
+        stride = draw.choice([(2, 2), (1, 2), (3, 1)])
+        area = math.prod((size[i] + 2 * padding[i] - side) // stride[i] + 1 for i in range(2))
+        count = draw.randint(1, 3) + (1 << 23) // (side * side * inputs * outputs * area)
+        convolve = partial(F.conv2d, stride=stride, padding=padding)
+        check(partial(derivatives, convolve, *operands(count, inputs, outputs, size, side)), ours=KERNELS)
 
 
 @pytest.mark.parametrize("side", [1, 3])
@@ -56,7 +68,7 @@ def test_other_convolutions_go_to_the_original(check, derivatives):
         (F.conv2d, x[:0], w),
         (F.conv1d, x.flatten(2), w.flatten(2)),
         (F.conv_transpose2d, x, w),
-        (partial(F.conv2d, stride=2), x, w),
+        (partial(F.conv2d, stride=2), x, w[:32]),
         (partial(F.conv2d, dilation=2), x, w),
         (partial(F.conv2d, groups=2), x, w[:, :32].contiguous()),
     ]:

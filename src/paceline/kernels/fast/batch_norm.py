@@ -121,6 +121,16 @@ def _measure(start: int, stop: int, _work: int, sizes: Sizes, x: int, means: int
 
 
 @parallel
+def _forward_from_moments(
+    start: int, stop: int, _work: int, sizes: Sizes, epsilon: float, *addresses: int
+) -> None:
+    y, x, weight, bias, means, variances = addresses
+    for channel in range(start, stop):
+        factor = _read(weight, channel, 1.0) / np.sqrt(_read(variances, channel, 0.0) + epsilon)
+        _apply(sizes, channel, y, x, _read(means, channel, 0.0), factor, _read(bias, channel, 0.0))
+
+
+@parallel
 def _backward_from_means(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
     d_x, d_y, x, means, slopes, plains, factors = addresses
     for channel in range(start, stop):
@@ -188,6 +198,17 @@ def moments(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return torch.batch_norm_update_stats(x, *results, 0.0)
     _run(_measure, sizes, (), x, *results)
     return results
+
+
+def normalise(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, epsilon: float
+) -> Tensor:
+    """Batch normalisation with the given statistics."""
+    if (sizes := _sizes(x, weight, bias, mean, variance)) is None:
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, epsilon)[0]
+    y = empty(*x.shape)
+    _run(_forward_from_moments, sizes, (epsilon,), y, x, weight, bias, mean, variance)
+    return y
 
 
 def input_gradient(

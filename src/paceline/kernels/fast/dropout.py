@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at, scratch
-from paceline.kernels.fast.tensors import empty
+from paceline.kernels.fast.tensors import empty, is_dense
 from paceline.kernels.overrides import Kernel
 
 _WORDS, _SHIFT = 624, 397
@@ -92,7 +92,7 @@ def _bernoulli(
         and tensor.dtype is torch.float32
         and 0 < p < 1
         and (generator is None or generator.device.type == "cpu")
-        and tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+        and is_dense(tensor)
         and _matches_torch()
         and _fill(tensor, p, generator or torch.default_generator)
     ):

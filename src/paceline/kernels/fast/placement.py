@@ -23,15 +23,15 @@ _pass = _Pass()
 
 
 @contextlib.contextmanager
-def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[None]:
+def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]]:
     """Offer `slots[id(parameter)]` as the memory of that parameter's gradient, to this thread's backward.
 
     A slot is written at most once, and only while the parameter has no gradient. Afterwards a `.grad` that
-    does not lie in its slot is still right, and that slot's content means nothing.
+    does not lie in its slot is still right, and that slot's content means nothing. Yields the slots not yet taken.
     """
     outer, _pass.slots = _pass.slots, dict(slots)
     try:
-        yield
+        yield _pass.slots
     finally:
         _pass.slots = outer
 

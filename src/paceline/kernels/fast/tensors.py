@@ -24,6 +24,11 @@ def large(tensor: Tensor) -> bool:
     return tensor.numel() >= LEAST_ELEMENTS and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill a stretch of memory exactly once, in whatever order."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
 def apart(target: Tensor, *sources: Tensor) -> bool:
     memory = target.untyped_storage().data_ptr()
     return all(source.untyped_storage().data_ptr() != memory for source in sources)

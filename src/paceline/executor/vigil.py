@@ -1,0 +1,91 @@
+"""What the program has done between steps that all ranks must have done alike."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import agree_on_items
+from paceline.errors import MismatchError, PacelineError
+from paceline.executor import turns
+from paceline.executor.fused import FusedUpdate
+from paceline.executor.optimizers import Settings
+from paceline.executor.weights import Columns
+
+NOTES = 4
+
+
+class Vigil:
+    """`notes` ride on the step's first exchange. Only when they show something does `check` exchange more."""
+
+    def __init__(
+        self, parameters: Sequence[Tensor], settings: Settings, fused: FusedUpdate | None, group: Group
+    ) -> None:
+        self._parameters, self._settings, self._fused, self._group = parameters, settings, fused, group
+        self._versions: list[int] | None = None
+        self._first_turn, self._updates, self._is_replaced = turns.begun, True, False
+
+    def notes(self, updates: bool) -> tuple[float, ...]:
+        has_changed, fused, is_edited = self._settings.read(), self._fused, False
+        is_touched = self._versions is not None and self._versions != self._read_versions()
+        if fused:
+            is_touched |= fused.state.attach()
+            if has_changed:
+                fused.read_settings()
+            self._is_replaced, is_edited = fused.state.inspect()
+        self._updates = updates
+        digest = 4 * self._settings.digest + 2 * self._is_replaced + updates
+        return digest, turns.begun - self._first_turn, is_touched, is_edited
+
+    def check(self, notes: Columns) -> None:
+        digests, turn_numbers, touched, edited = notes
+        if len(set(turn_numbers)) > 1:
+            views = {
+                name: f"batch {number:.0f}"
+                for name, number in zip(self._group.names, turn_numbers, strict=True)
+            }
+            advice = (
+                "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is safe "
+                "to pass to step: test the joint loss that it returns."
+            )
+            raise MismatchError.between("The batch of this step", views, advice)
+        if len(set(digests)) > 1:
+            calls = {
+                "The call": "step" if self._updates else "backward",
+                "The optimizer's state": "loaded" if self._is_replaced else "kept",
+            }
+            advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
+            agree_on_items(self._group, calls | self._settings.listed(), advice)
+        if sum(edited) > 1:
+            raise PacelineError(
+                "Several ranks changed the optimizer's state in place, and they share it. Change it inside "
+                'paceline.once, or use strategy="all_reduce".'
+            )
+        if any(touched) and self._group.size > 1:
+            self._compare_replicas()
+        if self._fused and self._is_replaced:
+            self._fused.adopt_state()
+
+    def settle(self) -> None:
+        """After a step. Where the program updates the parameters itself, there is nothing to tell from that."""
+        self._versions = self._read_versions() if self._updates else None
+
+    def _read_versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
+
+    @torch.no_grad()
+    def _compare_replicas(self) -> None:
+        own = torch.tensor(
+            [[p.sum().real.item(), p.norm().item()] for p in self._parameters], dtype=torch.float64
+        )
+        everyones = own.new_empty(self._group.size, *own.shape)
+        self._group.all_gather(everyones, own)
+        differs = ((everyones - everyones[0]).abs() > 1e-4 * everyones[0, :, 1:]).any(2).any(0)
+        for index in differs.nonzero().flatten().tolist()[:1]:
+            sums = everyones[:, index, 0].tolist()
+            views = {name: f"sum {total:.6g}" for name, total in zip(self._group.names, sums, strict=True)}
+            advice = "Change parameters alike on all ranks. Draw random values outside the loop over batches."
+            raise MismatchError.between(
+                f"The parameter of shape {list(self._parameters[index].shape)}", views, advice
+            )
