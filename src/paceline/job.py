@@ -77,7 +77,7 @@ _group = group
 def shared_empty(
     shape: int | Sequence[int], dtype: torch.dtype = torch.float32, group: dist.ProcessGroup | None = None
 ) -> torch.Tensor:
-    """Called by all ranks of `group`: give each a tensor of its own that collectives use with no staging copy."""
+    """Called by all ranks: give each a tensor of its own that collectives use with no staging copy."""
     return _group(group).shared_empty([shape] if isinstance(shape, int) else shape, dtype)
 
 

@@ -151,7 +151,7 @@ def test_a_timeout_names_the_missing_ranks(call):
         dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
         if dist.get_rank() in (1, 3):
             return time.sleep(1.5)
-        with pytest.raises(TimeoutError, match=r"after 0.3 s in \w*barrier, waiting for ranks 1, 3"):
+        with pytest.raises(TimeoutError, match=r"timeout of 0.3 s in \w*barrier, waiting for ranks 1, 3"):
             call()
         with pytest.raises(PacelineError, match="can no longer be used"):
             dist.barrier()

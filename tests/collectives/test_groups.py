@@ -38,7 +38,8 @@ def test_the_backend_needs_no_import_and_costs_none():
     program = """
 import sys, torch.distributed as dist
 assert "paceline" in dist.Backend.backend_list
-assert {name for name in sys.modules if name.startswith(("paceline", "numba"))} == {"paceline", "paceline.register"}
+loaded = {name for name in sys.modules if name.startswith(("paceline", "numba"))}
+assert loaded == {"paceline", "paceline.register"}
 dist.init_process_group("paceline", store=dist.HashStore(), rank=0, world_size=1)
 print(dist.get_backend(), dist.group.WORLD.name())
 """

@@ -336,7 +336,7 @@ def test_what_cannot_be_done_right_raises_and_says_why():
             (PacelineError, 'Use "auto"', lambda: executor.backward(model(X).mean())),
             (
                 PacelineError,
-                "proportions differ",
+                "other proportions",
                 lambda: [executor.accumulate(two_heads(2)), executor.step(two_heads(3))],
             ),
             (

@@ -73,7 +73,7 @@ UNREADABLE = {
 def test_counts_and_factors(name):
     loss_of, expected = READABLE[name]
     terms = read(loss_of(torch.randn(5, 3, requires_grad=True) * 2))
-    assert [(term.count, round(term.factor, 6)) for term in terms] == expected
+    assert [(term.weight, round(term.factor, 6)) for term in terms] == expected
 
 
 @pytest.mark.parametrize("name", UNREADABLE)

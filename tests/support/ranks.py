@@ -35,7 +35,7 @@ def run(fn, *args, ranks=2, **options):
 
 
 def outcomes(fn, *args, ranks=2, backend="paceline", timeout=60, env=None):
-    """Every rank's result, or its exception, or DIED. With no `backend`, `fn` gets the rank and the store's file."""
+    """Each rank's result, exception or DIED. With no `backend`, `fn` gets its rank and the store's file."""
     if (module := sys.modules.get(fn.__module__)) and "test_" in module.__name__:
         cloudpickle.register_pickle_by_value(module)
     task = cloudpickle.dumps((fn, args))

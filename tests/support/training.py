@@ -187,7 +187,7 @@ def _clip(parameters, limit):
 
 
 def train(case, strategy=None, **options):
-    """Train with the executor under `strategy`, or with none as one plain process. Returns all that came of it."""
+    """Train with the executor under `strategy`, or with none as one plain process."""
     torch.manual_seed(0)
     model = Network(case).to(case.dtype)
     optimizers, data = _optimizers(case, model), _data(case)

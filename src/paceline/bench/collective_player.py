@@ -16,15 +16,14 @@ from paceline.work import DONE
 class _Idle(dist.ProcessGroup):
     """A Python backend that does nothing: the part of a call's cost that is PyTorch's."""
 
-    def allreduce(self, *_: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, *_: Any, **__: Any) -> Any:
         return DONE
 
 
 class Player:
     def __init__(self, backend: str, is_shared: bool) -> None:
-        dist.Backend.register_backend(
-            "idle", lambda _store, rank, size, _timeout: _Idle(rank, size), devices=["cpu"]
-        )  # type: ignore[call-overload]
+        idle: Any = _Idle
+        dist.Backend.register_backend("idle", lambda _, rank, size, __: idle(rank, size), devices=["cpu"])
         join(backend, pinned=backend != "gloo")
         self._empty: Any = paceline.shared_empty if is_shared else torch.empty
         self._barrier: Callable[[], object] = (lambda: None) if backend == "idle" else dist.barrier

@@ -1,4 +1,4 @@
-"""Contenders in processes of their own, timed in turns: a machine's speed drifts, and their ratio does not."""
+"""Contenders in processes of their own, timed in turns: a machine's speed drifts, their ratio does not."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ class Unavailable(Exception):
 
 
 class Contender:
-    """Processes that each hold a `Player` of `module`. They are ours to start, or else `mpi_python`'s MPI's."""
+    """Processes that each hold a `Player` of `module`. With `mpi_python`, its MPI starts them."""
 
     def __init__(self, module: str, arguments: tuple, ranks: int, mpi_python: str | None = None) -> None:
         self._stack = contextlib.ExitStack()
@@ -101,8 +101,8 @@ class Contender:
             for line in self._lines:
                 line.send(request)
             while unanswered := [line for line in self._lines if line not in answers]:
-                line: Any = wait(unanswered)[0]
-                answers[line], failure = line.recv()
+                ready: Any = wait(unanswered)[0]
+                answers[ready], failure = ready.recv()
                 if failure:
                     raise Unavailable(failure)
         except (EOFError, ConnectionError):

@@ -22,7 +22,7 @@ class Patience:
         waited = time.monotonic() - self._start
         if waited >= self._timeout:
             raise WaitTimeout(
-                f"rank {self._rank} timed out after {self._timeout:g} s in {self._call}, "
+                f"rank {self._rank} reached its timeout of {self._timeout:g} s in {self._call}, "
                 f"waiting for {name_ranks(missing)}."
             )
         if waited >= NOTICE_SECONDS and not self._noticed:

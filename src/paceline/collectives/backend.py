@@ -4,6 +4,9 @@ A real Gloo backend is registered on the group, because FSDP, DTensor and checkp
 would silently run on it any operation that is not defined here, under any name that it has had.
 """
 
+# One method here stands for all the overloads in PyTorch's stubs.
+# mypy: disable-error-code="assignment, override"
+
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -32,7 +35,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, names: Sequence[int]
     ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-overload]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         world = dist.group.WORLD
         lost = world.group.lost if isinstance(world, ProcessGroupPaceline) else None

@@ -184,7 +184,7 @@ class Group:
         own: Tensor,
         even: bool = False,
     ) -> tuple[list[Tensor], int | tuple[int, ...]]:
-        """The buffers and sizes of the side that has a part for each rank; this rank's is as large as `own`."""
+        """The buffers and sizes of the side with a part for each rank. This rank's is as large as `own`."""
         count = own.numel()
         if isinstance(parts, Tensor):
             flat = convert(parts)
@@ -226,4 +226,9 @@ def leave_all() -> None:
         order.exit()
 
 
-os.register_at_fork(after_in_child=lambda: [order.disown() for order in _orders])
+def _disown_all() -> None:
+    for order in _orders:
+        order.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -290,4 +290,5 @@ class Mailbox:
     def _describe(self, transfer: _Transfer) -> str:
         tensor = f"{dtype_name(transfer.tensor.dtype)}[{transfer.tensor.numel()}]"
         peer = "any rank" if transfer.peer == ANYONE else f"rank {self._names[transfer.peer]}"
-        return f"{transfer.verb}({tensor}, {'to' if transfer.verb == 'send' else 'from'} {peer}, tag={transfer.tag})"
+        way = "to" if transfer.verb == "send" else "from"
+        return f"{transfer.verb}({tensor}, {way} {peer}, tag={transfer.tag})"

@@ -18,7 +18,7 @@ def options_of(opts: Any, more: tuple, named: dict[str, Any]) -> Any:
         return opts
     if unknown := named.keys() - {"op", "root", "timeout"}:
         raise TypeError(f"A collective has no argument {', '.join(unknown)}.")
-    options = dist.ReduceOptions()
+    options: Any = dist.ReduceOptions()
     for value in (opts, *more, *named.values()):
         if isinstance(value, int):
             options.rootRank = value

@@ -14,7 +14,7 @@ _FATES = {
     PRESENT: "died",
     LEFT: "left the group",
     ABORTED: "aborted the group",
-    TIMED_OUT: "timed out and left the group",
+    TIMED_OUT: "reached its timeout and left the group",
     INTERRUPTED: "was interrupted in a collective",
 }
 

@@ -120,7 +120,7 @@ class SharedTransport:
     def _look_after(self, call: str, patience: Patience) -> None:
         if self.presence.reason is not None:
             raise refusal(self.presence.reason)
-        # A rank may stamp and leave at any moment, so whether it is missing is asked after whether it is gone.
+        # A rank may stamp and leave at any moment, so ask whether it is missing after whether it is gone.
         gone = self.presence.gone(self._missing())
         missing = self._missing()
         if gone := [rank for rank in gone if rank in missing]:

@@ -36,8 +36,8 @@ class ParallelExecutor:
 
     Args:
         optimizer: An optimizer, or a list of them.
-        strategy: "reduce" sums and updates a slice on each rank in one pass, for SGD, Adam, AdamW, Adagrad and
-            RMSprop. "all_reduce" runs any optimizer on every rank. "auto" takes "reduce" wherever it can.
+        strategy: "reduce" sums and updates a slice on each rank in one pass, for SGD, Adam, AdamW, Adagrad
+            and RMSprop. "all_reduce" runs any optimizer on every rank. "auto" takes "reduce" wherever it can.
         max_grad_norm: Clips the joint gradient, like `torch.nn.utils.clip_grad_norm_`.
         gradient_scale: "mean" for a loss that is a mean; "sum" adds up the ranks' losses.
         batch_norm: "global" normalises over the joint batch, "local" over each rank's share.
@@ -46,6 +46,8 @@ class ParallelExecutor:
     """
 
     state_is_per_rank = True
+    _setup: Setup
+    _step: Step
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class ParallelExecutor:
         compression: Mapping[str, Any] | None = None,
         synchronous: bool = True,
     ) -> None:
-        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         _check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
         if not synchronous:
             raise ValueError("synchronous=False needs a parameter server, which this release does not have.")
@@ -107,8 +109,8 @@ class ParallelExecutor:
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients; return the joint loss.
 
-        `weight` is the count that this rank's loss is a mean over, or "samples". By default it is read from the
-        loss's autograd graph. With no `loss`, the step is made of what has been accumulated.
+        `weight` is the count that this rank's loss is a mean over, or "samples". By default it is read from
+        the loss's autograd graph. With no `loss`, the step is made of what has been accumulated.
         """
         measured = self._measure_last(loss, weight)
         self._prepare()
@@ -127,7 +129,7 @@ class ParallelExecutor:
             self._setup.timeline.record("backward", start, time.perf_counter())
 
     def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
-        """Like `step`, but only add the joint gradient to `.grad`, for the caller's own `optimizer.step()`."""
+        """Like `step`, but only add the joint gradient to `.grad`, for the caller's `optimizer.step()`."""
         measured = self._measure_last(loss, weight)
         if self._asked == "reduce":
             raise PacelineError(
@@ -153,7 +155,7 @@ class ParallelExecutor:
         return joint.fetch(self._setup.group, tensor)
 
     def state_dict(self) -> dict[str, Any]:
-        """What two-bit compression has left unsent on this rank. An executor has no other state of its own."""
+        """What two-bit compression has left unsent on this rank. An executor has no other state."""
         return {"residuals": self._step.reduction.residuals_by_parameter()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -184,7 +186,7 @@ class ParallelExecutor:
         report.write_trace(self._setup.timeline, self._setup.group, path)
 
     def close(self) -> None:
-        """Give the model and optimizers private memory again, and PyTorch its own kernels. Needs no other rank."""
+        """Give the model and optimizers private memory again, and PyTorch its kernels. Any rank may."""
         self._close()
         _open.discard(self)
 
@@ -229,8 +231,8 @@ class ParallelExecutor:
         # Another executor's loss may leave some, as a generator's does in its discriminator.
         if not self._may_have_strays and any(stray.to_dense().any() for stray in strays):
             raise PacelineError(
-                "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate or "
-                "executor.step, or call optimizer.zero_grad() first."
+                "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate "
+                "or executor.step, or call optimizer.zero_grad() first."
             )
         if strays:
             self._step.gradients.forget_grads()

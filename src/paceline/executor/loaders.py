@@ -71,7 +71,7 @@ def split(loader: DataLoader, group: Group) -> Iterator[Share]:
 
 
 def unpadded(loader: DataLoader, alone: bool) -> Iterator[Share]:
-    """The batches of a loader that is this rank's own, less what a `DistributedSampler` repeats at the end."""
+    """The batches of this rank's own loader, less what a `DistributedSampler` repeats at the end."""
     sampler: Any = distributed_sampler(loader)
     is_padded = (
         sampler is not None
@@ -104,7 +104,7 @@ class _Indices:
 
 
 def _load(loader: DataLoader, shares: Callable[[], Iterator[Share]], generator: Any) -> Iterator[Share]:
-    """Load these shares as `loader` would. With no `generator`, its workers are seeded from this rank's stream."""
+    """Load these shares as `loader` would. With no `generator`, this rank's stream seeds its workers."""
     own: Any = _persistent.get(loader)
     if own is None:
         own = copy.copy(loader)

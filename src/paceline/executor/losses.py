@@ -33,10 +33,10 @@ class Loss:
         if is_sum and stated != 0:
             stated = 1.0
         self._terms: list[Term] = [] if stated is not None else terms.read(tensor)
-        known = [term.count for term in self._terms if term.count is not None] or [
+        known = [term.weight for term in self._terms if term.weight is not None] or [
             1.0 if stated is None else stated
         ]
-        self.counts = [known[0] if term.count is None else term.count for term in self._terms] or known
+        self.counts = [known[0] if term.weight is None else term.weight for term in self._terms] or known
         self.factors = [term.factor for term in self._terms] or [1.0]
         if not all(0 <= count < math.inf for count in self.counts):
             raise Unreadable(f"its count is {self.counts}")
@@ -51,7 +51,7 @@ class Loss:
         return divisor, summed, samples, is_loop
 
     def matters(self, everyone_is_empty: bool = False) -> bool:
-        """Whether this rank's gradients count. A seed of zero would not clear a NaN, so others are dropped."""
+        """Whether this rank's gradients count. If not they are dropped: a zero seed clears no NaN."""
         if any(self.counts):
             return True
         seeds_safely = bool(self._terms) or math.isfinite(self.value)

@@ -60,7 +60,7 @@ def is_of_parameters(root: Any) -> bool:
 
 
 def is_made_of_losses(root: Edge) -> bool:
-    """Whether a scalar or a vector holds anything already reduced over a batch, and not only samples' values."""
+    """Whether a scalar or a vector holds anything that is already reduced over a batch."""
     pending, seen = [root], {root}
     while pending:
         edge = pending.pop()

@@ -31,8 +31,8 @@ class Guard:
     def __call__(self, *_: object) -> None:
         if not self._is_open:
             raise PacelineError(
-                "This optimizer's state is shared by all ranks, and executor.step has already updated it. Leave "
-                "out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
+                "This optimizer's state is shared by all ranks, and executor.step has already updated it. "
+                "Leave out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
             )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +23,8 @@ def equalise(model: nn.Module, others: Sequence[Tensor], group: Group) -> None:
     for name, module in model.named_modules() if group.size > 1 else ():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise ValueError(
-                f"{name or 'The model'} has a max_norm, which rewrites the rows that each rank looks up and so "
-                "parts their replicas. Call weight.data.renorm_(2, 0, max_norm) after each step instead."
+                f"{name or 'The model'} has a max_norm, which rewrites the rows that each rank looks up "
+                "and so parts their replicas. Call weight.data.renorm_(2, 0, max_norm) after each step."
             )
     for name, tensor in named.items():
         if nn.parameter.is_lazy(tensor):
@@ -68,7 +69,7 @@ class Buffers:
         )
 
 
-def _is_strided(tensor: Tensor | None) -> bool:
+def _is_strided(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.layout is torch.strided
 
 

@@ -65,7 +65,7 @@ class SharedState:
         """
         is_replaced, is_edited = self._is_new, False
         for member, published in zip(self.members, self._published, strict=True):
-            state = member.optimizer.state.get(member.parameter) or {}
+            state: Any = member.optimizer.state.get(member.parameter) or {}
             if state and not published:
                 is_replaced |= any(value is not None for value in state.values())
             for name, tensor in published.items():

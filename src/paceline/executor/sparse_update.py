@@ -30,7 +30,7 @@ def _update(
 ) -> None:
     if is_adam and not state:
         state.update(step=0, exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table))
-    states = [state.get(name) for name in (("exp_avg", "exp_avg_sq") if is_adam else ("sum",))]
+    states: list[Any] = [state.get(name) for name in (("exp_avg", "exp_avg_sq") if is_adam else ("sum",))]
     if not all(
         s is not None and s.is_contiguous() and (s.shape, s.dtype) == (table.shape, table.dtype)
         for s in states

@@ -13,7 +13,7 @@ _FILLER_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
 
 def share(samples: int, rank: int, ranks: int) -> tuple[slice, bool]:
-    """This rank's part of a batch, and whether that is only a filler. Shares join up in the order of ranks."""
+    """This rank's part of a batch, and whether that is a filler. Shares join up in the order of ranks."""
     each, extra = divmod(samples, ranks)
     start = rank * each + min(rank, extra)
     stop = start + each + (rank < extra)

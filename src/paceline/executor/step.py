@@ -32,7 +32,7 @@ from paceline.shm.segment import aligned
 
 @dataclass
 class Setup:
-    """What an executor was made with. Buckets overlap the backward pass if they have a `wire` of their own."""
+    """What an executor was made with. Buckets overlap the backward pass if `wire` is not `group`."""
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
@@ -79,7 +79,7 @@ class Step:
         self.gradients.collect(partial(loss.backward, self._setup.scales.accumulate(loss)), loss.matters())
 
     def run(self, loss: Loss | None, updates: bool) -> float:
-        """Finish the step and return the joint loss. Without `updates`, leave the joint gradient in `.grad`."""
+        """Finish the step and return the joint loss. Without `updates`, leave the gradient in `.grad`."""
         self._loss, self._updates, self._scale, self._joint = loss, updates, 1.0, []
         try:
             self.schedulers[updates].run()
@@ -147,7 +147,7 @@ class Step:
             fused.begin(is_summed=self.compresses)
             if hooked := [i for i in gradients.hooked if i in fused.numbers and self._marks[:, i].any()]:
                 self._run_fused_hooks(fused, hooked)
-        used = self._marks.any(0) if self._unfused else ()
+        used = np.logical_or.reduce(self._marks).tolist() if self._unfused else []
         for index in self._unfused:
             if used[index]:
                 joint = self.reduction.joint_gradient(index, self._marks[:, index])

@@ -13,14 +13,14 @@ _MEAN, _SUM = 1, 2  # ATen's reductions.
 
 
 class Term(NamedTuple):
-    """The loss holds `factor * output / divisor`, where `output` is that of `edge`: a mean over `count`.
+    """The loss holds `factor * output / divisor`, where `output` is that of `edge`: a mean over `weight`.
 
-    A term with no count depends on parameters alone, like a penalty, and so is the same on all ranks.
+    A term with no weight depends on parameters alone, like a penalty, and so is the same on all ranks.
     `summed` is set where the count is only a number in the program: it is how many values were added up.
     """
 
     edge: Edge
-    count: float | None
+    weight: float | None
     factor: float = 1.0
     divisor: float = 1.0
     summed: int = 0

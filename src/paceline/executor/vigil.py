@@ -46,8 +46,8 @@ class Vigil:
                 for name, number in zip(self._group.names, turn_numbers, strict=True)
             }
             advice = (
-                "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is safe "
-                "to pass to step: test the joint loss that it returns."
+                "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is "
+                "safe to pass to step: test the joint loss that it returns."
             )
             raise MismatchError.between("The batch of this step", views, advice)
         if len(set(digests)) > 1:
@@ -68,7 +68,7 @@ class Vigil:
             self._fused.adopt_state()
 
     def settle(self) -> None:
-        """After a step. Where the program updates the parameters itself, there is nothing to tell from that."""
+        """After a step. Where the program updates the parameters itself, their versions tell nothing."""
         self._versions = self._read_versions() if self._updates else None
 
     def _read_versions(self) -> list[int]:

@@ -12,8 +12,8 @@ from paceline.executor.terms import Unreadable
 
 _ASK = "Pass the count that the whole loss is a mean over as weight=."
 _OUT_OF_PROPORTION = (
-    "accumulate cannot weight this loss exactly: its terms have other factors, or are means over counts whose "
-    f"proportions differ, between micro-batches or ranks. Use step alone on larger batches. Or: {_ASK}"
+    "accumulate cannot weight this loss exactly: its terms have other factors, or counts in other "
+    f"proportions, in some micro-batches or on some ranks. Use step alone on larger batches. Or: {_ASK}"
 )
 # What ranks tell each other before the backward pass. The step's own notes follow.
 _TERMS, _ACCUMULATED, _HAD_FILLER, _FITS, _COUNT, _FACTOR, _NOTES = range(7)

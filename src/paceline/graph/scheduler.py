@@ -21,7 +21,8 @@ class Scheduler:
         self._needs: dict[Node, int] = {}
         self._awaited_by: dict[Node | Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            needs = {*(value for value in node.inputs + node.replaced if value.version), *node.readers}
+            needs: set[Node | Value] = {value for value in node.inputs + node.replaced if value.version}
+            needs.update(node.readers)
             self._needs[node] = len(needs)
             for need in needs:
                 self._awaited_by[need].append(node)
@@ -29,7 +30,7 @@ class Scheduler:
         self._own = threading.local()
 
     def run(self) -> None:
-        """Run every operation. After a failure none starts; the first is raised when the others have ended."""
+        """Run every operation. After a failure none starts; the first is raised once the rest have ended."""
         if self._is_serial:
             for node in self.graph.nodes:
                 self._perform(node)
@@ -43,8 +44,8 @@ class Scheduler:
                 if not needs:
                     self._offer(node)
         try:
-            while node := self._next_inline():
-                self._attempt(node)
+            while ready := self._next_inline():
+                self._attempt(ready)
         except BaseException as interruption:
             self._failure = interruption
             raise
@@ -89,8 +90,9 @@ class Scheduler:
                 self._failure = self._failure or failure
         else:
             with self._changed:
-                for outcome in (node, *node.outputs):
-                    self._arrive(outcome)
+                self._arrive(node)
+                for value in node.outputs:
+                    self._arrive(value)
 
     def _perform(self, node: Node) -> None:
         start = time.perf_counter()

@@ -117,6 +117,7 @@ class Graph:
             picture.edges([(name(value), own) for value in node.inputs])
             picture.edges([(own, name(value)) for value in node.outputs])
             unread = [value for value in node.replaced if value.version and value not in node.inputs]
-            for earlier in (*unread, *node.readers):
+            before: list[Node | Value] = [*unread, *node.readers]
+            for earlier in before:
                 picture.edge(name(earlier), own, style="dashed")
         return picture

@@ -37,7 +37,7 @@ def helper(function: Function, **options: Any) -> Function:
 def routine(function: Callable[..., None]) -> int:
     """Compile a function of integers now, and return the address at which `pointers.call` runs it."""
     arguments = (numba.int64,) * len(inspect.signature(function).parameters)
-    compiled = ccallback.CFunc(function, (arguments, numba.void), locals={}, options=dict(_OPTIONS))
+    compiled: Any = ccallback.CFunc(function, (arguments, numba.void), locals={}, options=dict(_OPTIONS))
     compiled._cache = KernelCache(function)
     compiled.compile()
     _routines.append(compiled)

@@ -1,4 +1,4 @@
-"""Gradient compression: half-width floats, or two bits a value with a residual that keeps what was left out."""
+"""Gradient compression: half-width floats, or two bits a value with a residual for what is left out."""
 
 import functools
 import math

@@ -70,7 +70,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 _PLAIN = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-FORMATS = {getattr(torch, name): Format(*[getattr(np, name)] * 2, _same, _same) for name in _PLAIN}
+FORMATS = {
+    getattr(torch, name): Format(getattr(np, name), getattr(np, name), _same, _same) for name in _PLAIN
+}
 FORMATS[torch.bool] = FORMATS[torch.uint8]
 FORMATS[torch.bfloat16] = Format(np.uint16, np.float32, _from_bfloat16, _to_bfloat16)
 

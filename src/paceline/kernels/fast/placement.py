@@ -27,7 +27,9 @@ def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]
     """Offer `slots[id(parameter)]` as the memory of that parameter's gradient, to this thread's backward.
 
     A slot is written at most once, and only while the parameter has no gradient. Afterwards a `.grad` that
-    does not lie in its slot is still right, and that slot's content means nothing. Yields the slots not yet taken.
+    does not lie in its slot is still right, and that slot's content means nothing.
+
+    Yields the slots that no kernel has taken yet.
     """
     outer, _pass.slots = _pass.slots, dict(slots)
     try:

@@ -24,7 +24,7 @@ _CHUNK_PIXELS = 256
 def _move(
     start: int, stop: int, work: int, gathers: bool, images: int, patches: int, table: int, *sizes: int
 ) -> None:
-    """Copy these channels to their patches, or add the patches up. A map is followed by its padding's zero."""
+    """Copy these channels to their patches, or add the patches up. A map's padding is one zero after it."""
     count, channels, area, cells, pixels, row = sizes
     padded = at(work, np.float32)
     for channel in range(start, stop):
