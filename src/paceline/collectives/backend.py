@@ -20,6 +20,7 @@ from paceline.collectives import gloo
 from paceline.collectives.group import Group
 from paceline.collectives.mailbox import ANYONE
 from paceline.collectives.options import DEFAULTS, OPS, one, options_of, parts, reduction, seconds
+from paceline.errors import WaitTimeout
 from paceline.register import NAME
 from paceline.work import DONE, Work
 
@@ -147,7 +148,10 @@ class ProcessGroupPaceline(dist.ProcessGroup):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Every rank that waits in vain names all the missing ranks, whatever `wait_all_ranks` says."""
-        self.group.barrier("monitored_barrier", timeout=seconds(timeout))
+        try:
+            self.group.barrier("monitored_barrier", timeout=seconds(timeout))
+        except WaitTimeout as error:  # Programs look for Gloo's words.
+            raise WaitTimeout(f"Rank {self.rank()} timed out in monitoredBarrier: {error}") from None
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         return self.group.send(one(tensors, "send"), self.group.check_rank(peer), tag)
