@@ -32,10 +32,9 @@ class Streams(NamedTuple):
         random.setstate(self.python_state)
 
     def digest(self) -> str:
-        numpy_state = {name: np.asarray(part).tolist() for name, part in self.numpy_state["state"].items()}
-        return hashlib.sha256(
-            self.torch_state.numpy().tobytes() + repr((numpy_state, self.python_state)).encode()
-        ).hexdigest()
+        parts = [np.asarray(part).tobytes() for part in self.numpy_state["state"].values()]
+        parts += [self.torch_state.numpy().tobytes(), str(hash(self.python_state[1])).encode()]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 class RankStreams:

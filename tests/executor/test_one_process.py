@@ -88,6 +88,23 @@ def test_twenty_steps_in_float32(workers):
     check(cases, workers, "auto", tolerance=2e-5)
 
 
+@every_size
+def test_bfloat16_autocast_in_combinations(workers):
+    """With plain steps, since an adaptive optimizer would magnify bfloat16's rounding."""
+    mixed = {"autocast": True, "dtype": torch.float32, "optimizer": "sgd", "steps": 4, "sparse": False}
+    cases = [replace(case, **mixed, groups=False) for case in (Case(), *combinations(workers, 10))]
+    for strategy in ("auto", "all_reduce"):
+        check(cases, workers, strategy, tolerance=0.02)
+
+
+@pytest.mark.parametrize(
+    ("workers", "strategy"), [(1, "reduce"), (2, "auto"), (3, "all_reduce"), (4, "auto")]
+)
+def test_a_compiled_model_in_combinations(workers, strategy):
+    possible = (case for case in combinations(f"compiled {workers}", 99) if is_possible(case, strategy))
+    check([replace(next(possible), compiled=True, steps=4)], workers, strategy)
+
+
 def test_without_shared_memory_buckets_overlap_the_backward_pass():
     cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations("gloo", 6)]
     check([replace(case, steps=4) for case in cases], 3, "auto", env=ranks.NO_SHM)

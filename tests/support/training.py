@@ -34,6 +34,8 @@ class Case:
     hooks: bool = False
     ema: bool = False
     meddling: str | None = None
+    compiled: bool = False
+    autocast: bool = False
     dtype: torch.dtype = torch.float64
     steps: int = 8
 
@@ -203,9 +205,12 @@ def train(case, strategy=None, **options):
         executor = paceline.ParallelExecutor(model, optimizers, **options)
     ema = optim.swa_utils.AveragedModel(model, multi_avg_fn=optim.swa_utils.get_ema_multi_avg_fn(0.5))
 
+    forward = torch.compile(model, backend="aot_eager", dynamic=True) if case.compiled and executor else model
+
+    @torch.autocast("cpu", torch.bfloat16, enabled=case.autocast)
     def loss_of(tokens, labels, classes):
         return LOSSES[case.loss](
-            model, model(tokens), labels, classes, paceline.gather if executor else lambda x: x
+            model, forward(tokens), labels, classes, paceline.gather if executor else lambda x: x
         )
 
     def weight_of(labels):

@@ -11,6 +11,20 @@ from paceline.collectives.group import Group
 from paceline.errors import MismatchError
 
 
+class Marks:
+    """One integer from every rank, cheaply enough for each batch."""
+
+    def __init__(self, group: Group, purpose: str) -> None:
+        self._group, self._purpose = group, purpose
+        self._all, self._own = torch.zeros(group.size, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+        self._own_array = self._own.numpy()
+
+    def exchange(self, mark: int) -> list[int]:
+        self._own_array[0] = mark
+        self._group.exchange(self._purpose, self._all, self._own)
+        return self._all.tolist()
+
+
 def gather_json(group: Group, value: Any) -> list[Any]:
     """Every rank's JSON value, by rank."""
     joined, counts = gather_rows(

@@ -1,13 +1,11 @@
 """The loop over a job's batches, which every rank goes through equally often."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-import torch
-
 from paceline.collectives.group import Group
-from paceline.collectives.objects import broadcast_object, gather_json
+from paceline.collectives.objects import Marks, broadcast_object, gather_json
 from paceline.errors import MismatchError
 from paceline.executor import loaders, splitting, turns
 from paceline.executor.loaders import Share
@@ -24,7 +22,7 @@ class Batches:
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
         self._data, self._group = data, group
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
-        self._marks = torch.empty(group.size, dtype=torch.int64)
+        self._marks = Marks(group, "the next batch")
         self._longest = None
         if self._is_sharded:  # Asked now, so that `len` needs no other rank.
             lengths = gather_json(group, _length(data))
@@ -64,7 +62,7 @@ class Batches:
             with drawing():
                 batch = next(batches, _END)
             samples = -1 if batch is _END else splitting.count_samples(batch)
-            if len(set(seen := self._exchange(samples))) > 1:
+            if len(set(seen := self._marks.exchange(samples))) > 1:
                 views = ("no more batches" if count < 0 else f"a batch of {count}" for count in seen)
                 advice = "Every rank must pass the same data, or pass its own with sharded=True."
                 raise MismatchError.between(
@@ -80,7 +78,7 @@ class Batches:
         last, is_first = None, True
         while True:
             share = next(own, None)
-            states = self._exchange(0 if share is None else 1 if share[1] else 2)
+            states = self._marks.exchange(0 if share is None else 1 if share[1] else 2)
             if max(states) < 2:
                 return
             last = share[0] if share else last
@@ -89,10 +87,6 @@ class Batches:
                 last = last if share else borrowed
             is_first = False
             yield share or (last, True, 0)
-
-    def _exchange(self, mark: int) -> Sequence[int]:
-        self._group.exchange("the next batch", self._marks, torch.tensor([mark]))
-        return self._marks.tolist()
 
 
 def _length(data: Any) -> int | None:

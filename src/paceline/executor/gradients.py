@@ -14,7 +14,8 @@ from paceline.kernels.fast.placement import gradients_into
 
 # A rank's mark for a parameter. A gradient set aside is dense, or has (mark >> 2) sparse dimensions.
 IN_SLOT, ASIDE = 1, 2
-_EAGER_BYTES = 1 << 20  # A gradient this large moves to its slot at once, so that they never all exist twice.
+# A gradient this large is written to its slot or moves there at once, so that they never all exist twice.
+_EAGER_BYTES = 1 << 19
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -28,8 +29,8 @@ class Gradients:
             self.memory.zero_()
         self.slots = {index: self.slot_in(self.memory, index) for index in layout.offsets}
         self._addresses = {index: slot.data_ptr() for index, slot in self.slots.items()}
-        self._offers = {id(self.parameters[index]): slot for index, slot in self.slots.items()}
         self._large = [index for index, slot in self.slots.items() if slot.nbytes >= _EAGER_BYTES]
+        self._offers = {id(self.parameters[index]): self.slots[index] for index in self._large}
         self._fused = set(layout.fused)
         self.marks = np.zeros(len(self.parameters), np.uint8)
         self.aside: dict[int, Tensor] = {}

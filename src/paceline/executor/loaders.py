@@ -1,6 +1,7 @@
 """Shares of a `DataLoader` over a map-style data set: each rank loads and collates only its own samples."""
 
 import copy
+import pickle
 import weakref
 import zlib
 from collections import deque
@@ -10,11 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from paceline.collectives.group import Group
-from paceline.collectives.objects import agree_on_items, broadcast_object
+from paceline.collectives.objects import Marks, agree_on_items, broadcast_object
 from paceline.executor.splitting import share
 from paceline.streams import STREAMS
 
@@ -51,6 +53,7 @@ def split(loader: DataLoader, group: Group) -> Iterator[Share]:
     agree_on_items(group, {"The data set": _describe(loader.dataset)}, advice)
     sampler: Any = loader.batch_sampler
     ahead = _AHEAD if type(sampler) is BatchSampler and type(sampler.sampler) in _BLIND else 1
+    marks = Marks(group, "the next batches' indices")
     with STREAMS.common():
         batches = iter(sampler)
         if loader not in _persistent:  # The workers' seed, which one process would draw now.
@@ -60,7 +63,8 @@ def split(loader: DataLoader, group: Group) -> Iterator[Share]:
         while True:
             with STREAMS.common():
                 coming = list(islice(batches, ahead))
-            coming = broadcast_object(coming)
+            if len(set(marks.exchange(xxhash.xxh3_64_intdigest(pickle.dumps(coming)) >> 1))) > 1:
+                coming = broadcast_object(coming)
             for indices in coming:
                 part, is_filler = share(len(indices), group.rank, group.size)
                 yield indices[part], is_filler, len(indices[part])

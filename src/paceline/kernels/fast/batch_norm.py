@@ -28,10 +28,12 @@ def _means(
     sizes: Sizes, channel: int, a: int, a_centre: float, b: int, b_centre: float
 ) -> tuple[float, float]:
     """The means of a and of a * b over a channel, each tensor less its centre."""
-    area, plain, product = sizes[2], 0.0, 0.0
+    area, following, plain, product = sizes[2], 4 * sizes[1] * sizes[2], 0.0, 0.0
     for offset in _maps(sizes, channel):
         plains = products = splat(0)
         for i in range(0, area, LANES):
+            prefetch(a + offset + following + 4 * i)
+            prefetch(b + offset + following + 4 * i)
             value = first(area - i, load(a + offset + 4 * i, area - i) - a_centre, 0)
             plains += value
             products += value * (load(b + offset + 4 * i, area - i) - b_centre)
