@@ -7,8 +7,9 @@ from click.testing import CliRunner
 
 from paceline.bench.contest import Timing, interleave
 from paceline.bench.models import MODELS
-from paceline.cli import bench as commands
 from paceline.cli import main
+from paceline.cli.bench import MODELS as FIRST_MODELS
+from paceline.cli.bench import MORE_MODELS, OPERATIONS
 
 
 def report(tmp_path, *arguments):
@@ -26,12 +27,12 @@ def test_train(tmp_path):
 
 def test_collectives(tmp_path):
     output, rows = report(tmp_path, "collectives", "--bytes", "20000", "--odd", "--dtype", "bfloat16")
-    assert [row["operation"] for row in rows] == list(commands.OPERATIONS) and "over Gloo" in output
+    assert [row["operation"] for row in rows] == list(OPERATIONS) and "over Gloo" in output
     assert {"Paceline", "shared_empty", "Gloo", "memcpy"} <= rows[0]["seconds"].keys()
 
 
 def test_every_model_can_be_named():
-    assert {*commands.MODELS, *commands.MORE_MODELS, "tiny"} == MODELS.keys()
+    assert {*FIRST_MODELS, *MORE_MODELS, "tiny"} == MODELS.keys()
 
 
 def test_turns_alternate_and_ratios_pair_them():

@@ -172,12 +172,18 @@ def test_a_cache_that_grows_on_one_rank_is_left_alone():
     assert ranks.run(main) == [(1, 5), (2, 5)]
 
 
-@every_strategy
-def test_a_compiled_model(strategy):
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_compiled_model_with_batch_norm(has_run):
     def main():
-        assert_as_one_process(
-            lambda: torch.compile(convolutional(), backend="aot_eager"), IMAGES[:1] * 2, strategy=strategy
-        )
+        model, alone = convolutional(), convolutional()
+        compiled = torch.compile(model, backend="aot_eager")
+        for each in (compiled, alone) if has_run else ():
+            each(IMAGES[0][0][:4].clone())
+        executor = made(optim.SGD, compiled)[2]
+        for x, y in executor.batches(IMAGES[:1]):
+            executor.step(F.cross_entropy(compiled(x.clone()), y))
+        plain_step(optim.SGD(alone.parameters(), 0.1), F.cross_entropy(alone(IMAGES[0][0]), IMAGES[0][1]))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
 
     ranks.run(main)
 

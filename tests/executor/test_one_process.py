@@ -62,7 +62,7 @@ def check(cases, workers, strategy, tolerance=1e-7, **options):
     cases = [case for case in cases if is_possible(case, strategy)]
     assert cases
     found = ranks.run(differences, cases, strategy, tolerance, ranks=workers, **options)
-    assert not any(found), "\n".join(max(found, key=len)[:3])
+    assert not any(found), "\n".join(rank[0] for rank in found if rank)
 
 
 ALONE = [Case(**{name: value}) for name, values in FEATURES.items() for value in values]

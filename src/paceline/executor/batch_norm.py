@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo import trace_rules
 
 from paceline import job
 from paceline.collectives.group import Group
@@ -49,6 +50,7 @@ def joint_statistics(model: nn.Module) -> Iterator[None]:
 @counted
 @contextlib.contextmanager
 def _standing_in() -> Iterator[None]:
+    trace_rules.get_torch_obj_rule_map()  # Built later, it would take ours for PyTorch's and never look inside.
     F.batch_norm = _batch_norm
     try:
         yield
