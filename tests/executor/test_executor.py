@@ -426,6 +426,7 @@ def test_memory_and_objects_are_flat_over_many_steps():
         for _ in range(2):
             for x, y in executor.batches([(X[:rows], Y[:rows]) for rows in range(1, 9)] * 625):
                 executor.step(F.cross_entropy(model(x), y))
+            paceline.job.group().transport.routes.clear()  # Bounded, but filled by chance.
             gc.collect()
             held.append((len(gc.get_objects()), process.memory_info().rss, process.num_fds()))
         return [after - before for before, after in zip(*held, strict=True)]

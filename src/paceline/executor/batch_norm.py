@@ -50,7 +50,7 @@ def joint_statistics(model: nn.Module) -> Iterator[None]:
 @counted
 @contextlib.contextmanager
 def _standing_in() -> Iterator[None]:
-    trace_rules.get_torch_obj_rule_map()  # Built later, it would take ours for PyTorch's and never look inside.
+    trace_rules.get_torch_obj_rule_map()  # Built later, it would take ours for PyTorch's own.
     F.batch_norm = _batch_norm
     try:
         yield

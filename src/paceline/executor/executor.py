@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import job
-from paceline.collectives.objects import agree_on_items
+from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
 from paceline.executor import joint, replicas, report, turns
 from paceline.executor.batch_norm import joint_statistics
 from paceline.executor.batches import Batches
 from paceline.executor.losses import Loss, Weight
 from paceline.executor.optimizers import obstacle, parameters_of
+from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Setup, Step
 from paceline.executor.term_values import remembering
 from paceline.executor.vigil import NOTES
@@ -82,7 +83,8 @@ class ParallelExecutor:
             self._is_sum = gradient_scale == "sum"
             scales = Scales(group, self._is_sum, NOTES)
             self._setup = Setup(model, optimizers, group, wire, scales, max_grad_norm, compressed)
-            self._asked, self._fuses = strategy, strategy != "all_reduce" and group.shares_memory
+            can_move = not any(gather_json(group, would_strand_views(parameters_of(optimizers))))
+            self._asked, self._fuses = strategy, strategy != "all_reduce" and group.shares_memory and can_move
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
             if kernels:

@@ -14,6 +14,8 @@ from paceline.executor.optimizers import parameters_of
 from paceline.kernels import updates
 from paceline.shm.segment import Segment, aligned
 
+_VIEWS_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
 
 class Member(NamedTuple):
     parameter: Tensor
@@ -119,13 +121,22 @@ class SharedState:
         return _view(self.planes, plane * self.plane + member.offset, member.replica)
 
 
+def would_strand_views(parameters: Sequence[Tensor]) -> bool:
+    """Whether moving these would leave views of them behind, which only an older torch makes us do."""
+    return not _VIEWS_CAN_MOVE and any(_has_views(p) for p in parameters if not p.is_sparse)
+
+
+def _has_views(parameter: Tensor) -> bool:
+    """Whether its storage has a user besides the parameter and the storage's own Python object."""
+    return torch._C._storage_Use_Count(parameter.untyped_storage()._cdata) > 2
+
+
 def _move(parameter: Tensor, target: Tensor) -> None:
     """Put a parameter in `target`'s memory. Views of it, such as those in a kept `state_dict`, move along."""
     target.copy_(parameter.detach())
     old: Any = parameter.untyped_storage()
     new = target.untyped_storage()
-    has_views = torch._C._storage_Use_Count(old._cdata) > 2
-    if has_views and old.nbytes() == new.nbytes() and hasattr(old, "_swap_data_ptr_"):
+    if _VIEWS_CAN_MOVE and _has_views(parameter) and old.nbytes() == new.nbytes():
         old._swap_data_ptr_(new)
         if not new.resizable():  # Then a NumPy array may still point at the memory that it now holds.
             vars(old).setdefault("_paceline_kept", []).append(new)
