@@ -59,7 +59,8 @@ def test_views_of_parameters_stay_views_from_before_the_executor_until_after_it(
             later = list(model.state_dict().values())
         plain_step(optim.SGD(model.parameters(), 0.1), model(X).mean())
         torch.testing.assert_close((views, later), (list(model.state_dict().values()),) * 2, rtol=0, atol=0)
-        assert (array == start).all()  # It cannot follow, but its memory is still there.
+        # Where the parameter moved, the array could not follow, but its memory is still there.
+        assert (array == (start if executor.strategy == "reduce" else model[0].bias.detach().numpy())).all()
 
     ranks.run(main)
 
