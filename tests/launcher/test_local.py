@@ -94,7 +94,9 @@ def test_a_killed_worker_is_named_once_and_nothing_is_left_or_listens_widely(sta
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_workers_end_with_their_launcher(start, number):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
     job, _, family = training(start)
+    signal.signal(signal.SIGINT, usual)
     job.send_signal(number)
     assert_all_end([job, *family])
     assert job.wait() != 0
