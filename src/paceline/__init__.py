@@ -21,12 +21,19 @@ if TYPE_CHECKING:
     from paceline.job import world_size as world_size
     from paceline.kernels.fast import fast_kernels as fast_kernels
     from paceline.launcher.local import launch as launch
+    from paceline.store import kvstore as kvstore
+    from paceline.values.ragged import Ragged as Ragged
+    from paceline.values.sparse_rows import SparseRows as SparseRows
+    from paceline.wire.endpoint import Endpoint as Endpoint
 
 _HOMES = {
+    "Endpoint": "wire.endpoint",
     "MismatchError": "errors",
     "PacelineError": "errors",
     "ParallelExecutor": "executor.executor",
     "PeerError": "errors",
+    "Ragged": "values.ragged",
+    "SparseRows": "values.sparse_rows",
     "fast_kernels": "kernels.fast",
     "gather": "executor.joint",
     "init": "job",

@@ -1,0 +1,1 @@
+"""The KVStore and its parameter server."""

@@ -1,0 +1,1 @@
+"""What can be sent or stored, and the one codec for it."""

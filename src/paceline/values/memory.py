@@ -1,0 +1,36 @@
+"""Tensors as the bytes that carriers move."""
+
+import torch
+from torch import Tensor
+
+NOTHING = memoryview(bytearray())
+
+_IN_NUMPY = frozenset([torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8])
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a dense tensor's memory is its values in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A dense tensor itself if it `is_plain`, else a copy that is."""
+    if is_plain(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a tensor that `is_plain`. The view keeps it alive."""
+    if not (count := tensor.numel()):
+        return NOTHING
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype not in _IN_NUMPY:
+        tensor = tensor.as_strided((count,), (1,)).view(torch.uint8)
+    return tensor.numpy().data.cast("B")
+
+
+def tensor_of(memory: memoryview, dtype: torch.dtype) -> Tensor:
+    """A flat tensor that views writable memory."""
+    return torch.frombuffer(memory, dtype=dtype) if memory else torch.empty(0, dtype=dtype, device="cpu")

@@ -1,0 +1,1 @@
+"""Messages between processes: one protocol over shared memory, TCP and gRPC."""
