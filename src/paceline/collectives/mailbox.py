@@ -22,6 +22,7 @@ from paceline.collectives import rings
 from paceline.collectives.presence import Presence, refusal
 from paceline.errors import MismatchError, PacelineError
 from paceline.kernels.numbers import dtype_name
+from paceline.shm.ring import CONTROL_BYTES
 from paceline.shm.segment import LINE, Segment
 from paceline.work import DONE, Progress, Work
 
@@ -74,12 +75,12 @@ class Mailbox:
         rank, size, capacity = meeting.rank, meeting.size, _capacity(meeting.size)
         bells = segment.address + offset
         controls = bells + size * LINE
-        data = controls + size * size * rings.CONTROL_BYTES
+        data = controls + size * size * CONTROL_BYTES
 
         def ring(source: int, target: int, other: int) -> _Ring:
             pair = source * size + target
             return _Ring(
-                controls + pair * rings.CONTROL_BYTES, data + pair * capacity, capacity, bells + other * LINE
+                controls + pair * CONTROL_BYTES, data + pair * capacity, capacity, bells + other * LINE
             )
 
         self._outgoing = [ring(rank, peer, peer) for peer in range(size)]
@@ -102,7 +103,7 @@ class Mailbox:
 
     @staticmethod
     def nbytes(size: int) -> int:
-        return size * LINE + size * size * (rings.CONTROL_BYTES + _capacity(size))
+        return size * LINE + size * size * (CONTROL_BYTES + _capacity(size))
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         if self._presence.reason is not None:

@@ -12,6 +12,7 @@ from paceline.jit.cache import KernelCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_BYTES = numba.types.MemoryView(numba.uint8, 1, "C", readonly=True)
 _routines: list[Any] = []  # An address is good only while its compiled object lives.
 
 
@@ -23,8 +24,9 @@ def kernel(function: Function, **options: Any) -> Function:
 
 
 def entry(compiled: Any) -> Callable[..., Any]:
-    """A kernel of integers, compiled now. Calling this skips the choice among signatures: 0.1 us."""
-    return compiled.compile((numba.int64,) * len(inspect.signature(compiled.py_func).parameters))
+    """A kernel of integers and memoryviews of bytes, compiled now. Calling this takes only 0.1 us."""
+    parameters = inspect.signature(compiled.py_func).parameters.values()
+    return compiled.compile(tuple(_BYTES if p.annotation is memoryview else numba.int64 for p in parameters))
 
 
 def helper(function: Function, **options: Any) -> Function:

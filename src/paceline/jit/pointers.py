@@ -27,6 +27,17 @@ def address_of(_typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), generate
 
 
+@intrinsic
+def start_of(_typing: Any, buffer: Any) -> Any:
+    """The address of a buffer that Python passed."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = context.make_array(buffer)(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, ir.IntType(64))
+
+    return types.int64(buffer), generate
+
+
 @intrinsic(prefer_literal=True)
 def scratch(_typing: Any, count: Any, dtype: Any) -> Any:
     """A pointer to a constant `count` of elements on the stack, aligned to a cache line."""

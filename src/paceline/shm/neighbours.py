@@ -55,7 +55,7 @@ class Neighbours:
         links, processes = [], {0: own}
         while len(processes) < size:
             link, _ = listener.accept()
-            if not _is_same_user(link):
+            if not is_same_user(link):
                 link.close()
                 continue
             rank, (process,), _, _ = socket.recv_fds(link, _RANK.size, 1, socket.MSG_CMSG_CLOEXEC)
@@ -91,8 +91,12 @@ class Neighbours:
         self._links = self._processes = ()
 
 
+def is_enabled() -> bool:
+    return SUPPORTED and os.environ.get("PACELINE_SHM") != "0"
+
+
 def _watch_self() -> int | None:
-    if not SUPPORTED or os.environ.get("PACELINE_SHM") == "0":
+    if not is_enabled():
         return None
     try:
         return os.pidfd_open(os.getpid())
@@ -103,12 +107,12 @@ def _watch_self() -> int | None:
 def _join(link: socket.socket, name: str, rank: int, own: int) -> bool:
     try:
         link.connect(f"\0{name}")
-        return _is_same_user(link) and socket.send_fds(link, [_RANK.pack(rank)], [own]) > 0
+        return is_same_user(link) and socket.send_fds(link, [_RANK.pack(rank)], [own]) > 0
     except OSError:
         return False
 
 
-def _is_same_user(link: socket.socket) -> bool:
+def is_same_user(link: socket.socket) -> bool:
     _, user, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return user == os.geteuid()
 

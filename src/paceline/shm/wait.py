@@ -13,7 +13,7 @@ from paceline.jit.pointers import address_of, at, scratch
 from paceline.shm.atomics import SYS_FUTEX, SYS_SCHED_YIELD, add, load, nanoseconds, pause, syscall
 
 _SPIN_NS = 4_000  # From then on, any other runnable thread gets the core.
-_AWAKE_NS = 500_000  # Waking from a futex costs 50 us and more, so short waits stay awake.
+AWAKE_NS = 500_000  # Waking from a futex costs 50 us and more, so short waits stay awake.
 _NAP_NS = 100_000_000
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 0, 1, 2**31 - 1
 
@@ -28,12 +28,12 @@ def _any_reached(watched: int, count: int) -> bool:
 
 
 @helper
-def wait(watched: int, count: int, bell: int) -> bool:
-    """Whether one of `count` (address, value) pairs came to hold its value or more within one nap."""
+def spin(watched: int, count: int, limit: int) -> bool:
+    """The waking part of `wait`, for `limit` nanoseconds."""
     if _any_reached(watched, count):
         return True
     start, waited = nanoseconds(), 0
-    while waited < _AWAKE_NS:
+    while waited < limit:
         for _ in range(16):
             pause()
             if _any_reached(watched, count):
@@ -41,6 +41,14 @@ def wait(watched: int, count: int, bell: int) -> bool:
         waited = nanoseconds() - start
         if waited > _SPIN_NS:
             syscall(SYS_SCHED_YIELD, 0, 0, 0, 0)
+    return False
+
+
+@helper
+def wait(watched: int, count: int, bell: int) -> bool:
+    """Whether one of `count` (address, value) pairs came to hold its value or more within one nap."""
+    if spin(watched, count, AWAKE_NS):
+        return True
     nap = scratch(2, np.int64)
     nap[0], nap[1] = 0, _NAP_NS
     add(bell + 8, 1)

@@ -1,0 +1,33 @@
+"""The secret that peers prove to each other: `PACELINE_TOKEN`, or else a file of this user's own."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+
+import platformdirs
+
+from paceline.errors import PacelineError
+
+VARIABLE = "PACELINE_TOKEN"
+
+
+def secret() -> bytes:
+    if token := os.environ.get(VARIABLE, "").strip():
+        return os.fsencode(token)
+    path = platformdirs.user_config_path("paceline") / "token"
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(secrets.token_hex(32), file=draft, flush=True)
+                with contextlib.suppress(FileExistsError):  # Another process was first.
+                    os.link(draft.name, path)
+        is_exposed, stored = path.stat().st_mode & 0o077, path.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise PacelineError(f"The secret cannot be kept in {path} ({error}). Set {VARIABLE}.") from None
+    if is_exposed:
+        raise PacelineError(f"Other users can open the secret in {path}. Give it mode 600.")
+    if not stored:
+        raise PacelineError(f"The secret in {path} is empty. Delete the file, and a new one is made.")
+    return stored.encode()
