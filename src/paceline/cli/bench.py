@@ -81,6 +81,21 @@ def collectives(
     )
 
 
+@bench.command()
+@click.argument("models", nargs=-1, type=click.Choice(["small", "large", "many"]))
+@click.option("-n", "--ranks", default=2, type=click.IntRange(1), show_default=True)
+@click.option(
+    "--dir", "folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to time."
+)
+@_turns
+@_json
+def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, output: TextIO | None) -> None:
+    """Time save and load beside torch.save, with an fsync, and torch.load."""
+    from paceline.bench.checkpoint import MODELS, run
+
+    _report(lambda console: run(models or list(MODELS), ranks, folder, turns, console), output)
+
+
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
     from rich.console import Console
 
