@@ -72,8 +72,8 @@ DAMAGE = {
     "common-0.safetensors is missing": lambda path: part(path).unlink(),
     "is not whole JSON": lambda path: os.truncate(path / manifest.NAME, 200),
     "json does not match its checksum": lambda path: replace(path, '"step":41', '"step":42'),
-    "has format version 2, and this release reads version 1": lambda path: replace(
-        path, '"version":1,', '"version":2,'
+    "has format version 3, and this release reads versions 1 to 2": lambda path: replace(
+        path, '"version":1,', '"version":3,'
     ),
     "names the format 'other'": lambda path: replace(path, "paceline-checkpoint", "other"),
     "is malformed (TypeError": lambda path: (path / manifest.NAME).write_text("[]"),
@@ -147,6 +147,17 @@ def test_an_object_that_does_not_fit_leaves_all_unchanged(tmp_path, change, kind
     error = refusal(tmp_path, **dict(reversed((trained(2) | change()).items())))
     assert type(error) is kind
     assert cause in str(error)
+
+
+def test_a_model_that_saves_less_than_it_loads_is_refused_whole(tmp_path):
+    def head_only(objects):
+        whole = objects["model"].state_dict
+        objects["model"].state_dict = lambda: {key: each for key, each in whole().items() if key[0] == "1"}
+        return objects
+
+    paceline.save(tmp_path, **head_only(trained(1)))
+    error = refusal(tmp_path, **head_only(trained(2)))
+    assert type(error) is ValueError and "Missing key(s)" in str(error)
 
 
 def test_one_rank_s_misfit_undoes_the_load_on_all(tmp_path):

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from paceline.checkpoint import folders, manifest, parts
 from paceline.checkpoint.manifest import Contents, Section
-from paceline.checkpoint.objects import backup, check_form, has_state, is_plain_copy, named_for
+from paceline.checkpoint.objects import (
+    backup,
+    check_form,
+    has_state,
+    is_all_streamed,
+    is_plain_copy,
+    named_for,
+)
+from paceline.checkpoint.refilling import Refill
+from paceline.checkpoint.streamed import is_streamed, streaming
 from paceline.checkpoint.together import Call
 from paceline.checkpoint.trees import Decoder
 from paceline.streams import STREAMS, Streams
@@ -23,24 +32,24 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
 
     Returns the plain values that were saved beside them. If it raises, it does so on every rank, and nothing
     has changed: `FileNotFoundError` where there is no checkpoint, `PacelineError` for a damaged or newer one,
-    `KeyError` for an object that it lacks, and `ValueError` for one that it does not fit.
+    `KeyError` for an object that it lacks, and `ValueError` for one that it does not fit. Only a failure
+    of a server or disk while stores and tables are being filled leaves those incomplete, and says so.
     """
     call = Call("load", path, objects)
     reader = _Reader(call, objects)
-    with contextlib.ExitStack() as lock:
+    with contextlib.ExitStack() as lock, contextlib.ExitStack() as undo:
         generations = call.together(lambda: reader.read(lock))
-    call.agree("The checkpoint", f"the save {generations[call.group.rank]}")
-    with contextlib.ExitStack() as undo:
+        call.agree({"The checkpoint": f"the save {generations[call.group.rank]}"})
         call.together(lambda: reader.load_fallible(undo))
+        reader.refill.run()
         undo.pop_all()
-    for target, state in reader.plain_copies:
-        target.load_state_dict(state)
+    for name, state in reader.plain_copies.items():
+        reader.give(name, state)
     return reader.values
 
 
 class _Change(NamedTuple):
     name: str
-    target: Any
     before: Any
     after: Any
 
@@ -51,12 +60,13 @@ class _Reader:
     def __init__(self, call: Call, objects: Mapping[str, Any]) -> None:
         self._path, self._group, self._objects = call.path, call.group, objects
         self._fallible: list[_Change] = []
-        self.plain_copies: list[tuple[Any, Any]] = []
+        self._streamed, self.refill = call.streamed, Refill(call)
+        self.plain_copies: dict[str, Any] = {}
 
     def read(self, lock: contextlib.ExitStack) -> str:
         """Check and decode everything, and change nothing. Returns which save it was."""
         for name, target in self._objects.items():
-            if not (has_state(target) and hasattr(target, "load_state_dict")):
+            if not (is_streamed(target) or (has_state(target) and hasattr(target, "load_state_dict"))):
                 raise TypeError(
                     f"{name} is a {type(target).__name__}, which has no state_dict and load_state_dict. "
                     "Plain values are not passed to load: it returns them."
@@ -77,27 +87,42 @@ class _Reader:
             decoder = Decoder(common_tensors)
             self.values = {name: decoder.decode(node) for name, node in common["values"].items()}
             shared, private = Decoder(own_tensors).decode(own["values"]["streams"])
+            outlines = {label: decoder.decode(node) for label, node in common.get("streamed", {}).items()}
+            own_states = own.get("streamed", {}) if is_same_size else {}
+            own_states = {label: Decoder(own_tensors).decode(node) for label, node in own_states.items()}
             self._streams = Streams(*shared), Streams(*private) if private and is_same_size else None
+        for name in self._objects:
+            if name not in common["objects"] and name not in own["objects"]:
+                raise KeyError(self._lack(name, contents))
+        self.refill.plan(self._objects, manifest.streaming_of(contents), outlines, own_states)
         for name in self._objects:
             if name in common["objects"]:
                 self._plan(name, common["objects"][name], common_tensors)
-            elif name not in own["objects"]:
-                raise KeyError(self._lack(name, contents))
             elif is_same_size:
                 self._plan(name, own["objects"][name], own_tensors)
         return contents["generation"]
 
     def load_fallible(self, undo: contextlib.ExitStack) -> None:
         undo.callback(STREAMS.restore, *STREAMS.snapshot())
-        for name, target, before, after in self._fallible:
-            undo.push(partial(_go_back, name, target, backup(target, before)))
+        for name, before, after in self._fallible:
+            undo.push(partial(self._go_back, name, backup(self._objects[name], before)))
             try:
-                target.load_state_dict(after)
+                self.give(name, after)
             except Exception as error:
                 raise ValueError(
                     f"{name} does not fit the checkpoint: {type(error).__name__}: {error}"
                 ) from error
         STREAMS.restore(*self._streams)
+
+    def give(self, name: str, state: Any) -> None:
+        with streaming(name in self._streamed):
+            self._objects[name].load_state_dict(state)
+
+    def _go_back(self, name: str, state: Any, _kind: object, failure: Any, _traceback: object) -> None:
+        try:
+            self.give(name, state)
+        except Exception as error:
+            failure.add_note(f"{name} may have changed: it refused its own earlier state too ({error!r}).")
 
     def _tensors(self, section: Section) -> dict[str, Tensor]:
         return {
@@ -106,27 +131,24 @@ class _Reader:
 
     def _plan(self, name: str, entry: Any, tensors: Mapping[str, Tensor]) -> None:
         target = self._objects[name]
-        current = target.state_dict()
+        with streaming(name in self._streamed):
+            current = {} if is_all_streamed(target) else target.state_dict()
 
         def saved(borrow: bool) -> Any:
             with manifest.refusing_damage(self._path):
                 return named_for(target, current, Decoder(tensors, borrow).decode(entry["state"]))
 
         check_form(name, target, entry.get("form", []))
-        if is_plain_copy(target, current, borrowed := saved(borrow=True)):
-            self.plain_copies.append((target, borrowed))
+        if is_all_streamed(target):
+            if keys := ", ".join(saved(borrow=True)):
+                raise ValueError(f"{name} does not fit the checkpoint: that has {keys} too.")
+        elif is_plain_copy(target, current, borrowed := saved(borrow=True)):
+            self.plain_copies[name] = borrowed
         else:
-            self._fallible.append(_Change(name, target, current, saved(borrow=False)))
+            self._fallible.append(_Change(name, current, saved(borrow=False)))
 
     def _lack(self, name: str, contents: Contents) -> str:
         if name in contents["common"]["values"]:
             return f"{name} was saved in {self._path} as a plain value: take it from what load returns."
         held = ", ".join([*contents["common"]["objects"], *contents["ranks"][0]["objects"]]) or "none"
         return f"The checkpoint {self._path} has no object named {name}. Its objects: {held}."
-
-
-def _go_back(name: str, target: Any, state: Any, _kind: object, failure: Any, _traceback: object) -> None:
-    try:
-        target.load_state_dict(state)
-    except Exception as error:
-        failure.add_note(f"{name} may have changed: it refused its own earlier state too ({error!r}).")

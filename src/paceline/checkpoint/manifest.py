@@ -6,15 +6,15 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
-from paceline.checkpoint.parts import Part
+from paceline.checkpoint.parts import Part, PiecePart, compact
 from paceline.errors import PacelineError
 
 NAME = "paceline-manifest.json"
-FORMAT, VERSION = "paceline-checkpoint", 1
+FORMAT, VERSION = "paceline-checkpoint", 2
 MOST_BYTES = 64 << 20
 
 _SAVED_FILE = re.compile(r"paceline-([0-9a-f]{16})-[a-z0-9-]+\.(safetensors|pending)")
@@ -26,12 +26,30 @@ class Section(TypedDict):
     parts: list[Part]
     objects: dict[str, Any]
     values: dict[str, Any]
+    streamed: NotRequired[dict[str, Any]]  # By label: the outlines, or in a rank's section its own states.
+
+
+class Streaming(TypedDict):
+    """Streamed objects go by labels, such as `model.users`. Their small states lie in the sections."""
+
+    labels: dict[str, dict[str, str]]  # By the name that was passed, then by the path in that module.
+    parts: list[PiecePart]
 
 
 class Contents(TypedDict):
     generation: str  # In the name of each file of this save, and of no other save's.
     common: Section
     ranks: list[Section]
+    streaming: NotRequired[Streaming]
+
+
+def files(contents: Contents) -> list[Part]:
+    holders: list[Any] = [contents["common"], *contents["ranks"], streaming_of(contents)]
+    return [part for holder in holders for part in holder["parts"]]
+
+
+def streaming_of(contents: Contents) -> Streaming:
+    return contents.get("streaming") or Streaming(labels={}, parts=[])
 
 
 def file_name(generation: str, ending: str) -> str:
@@ -45,8 +63,9 @@ def generation_of(name: str) -> str | None:
 
 
 def render(contents: Contents) -> bytes:
-    body = _compact(contents)
-    head = _compact({"format": FORMAT, "version": VERSION, "xxh3_64": xxhash.xxh3_64_hexdigest(body)})
+    """Under the oldest version that can hold these contents, so that older releases open what they can."""
+    body, version = compact(contents).encode(), 2 if "streaming" in contents else 1
+    head = compact({"format": FORMAT, "version": version, "xxh3_64": xxhash.xxh3_64_hexdigest(body)}).encode()
     text = b'%s,"contents":%s}\n' % (head[:-1], body)
     if len(text) > MOST_BYTES:
         raise ValueError(
@@ -68,18 +87,17 @@ def read(folder: Path) -> Contents:
             raise ValueError(f"{NAME} is not whole JSON ({error})") from None
         if manifest["format"] != FORMAT:
             raise ValueError(f"{NAME} names the format {manifest['format']!r}")
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in range(1, VERSION + 1):
             raise PacelineError(
                 f"The checkpoint {folder} has format version {manifest['version']!r}, and this release reads "
-                f"version {VERSION}. Upgrade Paceline."
+                f"versions 1 to {VERSION}. Upgrade Paceline."
             )
         contents: Contents = manifest["contents"]
-        if xxhash.xxh3_64_hexdigest(_compact(contents)) != manifest["xxh3_64"]:
+        if xxhash.xxh3_64_hexdigest(compact(contents).encode()) != manifest["xxh3_64"]:
             raise ValueError(f"{NAME} does not match its checksum")
-        for section in (contents["common"], *contents["ranks"]):
-            for part in section["parts"]:
-                if generation_of(part["name"]) != contents["generation"]:
-                    raise ValueError(f"{NAME} lists {part['name']!r}, which is not a file of this checkpoint")
+        for part in files(contents):
+            if generation_of(part["name"]) != contents["generation"]:
+                raise ValueError(f"{NAME} lists {part['name']!r}, which is not a file of this checkpoint")
         return contents
 
 
@@ -93,7 +111,3 @@ def refusing_damage(folder: Path) -> Iterator[None]:
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         cause = str(error) if type(error) is ValueError else f"{NAME} is malformed ({error!r})"
         raise PacelineError(f"The checkpoint {folder} is corrupt: {cause}.") from error
-
-
-def _compact(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()

@@ -3,11 +3,13 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from paceline.checkpoint.streamed import Streamed, is_streamed
 
 _COMPILED = "_orig_mod"  # What `torch.compile` adds to the names in a module that it wraps.
 
@@ -16,13 +18,29 @@ def has_state(value: Any) -> bool:
     return not isinstance(value, type) and callable(getattr(value, "state_dict", None))
 
 
+def streamed_in(value: Any) -> dict[str, Streamed]:
+    """The streamed objects that a value is or holds, by their paths without `torch.compile`."""
+    found = value.named_modules(remove_duplicate=False) if isinstance(value, nn.Module) else [("", value)]
+    return dict(sorted((_bare(path), each) for path, each in found if is_streamed(each)))
+
+
+def label_of(name: str, path: str) -> str:
+    return f"{name}.{path}" if path else name
+
+
+def is_all_streamed(value: Any) -> bool:
+    """Whether it is a streamed object with no tensors beside, and so has no use for its state dict."""
+    tensors = chain(value.parameters(), value.buffers()) if isinstance(value, nn.Module) else iter(())
+    return is_streamed(value) and next(tensors, None) is None
+
+
 def is_per_rank(value: Any) -> bool:
     return has_state(value) and bool(getattr(value, "state_is_per_rank", False))
 
 
 def state_of(target: Any) -> Any:
     """The state dict, under the names that it would have without `torch.compile`."""
-    state = target.state_dict()
+    state = {} if is_all_streamed(target) else target.state_dict()
     return _renamed(state, _bare) if _is_compiled(target, state) else state
 
 
@@ -57,7 +75,7 @@ def is_plain_copy(target: Any, current: Any, state: Any) -> bool:
     """Whether loading only copies tensors into others like them, so that it cannot fail and keeps nothing."""
     return (
         isinstance(target, nn.Module)
-        and type(target).load_state_dict is nn.Module.load_state_dict
+        and _inherits(target, "load_state_dict")
         and all(map(_loads_as_usual, target.modules()))
         and isinstance(state, Mapping)
         and state.keys() == current.keys()
@@ -72,12 +90,21 @@ def backup(target: Any, current: Any) -> Any:
 
 
 def _loads_as_usual(module: nn.Module) -> bool:
-    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return (
-        not has_hooks
-        and type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
-        and type(module).set_extra_state is nn.Module.set_extra_state
+    """Whether it takes just the keys that it gives."""
+    kind = type(module)
+    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks or module._state_dict_hooks:
+        return False
+    return is_streamed(module) or (
+        _inherits(module, "state_dict")
+        and kind._save_to_state_dict.__module__.startswith("torch.nn.")
+        and kind._load_from_state_dict.__module__.startswith("torch.nn.")
+        and kind.get_extra_state is nn.Module.get_extra_state
+        and kind.set_extra_state is nn.Module.set_extra_state
     )
+
+
+def _inherits(module: nn.Module, method: str) -> bool:
+    return getattr(getattr(module, method), "__func__", None) is getattr(nn.Module, method)
 
 
 def _are_alike(saved: Any, current: Any) -> bool:

@@ -3,12 +3,14 @@
 The safetensors library wants every tensor contiguous at once, and cannot hash what it writes.
 """
 
+import contextlib
+import io
 import json
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, BinaryIO, TypedDict
 
 import numpy as np
 import torch
@@ -38,7 +40,7 @@ DTYPES = {
     "F64": torch.float64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_PIECE_BYTES = 1 << 20  # Still in the cache when it is written, after being hashed.
+CHUNK_BYTES = 1 << 20  # Still in the cache when it is written, after being hashed.
 _WRITE_BACK_BYTES = 8 << 20
 
 
@@ -48,42 +50,80 @@ class Part(TypedDict):
     xxh3_64: str
 
 
-def write(path: Path, blobs: Mapping[str, Blob]) -> Part:
-    """Write a part, and wait until it is on the disk."""
-    digest, size, started = xxhash.xxh3_64(), 0, 0
-    with open(path, "wb", buffering=_PIECE_BYTES // 4) as file:
-        for piece in _pieces(blobs):
-            digest.update(piece)
-            size += file.write(piece)
-            if size - started >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-                # Linux starts writing these pages now, and not only at the fsync.
-                os.posix_fadvise(file.fileno(), started, size - started, os.POSIX_FADV_DONTNEED)
-                started = size
+class PiecePart(Part):
+    pieces: dict[str, int]  # How many it holds of each streamed object.
+
+
+class Output:
+    """A new file, and the size and checksum of what `write` has put in it."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.file, self.size = file, 0
+        self._name, self._digest, self._started = path.name, xxhash.xxh3_64(), 0
+
+    def write(self, chunks: Iterable[bytes | memoryview]) -> None:
+        for chunk in chunks:
+            self._digest.update(chunk)
+            self.size += self.file.write(chunk)
+            if self.size - self._started >= _WRITE_BACK_BYTES:
+                self.write_back()
+
+    def write_back(self) -> None:
+        """Linux starts writing these pages now, and not only at the fsync."""
+        self.file.flush()
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.file.fileno(), self._started, 0, os.POSIX_FADV_DONTNEED)
+        self._started = self.size
+
+    def part(self) -> Part:
+        return {"name": self._name, "bytes": self.size, "xxh3_64": self._digest.hexdigest()}
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[Output]:
+    """The file is on the disk when the block ends."""
+    with open(path, "wb", buffering=CHUNK_BYTES // 4) as file:
+        yield Output(path, file)
         file.flush()
         os.fsync(file.fileno())
-    return {"name": path.name, "bytes": size, "xxh3_64": digest.hexdigest()}
+
+
+def write(path: Path, blobs: Mapping[str, Blob]) -> Part:
+    """Write a part, and wait until it is on the disk."""
+    with creating(path) as output:
+        output.write(_whole(blobs))
+    return output.part()
 
 
 def checksum(blobs: Mapping[str, Blob]) -> str:
     """The checksum that `write` would give."""
     digest = xxhash.xxh3_64()
-    for piece in _pieces(blobs):
-        digest.update(piece)
+    for chunk in _whole(blobs):
+        digest.update(chunk)
     return digest.hexdigest()
+
+
+def opened(folder: Path, part: Part) -> io.BufferedReader:
+    """A part's file, if it has the right size."""
+    name = part["name"]
+    if not (folder / name).is_file():
+        raise ValueError(f"{name} is missing")
+    if (size := (folder / name).stat().st_size) != part["bytes"]:
+        change = "is truncated" if size < part["bytes"] else "has grown"
+        raise ValueError(f"{name} {change}: it has {size} bytes, not {part['bytes']}")
+    return open(folder / name, "rb")
+
+
+def check_digest(part: Part, digest: str) -> None:
+    if digest != part["xxh3_64"]:
+        raise ValueError(f"{part['name']} does not match its checksum")
 
 
 def read(folder: Path, part: Part) -> dict[str, Tensor]:
     """A part's tensors, as views of the mapped file. A `ValueError` says how the file is damaged."""
-    name = part["name"]
-    if not (folder / name).is_file():
-        raise ValueError(f"{name} is missing")
-    with open(folder / name, "rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) != part["bytes"]:
-            change = "is truncated" if size < part["bytes"] else "has grown"
-            raise ValueError(f"{name} {change}: it has {size} bytes, not {part['bytes']}")
+    with opened(folder, part) as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    if xxhash.xxh3_64_hexdigest(mapped) != part["xxh3_64"]:
-        raise ValueError(f"{name} does not match its checksum")
+    check_digest(part, xxhash.xxh3_64_hexdigest(mapped))
     start = 8 + int.from_bytes(mapped[:8], "little")
     tensors = {}
     for key, entry in json.loads(mapped[8:start]).items():
@@ -96,21 +136,38 @@ def read(folder: Path, part: Part) -> dict[str, Tensor]:
     return tensors
 
 
-def _pieces(blobs: Mapping[str, Blob]) -> Iterator[memoryview]:
-    """The bytes of a safetensors file. The widest elements come first, which aligns them all."""
-    ordered = sorted(blobs.items(), key=lambda item: -item[1].itemsize)
-    entries, end = {}, 0
-    for key, blob in ordered:
+def compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), check_circular=False)
+
+
+def entries(blobs: Mapping[str, Blob], end: int = 0) -> dict[str, Any]:
+    """What a safetensors header says of blobs that follow `end` bytes of others."""
+    described = {}
+    for key, blob in blobs.items():
         begin, end = end, end + blob.nbytes
         dtype = DTYPE_NAMES[blob.dtype] if isinstance(blob, Tensor) else "U8"
-        entries[key] = {"dtype": dtype, "shape": blob.shape, "data_offsets": (begin, end)}
-    header = json.dumps(entries, separators=(",", ":")).encode()
+        described[key] = {"dtype": dtype, "shape": blob.shape, "data_offsets": (begin, end)}
+    return described
+
+
+def chunks(blobs: Mapping[str, Blob]) -> Iterator[memoryview]:
+    for blob in blobs.values():
+        for row in _rows(blob) if isinstance(blob, Tensor) else (blob,):
+            for start in range(0, len(row), CHUNK_BYTES):
+                yield row.data[start : start + CHUNK_BYTES]
+
+
+def bytes_of(contiguous: Tensor) -> np.ndarray:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _whole(blobs: Mapping[str, Blob]) -> Iterator[memoryview]:
+    """The bytes of a safetensors file. The widest elements come first, which aligns them all."""
+    ordered = dict(sorted(blobs.items(), key=lambda item: -item[1].itemsize))
+    header = compact(entries(ordered)).encode()
     header += b" " * (-(8 + len(header)) % 64)
     yield memoryview(len(header).to_bytes(8, "little") + header)
-    for _, blob in ordered:
-        for row in _rows(blob) if isinstance(blob, Tensor) else (blob,):
-            for start in range(0, len(row), _PIECE_BYTES):
-                yield row.data[start : start + _PIECE_BYTES]
+    yield from chunks(ordered)
 
 
 def _rows(tensor: Tensor) -> Iterator[np.ndarray]:
@@ -118,10 +175,10 @@ def _rows(tensor: Tensor) -> Iterator[np.ndarray]:
     if not tensor.nbytes:
         return
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-        yield tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
-    elif tensor.nbytes <= _PIECE_BYTES:
+        yield bytes_of(tensor)
+    elif tensor.nbytes <= CHUNK_BYTES:
         yield from _rows(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor))
     else:
-        rows = _PIECE_BYTES * len(tensor) // tensor.nbytes
+        rows = CHUNK_BYTES * len(tensor) // tensor.nbytes
         for piece in tensor.split(rows) if rows else tensor.unbind():
             yield from _rows(piece)

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import folders, manifest, parts
-from paceline.checkpoint.manifest import Section
-from paceline.checkpoint.objects import form_of, has_state, is_per_rank, state_of
-from paceline.checkpoint.parts import Blob, Part
+from paceline.checkpoint import folders, manifest, parts, pieces
+from paceline.checkpoint.manifest import Contents, Section
+from paceline.checkpoint.objects import form_of, has_state, is_per_rank, label_of, state_of
+from paceline.checkpoint.parts import Blob, Part, PiecePart
+from paceline.checkpoint.streamed import Streamed, streaming
 from paceline.checkpoint.together import Call
 from paceline.checkpoint.trees import Encoder
 from paceline.streams import STREAMS
@@ -37,13 +38,18 @@ class _Writer:
 
     def __init__(self, call: Call, stack: contextlib.ExitStack) -> None:
         self._call, self._stack, self._rank = call, stack, call.group.rank
+        self._streamed: dict[str, Streamed] = {}
+        self._labels: dict[str, dict[str, str]] = {name: {} for name in call.streamed}
 
     def encode(self, objects: Mapping[str, Any]) -> None:
         streams = STREAMS.snapshot()
+        self._label_streamed()
+        outlines = {label: each.state_outline() for label, each in self._streamed.items()}
+        own_states = {label: each.own_state() for label, each in self._streamed.items()}
         common = {name: objects[name] for name in sorted(objects) if not is_per_rank(objects[name])}
         own = {name: each for name, each in objects.items() if name not in common}
-        self._common, self._common_blobs = _section(common, {})
-        self._own, self._own_blobs = _section(own, {"streams": streams})
+        self._common, self._common_blobs = self._section(common, {}, outlines)
+        self._own, self._own_blobs = self._section(own, {"streams": streams}, own_states)
 
     def begin(self) -> tuple[str, str, int] | None:
         if self._rank:
@@ -52,7 +58,9 @@ class _Writer:
         sharers = min(self._call.group.size, 1 + _size(self._common_blobs) // _SHARE_BYTES)
         return str(self._draft.folder), self._draft.generation, sharers
 
-    def write(self, folder: Path, generation: str, sharers: int) -> tuple[Part | None, Section]:
+    def write(
+        self, folder: Path, generation: str, sharers: int
+    ) -> tuple[Part | None, Section, list[PiecePart]]:
         def write_part(label: str, blobs: Mapping[str, Blob]) -> Part:
             return parts.write(
                 folder / manifest.file_name(generation, f"{label}-{self._rank}.safetensors"), blobs
@@ -61,7 +69,8 @@ class _Writer:
         self._shares = _shares(self._common_blobs, sharers)
         share = write_part("common", self._shares[self._rank]) if self._rank < sharers else None
         self._own["parts"].append(write_part("rank", self._own_blobs))
-        return share, self._own
+        stem = folder / manifest.file_name(generation, f"pieces-{self._rank}")
+        return share, self._own, pieces.write(stem, self._pieces())
 
     def commit(self, written: list[Any]) -> None:
         if self._rank:
@@ -72,27 +81,46 @@ class _Writer:
             if rank and part["xxh3_64"] != parts.checksum(blobs):  # That rank's values are not rank 0's.
                 part = parts.write(folder / part["name"], blobs)
             self._common["parts"].append(part)
-        ranks = [section for _, section in written]
-        for section in (self._common, *ranks):
-            for part in section["parts"]:
-                (folder / part["name"]).stat()  # A rank on another host may have written to another disk.
-        self._draft.commit(
-            manifest.render({"generation": self._draft.generation, "common": self._common, "ranks": ranks})
-        )
+        ranks = [section for _, section, _ in written]
+        contents: Contents = {"generation": self._draft.generation, "common": self._common, "ranks": ranks}
+        if self._streamed:
+            files = [part for _, _, each in written for part in each]
+            contents["streaming"] = {"labels": self._labels, "parts": files}
+        for part in manifest.files(contents):
+            (folder / part["name"]).stat()  # A rank on another host may have written to another disk.
+        self._draft.commit(manifest.render(contents))
 
+    def _label_streamed(self) -> None:
+        """One that is held under several names is stored once, under the first."""
+        labels: dict[int, str] = {}
+        for name, found in self._call.streamed.items():
+            for path, each in found.items():
+                label = self._labels[name][path] = labels.setdefault(id(each), label_of(name, path))
+                if self._streamed.setdefault(label, each) is not each:
+                    raise ValueError(f"Two stores or tables would be saved as {label}. Rename one.")
 
-def _section(named: Mapping[str, Any], extras: Mapping[str, Any]) -> tuple[Section, dict[str, Blob]]:
-    encoder = Encoder()
-    section: Section = {"parts": [], "objects": {}, "values": {}}
-    for name, value in (*named.items(), *extras.items()):
-        if has_state(value):
-            section["objects"][name] = {
-                "state": encoder.encode(state_of(value), name),
-                "form": form_of(value),
-            }
-        else:
-            section["values"][name] = encoder.encode(value, name)
-    return section, encoder.blobs
+    def _pieces(self) -> Iterator[tuple[str, Any]]:
+        for label, each in self._streamed.items():
+            size = 1 if each.is_replicated else self._call.group.size
+            if self._rank < size:
+                yield from ((label, piece) for piece in each.state_pieces(self._rank, size))
+
+    def _section(
+        self, named: Mapping[str, Any], extras: Mapping[str, Any], streamed: Mapping[str, Any]
+    ) -> tuple[Section, dict[str, Blob]]:
+        encoder = Encoder()
+        section: Section = {"parts": [], "objects": {}, "values": {}}
+        for name, value in named.items():
+            if name in self._labels or has_state(value):
+                with streaming(name in self._labels):  # Tables that were not found must give their rows.
+                    state = state_of(value)
+                section["objects"][name] = {"state": encoder.encode(state, name), "form": form_of(value)}
+            else:
+                section["values"][name] = encoder.encode(value, name)
+        section["values"] |= {name: encoder.encode(value, name) for name, value in extras.items()}
+        if streamed:
+            section["streamed"] = {label: encoder.encode(tree, label) for label, tree in streamed.items()}
+        return section, encoder.blobs
 
 
 def _size(blobs: Mapping[str, Blob]) -> int:

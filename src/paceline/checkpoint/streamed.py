@@ -6,7 +6,7 @@ A tree is any value that a checkpoint can hold.
 import contextlib
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 _is_streaming = ContextVar("is_streaming", default=False)
 
@@ -43,14 +43,18 @@ class Streamed(Protocol):
         """Comes last. The state is None where another number of ranks saved."""
 
 
+def is_streamed(value: Any) -> TypeGuard[Streamed]:
+    return hasattr(type(value), "state_pieces")  # A compiled module's wrapper forwards attributes.
+
+
 def is_streaming() -> bool:
     """Whether `save` or `load` is the caller. A streamed module then leaves its rows out of state dicts."""
     return _is_streaming.get()
 
 
 @contextlib.contextmanager
-def streaming() -> Iterator[None]:
-    token = _is_streaming.set(True)
+def streaming(is_on: bool = True) -> Iterator[None]:
+    token = _is_streaming.set(is_on)
     try:
         yield
     finally:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline import job
-from paceline.checkpoint.objects import is_per_rank
+from paceline.checkpoint.objects import is_per_rank, label_of, streamed_in
 from paceline.collectives.objects import agree_on_items, gather_json
-from paceline.errors import PacelineError, name_ranks
+from paceline.errors import PacelineError, PeerError, WaitTimeout, name_ranks
 
-_KINDS = (KeyError, TypeError, ValueError)
+_KINDS = (KeyError, TypeError, ValueError, WaitTimeout, TimeoutError, PeerError)
 
 
 class Call:
@@ -21,11 +21,14 @@ class Call:
             raise ValueError(f"paceline.{verb} needs a path, not an empty string.")
         self.group, self.path, self._verb = job.group(), Path(os.path.realpath(path)), verb
         names = sorted(f"{name} (per rank)" if is_per_rank(each) else name for name, each in objects.items())
-        self.agree("The call", f"paceline.{verb}({', '.join([repr(str(self.path)), *names])})")
+        self.streamed = {name: found for name in sorted(objects) if (found := streamed_in(objects[name]))}
+        labels = [label_of(name, path) for name, found in self.streamed.items() for path in found]
+        call = f"paceline.{verb}({', '.join([repr(str(self.path)), *names])})"
+        self.agree({"The call": call, "The list of stores and tables": ", ".join(labels) or "none"})
 
-    def agree(self, subject: str, view: str) -> None:
+    def agree(self, views: Mapping[str, str]) -> None:
         advice = f"Every rank must {self._verb} the same names, at one path that they all see."
-        agree_on_items(self.group, {subject: view}, advice)
+        agree_on_items(self.group, views, advice)
 
     def together(self, stage: Callable[[], Any]) -> list[Any]:
         """Every rank's JSON result of `stage`. If it raises anywhere, all ranks raise that kind of error."""
