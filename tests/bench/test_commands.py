@@ -31,6 +31,12 @@ def test_collectives(tmp_path):
     assert {"Paceline", "shared_empty", "Gloo", "memcpy"} <= rows[0]["seconds"].keys()
 
 
+def test_checkpoint(tmp_path):
+    output, rows = report(tmp_path, "checkpoint", "small", "-n", "1", "--dir", tmp_path)
+    assert [row["call"] for row in rows] == ["save", "load"] and "over torch" in output
+    assert [file.name for file in tmp_path.iterdir()] == ["out.json"]
+
+
 def test_every_model_can_be_named():
     assert {*FIRST_MODELS, *MORE_MODELS, "tiny"} == MODELS.keys()
 
