@@ -81,6 +81,8 @@ def _tensor_part(tensor: Tensor) -> memoryview:
         raise _too_large(tensor.dim(), "dimensions", format.MAX_DIMENSIONS)
     if tensor.nbytes > format.MAX_MESSAGE_BYTES:
         raise _too_large(tensor.nbytes, "bytes", format.MAX_MESSAGE_BYTES)
+    if tensor.itemsize == 1 and not tensor.is_contiguous():
+        tensor = tensor.view(torch.uint8)  # PyTorch cannot copy types such as uint4.
     return bytes_of(plain(tensor))
 
 
@@ -103,6 +105,8 @@ def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
     elif kind is np.ndarray or kind is np.memmap:
         if value.dtype.kind not in ARRAY_KINDS:
             raise _Refused(f"an array of dtype {value.dtype}")
+        if value.nbytes > format.MAX_MESSAGE_BYTES:
+            raise _too_large(value.nbytes, "bytes", format.MAX_MESSAGE_BYTES)
         flat = np.ascontiguousarray(value).reshape(-1)
         parts.append(flat.view(np.uint8).data if flat.nbytes else NOTHING)
         return "array", value.dtype.str, value.shape

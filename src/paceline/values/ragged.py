@@ -133,7 +133,7 @@ class Ragged:
 
 def _as_levels(given: Any, name: str) -> tuple[Tensor, ...]:
     first = given[0] if isinstance(given, list | tuple) and given else None
-    several = isinstance(first, list | tuple | range) or getattr(first, "ndim", 0)
+    several = isinstance(first, list | tuple | range) or bool(getattr(first, "ndim", 0))
     return tuple(as_integers(level, name) for level in (given if several else [given]))
 
 
