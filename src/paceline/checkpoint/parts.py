@@ -88,11 +88,14 @@ def creating(path: Path) -> Iterator[Output]:
         os.fsync(file.fileno())
 
 
-def write(path: Path, blobs: Mapping[str, Blob]) -> Part:
-    """Write a part, and wait until it is on the disk."""
-    with creating(path) as output:
-        output.write(_whole(blobs))
-    return output.part()
+def write(files: Mapping[Path, Mapping[str, Blob]]) -> list[Part]:
+    """Write parts, and wait until they are on the disk, which works on one while the next is written."""
+    with contextlib.ExitStack() as stack:
+        outputs = [stack.enter_context(creating(path)) for path in files]
+        for output, blobs in zip(outputs, files.values(), strict=True):
+            output.write(_whole(blobs))
+            output.write_back()
+    return [output.part() for output in outputs]
 
 
 def checksum(blobs: Mapping[str, Blob]) -> str:

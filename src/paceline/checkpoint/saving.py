@@ -60,26 +60,24 @@ class _Writer:
 
     def write(
         self, folder: Path, generation: str, sharers: int
-    ) -> tuple[Part | None, Section, list[PiecePart]]:
-        def write_part(label: str, blobs: Mapping[str, Blob]) -> Part:
-            return parts.write(
-                folder / manifest.file_name(generation, f"{label}-{self._rank}.safetensors"), blobs
-            )
+    ) -> tuple[list[Part], Section, list[PiecePart]]:
+        def path(label: str, ending: str = ".safetensors") -> Path:
+            return folder / manifest.file_name(generation, f"{label}-{self._rank}{ending}")
 
         self._shares = _shares(self._common_blobs, sharers)
-        share = write_part("common", self._shares[self._rank]) if self._rank < sharers else None
-        self._own["parts"].append(write_part("rank", self._own_blobs))
-        stem = folder / manifest.file_name(generation, f"pieces-{self._rank}")
-        return share, self._own, pieces.write(stem, self._pieces())
+        files = {path("common"): self._shares[self._rank]} if self._rank < sharers else {}
+        *share, own = parts.write(files | {path("rank"): self._own_blobs})
+        self._own["parts"].append(own)
+        return share, self._own, pieces.write(path("pieces", ""), self._pieces())
 
     def commit(self, written: list[Any]) -> None:
         if self._rank:
             return
         folder = self._draft.folder
         for rank, blobs in enumerate(self._shares):
-            part = written[rank][0]
+            (part,) = written[rank][0]
             if rank and part["xxh3_64"] != parts.checksum(blobs):  # That rank's values are not rank 0's.
-                part = parts.write(folder / part["name"], blobs)
+                (part,) = parts.write({folder / part["name"]: blobs})
             self._common["parts"].append(part)
         ranks = [section for _, section, _ in written]
         contents: Contents = {"generation": self._draft.generation, "common": self._common, "ranks": ranks}

@@ -50,6 +50,8 @@ class Encoder:
         if isinstance(value, torch.dtype):
             return {"dtype": str(value)}
         if isinstance(value, list):
+            if depth < MOST_DEPTH and _is_flat(value):
+                return list(value)
             return [self.encode(item, f"{where}/{at}", depth + 1) for at, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": [self.encode(list(value), where, depth), value.maxlen]}
@@ -130,7 +132,7 @@ class Decoder:
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
-            return [self.decode(item) for item in node]
+            return list(node) if _is_flat(node) else [self.decode(item) for item in node]
         if not isinstance(node, dict):
             return node
         ((tag, body),) = node.items()
@@ -190,6 +192,11 @@ _DECODERS: dict[str, Callable[[Decoder, Any], Any]] = {
     "deque": lambda self, body: deque(*self.decode(body)),
     "state_dict": lambda self, body: self._state_dict(*body),
 }
+
+
+def _is_flat(items: list[Any]) -> bool:
+    """Such lists skip the walk, which is slow for long ones like the state of `random`."""
+    return {int, str}.issuperset(map(type, items))
 
 
 def _tag(value: Any, classes: Mapping[str, type]) -> str | None:
