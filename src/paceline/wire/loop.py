@@ -46,8 +46,11 @@ class Loop:
     def connections(self) -> list["Connection"]:
         return list(self._connections.values())
 
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
     def refuse_fork(self, owner: str) -> None:
-        if os.getpid() != self._process:
+        if self.is_forked():
             raise PacelineError(f"This {owner} was made before a fork. Make a new one in this process.")
 
     def turn(self, timeout: float | None) -> bool:
