@@ -96,6 +96,20 @@ def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, out
     _report(lambda console: run(models or list(MODELS), ranks, folder, turns, console), output)
 
 
+@bench.command()
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
+@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "grpc".')
+@click.option("--ray", is_flag=True, help="Add Ray, which listens on all interfaces while it runs.")
+@_turns
+@_json
+def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, output: TextIO | None) -> None:
+    """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
+    from paceline.bench.wire import run
+
+    sizes = sizes or (1 << 10, 1 << 20, 16 << 20, 64 << 20)
+    _report(lambda console: run(sizes, turns, skip if ray else (*skip, "Ray"), console), output)
+
+
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
     from rich.console import Console
 

@@ -1,0 +1,76 @@
+"""`paceline bench wire`: a round trip on each carrier, beside the bare carrier and other libraries."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+
+from paceline.bench.contest import Contender, interleave
+from paceline.bench.tables import table
+
+# Each contender's player, and the package that it needs.
+_CONTENDERS: dict[str, tuple[tuple, str]] = {
+    "Paceline shm": (("paceline", ""), "torch"),
+    "Paceline tcp": (("paceline", "tcp://"), "torch"),
+    "bare socket": (("socket",), "socket"),
+    "Paceline grpc": (("paceline", "grpc://"), "grpc"),
+    "bare gRPC calls": (("grpc", False), "grpc"),
+    "bare gRPC stream": (("grpc", True), "grpc"),
+    "ZeroMQ": (("zmq",), "zmq"),
+    "torch RPC": (("rpc",), "torch"),
+    "multiprocessing.Queue": (("queue",), "multiprocessing"),
+    "Ray compiled graph": (("ray",), "ray"),
+}
+# Each carrier is held against the fastest of its rivals.
+_RIVALS = {
+    "tcp over bare socket": ("Paceline tcp", ["bare socket"]),
+    "grpc over bare gRPC": ("Paceline grpc", ["bare gRPC calls", "bare gRPC stream"]),
+    "shm over best other": ("Paceline shm", [name for name in _CONTENDERS if "Paceline" not in name]),
+}
+_TURN_SECONDS = 0.05
+
+
+def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console) -> Iterator[dict[str, Any]]:
+    """Print one table, and yield a row for each size."""
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name, (arguments, package) in _CONTENDERS.items():
+            if importlib.util.find_spec(package) and not any(word.lower() in name.lower() for word in skip):
+                contender = contenders[name] = Contender("paceline.bench.wire_player", arguments, 2)
+                stack.callback(contender.close)
+                contender.ask("connect", dict(contender.ask("address")))
+        rows = []
+        for size in sizes:
+            with console.status(f"Timing round trips of {size} bytes"):
+                rows.append(_row(contenders, size, turns))
+        for contender in contenders.values():
+            contender.ask("close")
+    cells = [(name, *(f"{1e6 * row['seconds'][name]:,.1f}" for row in rows)) for name in contenders]
+    cells += [(name, *(f"{row['speed'][name]:.2f}x" for row in rows)) for name in rows[0]["speed"]]
+    headings = ("bytes", *(f"{size:,}" for size in sizes))
+    console.print(table("Round trip between two processes, microseconds", headings, cells))
+    yield from rows
+
+
+def _time(contender: Contender, repeats: int) -> float:
+    return max(contender.ask("time", repeats))
+
+
+def _row(contenders: dict[str, Contender], size: int, turns: int) -> dict[str, Any]:
+    for contender in contenders.values():
+        contender.ask("prepare", size)
+    timers = {name: partial(_time, each) for name, each in contenders.items()}
+    timings = interleave(timers, turns, _TURN_SECONDS)
+    return {
+        "bytes": size,
+        "seconds": {name: timing.median for name, timing in timings.items()},
+        "spread": {name: timing.spread for name, timing in timings.items()},
+        "speed": {
+            title: min(timings[ours].speed_over(timings[name]) for name in present)
+            for title, (ours, rivals) in _RIVALS.items()
+            if ours in timings and (present := timings.keys() & rivals)
+        },
+    }
