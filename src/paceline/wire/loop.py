@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -34,6 +35,7 @@ class Loop:
         self._process = os.getpid()
         self._connections: dict[int, Connection] = {}
         self._shared: tuple[list[Connection], Watch | None] = [], None
+        self._is_all_tcp = False
         self._tasks: deque[Callable[[], object]] = deque()
         self._bell, self._clapper = map(private, socket.socketpair())
         self._clapper.setblocking(False)
@@ -95,13 +97,14 @@ class Loop:
         self._list_shared()
 
     def _list_shared(self) -> None:
+        self._is_all_tcp = {each.stream.carrier for each in self._connections.values()} == {"tcp"}
         shared = [connection for connection in self._connections.values() if connection.stream.rings]
         self._shared = shared, Watch([each.stream for each in shared], self._counter) if shared else None
 
     def _wait(self, timeout: float | None) -> list["Connection"]:
         shared, watch = self._shared
         if watch is None:
-            return self._polled(timeout)
+            return self._spun(timeout) or self._polled(timeout)
         self._turns += 1
         has_sockets = len(shared) < len(self._connections)
         ready = self._polled(0) if has_sockets or not self._turns % _TURNS_BETWEEN_POLLS else []
@@ -113,6 +116,15 @@ class Loop:
             ready = self._polled(timeout) if found < 0 else []
             watch.doze(False)
         return [*ready, shared[found]] if found >= 0 else ready
+
+    def _spun(self, timeout: float | None) -> list["Connection"]:
+        """Stay awake on sockets as on rings. Not beside gRPC, whose threads need the interpreter."""
+        if timeout == 0 or not self._is_all_tcp:
+            return []
+        until = time.monotonic_ns() + AWAKE_NS
+        while not (ready := self._polled(0)) and self._kicks[0] == self._seen and time.monotonic_ns() < until:
+            os.sched_yield()
+        return ready
 
     def _polled(self, timeout: float | None) -> list["Connection"]:
         self._is_polling = timeout != 0
