@@ -1,6 +1,7 @@
 """A load is whole or refused, and a save of what cannot be stored loses nothing."""
 
 import copy
+import gc
 import json
 import os
 import shutil
@@ -33,7 +34,7 @@ def refusal(path, **objects):
     before = states()
     with pytest.raises(Exception) as caught:
         paceline.load(path, **objects)
-    assert states() == before
+    assert states() == before and gc.isenabled()
     return caught.value
 
 

@@ -37,14 +37,14 @@ def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
     """
     call = Call("load", path, objects)
     reader = _Reader(call, objects)
-    with contextlib.ExitStack() as lock, contextlib.ExitStack() as undo:
+    with call.sparing_collections(), contextlib.ExitStack() as lock, contextlib.ExitStack() as undo:
         generations = call.together(lambda: reader.read(lock))
         call.agree({"The checkpoint": f"the save {generations[call.group.rank]}"})
         call.together(lambda: reader.load_fallible(undo))
         reader.refill.run()
         undo.pop_all()
-    for name, state in reader.plain_copies.items():
-        reader.give(name, state)
+        for name, state in reader.plain_copies.items():
+            reader.give(name, state)
     return reader.values
 
 

@@ -25,7 +25,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     the disk. If the call fails or the job is killed, `path` holds the earlier one or this one, whole.
     """
     call = Call("save", path, objects)
-    with contextlib.ExitStack() as stack:
+    with call.sparing_collections(), contextlib.ExitStack() as stack:
         writer = _Writer(call, stack)
         call.together(lambda: writer.encode(objects))
         folder, generation, sharers = call.together(writer.begin)[0]

@@ -1,7 +1,9 @@
 """Keeps the ranks of a save or a load in step: they make the same call, and succeed or fail as one."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,18 @@ class Call:
     def agree(self, views: Mapping[str, str]) -> None:
         advice = f"Every rank must {self._verb} the same names, at one path that they all see."
         agree_on_items(self.group, views, advice)
+
+    @contextlib.contextmanager
+    def sparing_collections(self) -> Iterator[None]:
+        """Thousands of tensors set off full garbage collections that take longer than the call itself.
+
+        Streaming may make garbage without end, so there the collector stays on.
+        """
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled() and not self.streamed:
+                stack.callback(gc.enable)
+                gc.disable()
+            yield
 
     def together(self, stage: Callable[[], Any]) -> list[Any]:
         """Every rank's JSON result of `stage`. If it raises anywhere, all ranks raise that kind of error."""
