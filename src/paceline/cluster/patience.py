@@ -17,19 +17,23 @@ class Patience:
         self._start = time.monotonic()
         self._noticed = False
 
-    def check(self, missing: Iterable[int]) -> None:
-        """Name the missing ranks: once on standard error after a minute, and in an error at the timeout."""
+    def check(self, missing: Iterable[int] | str) -> None:
+        """Name who is missing: once on standard error after a minute, and in an error at the timeout."""
         waited = time.monotonic() - self._start
         if waited >= self._timeout:
             raise WaitTimeout(
                 f"rank {self._rank} reached its timeout of {self._timeout:g} s in {self._call}, "
-                f"waiting for {name_ranks(missing)}."
+                f"waiting for {_named(missing)}."
             )
         if waited >= NOTICE_SECONDS and not self._noticed:
             self._noticed = True
             print(
                 f"paceline: rank {self._rank} has waited {waited:.0f} s in {self._call} "
-                f"for {name_ranks(missing)}.",
+                f"for {_named(missing)}.",
                 file=sys.stderr,
                 flush=True,
             )
+
+
+def _named(missing: Iterable[int] | str) -> str:
+    return missing if isinstance(missing, str) else name_ranks(missing)

@@ -1,14 +1,14 @@
 """Our update of tables with sparse gradients, in place of `SparseAdam`'s and `Adagrad`'s many passes."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from paceline.executor.optimizers import is_altered
-from paceline.kernels.row_updates import update_rows
-from paceline.kernels.updates import DTYPES, describe
+from paceline.kernels.row_moves import merge_repeats
+from paceline.kernels.row_updates import Rows, update_rows
+from paceline.kernels.updates import DTYPES, describe_lazy
 
 
 def update_tables(optimizer: optim.Optimizer) -> None:
@@ -36,13 +36,16 @@ def _update(
         for s in states
     ):
         return
+    ids, values = merge_repeats(gradient._indices()[0].contiguous().numpy(), gradient._values().contiguous())
+    if len(ids) and not 0 <= ids.min() <= ids.max() < len(table):
+        raise IndexError(f"A sparse gradient names a row outside its table of {len(table)}.")
     state["step"] += 1
-    step = int(state["step"])
-    if is_adam:  # It adds epsilon before correcting the bias, where Adam does so after.
-        epsilon = group["eps"] / math.sqrt(1 - group["betas"][1] ** step)
-        group = group | {"eps": epsilon, "weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
-    update = describe("adam" if is_adam else "adagrad", group)
-    update_rows(
-        update, step, table, states, gradient._indices()[0].contiguous(), gradient._values().contiguous()
-    )
+    step, width, first = int(state["step"]), table.shape[1:].numel(), states[0].data_ptr()
+    if is_adam:
+        group = group | {"weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
+    stride = width * table.itemsize
+    rows = Rows(table.data_ptr(), stride, first, stride, states[-1].data_ptr() - first, width)
+    update = describe_lazy("adam" if is_adam else "adagrad", group, step)
+    update_rows(update, step, table.dtype, rows, ids, values.data_ptr())
+    torch.autograd.graph.increment_version(table)
     table.grad = None

@@ -1,12 +1,11 @@
 """Runs a graph: each operation as soon as its edges allow, by priority, on a pool of threads or inline."""
 
-import heapq
 import threading
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from paceline.graph.ssa import Graph, Node, Value
+from paceline.graph.agenda import Agenda
+from paceline.graph.ssa import Graph, Node
 from paceline.graph.timeline import Timeline
 
 
@@ -17,15 +16,6 @@ class Scheduler:
         self.graph, self._threads, self._timeline = graph, threads, timeline
         self._is_serial = all(node.operation.inline and not node.operation.priority for node in graph.nodes)
         self._pool = ThreadPoolExecutor(threads, "paceline-graph")
-        self._order = {node: index for index, node in enumerate(graph.nodes)}
-        self._needs: dict[Node, int] = {}
-        self._awaited_by: dict[Node | Value, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            needs: set[Node | Value] = {value for value in node.inputs + node.replaced if value.version}
-            needs.update(node.readers)
-            self._needs[node] = len(needs)
-            for need in needs:
-                self._awaited_by[need].append(node)
         self._changed = threading.Condition()
         self._own = threading.local()
 
@@ -36,13 +26,11 @@ class Scheduler:
                 self._perform(node)
             return
         with self._changed:
-            self._missing, self._busy = dict(self._needs), 0
-            self._arrived: set[Node | Value] = set()
-            self._ready: tuple[list[tuple[int, int]], ...] = ([], [])  # For the pool, and inline.
+            self._agenda, self._busy = Agenda(), 0
             self._failure: BaseException | None = None
-            for node, needs in self._needs.items():
-                if not needs:
-                    self._offer(node)
+            for node in self.graph.nodes:
+                self._agenda.add(node)
+            self._hand_out()
         try:
             while ready := self._next_inline():
                 self._attempt(ready)
@@ -56,14 +44,15 @@ class Scheduler:
         """From a running operation: it is done with `variable`, whose readers may start before it ends."""
         if not self._is_serial:
             with self._changed:
-                self._arrive(next(value for value in self._own.node.outputs if value.variable == variable))
+                self._agenda.arrive(next(v for v in self._own.node.outputs if v.variable == variable))
+                self._hand_out()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
     def _next_inline(self) -> Node | None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._busy or (self._ready[True] and self._failure is None))
+            self._changed.wait_for(lambda: not self._busy or (self._agenda.ready(True) and not self._failure))
             return self._take(inline=True)
 
     def _serve(self) -> None:
@@ -77,9 +66,7 @@ class Scheduler:
             self._attempt(node)
 
     def _take(self, inline: bool) -> Node | None:
-        if self._failure is None and self._ready[inline]:
-            return self.graph.nodes[heapq.heappop(self._ready[inline])[1]]
-        return None
+        return self._agenda.take(inline) if self._failure is None else None
 
     def _attempt(self, node: Node) -> None:
         self._own.node = node
@@ -90,9 +77,8 @@ class Scheduler:
                 self._failure = self._failure or failure
         else:
             with self._changed:
-                self._arrive(node)
-                for value in node.outputs:
-                    self._arrive(value)
+                self._agenda.finish(node)
+                self._hand_out()
 
     def _perform(self, node: Node) -> None:
         start = time.perf_counter()
@@ -100,19 +86,9 @@ class Scheduler:
         if self._timeline:
             self._timeline.record(node.operation.name, start, time.perf_counter())
 
-    def _arrive(self, outcome: Node | Value) -> None:
-        if outcome not in self._arrived:
-            self._arrived.add(outcome)
-            for node in self._awaited_by.get(outcome, ()):
-                self._missing[node] -= 1
-                if not self._missing[node]:
-                    self._offer(node)
-
-    def _offer(self, node: Node) -> None:
-        operation = node.operation
-        heapq.heappush(self._ready[operation.inline], (-operation.priority, self._order[node]))
-        if operation.inline:
+    def _hand_out(self) -> None:
+        if self._agenda.ready(True):
             self._changed.notify()
-        elif self._busy < self._threads:
+        for _ in range(min(self._agenda.ready(False), self._threads - self._busy)):
             self._busy += 1
             self._pool.submit(self._serve)

@@ -45,21 +45,14 @@ class Node:
     readers: list["Node"] = field(repr=False)  # Write after read: those that need the replaced versions.
 
 
-class Graph:
-    """Any schedule that respects the edges gives the result of running the operations in their order."""
+class Versions:
+    """Places each new operation after those before it, and keeps only what later ones may wait for."""
 
-    def __init__(self, operations: Iterable[Operation] = ()) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self) -> None:
         self._versions: dict[str, int] = {}
-        self._readers: dict[str, list[Node]] = {}
-        for operation in operations:
-            self.add(operation)
+        self._readers: dict[str, dict[Node, None]] = {}
 
-    @property
-    def operations(self) -> list[Operation]:
-        return [node.operation for node in self.nodes]
-
-    def add(self, operation: Operation) -> Node:
+    def place(self, operation: Operation) -> Node:
         reads, writes = dict.fromkeys(operation.reads), dict.fromkeys(operation.writes)
         inputs, replaced = (
             [Value(name, self._versions.get(name, 0)) for name in part] for part in (reads, writes)
@@ -69,9 +62,31 @@ class Graph:
         node = Node(operation, inputs, outputs, replaced, list(readers))
         self._versions.update(outputs)
         for name in reads.keys() - writes.keys():
-            self._readers.setdefault(name, []).append(node)
-        self.nodes.append(node)
+            self._readers.setdefault(name, {})[node] = None
         return node
+
+    def retire(self, node: Node) -> None:
+        """Forget an operation that has run and will not run again."""
+        for name, _ in node.inputs:
+            self._readers.get(name, {}).pop(node, None)
+
+
+class Graph:
+    """Any schedule that respects the edges gives the result of running the operations in their order."""
+
+    def __init__(self, operations: Iterable[Operation] = ()) -> None:
+        self.nodes: list[Node] = []
+        self._versions = Versions()
+        for operation in operations:
+            self.add(operation)
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [node.operation for node in self.nodes]
+
+    def add(self, operation: Operation) -> Node:
+        self.nodes.append(self._versions.place(operation))
+        return self.nodes[-1]
 
     def rewrite(self, rule: Callable[[Operation], Iterable[Operation]]) -> "Graph":
         """A new graph, with each operation replaced by those that `rule` gives for it."""

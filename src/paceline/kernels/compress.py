@@ -13,7 +13,7 @@ from paceline.jit.pointers import at
 from paceline.jit.team import parallel
 from paceline.kernels.numbers import FORMATS, dtype_name
 
-_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _GRAIN = 1 << 14
 
 
@@ -28,13 +28,13 @@ class Compression(NamedTuple):
         if not isinstance(settings, Mapping):
             raise TypeError(f'compression is a dict such as {{"type": "2bit"}}, not {settings!r}.')
         kind, threshold = settings.get("type"), settings.get("threshold", 0.5)
-        if kind not in ("2bit", *_HALVES):
+        if kind not in ("2bit", *HALVES):
             raise ValueError(f'The type of compression must be "2bit", "fp16" or "bf16", not {kind!r}.')
         if unknown := settings.keys() - {"type", *(["threshold"] if kind == "2bit" else [])}:
             raise ValueError(f"{kind} compression has no setting {', '.join(map(repr, unknown))}.")
         if not isinstance(threshold, int | float) or not 0 < threshold < math.inf:
             raise ValueError(f"The threshold of compression must be a positive number, not {threshold!r}.")
-        return cls(None, float(threshold)) if kind == "2bit" else cls(_HALVES[kind])
+        return cls(None, float(threshold)) if kind == "2bit" else cls(HALVES[kind])
 
 
 def encode(gradient: torch.Tensor, residual: torch.Tensor, threshold: float) -> torch.Tensor:

@@ -27,8 +27,12 @@ _COMBINE = {
 
 def fold(target: torch.Tensor, sources: Sequence[torch.Tensor], dtype: torch.dtype, op: str) -> None:
     """Reduce contiguous tensors of the target's size, whose bytes are read as `dtype`."""
-    table = np.array([tensor.data_ptr() for tensor in (target, *sources)], np.int64)
-    _fold(fold_routine(dtype, op), table.ctypes.data, len(sources), target.nbytes)
+    fold_at(target.data_ptr(), [source.data_ptr() for source in sources], target.nbytes, dtype, op)
+
+
+def fold_at(target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, op: str) -> None:
+    table = np.array([target, *sources], np.int64)
+    _fold(fold_routine(dtype, op), table.ctypes.data, len(sources), nbytes)
 
 
 @kernel

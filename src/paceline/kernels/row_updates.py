@@ -1,62 +1,97 @@
-"""Applies an update rule to the rows of a table that a sparse gradient names, each once."""
+"""Applies an update rule to a run of values, or to the rows that a sparse gradient names."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from paceline.jit.pointers import address_of, at, call, copy, scratch
+from paceline.jit.compile import helper, variant
+from paceline.jit.pointers import at, call
 from paceline.jit.team import parallel
-from paceline.jit.vectors import prefetch
-from paceline.kernels.fold import fold_routine
+from paceline.kernels.numbers import FORMATS, dtype_name
+from paceline.kernels.row_moves import AHEAD, fetch_row
 from paceline.kernels.updates import Update
 
-_AHEAD = 6  # Rows are fetched this many entries early.
-_GRAIN = 512
+_ROWS_GRAIN, _RUN_GRAIN, _BLOCK = 2048, 1 << 19, 2048
+
+
+class Rows(NamedTuple):
+    """Row i has `width` values at `values + i * stride`, and state k at `state + i*spacing + k*plane`."""
+
+    values: int
+    stride: int
+    state: int
+    spacing: int
+    plane: int
+    width: int
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of the gradients and the state for values of `dtype`: half-width ones are updated as float32."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def update_rows(
-    update: Update, step: int, table: Tensor, states: list[Tensor], ids: Tensor, gradients: Tensor
+    update: Update, step: int, dtype: torch.dtype, rows: Rows, indices: np.ndarray, gradients: int
 ) -> None:
-    """All tensors are contiguous, with at most two `states`. Gradients of a repeated id are added first."""
-    order = ids.numpy().argsort(kind="stable")
-    if len(ids) and not 0 <= ids[order[0]] <= ids[order[-1]] < len(table):
-        raise IndexError(f"A sparse gradient names a row outside its table of {len(table)}.")
-    settings, width = np.array(update.settings), table.shape[1:].numel()
-    routines = update.routine(table.dtype), fold_routine(table.dtype, "sum"), settings.ctypes.data, step
-    entries = order.ctypes.data, ids.data_ptr(), gradients.data_ptr(), len(ids)
-    rows = (
-        table.data_ptr(),
-        states[0].data_ptr(),
-        states[-1].data_ptr() - states[0].data_ptr(),
-        width,
-        table.itemsize,
-    )
-    _update(len(ids), _GRAIN, width * table.itemsize, routines, entries, rows)
-    torch.autograd.graph.increment_version(table)
+    """`indices` are distinct and within the rows. `gradients` is the address of a row for each."""
+    settings, working = np.array(update.settings), working_dtype(dtype)
+    rule = update.routine(working), settings.ctypes.data, step, len(update.planes)
+    workspace = 0 if dtype is working else rows.width * working.itemsize
+    _kernels(dtype)[0](len(indices), _ROWS_GRAIN, workspace, *rule, indices.ctypes.data, gradients, *rows)
 
 
-@parallel
-def _update(start: int, stop: int, total: int, routines: tuple, entries: tuple, rows: tuple) -> None:
-    """A range of the sorted entries updates the rows whose first entry it holds."""
-    rule, fold, settings, step = routines
-    order, ids, gradients, count = at(entries[0], np.int64), at(entries[1], np.int64), entries[2], entries[3]
-    values, state, plane, width, itemsize = rows
-    nbytes, pair = width * itemsize, scratch(2, np.int64)
-    for position in range(start, stop):
-        ahead = order[min(position + _AHEAD, count - 1)]
-        for line in range(0, min(nbytes, 512), 64):
-            for row in (values, state, state + plane):
-                prefetch(row + ids[ahead] * nbytes + line)
-            prefetch(gradients + ahead * nbytes + line)
-        row, gradient = ids[order[position]], gradients + order[position] * nbytes
-        if position and ids[order[position - 1]] == row:
-            continue
-        for repeat in range(position + 1, count):
-            if ids[order[repeat]] != row:
-                break
-            if gradient != total:
-                copy(total, gradient, nbytes)
-            gradient = pair[0] = total
-            pair[1] = gradients + order[repeat] * nbytes
-            call(fold, (address_of(pair), 1, address_of(pair), 2, nbytes))
-        call(rule, (values + row * nbytes, gradient, state + row * nbytes, plane, width, settings, step))
+def run_updater(update: Update, dtype: torch.dtype) -> Callable[[int, int, int, int, int, int], None]:
+    """Gives `apply(values, gradients, state, plane, count, step)`, for values that lie one after another."""
+    settings, working = np.array(update.settings), working_dtype(dtype)
+    run, workspace = _kernels(dtype)[1], 0 if dtype is working else _BLOCK * working.itemsize
+    rule, address = update.routine(working), settings.ctypes.data
+
+    def apply(
+        values: int, gradients: int, state: int, plane: int, count: int, step: int, _: object = settings
+    ) -> None:
+        run(count, _RUN_GRAIN, workspace, rule, address, step, values, gradients, state, plane)
+
+    return apply
+
+
+@functools.cache
+def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., None]]:
+    stored, wide, widen, narrow = FORMATS[dtype]
+    itemsize, size = dtype.itemsize, working_dtype(dtype).itemsize
+
+    def one(work: int, rule: int, settings: int, step: int, where: tuple, count: int) -> None:
+        values, gradients, state, plane = where
+        if itemsize == size:
+            call(rule, (values, gradients, state, plane, count, settings, step))
+            return
+        for k in range(count):
+            at(work, wide)[k] = widen(at(values, stored)[k])
+        call(rule, (work, gradients, state, plane, count, settings, step))
+        for k in range(count):
+            at(values, stored)[k] = narrow(at(work, wide)[k])
+
+    apply = helper(variant(one, dtype_name(dtype)))
+
+    def rows(start: int, stop: int, work: int, *shared: int) -> None:
+        rule, settings, step, planes, indices, gradients, values, stride, state, spacing, plane, width = (
+            shared
+        )
+        index = at(indices, np.int64)
+        for i in range(start, stop):
+            ahead, row = index[min(i + AHEAD, stop - 1)], index[i]
+            fetch_row(values + ahead * stride, width * itemsize)
+            for k in range(planes):
+                fetch_row(state + ahead * spacing + k * plane, min(spacing, width * size))
+            where = values + row * stride, gradients + i * width * size, state + row * spacing, plane
+            apply(work, rule, settings, step, where, width)
+
+    def run(start: int, stop: int, work: int, *shared: int) -> None:
+        rule, settings, step, values, gradients, state, plane = shared
+        for i in range(start, stop, _BLOCK):
+            where = values + i * itemsize, gradients + i * size, state + i * size, plane
+            apply(work, rule, settings, step, where, min(_BLOCK, stop - i))
+
+    return parallel(variant(rows, dtype_name(dtype))), parallel(variant(run, dtype_name(dtype)))

@@ -6,6 +6,7 @@ counts from 1.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +31,11 @@ class Update(NamedTuple):
     states: tuple[str | None, ...]
     settings: tuple[float, ...]
 
+    @property
+    def planes(self) -> tuple[str | None, ...]:
+        """`states`, up to the last one in use."""
+        return self.states[: max((index + 1 for index, name in enumerate(self.states) if name), default=0)]
+
     def routine(self, dtype: torch.dtype) -> int:
         return _compile(self.rule, dtype, tuple(name is not None for name in self.states))
 
@@ -39,6 +45,13 @@ def describe(name: str, group: Mapping[str, Any]) -> Update:
     rule, states, settings = _RULES[name](group)
     common = -1 if group["maximize"] else 1, group["lr"], group["weight_decay"]
     return Update(rule, states, tuple(map(float, (*common, *settings))))
+
+
+def describe_lazy(name: str, group: Mapping[str, Any], step: int) -> Update:
+    """The update of the rows that a sparse gradient names. For Adam it is `torch.optim.SparseAdam`'s."""
+    if name in ("adam", "adamw"):  # That adds epsilon before correcting the bias, where Adam does so after.
+        group = {**group, "eps": group["eps"] / math.sqrt(1 - group["betas"][1] ** step)}
+    return describe(name, group)
 
 
 @functools.cache

@@ -97,6 +97,7 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != process or (isinstance(error, SystemExit) and not error.code):
             raise
+        sys.last_value = error  # As for any uncaught error: exit handlers can tell that this rank failed.
         blames = error.rank if isinstance(error, PeerError) else None
         report, code = Report(time.monotonic(), failure=_traceback(error), blames=blames), 1
     if os.getpid() == process:
