@@ -1,0 +1,269 @@
+"""A server's state machine. The same changes in the same order give the same state: a journal replays them.
+
+A request is checked, then if it is a change and no retry it is journalled and applied, and then it is
+answered, at once or when others have caught up. A refused request changes nothing.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.errors import PacelineError, PeerError
+from paceline.jit.buffers import allocate
+from paceline.kernels import compress
+from paceline.store import requests as ask
+from paceline.store.crews import Caller, Member, Space
+from paceline.store.figures import Figures
+from paceline.store.layout import Layout
+from paceline.store.roster import Roster
+from paceline.store.rounds import Rounds
+from paceline.store.rules import Custom, Updater
+from paceline.store.shard import Shard
+from paceline.values.memory import NOTHING, bytes_of, tensor_of
+
+# Makes an answer's result and data, given the memory that the data may go straight into.
+Producer = Callable[[memoryview | None], tuple[Any, memoryview]]
+Log = Callable[[str, int, ask.Change, memoryview, memoryview], None]
+
+_LATER = object()
+
+
+class Keeper:
+    def __init__(self, block_bytes: int, customs: Mapping[str, Custom], folder: Path | None = None) -> None:
+        self.block_bytes, self.customs = block_bytes, dict(customs)
+        self.roster, self.figures = Roster(folder), Figures()
+        self.log: Log | None = None
+
+    def handle(self, caller: Caller, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
+        """`ids` and `data` are borrowed for this call."""
+        member = caller.member
+        try:
+            if type(request) is ask.Hello:
+                self._greet(caller, number, request)
+            elif type(request) is ask.Status:
+                report = self.figures.report(self.roster.spaces.values())
+                caller.answer(number, report | {"is_durable": self.log is not None})
+            elif member is None or member.is_gone:
+                raise PacelineError("This client has not joined the server, or has left it.")
+            else:
+                if isinstance(request, ask.Change) and number > member.applied:
+                    self._check(member, request, ids, data)
+                    self.change(member, number, request, ids, data)
+                self._answer(caller, member, number, request, ids)
+        except Exception as error:
+            caller.answer(number, error)
+
+    def give_up(self, member: Member) -> None:
+        self.change(member, member.applied, ask.Leave("died or was cut off"), NOTHING, NOTHING)
+
+    def change(self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
+        if self.log:
+            self.log(member.hello.client, number, request, ids, data)
+        member.applied, crew, space = number, member.crew, member.crew.space
+        try:
+            self._apply(member, request, ids, data)
+        except Exception as error:
+            if crew.sums and isinstance(request, ask.Push | ask.PushRows | ask.Leave):  # A round is half done.
+                crew.failure = error
+                for rounds in crew.rounds.values():
+                    rounds.advance()
+            raise
+        finally:
+            if space.waiting and (crew.failure or isinstance(request, ask.Barrier | ask.Commit | ask.Leave)):
+                self._look_again(space)
+
+    def rounds(self, member: Member, key: ask.Key) -> Rounds:
+        crew = member.crew
+        if key not in crew.rounds:
+            shard = crew.space.shards.get(key)
+            if shard is None or shard.filler:
+                raise KeyError(f"Key {key!r} has not been initialised.")
+            crew.rounds[key] = Rounds(crew, shard)
+        return crew.rounds[key]
+
+    def make_shard(self, space: Space, key: ask.Key, form: ask.Form) -> Shard:
+        return Shard(Layout(key, form, space.servers, self.block_bytes), space.index)
+
+    def _greet(self, caller: Caller, number: int, hello: ask.Hello) -> None:
+        if hello.acknowledged is not None or hello.client in self.roster.members:
+            member = self.roster.returning(hello, hello.acknowledged or 0)
+        else:
+            self.roster.check(hello)
+            if self.log:
+                self.log(hello.client, number, hello, NOTHING, NOTHING)
+            member = self.roster.admit(hello)
+        if member.caller and member.caller is not caller:
+            member.caller.hang_up()
+        member.caller, caller.member = caller, member
+        caller.answer(number, self.log is not None)
+
+    def _check(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
+        match request:
+            case ask.Push() | ask.PushRows():
+                self._check_push(member, request, ids, data)
+            case ask.Write():
+                shard = member.crew.space.shards.get(request.key)
+                shard = shard if shard and shard.filler is member else self.rounds(member, request.key).shard
+                shard.check_write(request, len(data))
+            case ask.SetRule(rule=ask.Rule() as rule):
+                Updater(rule, self.customs)
+
+    def _check_push(self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview) -> None:
+        rounds = self.rounds(member, push.key)
+        shard, updater = rounds.shard, rounds.updater_for(member)
+        if member.crew.failure:
+            raise member.crew.failure
+        if updater is None and not member.hello.is_sync:
+            raise PacelineError("dist_async applies each push with an optimizer. Call set_optimizer first.")
+        shard.check_updater(updater)
+        due = rounds.sent[member.rank] % shard.blocks if shard.blocks else -1
+        if isinstance(push, ask.PushRows):
+            shard.check_ids(np.frombuffer(ids, np.int64))
+            fits = due == 0 and len(data) == len(ids) // 8 * shard.gradient_bytes
+        else:
+            nbytes = len(shard.block(push.block))
+            if coding := push.coding:
+                count = nbytes // shard.dtype.itemsize
+                nbytes = coding.devices * (-(-count // 4) if coding.type == "2bit" else 2 * count)
+            fits = due == push.block and member.rank not in rounds.open and len(data) == nbytes
+            fits &= not coding or shard.dtype.is_floating_point
+        if not fits:
+            raise ValueError(f"{len(data)} bytes are not the next part of a push to key {push.key!r}.")
+
+    def _apply(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
+        space = member.crew.space
+        match request:
+            case ask.Push():
+                rounds = self.rounds(member, request.key)
+                if not request.block:
+                    self._count_push(member, rounds)
+                if request.coding:
+                    data = _decoded(rounds.shard, request.block, request.coding, data)
+                rounds.push(member, request.block, data)
+            case ask.PushRows():
+                rounds = self.rounds(member, request.key)
+                if request.is_last:
+                    self._count_push(member, rounds)
+                rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last)
+            case ask.Write():
+                space.shards[request.key].write(request, data)
+            case ask.SetRule():
+                updater = request.rule and Updater(request.rule, self.customs)
+                member.rules.assign(updater, request.keys)
+                space.rules.assign(updater, request.keys)
+            case ask.Declare() if request.fills and request.key not in space.shards:
+                space.shards[request.key] = self.make_shard(space, request.key, request.form)
+                space.shards[request.key].filler = member
+            case ask.Commit() if (shard := space.shards.get(request.key)) and shard.filler is member:
+                shard.filler = None
+                if not request.keeps:
+                    del space.shards[request.key]
+            case ask.Barrier():
+                member.barriers += 1
+            case ask.Leave():
+                self.roster.dismiss(member, request.failure)
+
+    def _answer(self, caller: Caller, member: Member, number: int, request: Any, ids: memoryview) -> None:
+        produce: Producer
+        match request:
+            case ask.Push(pulls=True) | ask.Pull() | ask.Read():
+                rounds = self.rounds(member, request.key)
+                if request.block >= rounds.blocks:
+                    raise ValueError(f"Key {request.key!r} has no block {request.block} on this server.")
+                self.figures.pulls += not request.block
+                is_read = type(request) is ask.Read
+                produce = partial(_read if is_read else _pull, rounds.shard, request.block)
+                if is_read and not request.waits:
+                    caller.answer(number, produce)
+                else:
+                    rounds.when_fresh(caller, number, member, produce)
+            case ask.PullRows():
+                rounds, wanted = self.rounds(member, request.key), np.frombuffer(ids, np.int64).copy()
+                rounds.shard.check_ids(wanted)
+                if len(wanted) * rounds.shard.gradient_bytes > max(ask.MOST_FRAME_BYTES, self.block_bytes):
+                    raise ValueError(f"{len(wanted)} rows are past the limit of one answer.")
+                self.figures.pulls += 1
+                rounds.when_fresh(caller, number, member, partial(_take, rounds.shard, wanted))
+            case ask.Declare() | ask.Barrier():
+                if (outcome := _outcome(member, request)) is _LATER:
+                    member.crew.space.waiting.append((caller, number, request))
+                else:
+                    caller.answer(number, outcome)
+            case ask.Catalog():
+                shards = member.crew.space.shards
+                keys = [key for key in request.keys or shards if key in shards and not shards[key].filler]
+                caller.answer(number, ([(key, shards[key].form) for key in keys], member.crew.space.rules.listed()))
+            case ask.Missing():
+                caller.answer(number, _missing(caller, member))
+            case _:
+                caller.answer(number, None)
+
+    def _look_again(self, space: Space) -> None:
+        for _ in range(len(space.waiting)):
+            caller, number, request = space.waiting.popleft()
+            if caller.member and caller.member.caller is caller:
+                try:
+                    self._answer(caller, caller.member, number, request, NOTHING)
+                except Exception as error:
+                    caller.answer(number, error)
+
+    def _count_push(self, member: Member, rounds: Rounds) -> None:
+        self.figures.pushes += 1
+        if not member.hello.is_sync and member.rank in rounds.seen:
+            self.figures.count_staleness(rounds.shard.pushes - rounds.seen[member.rank])
+        rounds.shard.pushes += 1
+
+
+def _outcome(member: Member, request: ask.Declare | ask.Barrier) -> Any:
+    crew = member.crew
+    if isinstance(request, ask.Barrier):
+        return None if not _late(member) and not crew.loss() else crew.loss() or _LATER
+    shard, key = crew.space.shards.get(request.key), request.key
+    if shard is None:
+        if request.fills or 0 not in crew.active:
+            raise PeerError(f"The worker that was to initialise key {key!r} has gone without doing so.", 0)
+        return _LATER
+    if shard.form != request.form:
+        raise ask.Misfit(f"Key {key!r} is {shard.form} in the store, but rank {member.rank} has {request.form}.")
+    return shard.filler is member if shard.filler in (None, member) else _LATER
+
+
+def _late(member: Member) -> list[int]:
+    members = member.crew.members
+    return [r for r in member.crew.active if r not in members or members[r].barriers < member.barriers]
+
+
+def _missing(caller: Caller, member: Member) -> list[int]:
+    ranks = {rank for rounds in member.crew.rounds.values() for rank in rounds.missing(caller)}
+    for who, _, request in member.crew.space.waiting:
+        if who is caller:
+            ranks.update(_late(member) if isinstance(request, ask.Barrier) else [0])
+    return sorted(ranks)
+
+
+def _pull(shard: Shard, block: int, _into: memoryview | None) -> tuple[None, memoryview]:
+    return None, shard.block(block)
+
+
+def _read(shard: Shard, block: int, _into: memoryview | None) -> tuple[Any, memoryview]:
+    result, parts = shard.read(block)
+    return result, memoryview(bytearray().join(parts))
+
+
+def _take(shard: Shard, ids: np.ndarray, into: memoryview | None) -> tuple[None, memoryview]:
+    into = allocate(len(ids) * shard.gradient_bytes) if into is None else into
+    shard.take_rows(ids, into)
+    return None, into
+
+
+def _decoded(shard: Shard, block: int, coding: ask.Coding, data: memoryview) -> memoryview:
+    total = tensor_of(allocate(len(shard.block(block))), shard.dtype)
+    if halves := compress.HALVES.get(coding.type):
+        torch.sum(tensor_of(data, halves).view(coding.devices, -1).to(shard.dtype), 0, out=total)
+    else:
+        compress.decode_sum(total, tensor_of(data, torch.uint8).view(coding.devices, -1), coding.threshold)
+    return bytes_of(total)

@@ -1,0 +1,193 @@
+"""What clients ask of a server, and how it answers.
+
+A client's frame holds a list of (sequence number, request), and two parts for each: row ids, and data. A
+server's frame holds a list of (sequence number, failure, result), and one part for each. Answers come in any
+order. A server's journal holds the requests that change something, so their form is part of its format.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from paceline.errors import MismatchError, PacelineError, PeerError
+
+SERVICE = "server"
+MOST_WORKERS = 1 << 16
+MOST_REQUESTS = 512  # In a frame.
+MOST_FRAME_BYTES = 128 << 20
+
+Key = int | str | tuple[str]  # A table's key is its name in a tuple.
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
+
+
+class _Plain(Struct, array_like=True):
+    pass
+
+
+class Rule(_Plain):
+    """An optimizer, as data."""
+
+    name: str
+    settings: dict[str, Any]
+
+
+class Form(_Plain):
+    """A value's dtype and shape."""
+
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=64)]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Coding(_Plain):
+    """How a pushed block is compressed. It holds one row of codes for each sending device."""
+
+    type: Literal["2bit", "fp16", "bf16"]
+    threshold: float
+    devices: Positive
+
+
+class _Request(_Plain, tag=True):
+    pass
+
+
+class Hello(_Request):
+    """The first request on a connection. Clients of one `space` see the same keys.
+
+    `crew` names the workers who push and wait together; without it the server matches them by rank. A client
+    that comes back tells the last change that it saw `acknowledged`.
+    """
+
+    client: str
+    space: str
+    crew: str | None
+    rank: Count
+    size: Positive
+    is_sync: bool
+    staleness: Count | None
+    index: Count  # This server's place among the client's servers,
+    servers: Positive  # and how many they are.
+    acknowledged: Count | None = None
+
+
+class Leave(_Request):
+    failure: str | None
+
+
+class Barrier(_Request):
+    pass
+
+
+class Declare(_Request):
+    """Answered by True if the client is to fill the value, and by False once another has."""
+
+    key: Key
+    form: Form
+    fills: bool
+
+
+class Commit(_Request):
+    """Ends the filling of a value, which others may then use; or gives it up."""
+
+    key: Key
+    keeps: bool
+
+
+class Write(_Request):
+    """Sets rows within one block: their values if it `has_values`, and then `planes` of optimizer state."""
+
+    key: Key
+    start: Count
+    rows: Count
+    has_values: bool
+    optimizer: str | None
+    planes: Annotated[int, Meta(ge=0, le=3)]
+    step: Count
+
+
+class Read(_Request):
+    """A block as `Write` takes it, with (optimizer, planes, step) as the result."""
+
+    key: Key
+    block: Count
+    waits: bool
+
+
+class SetRule(_Request):
+    rule: Rule | None
+    keys: list[Key] | None
+
+
+class Push(_Request):
+    key: Key
+    block: Count
+    pulls: bool
+    coding: Coding | None
+
+
+class Pull(_Request):
+    key: Key
+    block: Count
+
+
+class PushRows(_Request):
+    """Part of a sparse push. No id is in the push twice."""
+
+    key: Key
+    is_last: bool
+
+
+class PullRows(_Request):
+    key: Key
+
+
+class Catalog(_Request):
+    """Answered by the (key, form) of these keys or of all, and the (key or None, rule) of the optimizers."""
+
+    keys: list[Key] | None
+
+
+class Missing(_Request):
+    """Answered by the ranks that this client's unanswered requests wait for."""
+
+
+class Status(_Request):
+    """The only request that needs no `Hello`."""
+
+
+Change = Hello | Leave | Barrier | Declare | Commit | Write | SetRule | Push | PushRows
+Request = Change | Read | Pull | PullRows | Catalog | Missing | Status
+
+
+class Misfit(MismatchError, ValueError):
+    """An argument does not fit what a server holds, or what another rank declared."""
+
+
+_KINDS = (Misfit, PeerError, KeyError, TypeError, ValueError, MemoryError, PacelineError)
+
+
+class Failure(_Plain):
+    """An error on its way to a client."""
+
+    kind: str
+    message: str
+    rank: int | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        message = str(error.args[0] if len(error.args) == 1 else error)
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+        if kind is None:
+            return cls(PacelineError.__name__, f"The server failed: {type(error).__name__}: {message}", None)
+        return cls(kind.__name__, message, error.rank if isinstance(error, PeerError) else None)
+
+    def error(self) -> Exception:
+        kind = next((kind for kind in _KINDS if kind.__name__ == self.kind), PacelineError)
+        return PeerError(self.message, self.rank) if kind is PeerError else kind(self.message)
+
+
+Requests = Annotated[list[tuple[Count, Request]], Meta(max_length=MOST_REQUESTS)]
+Answers = list[tuple[Count, Failure | None, Any]]
