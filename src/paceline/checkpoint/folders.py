@@ -33,13 +33,13 @@ class Draft:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        _sync(self.folder)
+        sync_folder(self.folder)
         os.replace(pending, self.folder / manifest.NAME)
-        _sync(self.folder)
+        sync_folder(self.folder)
         if self.folder != self._target:
             os.rename(self.folder, self._target)
         for parent in self._changed:
-            _sync(parent)
+            sync_folder(parent)
         _remove_saves(self._target, keep=self.generation)
 
 
@@ -119,7 +119,7 @@ def _remove_saves(folder: Path, keep: str | None) -> None:
                 (folder / name).unlink()
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     with _opened(folder) as descriptor:
         try:
             os.fsync(descriptor)
