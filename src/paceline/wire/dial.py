@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from paceline.shm import neighbours
-from paceline.wire import handshake
+from paceline.wire import grpc_calls, handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
 from paceline.wire.shared import SharedStream
@@ -28,6 +28,8 @@ def dial(address: Address, service: str, seconds: float = handshake.SECONDS) -> 
 
 
 def _open(address: Address, seconds: float) -> Stream:
+    if address.scheme == "grpc":
+        return grpc_calls.call(address, seconds)
     return SocketStream(socket.create_connection((address.host, address.port), seconds))
 
 

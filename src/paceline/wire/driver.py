@@ -16,7 +16,7 @@ class Driver:
     """One waiting caller leads: it takes the turn from the background thread. Other callers sleep."""
 
     def __init__(self, loop: Loop, name: str) -> None:
-        self._loop, self._lead = loop, threading.Lock()
+        self._loop, self._lead = loop, threading.RLock()
         self._is_running, self._is_in_background, self._led_at = True, False, 0.0
         self._sleepers: set[threading.Event] = set()
         self.progress = Progress(name, self._is_unattended, self._turn)
@@ -25,22 +25,20 @@ class Driver:
     def wait(self, work: Work, seconds: float | None) -> bool:
         """Whether `work` ended within that time. Whoever ends it outside a turn must kick the loop."""
         self.progress.refuse_nesting()
-        if self._lead.acquire(blocking=False):
-            try:
+        try:
+            if self._lead.acquire(blocking=False):
                 self._drive(work, time.monotonic() + (math.inf if seconds is None else seconds))
+            else:
+                self._sleep(work, seconds)
+        finally:
+            try:
+                self._lead.release()  # Unasked and first, so that Ctrl-C finds no gap to leave it held.
+            except RuntimeError:
+                pass
             finally:
-                self._led_at = time.monotonic()
-                self._lead.release()
                 self.progress.post()
                 if self._sleepers:
                     self.progress.hurry()
-        else:
-            self._sleepers.add(ended := threading.Event())
-            try:
-                work._listen(ended.set)
-                ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
-            finally:
-                self._sleepers.remove(ended)
         return work.done
 
     def stop(self) -> None:
@@ -56,12 +54,23 @@ class Driver:
         with self.progress.turn:
             while not work.done:
                 self._loop.turn(max(deadline - time.monotonic(), 0))
-                if time.monotonic() >= deadline:
+                self._led_at = time.monotonic()
+                if self._led_at >= deadline:
                     break
+
+    def _sleep(self, work: Work, seconds: float | None) -> None:
+        self._sleepers.add(ended := threading.Event())
+        try:
+            self.progress.post()
+            work._listen(ended.set)
+            ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+        finally:
+            self._sleepers.remove(ended)
 
     def _is_unattended(self) -> bool:
         self._is_in_background = True  # Set before the lead is looked at, as a leader does the reverse.
-        if self._is_running and not self._lead.locked():
+        if self._is_running and self._lead.acquire(blocking=False):
+            self._lead.release()
             if self._sleepers or time.monotonic() - self._led_at > _RETURN_SECONDS:
                 return True
             self.progress.post()

@@ -80,12 +80,13 @@ class Endpoint:
         Raises `PeerError`, once, when all peers are gone and one of them died.
         """
         _check_timeout(timeout)
-        receive = self._receive(key)
+        lock, receive = self._lock(), Receive(self._driver, _checked(key))
         try:
+            self._expect(lock, receive)
             if not receive.done and not self._driver.wait(receive, timeout):
                 raise WaitTimeout(f"Nothing came for key {key!r} at {self.address} within {timeout:g} s.")
         except BaseException:
-            with self._loop.lock:
+            with lock:
                 self._inbox.withdraw(receive)
             self._loop.kick()
             raise
@@ -99,7 +100,9 @@ class Endpoint:
 
     def irecv(self, key: Key) -> Work:
         """`recv` in the background. The work's `result()` waits, and gives the value."""
-        return self._receive(key)
+        receive = Receive(self._driver, _checked(key))
+        self._expect(self._lock(), receive)
+        return receive
 
     def close(self) -> None:
         """Deliver what was sent, drop what was not received, and make waiting calls raise."""
@@ -137,13 +140,11 @@ class Endpoint:
         if not send.done:
             self._loop.kick()
 
-    def _receive(self, key: Key) -> Receive:
-        receive = Receive(self._driver, _checked(key))
-        with self._lock():
+    def _expect(self, lock: Any, receive: Receive) -> None:
+        with lock:
             if not self._is_open:
                 raise self._refusal()
             self._inbox.post(receive)
-        return receive
 
     def _admit(self, stream: Stream) -> None:
         with self._loop.lock:

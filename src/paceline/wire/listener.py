@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from paceline.shm import neighbours
-from paceline.wire import handshake
+from paceline.wire import grpc_calls, handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
 from paceline.wire.shared import SharedStream
@@ -39,22 +39,28 @@ class Listener:
     ) -> None:
         self._secret, self._service, self._admit = secret(), service, admit
         self._room = threading.BoundedSemaphore(MOST_STRANGERS)
-        self._sockets = [private(bound or bind(address))]
-        host, port = self._sockets[0].getsockname()[:2]
+        self._door = secrets.token_hex(16) if not address.scheme and neighbours.is_enabled() else ""
+        self._is_open, self._sockets, self._grpc = True, [], None
+        if address.scheme == "grpc":
+            self._grpc = grpc_calls.Server(address, lambda: bound or bind(address), self._welcome)
+            _, host, port = self._grpc.place
+        else:
+            self._sockets.append(private(bound or bind(address)))
+            host, port = self._sockets[0].getsockname()[:2]
         is_everywhere = ipaddress.ip_address(host).is_unspecified
         self.address = Address(address.scheme, socket.getfqdn() if is_everywhere else address.host, port)
-        self._door = secrets.token_hex(16) if not address.scheme and neighbours.is_enabled() else ""
         if self._door:
             name = f"\0paceline-{self._door}"
             self._sockets.append(
                 private(socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN))
             )
-        self._is_open = True
         for each in self._sockets:
             threading.Thread(target=self._accept, args=(each,), name="paceline-listener", daemon=True).start()
 
     def close(self) -> None:
         self._is_open = False
+        if self._grpc:
+            self._grpc.close()
         for each in self._sockets:
             with each, contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
@@ -66,12 +72,13 @@ class Listener:
             except OSError:  # Closed, or out of descriptors for now.
                 time.sleep(0.01)
                 continue
-            if self._room.acquire(blocking=False):
-                threading.Thread(
-                    target=self._greet, args=(stream,), name="paceline-greeter", daemon=True
-                ).start()
-            else:
-                stream.close()
+            self._welcome(stream)
+
+    def _welcome(self, stream: Stream) -> None:
+        if self._room.acquire(blocking=False):
+            threading.Thread(target=self._greet, args=(stream,), name="paceline-greeter", daemon=True).start()
+        else:
+            stream.close()
 
     def _greet(self, stream: Stream) -> None:
         try:

@@ -141,16 +141,21 @@ class Outlet:
                     connection.send(self._goodbye)
                     self._goodbye = None
                 return
-            key, _ = self._ready.popitem(last=False)
-            send = self._writing = self._waiting[key].popleft()
-            self._outstanding[key] = self._outstanding.get(key, 0) + cost_of(
-                send.header, map(len, send.parts)
-            )
-            self._review(key)
-            connection.send(Value(key, send.header), send.parts)
-            if not connection.outbox:
-                self._writing = None
-                send.complete()
+            try:
+                self._start(connection, self._ready.popitem(last=False)[0])
+            except BaseException as interruption:  # The books may no longer agree with the stream.
+                self.lost(interruption)
+                raise
+
+    def _start(self, connection: Connection, key: Key) -> None:
+        send = self._writing = self._waiting[key][0]
+        del self._waiting[key][0]
+        self._outstanding[key] = self._outstanding.get(key, 0) + cost_of(send.header, map(len, send.parts))
+        self._review(key)
+        connection.send(Value(key, send.header), send.parts)
+        if not connection.outbox and not send.done:
+            send.complete()
+            self._writing = None
 
     def _fail(self, error: Exception, failure: str | None) -> None:
         if self._has_ended:

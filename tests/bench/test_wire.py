@@ -1,0 +1,16 @@
+"""`paceline bench wire` runs and reports. Each contender checks that its bytes come back."""
+
+import json
+
+from click.testing import CliRunner
+
+from paceline.cli import main
+
+
+def test_wire(tmp_path):
+    options = ["--bytes", "20000", "--turns", "2", "--skip", "rpc", "--json", tmp_path / "out.json"]
+    result = CliRunner().invoke(main, ["bench", "wire", *options])
+    assert result.exit_code == 0, result.output
+    [row] = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert {"Paceline shm", "Paceline tcp", "bare socket", "multiprocessing.Queue"} <= row["seconds"].keys()
+    assert row["speed"]["tcp over bare socket"] > 0 and "tcp over bare socket" in result.output
