@@ -1,4 +1,4 @@
-"""The files that secure `grpc://`. They are checked here, because gRPC does not say what is wrong with them."""
+"""The files that secure `grpc://`. They are checked here: gRPC does not say what is wrong with them."""
 
 import ipaddress
 import os
