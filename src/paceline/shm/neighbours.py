@@ -10,10 +10,13 @@ import select
 import socket
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from paceline.cluster.meeting import Meeting
 from paceline.errors import PeerError
 from paceline.shm.atomics import SUPPORTED
+
+if TYPE_CHECKING:
+    from paceline.cluster.meeting import Meeting
 
 _RANK = struct.Struct("i")
 
@@ -27,7 +30,7 @@ class Neighbours:
         self._processes = processes
 
     @classmethod
-    def connect(cls, meeting: Meeting) -> "Neighbours | None":
+    def connect(cls, meeting: "Meeting") -> "Neighbours | None":
         """Called by all ranks. None on all of them, unless every one can share memory with rank 0."""
         own = _watch_self()
         with (

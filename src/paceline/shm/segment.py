@@ -5,9 +5,12 @@ import functools
 import mmap
 import os
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 LINE = 128  # Cores fetch cache lines in pairs, so words that different ranks write lie this far apart.
@@ -54,8 +57,10 @@ class Segment(mmap.mmap):
             os.close(descriptor)
         return segment
 
-    def tensor(self, offset: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, offset: int, shape: Sequence[int], dtype: "torch.dtype") -> "torch.Tensor":
         """A tensor with a storage of its own, so that saving it saves no more than it."""
+        import torch  # Not before, so that `paceline status` starts without it.
+
         count = torch.Size(shape).numel()
         if not count:
             return torch.empty(shape, dtype=dtype)
