@@ -1,6 +1,6 @@
 """A server's state machine. The same changes in the same order give the same state: a journal replays them.
 
-A request is checked, then if it is a change and no retry it is journalled and applied, and then it is
+A request is checked, then if it is a change and no retry it is applied and journalled, and then it is
 answered, at once or when others have caught up. A refused request changes nothing.
 """
 
@@ -27,7 +27,8 @@ from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
 # Makes an answer's result and data, given the memory that the data may go straight into.
 Producer = Callable[[memoryview | None], tuple[Any, memoryview]]
-Log = Callable[[str, int, ask.Change, memoryview, memoryview], None]
+# Is told of a change once it has been applied, with what that raised.
+Log = Callable[[str, int, ask.Change, memoryview, memoryview, Exception | None], None]
 
 _LATER = object()
 
@@ -61,18 +62,20 @@ class Keeper:
         self.change(member, member.applied, ask.Leave("died or was cut off"), NOTHING, NOTHING)
 
     def change(self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
-        if self.log:
-            self.log(member.hello.client, number, request, ids, data)
         member.applied, crew, space = number, member.crew, member.crew.space
+        raised = None
         try:
             self._apply(member, request, ids, data)
         except Exception as error:
+            raised = error
             if crew.sums and isinstance(request, ask.Push | ask.PushRows | ask.Leave):  # A round is half done.
                 crew.failure = error
                 for rounds in crew.rounds.values():
                     rounds.advance()
             raise
         finally:
+            if self.log:
+                self.log(member.hello.client, number, request, ids, data, raised)
             if space.waiting and (crew.failure or isinstance(request, ask.Barrier | ask.Commit | ask.Leave)):
                 self._look_again(space)
 
@@ -93,9 +96,9 @@ class Keeper:
             member = self.roster.returning(hello, hello.acknowledged or 0)
         else:
             self.roster.check(hello)
-            if self.log:
-                self.log(hello.client, number, hello, NOTHING, NOTHING)
             member = self.roster.admit(hello)
+            if self.log:
+                self.log(hello.client, number, hello, NOTHING, NOTHING, None)
         if member.caller and member.caller is not caller:
             member.caller.hang_up()
         member.caller, caller.member = caller, member

@@ -9,7 +9,7 @@ import secrets
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import xxhash
 
@@ -21,11 +21,12 @@ VERSION = 1
 UNFINISHED = ".paceline-unfinished-"
 
 _TITLE = re.compile(rb"paceline (.+) (\d{1,9}) ([0-9a-f]{16})\n")
-# The file's mark, its length at the last sync, the head's length, the number of parts, the body's length and sum.
+# The file's mark and synced length; the head's length, the number of parts, the body's length and checksum.
 _FIELDS = struct.Struct("<8sQIIQQ")
 _PREFIX_BYTES = _FIELDS.size + 8
 _BUFFER_BYTES = 64 << 10
-_WRITE_BACK_BYTES = 4 << 20
+_WRITE_BACK_BYTES = 2 << 20
+_RESERVE = bytes(256 << 10)
 
 
 class Damage(ValueError):
@@ -37,7 +38,7 @@ class Writer:
 
     def __init__(self, file: io.BufferedWriter, mark: bytes) -> None:
         self.file, self.mark = file, mark
-        self.end = self.synced = self._started = file.tell()
+        self.end = self.synced = self._started = self._reserved = file.tell()
 
     def add(self, head: bytes, parts: Sequence[memoryview] = ()) -> None:
         front = struct.pack(f"<{len(parts)}Q", *map(len, parts)) + head
@@ -59,8 +60,11 @@ class Writer:
             self.add(*codec.encode(tree))
         self.add(b"")
 
-    def sync(self) -> None:
+    def sync(self, reserves: bool = False) -> None:
+        """`reserves` writes zeros ahead of small records: a sync takes half as long if no file has grown."""
         self.file.flush()
+        if reserves and self.end > self._reserved and self.end - self.synced < len(_RESERVE) // 16:
+            self._reserved = self.end + os.pwrite(self.file.fileno(), _RESERVE, self.end)
         getattr(os, "fdatasync", os.fsync)(self.file.fileno())
         self.synced = self._started = self.end
 
@@ -73,7 +77,7 @@ class Writer:
 class Reader:
     """`end` is where the last sound record ends."""
 
-    def __init__(self, file: BinaryIO, kind: str) -> None:
+    def __init__(self, file: io.BufferedReader, kind: str) -> None:
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         title = _TITLE.fullmatch(file.readline(256))
         if not title:
@@ -103,7 +107,7 @@ class Reader:
             raise self._damage("fails its checksum")
         parts = [fresh(length) for length in lengths]
         for part in parts:
-            file.readinto(part)  # type: ignore[attr-defined]
+            file.readinto(part)
             digest.update(part)
         if digest.intdigest() != checksum:
             raise self._damage("fails its checksum")
@@ -140,9 +144,9 @@ def create(path: Path, kind: str, trees: Iterable[Any]) -> Writer:
     """Put a file of these values in the place of `path`, whole or not at all, and leave it open for more."""
     mark = secrets.token_bytes(8)
     draft = path.with_name(UNFINISHED + mark.hex())
-    file = open(draft, "xb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+    file = io.BufferedWriter(io.FileIO(draft, "x"), _BUFFER_BYTES)
     file.write(f"paceline {kind} {VERSION} {mark.hex()}\n".encode())
-    writer = Writer(file, mark)  # type: ignore[arg-type]
+    writer = Writer(file, mark)
     try:
         writer.add_values(trees)
         writer.sync()
@@ -152,6 +156,16 @@ def create(path: Path, kind: str, trees: Iterable[Any]) -> Writer:
         writer.close()
         draft.unlink(missing_ok=True)
         raise
+    return writer
+
+
+def resume(path: Path, reader: Reader) -> Writer:
+    """Drop all that follows the records which `reader` has read, and go on from there."""
+    os.truncate(path, reader.end)
+    file = io.BufferedWriter(io.FileIO(path, "r+"), _BUFFER_BYTES)
+    file.seek(reader.end)
+    writer = Writer(file, reader.mark)
+    writer.sync()  # A killed process may have left its last records in the page cache.
     return writer
 
 

@@ -1,5 +1,6 @@
 """One server's rows of one value, with their optimizer state."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from paceline.store.layout import Layout
 from paceline.store.requests import Write
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
+
+_PIECE_BYTES = 512 << 10  # Part of the format of a server's directory.
 
 
 class Shard:
@@ -108,15 +111,21 @@ class Shard:
         for target in values + self._state_of(range(write.start, write.start + write.rows)):
             target[:], data = data[: len(target)] or bytes(len(target)), data[len(target) :]
 
-    def dump(self) -> Any:
-        """All that `restore` needs, as a tree for the codec."""
-        steps = [steps + self._sparse_steps for steps in self._steps]
-        return self._optimizer, self._planes, steps, *map(np.asarray, (self.values, self._state))
+    def dump(self) -> Iterator[Any]:
+        """All that `restore` needs, as values for the codec: none is None, and none is large."""
+        yield self._optimizer, self._planes, self._steps, self._sparse_steps
+        yield from map(np.asarray, self._pieces())
 
-    def restore(self, dumped: Any) -> None:
-        self._optimizer, self._planes, self._steps, values, state = dumped
-        self.values, self._state = values.data, state.data
-        self._address, self._state_address = address(self.values), address(self._state)
+    def restore(self, pieces: Iterator[Any]) -> None:
+        """Fill a new shard, using up `pieces`."""
+        self._optimizer, planes, self._steps, self._sparse_steps = next(pieces)
+        self._grow(planes, 0)
+        for target, piece in zip(self._pieces(), pieces, strict=True):
+            target[:] = piece.data
+
+    def _pieces(self) -> Iterator[memoryview]:
+        for memory in (self.values, self._state):
+            yield from (memory[start : start + _PIECE_BYTES] for start in range(0, len(memory), _PIECE_BYTES))
 
     def _state_of(self, rows: range) -> list[memoryview]:
         spacing = self.layout.width * self._working.itemsize
