@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import threading
 from pathlib import Path
+from typing import Self
 
 from msgspec import msgpack
 
@@ -48,6 +49,14 @@ class Journal:
             self._lock = stack.pop_all()
         keeper.log = self._log
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:  # It may have cut a change short, and a snapshot would keep the half.
+            self._fail(error)
+        self.close()
+
     def commit(self) -> None:
         """Put every change so far on the disk. Once this has raised, it always will: send no more answers."""
         if self._failure:
@@ -88,7 +97,7 @@ class Journal:
             except Exception as failure:
                 self._fail(failure)
 
-    def _fail(self, error: Exception) -> PacelineError:
+    def _fail(self, error: BaseException) -> PacelineError:
         self._failure = PacelineError(
             f"The server stops because it cannot write to {self._folder}: {error}. "
             "All that it acknowledged is there. Start it again once that is mended."

@@ -1,4 +1,4 @@
-"""All that a keeper holds but its connections, as a stream of small values. docs/server-files.md lists them."""
+"""All that a keeper holds but its connections, as a stream of small values."""
 
 import functools
 import itertools
