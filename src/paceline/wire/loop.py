@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from paceline.wire.connection import Connection
 
 _AWAKE_BESIDE_SOCKETS_NS = 20_000  # A spin on rings is deaf to sockets.
+CHECK_SECONDS = 1.0
 _TURNS_BETWEEN_POLLS = 16  # Busy rings must not hide another ring's end.
 
 
@@ -35,7 +36,7 @@ class Loop:
         self._process = os.getpid()
         self._connections: dict[int, Connection] = {}
         self._shared: tuple[list[Connection], Watch | None] = [], None
-        self._is_all_tcp = False
+        self._is_all_tcp, self._has_tcp, self._check_at = False, False, 0.0
         self._tasks: deque[Callable[[], object]] = deque()
         self._bell, self._clapper = map(private, socket.socketpair())
         self._clapper.setblocking(False)
@@ -56,7 +57,13 @@ class Loop:
             raise PacelineError(f"This {owner} was made before a fork. Make a new one in this process.")
 
     def turn(self, timeout: float | None) -> bool:
-        """Wait until something can be done, at most `timeout` seconds, and do it. False if nothing could."""
+        """Wait until something can be done, at most `timeout` seconds, and do it. False if nothing could.
+
+        It may return early: TCP connections are checked between turns.
+        """
+        if self._has_tcp:
+            self._check()
+            timeout = CHECK_SECONDS if timeout is None else min(timeout, CHECK_SECONDS)
         ready = self._wait(timeout)
         was_kicked, self._seen = self._kicks[0] != self._seen, self._kicks[0]
         with self.lock:
@@ -97,9 +104,17 @@ class Loop:
         self._list_shared()
 
     def _list_shared(self) -> None:
-        self._is_all_tcp = {each.stream.carrier for each in self._connections.values()} == {"tcp"}
+        carriers = {each.stream.carrier for each in self._connections.values()}
+        self._is_all_tcp, self._has_tcp = carriers == {"tcp"}, "tcp" in carriers
         shared = [connection for connection in self._connections.values() if connection.stream.rings]
         self._shared = shared, Watch([each.stream for each in shared], self._counter) if shared else None
+
+    def _check(self) -> None:
+        if (now := time.monotonic()) >= self._check_at:
+            self._check_at = now + CHECK_SECONDS / 2
+            with self.lock:
+                for connection in self._connections.values():
+                    connection.stream.check()
 
     def _wait(self, timeout: float | None) -> list["Connection"]:
         shared, watch = self._shared

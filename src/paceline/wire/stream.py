@@ -36,6 +36,9 @@ class Stream:
     def woken(self) -> None:
         """The descriptor has shown an event."""
 
+    def check(self) -> None:
+        """About once a second: end the stream if its peer has vanished in a way that shows no event."""
+
     def close(self) -> None:
         raise NotImplementedError
 
