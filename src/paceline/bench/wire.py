@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -38,7 +39,7 @@ def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console)
     with contextlib.ExitStack() as stack:
         contenders = {}
         for name, (arguments, package) in _CONTENDERS.items():
-            if importlib.util.find_spec(package) and not any(word.lower() in name.lower() for word in skip):
+            if importlib.util.find_spec(package) and not _words(name) & _words(" ".join(skip)):
                 contender = contenders[name] = Contender("paceline.bench.wire_player", arguments, 2)
                 stack.callback(contender.close)
                 contender.ask("connect", dict(contender.ask("address")))
@@ -53,6 +54,11 @@ def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console)
     headings = ("bytes", *(f"{size:,}" for size in sizes))
     console.print(table("Round trip between two processes, microseconds", headings, cells))
     yield from rows
+
+
+def _words(text: str) -> set[str]:
+    """Whole ones, so that skipping "rpc" keeps gRPC."""
+    return set(re.findall(r"\w+", text.lower()))
 
 
 def _time(contender: Contender, repeats: int) -> float:
