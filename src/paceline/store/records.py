@@ -9,7 +9,7 @@ import secrets
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -36,7 +36,7 @@ class Damage(ValueError):
 class Writer:
     """Adds records at `end`. Nothing is sure to be on the disk until `sync`."""
 
-    def __init__(self, file: io.BufferedWriter, mark: bytes) -> None:
+    def __init__(self, file: BinaryIO, mark: bytes) -> None:
         self.file, self.mark = file, mark
         self.end = self.synced = self._started = self._reserved = file.tell()
 
@@ -176,5 +176,5 @@ def write_records(path: str | os.PathLike[str], kind: str, trees: Iterable[Any])
 
 def read_records(path: str | os.PathLike[str], kind: str) -> Iterator[Any]:
     """The values of `write_records`, one at a time. A file that is not sound raises `ValueError`."""
-    with open(path, "rb", buffering=_BUFFER_BYTES) as file:
+    with open(path, "rb") as file:
         yield from Reader(file, kind).values()
