@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline import kvstore as kvstore
     from paceline.checkpoint import load as load
     from paceline.checkpoint import save as save
     from paceline.errors import MismatchError as MismatchError
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from paceline.job import world_size as world_size
     from paceline.kernels.fast import fast_kernels as fast_kernels
     from paceline.launcher.local import launch as launch
-    from paceline.store import kvstore as kvstore
     from paceline.values.ragged import Ragged as Ragged
     from paceline.values.sparse_rows import SparseRows as SparseRows
     from paceline.wire.endpoint import Endpoint as Endpoint
@@ -45,10 +45,12 @@ _HOMES = {
     "shared_empty": "job",
     "world_size": "job",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "kvstore"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "kvstore":
+        return import_module("paceline.kvstore")
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)

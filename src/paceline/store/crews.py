@@ -38,7 +38,7 @@ class Space:
 
 
 class Crew:
-    """`rules` serve where no worker of a round has set its own: the space's, then those of workers who left."""
+    """`rules` serve where no worker of a round has set its own: the space's, then those of leavers."""
 
     def __init__(self, space: Space, hello: Hello) -> None:
         self.space, self.hello, self.size = space, hello, hello.size

@@ -68,7 +68,9 @@ class Keeper:
             self._apply(member, request, ids, data)
         except Exception as error:
             raised = error
-            if crew.sums and isinstance(request, ask.Push | ask.PushRows | ask.Leave):  # A round is half done.
+            if crew.sums and isinstance(
+                request, ask.Push | ask.PushRows | ask.Leave
+            ):  # A round is half done.
                 crew.failure = error
                 for rounds in crew.rounds.values():
                     rounds.advance()
@@ -115,7 +117,9 @@ class Keeper:
             case ask.SetRule(rule=ask.Rule() as rule):
                 Updater(rule, self.customs)
 
-    def _check_push(self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview) -> None:
+    def _check_push(
+        self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview
+    ) -> None:
         rounds = self.rounds(member, push.key)
         shard, updater = rounds.shard, rounds.updater_for(member)
         if member.crew.failure:
@@ -198,8 +202,11 @@ class Keeper:
                     caller.answer(number, outcome)
             case ask.Catalog():
                 shards = member.crew.space.shards
-                keys = [key for key in request.keys or shards if key in shards and not shards[key].filler]
-                caller.answer(number, ([(key, shards[key].form) for key in keys], member.crew.space.rules.listed()))
+                keys = list(shards) if request.keys is None else request.keys
+                keys = [key for key in keys if key in shards and not shards[key].filler]
+                caller.answer(
+                    number, ([(key, shards[key].form) for key in keys], member.crew.space.rules.listed())
+                )
             case ask.Missing():
                 caller.answer(number, _missing(caller, member))
             case _:
@@ -231,7 +238,9 @@ def _outcome(member: Member, request: ask.Declare | ask.Barrier) -> Any:
             raise PeerError(f"The worker that was to initialise key {key!r} has gone without doing so.", 0)
         return _LATER
     if shard.form != request.form:
-        raise ask.Misfit(f"Key {key!r} is {shard.form} in the store, but rank {member.rank} has {request.form}.")
+        raise ask.Misfit(
+            f"Key {key!r} is {shard.form} in the store, but rank {member.rank} has {request.form}."
+        )
     return shard.filler is member if shard.filler in (None, member) else _LATER
 
 

@@ -26,7 +26,7 @@ class Layout:
     def __init__(self, key: Key, form: Form, servers: int, block_bytes: int) -> None:
         self.key, self.form, self.dtype, self.shape = key, form, dtype_of(form.dtype), torch.Size(form.shape)
         count, width = math.prod(form.shape), math.prod(form.shape[1:])
-        self.has_rows = bool(form.shape) and 0 < width * self.dtype.itemsize <= block_bytes
+        self.has_rows = bool(form.shape) and 0 < width * self.dtype.itemsize <= BLOCK_BYTES
         self.width, self.row_shape = (width, form.shape[1:]) if self.has_rows else (1, ())
         self.height, self.row_bytes = count // self.width, self.width * self.dtype.itemsize
         self.block_rows = block_bytes // self.row_bytes
@@ -51,5 +51,5 @@ class Layout:
     def require_rows(self) -> None:
         if not self.has_rows:
             raise ValueError(
-                f"Key {self.key!r} is {self.form}. Sparse pushes and pulls need rows of 1 to {BLOCK_BYTES} bytes."
+                f"Key {self.key!r} is {self.form}, but a sparse pull needs rows of 1 to {BLOCK_BYTES} bytes."
             )

@@ -18,7 +18,9 @@ class Roster:
     def returning(self, hello: Hello, acknowledged: int) -> Member:
         member = self.members.get(hello.client)
         if member is None:
-            raise PeerError("it no longer knows this client: it was restarted without its data, or gave it up")
+            raise PeerError(
+                "it no longer knows this client: it was restarted without its data, or gave it up"
+            )
         if member.applied < acknowledged:
             lost = f"this client's requests {member.applied + 1} to {acknowledged}"
             raise PeerError(f"it came back with older data, which lacks the changes among {lost}")
@@ -30,7 +32,11 @@ class Roster:
         if hello.rank >= hello.size or hello.index >= hello.servers:
             raise ValueError(f"There is no rank {hello.rank} among {hello.size} workers.")
         space = self.spaces.get(hello.space)
-        if space and (space.shards or space.crews) and (space.index, space.servers) != (hello.index, hello.servers):
+        if (
+            space
+            and (space.shards or space.crews)
+            and (space.index, space.servers) != (hello.index, hello.servers)
+        ):
             raise Misfit(
                 f"This is server {space.index + 1} of {space.servers}, but was named as {hello.index + 1} of "
                 f"{hello.servers}. Name the same servers in the same order, or move the keys to others with "
@@ -50,7 +56,9 @@ class Roster:
         if before := crew.members.get(hello.rank):
             del self.members[before.hello.client]
             for rounds in crew.rounds.values():
-                rounds.sent[hello.rank] = rounds.floor() // rounds.blocks * rounds.blocks if rounds.blocks else 0
+                rounds.sent[hello.rank] = (
+                    rounds.floor() // rounds.blocks * rounds.blocks if rounds.blocks else 0
+                )
                 rounds.open.pop(hello.rank, None)
             crew.active.append(hello.rank)
         member = crew.members[hello.rank] = self.members[hello.client] = Member(crew, hello, self.folder)
@@ -60,8 +68,13 @@ class Roster:
     def dismiss(self, member: Member, failure: str | None) -> None:
         """A worker who has finished leaves the rounds. One who has not makes their sums unknowable."""
         crew, space = member.crew, member.crew.space
-        is_midway = any(member.rank in r.open or r.sent[member.rank] % (r.blocks or 1) for r in crew.rounds.values())
-        member.is_gone, member.failure = True, failure or ("left in the middle of a push" if is_midway else None)
+        is_midway = any(
+            member.rank in r.open or r.sent[member.rank] % (r.blocks or 1) for r in crew.rounds.values()
+        )
+        member.is_gone, member.failure = (
+            True,
+            failure or ("left in the middle of a push" if is_midway else None),
+        )
         crew.active.remove(member.rank)
         crew.rules.update(member.rules)
         if member.failure and crew.sums:

@@ -1,4 +1,4 @@
-"""One crew's pushes to one key: summed in rounds or applied as they come, and the pulls that wait for them."""
+"""One crew's pushes to one key: summed in rounds or applied as they come, and the pulls that wait."""
 
 import heapq
 import itertools
@@ -25,7 +25,7 @@ _arrivals = itertools.count()
 
 @dataclass(eq=False)
 class Contribution:
-    """One worker's push. It holds a dense one's blocks until they are summed, or a sparse one's ids and rows."""
+    """One worker's push. It holds a dense one's blocks, or a sparse one's ids and rows."""
 
     member: Member
     updater: Updater | None

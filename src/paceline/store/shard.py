@@ -62,14 +62,18 @@ class Shard:
             summed, values = (tensor_of(memory, self.dtype) for memory in (gradient, stored))
             shape = shape if shape is not None else torch.Size((-1, *self.layout.row_shape))
             with torch.no_grad():
-                updater.custom(self.key, summed.view(shape).clone(), values.view(shape), **updater.rule.settings)
+                updater.custom(
+                    self.key, summed.view(shape).clone(), values.view(shape), **updater.rule.settings
+                )
         else:
             self._adopt(updater)
             self._steps[number] += 1
             gradient, start = self._widened(gradient), number * self._block_bytes
             state = self._state_address + start // self.dtype.itemsize * self._working.itemsize
             count, step = len(stored) // self.dtype.itemsize, self._steps[number] + self._sparse_steps
-            updater.for_run(self.dtype)(self._address + start, address(gradient), state, self._plane, count, step)
+            updater.for_run(self.dtype)(
+                self._address + start, address(gradient), state, self._plane, count, step
+            )
 
     def begin_rows(self, updater: Updater) -> int:
         """Count a sparse push, and return its step."""
@@ -92,14 +96,19 @@ class Shard:
     def read(self, number: int) -> tuple[tuple[str | None, int, int], list[memoryview]]:
         """A block's optimizer, planes and step; and its values and state."""
         step = self._steps[number] + self._sparse_steps
-        return (self._optimizer, self._planes, step), [self.block(number), *self._state_of(self.rows_of(number))]
+        return (self._optimizer, self._planes, step), [
+            self.block(number),
+            *self._state_of(self.rows_of(number)),
+        ]
 
     def check_write(self, write: Write, nbytes: int) -> None:
         first, last = write.start - self.rows.start, write.start + write.rows - 1 - self.rows.start
         row = write.has_values * self.row_bytes + write.planes * self.layout.width * self._working.itemsize
         is_one_block = first // self.layout.block_rows == last // self.layout.block_rows
         if not (0 <= first <= last < len(self.rows) and is_one_block and nbytes == write.rows * row):
-            raise ValueError(f"{nbytes} bytes are not {write.rows} rows of key {self.key!r} from {write.start}.")
+            raise ValueError(
+                f"{nbytes} bytes are not {write.rows} rows of key {self.key!r} from {write.start}."
+            )
 
     def write(self, write: Write, data: memoryview) -> None:
         if write.optimizer != self._optimizer:

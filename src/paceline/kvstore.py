@@ -1,0 +1,294 @@
+"""The KVStore: values by key that workers push sums or gradients to, and pull."""
+
+import numbers
+import operator
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from paceline.errors import PacelineError
+from paceline.store import joining, states
+from paceline.store.calls import RULES, Call
+from paceline.store.client import Client
+from paceline.store.keys import Entry, Keys, checked, form_of
+from paceline.store.optimizers import UPDATER, Optimizers
+from paceline.store.requests import Barrier, Key
+from paceline.store.rules import TORCH_OPTIMIZERS
+from paceline.store.saving import Savable
+from paceline.store.states import State
+from paceline.store.transfers import Compressor, Transfer, fitting, new_tensor, per_device
+
+__all__ = ["KVStore", "State", "create"]
+
+_IN_PROCESS, _DISTRIBUTED = ("local", "device", "nccl"), ("dist_sync", "dist_device_sync", "dist_async")
+
+
+def create(
+    type: str = "local",
+    *,
+    servers: str | Sequence[str] | None = None,
+    staleness: int | None = None,
+    rank: int | None = None,
+    num_workers: int | None = None,
+    timeout: float = 30 * 60,
+) -> "KVStore":
+    """Make a store. All ranks of a job make a `dist` one together; a worker outside a job gives its place.
+
+    It uses `servers`, else the job's servers, else shares that the workers hold themselves. With `staleness`,
+    an async pull waits until no worker is more than so many pushes behind this one. A call that has waited
+    `timeout` seconds raises, naming whom it waited for.
+    """
+    if not isinstance(type, str):
+        raise TypeError(f'A store\'s type is a string such as "local", not {type!r}.')
+    if (kind := type.lower()) not in _IN_PROCESS + _DISTRIBUTED:
+        raise ValueError(
+            f"There is no store of type {type!r}. There are {', '.join(_IN_PROCESS + _DISTRIBUTED)}."
+        )
+    if staleness is not None:
+        if kind != "dist_async":
+            raise ValueError(f"staleness is for dist_async, not for {kind}.")
+        if not 0 <= (staleness := operator.index(staleness)) < 1 << 31:
+            raise ValueError(f"staleness is a count of pushes, and cannot be {staleness}.")
+    if not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if kind in _DISTRIBUTED:
+        return KVStore(
+            kind, joining.join(kind != "dist_async", staleness, servers, rank, num_workers, timeout)
+        )
+    if (servers, rank, num_workers) != (None, None, None):
+        raise ValueError(
+            f"A {kind} store lives in one process: servers, rank and num_workers are for dist types."
+        )
+    if kind == "nccl" and not torch.cuda.is_available():
+        raise PacelineError(
+            'The nccl store needs CUDA, and PyTorch sees no GPU here. Use "local" or "device".'
+        )
+    return KVStore(kind, joining.alone(True, timeout))
+
+
+class KVStore(Savable):
+    """Calls take a key or a list of keys, and for each a tensor or a list with one for each device.
+
+    With `async_op=True` a call returns a `Work`, and its tensors are lent until that completes. Among calls
+    that do not depend on each other, the highest `priority` travels first.
+    """
+
+    def __init__(self, type: str, client: Client) -> None:
+        self.type, self.rank, self.num_workers = type, client.place.rank, client.place.size
+        self._client, self._keys, self._optimizers = client, Keys(client), Optimizers(client)
+        self._compressor, self._initialised = None, set[Key]()
+        weakref.finalize(self, client.close_soon).atexit = False
+
+    def init(self, key: Any, value: Any) -> None:
+        """Rank 0's value wins. A key that a server already holds keeps its value."""
+        values = self._initial(key, value)
+        if again := self._initialised.intersection(values):
+            raise ValueError(f"Key {again.pop()!r} is already initialised.")
+        self._keys.declare({key: form_of(value) for key, value in values.items()}, values)
+        self._initialised.update(values)
+
+    def push(self, key: Any, value: Any, priority: int = 0, *, async_op: bool = False) -> Any:
+        """Sum over devices, and in sync types over workers. An optimizer takes the sum, or it is stored."""
+        transfer, pushes = Transfer(), self._paired(key, value, may_be_sparse=True)
+        self._check_push(pushes, priority)
+        for entry, values in pushes.items():
+            transfer.push(entry, values, None, self._compressor)
+        call = Call(self._client, "push", transfer.asks, _variables(pushes), RULES, (), priority, [])
+        return self._post(call) if async_op else self._client.run(call, waits_for_others=False)
+
+    def pull(self, key: Any, out: Any = None, priority: int = 0, *, async_op: bool = False) -> Any:
+        """The value after this worker's earlier pushes."""
+        if out is None:
+            entries = map(self._keys.find, key if _is_list(key) else [key])
+            made = [new_tensor(entry.shape, entry.dtype) for entry in entries]
+            out = made if _is_list(key) else made[0]
+        transfer, pulls = Transfer(), self._outs(key, out)
+        _check_priority(priority)
+        for entry, outs in pulls.items():
+            transfer.pull(entry, transfer.target(entry, outs))
+        return self._receive("pull", transfer, {}, pulls, priority, out, async_op)
+
+    def pushpull(
+        self, key: Any, value: Any, out: Any = None, priority: int = 0, *, async_op: bool = False
+    ) -> Any:
+        """Push and pull in one exchange. Without `out`, the result overwrites `value`."""
+        transfer, pushes = Transfer(), self._paired(key, value, may_be_sparse=out is not None)
+        pulls = self._outs(key, out := value if out is None else out)
+        self._check_push(pushes, priority)
+        users = _users(pushes) if len(pushes) > 1 else {}
+        for entry, values in pushes.items():
+            outs = pulls[entry]
+            is_shared = bool(users) and users.get(outs[0].data_ptr(), entry) is not entry
+            transfer.push(entry, values, transfer.target(entry, outs, is_shared), self._compressor)
+        return self._receive("pushpull", transfer, pushes, pulls, priority, out, async_op)
+
+    def broadcast(
+        self, key: Any, value: Any, out: Any = None, priority: int = 0, *, async_op: bool = False
+    ) -> Any:
+        """`init`, and then `pull`. Without `out`, the result overwrites `value`."""
+        _check_priority(priority)
+        values = self._initial(key, value)
+        for each, outs in _pairs(key, out := value if out is None else out):
+            entry = Entry(each := checked(each), form_of(values[each]), self._client)
+            for tensor in per_device(outs):
+                _writable(fitting(entry, tensor, may_be_sparse=False))
+        self.init(key, value)
+        return self.pull(key, out, priority, async_op=async_op)
+
+    def row_sparse_pull(self, key: Any, row_ids: Any, priority: int = 0, *, async_op: bool = False) -> Any:
+        """These rows, as `SparseRows` whose ids are sorted and distinct."""
+        _check_priority(priority)
+        transfer, wanted = Transfer(), [(self._keys.find(each), ids) for each, ids in _pairs(key, row_ids)]
+        rows = [transfer.pull_rows(entry, ids) for entry, ids in wanted]
+        out = rows if _is_list(key) else rows[0]
+        return self._receive("row_sparse_pull", transfer, {}, dict(wanted), priority, out, async_op)
+
+    def set_optimizer(self, name: str | None, *, keys: Any = None, **hyperparameters: Any) -> None:
+        """Have later pushes applied by this optimizer of `torch.optim`, or by a server's custom rule.
+
+        Naming it again changes the hyperparameters that are given, and keeps the others and the state. With
+        `keys` it is for those alone. None means that pushes replace values.
+        """
+        if name == "" or name == UPDATER:
+            raise ValueError(f"There is no optimizer {name!r}.")
+        keys = None if keys is None else list(map(checked, keys if _is_list(keys) else [keys]))
+        self._optimizers.change(name, hyperparameters, keys)
+
+    def set_updater(self, fn: Callable[[Any, Tensor, Tensor], object]) -> None:
+        """Have `fn(key, summed, stored)` change `stored` in place at each push."""
+        if self.type not in _IN_PROCESS or not self._client.keeper:
+            raise PacelineError(
+                f"A {self.type} store runs no code of its clients. Use set_optimizer, with a rule of "
+                "`paceline server --rules MODULE` if none of torch.optim's will do."
+            )
+        if not callable(fn):
+            raise TypeError(f"An updater is a function of (key, summed, stored), not {type(fn).__name__}.")
+        self._client.keeper.customs[UPDATER] = fn
+        self._optimizers.change(UPDATER, {}, None)
+
+    def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
+        """Compress later dense pushes of floats. What earlier ones have yet to send is kept."""
+        before = self._compressor.residuals if self._compressor else {}
+        self._compressor = None if compression_params is None else Compressor(compression_params)
+        if self._compressor:
+            self._compressor.residuals = before
+
+    def read_state(self, key: Any) -> State:
+        """A key's optimizer state, after this worker's earlier pushes."""
+        return states.read_state(self._client, self._keys.find(key))
+
+    def write_state(self, key: Any, state: State | None, value: Tensor | None = None) -> None:
+        """Set a key's optimizer state, or with None clear it; and its value if one is given."""
+        entry = self._keys.find(key)
+        value = value if value is None else fitting(entry, value, may_be_sparse=False)
+        self.load_pieces([states.as_piece(entry, state or State(None, 0, []), value)])
+
+    def barrier(self) -> None:
+        """Wait for all workers that have not left. The servers then have all of their earlier pushes."""
+        self._client.run(Call(self._client, "barrier", self._client.to_all(Barrier()), writes=RULES))
+
+    def close(self) -> None:
+        """Deliver this worker's pushes, and leave: rounds go on without it. Also at exit."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._client.close(error)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A KVStore stays in its process. Create one in each.")
+
+    def __repr__(self) -> str:
+        return f"KVStore({self.type!r}, rank={self.rank}, num_workers={self.num_workers})"
+
+    def _initial(self, key: Any, value: Any) -> dict[Key, Tensor]:
+        values: dict[Key, Tensor] = {}
+        for each, given in _pairs(key, value):
+            if (each := checked(each)) in values:
+                raise ValueError(f"Key {each!r} is initialised twice.")
+            first: Any = per_device(given)[0]
+            if not hasattr(first, "to_dense"):
+                raise TypeError(f"Key {each!r} needs a tensor, not {type(first).__name__}.")
+            values[each] = first.to_dense()
+        return values
+
+    def _paired(self, key: Any, value: Any, may_be_sparse: bool) -> dict[Entry, list[Any]]:
+        paired: dict[Entry, list[Any]] = {}
+        for each, given in _pairs(key, value):
+            values = paired.setdefault(entry := self._keys.find(each), [])
+            for one in per_device(given):
+                values.append(fitting(entry, one, may_be_sparse))
+        return paired
+
+    def _outs(self, key: Any, out: Any) -> dict[Entry, list[Tensor]]:
+        paired = self._paired(key, out, may_be_sparse=False)
+        for outs in paired.values():
+            for tensor in outs:
+                _writable(tensor)
+        return paired
+
+    def _check_push(self, pushes: Mapping[Entry, Any], priority: int) -> None:
+        _check_priority(priority)
+        for entry in pushes:
+            rule = None if entry.dtype.is_floating_point else self._optimizers.of(entry.key)
+            if rule and rule.name in TORCH_OPTIMIZERS:
+                raise TypeError(f"{rule.name} cannot update key {entry.key!r}, which is {entry.form}.")
+
+    def _receive(
+        self, name: str, transfer: Transfer, pushes: Any, pulls: Any, priority: int, out: Any, async_op: bool
+    ) -> Any:
+        writes, outputs = _variables(pushes), list(out) if _is_list(out) else [out]
+        pulled, reads = writes or _variables(pulls), RULES if writes else ()
+        call = Call(
+            self._client, name, transfer.asks, writes, reads, pulled, priority, outputs, transfer.finish
+        )
+        if async_op:
+            return self._post(call)
+        self._client.run(call)
+        return out
+
+    def _post(self, call: Call) -> Call:
+        call.owner = self
+        return self._client.post(call)
+
+
+def _is_list(given: Any) -> bool:
+    return isinstance(given, list | tuple | range)
+
+
+def _pairs(key: Any, value: Any) -> Any:
+    if not _is_list(key):
+        return ((key, value),)
+    if not _is_list(value) or len(value) != len(key):
+        found = len(value) if _is_list(value) else f"a {type(value).__name__}"
+        raise ValueError(f"{len(key)} keys need a list of {len(key)} values, not {found}.")
+    return zip(key, value, strict=True)
+
+
+def _variables(entries: Mapping[Entry, Any]) -> list[str]:
+    return [entry.variable for entry in entries]
+
+
+def _users(pushes: Mapping[Entry, list[Any]]) -> dict[int, Entry]:
+    """The key that each tensor is pushed to, or None for several."""
+    users: dict[int, Any] = {}
+    for entry, values in pushes.items():
+        for value in values:
+            start = (value if isinstance(value, Tensor) else value.values).data_ptr()
+            users[start] = entry if users.get(start, entry) is entry else None
+    return users
+
+
+def _writable(out: Tensor) -> None:
+    if not out.is_contiguous() and any(n > 1 and not s for n, s in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError("A result cannot be written to an expanded tensor, whose elements share memory.")
+
+
+def _check_priority(priority: int) -> None:
+    if type(priority) is not int and not isinstance(priority, numbers.Integral):
+        raise TypeError(f"A priority is an int, not {type(priority).__name__}.")

@@ -1,0 +1,129 @@
+"""The keys that a client knows: how it declares new ones, and learns of others'."""
+
+import contextlib
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from paceline.kernels.numbers import dtype_name
+from paceline.store import requests as ask
+from paceline.store.calls import RULES, Ask, Call
+from paceline.store.client import Client
+from paceline.store.layout import Layout
+from paceline.store.requests import Form, Key, Rule
+from paceline.values.memory import bytes_of, plain
+
+MOST_KEY_BYTES = 4096
+_BATCH = 256  # Keys that are declared in one frame, so that two jobs cannot each hold what the other needs.
+
+
+class Entry(Layout):
+    """`blocks` has each block's server, its number there, and its place in the value's bytes."""
+
+    def __init__(self, key: Key, form: Form, client: Client) -> None:
+        super().__init__(key, form, len(client.links), client.block_bytes)
+        self.variable = repr(key)
+        self.blocks = [
+            (server, number, slice(rows.start * self.row_bytes, rows.stop * self.row_bytes))
+            for server in self.holders
+            for number, rows in enumerate(self.blocks_on(server))
+        ]
+
+
+def checked(key: Any) -> int | str:
+    if isinstance(key, str):
+        if len(encoded := key.encode()) > MOST_KEY_BYTES:
+            raise ValueError(f"A key has at most {MOST_KEY_BYTES} bytes, not {len(encoded)}.")
+        return encoded.decode()
+    if isinstance(key, bool) or not hasattr(key, "__index__"):
+        raise TypeError(f"A key is an int or a string, not {type(key).__name__}.")
+    if not -(1 << 63) <= (number := operator.index(key)) < 1 << 63:
+        raise ValueError(f"An int key must fit in 64 bits, and {number} does not.")
+    return number
+
+
+def form_of(value: Tensor) -> Form:
+    return Form(dtype_name(value.dtype), tuple(value.shape))
+
+
+class Keys:
+    """Server 0 knows every key, and has the last word on who fills a new one."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._entries = client, dict[Key, Entry]()
+
+    def find(self, key: Any) -> Entry:
+        key = key if type(key) in (int, str) and key in self._entries else checked(key)
+        if key not in self._entries and not self.catalog([key])[0]:
+            raise KeyError(f"Key {key!r} has not been initialised.")
+        return self._entries[key]
+
+    def catalog(
+        self, keys: list[Key] | None = None
+    ) -> tuple[list[Entry], list[tuple[Key | None, Rule | None]]]:
+        """Those of these keys that the servers hold, or all but the tables; and the optimizers."""
+        self._client.run(Call(self._client, "catalog", [question := Ask(0, ask.Catalog(keys))]))
+        kind = tuple[list[tuple[Key, Form]], list[tuple[Key | None, Rule | None]]]
+        forms, rules = msgspec.convert(msgspec.to_builtins(question.result), kind)
+        forms = [(key, form) for key, form in forms if not isinstance(key, tuple)]
+        self._entries |= {
+            key: Entry(key, form, self._client) for key, form in forms if key not in self._entries
+        }
+        return [self._entries[key] for key, _ in forms], [
+            each for each in rules if not isinstance(each[0], tuple)
+        ]
+
+    def declare(self, forms: Mapping[Key, Form], values: Mapping[Key, Tensor]) -> None:
+        """Rank 0 makes the keys that are new, as zeros where there is no value. The others wait for it."""
+        entries = [Entry(key, form, self._client) for key, form in forms.items()]
+        for start in range(0, len(entries), _BATCH):
+            batch = entries[start : start + _BATCH]
+            asks = [Ask(0, ask.Declare(each.key, each.form, not self._client.place.rank)) for each in batch]
+            try:
+                self._run(asks)
+                self._fill([each for each, own in zip(batch, asks, strict=True) if own.result], values)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    abandoning = [own for e in batch for own in self._client.to_all(ask.Commit(e.key, False))]
+                    self._client.post(Call(self._client, "init", abandoning, writes=RULES))
+                raise
+            self._entries |= {each.key: each for each in batch}
+
+    def _fill(self, entries: Sequence[Entry], values: Mapping[Key, Tensor]) -> None:
+        others = [(server, each) for each in entries for server in each.holders if server]
+        self._run([Ask(server, ask.Declare(each.key, each.form, True)) for server, each in others])
+        writes = []
+        for each in (each for each in entries if each.key in values):
+            writes += write_asks(each, 0, each.height, [bytes_of(plain(values[each.key]))], True, None, 0)
+        self._run(writes)
+        self._run([Ask(server, ask.Commit(each.key, True)) for server, each in others])
+        self._run([Ask(0, ask.Commit(each.key, True)) for each in entries])
+
+    def _run(self, asks: list[Ask]) -> None:
+        if asks:
+            self._client.run(Call(self._client, "init", asks, reads=RULES))
+
+
+def write_asks(
+    entry: Entry,
+    start: int,
+    rows: int,
+    parts: Sequence[memoryview],
+    has_values: bool,
+    optimizer: str | None,
+    step: int,
+) -> list[Ask]:
+    """Set these rows. `parts` are their values if it `has_values`, and then their planes of state."""
+    asks = []
+    for server, _, place in entry.blocks:
+        first = max(start, place.start // entry.row_bytes) - start
+        last = min(start + rows, place.stop // entry.row_bytes) - start
+        if first < last:
+            cuts = [part[first * len(part) // rows : last * len(part) // rows] for part in parts]
+            planes = len(parts) - has_values
+            write = ask.Write(entry.key, start + first, last - first, has_values, optimizer, planes, step)
+            asks.append(Ask(server, write, cuts[0] if len(cuts) == 1 else memoryview(bytearray().join(cuts))))
+    return asks

@@ -1,0 +1,131 @@
+"""A link over the wire. After a lost connection it dials again, and repeats what was not answered."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from paceline.errors import PeerError
+from paceline.store import requests as ask
+from paceline.store.calls import Ask, Order
+from paceline.store.links import Link
+from paceline.values.memory import NOTHING
+from paceline.values.recycling import fresh
+from paceline.wire.address import Address
+from paceline.wire.connection import BadFrame, Connection
+from paceline.wire.dial import dial
+from paceline.wire.handshake import Refused
+from paceline.wire.loop import Loop
+from paceline.wire.stream import Stream
+
+# How long a server is dialled: one that should be there, and one that may be starting or reading its files.
+BRIEF_SECONDS, PATIENT_SECONDS = 10.0, 300.0
+_GREETING = 0  # The number of the `Hello` that follows a lost connection.
+
+
+def reach(address: Address, seconds: float, may_be_starting: bool) -> Stream:
+    """Dial until it answers. Raises `OSError` or `Refused`."""
+    deadline, pause = time.monotonic() + seconds, 0.005
+    while True:
+        try:
+            return dial(address, ask.SERVICE, min(seconds, BRIEF_SECONDS))
+        except OSError as error:
+            is_gone = isinstance(error, ConnectionRefusedError) and not may_be_starting
+            if is_gone or time.monotonic() + pause > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.5)
+
+
+class RemoteLink(Link):
+    """`rank` is that of the worker that hosts the server, if one does."""
+
+    def __init__(
+        self, address: Address, stream: Stream, rank: int | None, order: Order, loop: Loop, timeout: float
+    ) -> None:
+        name = f"the server at {address}" if rank is None else f"rank {rank}, which holds part of the store"
+        super().__init__(name, order, loop.soon)
+        self._address, self._rank, self._loop, self._timeout = address, rank, loop, timeout
+        self._hello: ask.Hello | None = None  # Once the server has accepted it.
+        self._is_durable, self._acknowledged = False, 0
+        self._repeats: deque[tuple[int, Ask]] = deque()
+        self._connection = Connection(stream, loop, self, ask.Answers)
+
+    def fail(self, failure: BaseException) -> None:
+        self._connection.close()
+        super().fail(failure)
+
+    def let_go(self) -> None:
+        self._connection.keep()
+
+    def receive(self, message: ask.Answers, lengths: list[int]) -> Iterator[memoryview]:
+        if len(message) != len(lengths):
+            raise BadFrame(f"it sent {len(lengths)} parts for {len(message)} answers")
+        for (number, failure, result), length in zip(message, lengths, strict=True):
+            if number == _GREETING:
+                if failure:
+                    return self._give_up(failure.message)
+                self._is_durable = bool(result)
+                continue
+            if (own := self.unanswered.get(number)) is None:
+                raise BadFrame(f"it answered request {number}, which is not open")
+            if length or (own.into and not failure):
+                if own.into is None and length <= ask.MOST_FRAME_BYTES:
+                    own.into = fresh(length)
+                if own.into is None or len(own.into) != length:
+                    raise BadFrame(f"it sent {length} bytes, which do not fit request {number}")
+                yield own.into
+            if not failure and isinstance(own.request, ask.Change):
+                if type(own.request) is ask.Hello:
+                    self._hello, self._is_durable = own.request, bool(result)
+                elif number > self._acknowledged:
+                    self._acknowledged = number
+            self._settle(number, failure and failure.error(), result)
+        return None
+
+    def drained(self) -> None:
+        self._send()
+
+    def lost(self, cause: BaseException) -> None:
+        if isinstance(cause, BadFrame):
+            self._give_up(str(cause))
+        elif not self.failure:
+            threading.Thread(target=self._redial, name="paceline-redial", daemon=True).start()
+
+    def _send(self) -> None:
+        connection = self._connection
+        while connection.is_open and not connection.outbox:
+            if not (frame := [self._repeats.popleft()] if self._repeats else self._take()):
+                return
+            message, parts = [], list[memoryview]()
+            for number, own in frame:
+                message.append((number, own.request))
+                parts += own.ids, own.data
+            connection.send(message, parts)
+
+    def _redial(self) -> None:
+        may_return = self._is_durable or not self._hello
+        seconds = min(self._timeout, PATIENT_SECONDS if self._is_durable else BRIEF_SECONDS)
+        try:
+            stream = reach(self._address, seconds, may_return)
+        except (OSError, Refused) as error:
+            why = f"it did not return within {seconds:g} s" if may_return else "what it held is gone"
+            with self._loop.lock:
+                self._give_up(f"{why} ({error})")
+        else:
+            with self._loop.lock:
+                stream.close() if self.failure else self._resume(stream)
+        self._loop.kick()
+
+    def _resume(self, stream: Stream) -> None:
+        self._connection = Connection(stream, self._loop, self, ask.Answers)
+        self._repeats = deque(self.unanswered.items())
+        if self._hello:
+            hello = msgspec.structs.replace(self._hello, acknowledged=self._acknowledged)
+            self._connection.send([(_GREETING, hello)], [NOTHING, NOTHING])
+        self._send()
+
+    def _give_up(self, why: str) -> None:
+        self.fail(PeerError(f"Lost {self.name}: {why}.", self._rank))

@@ -1,0 +1,88 @@
+"""Reads and writes what servers hold, in pieces that fit any number of servers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paceline.kernels.row_updates import working_dtype
+from paceline.store import requests as ask
+from paceline.store.calls import Ask, Call
+from paceline.store.client import Client
+from paceline.store.keys import Entry, Keys, write_asks
+from paceline.store.layout import BLOCK_BYTES
+from paceline.values.memory import bytes_of, plain, tensor_of
+
+_AHEAD_BYTES = 8 << 20  # Of values, read in one call.
+
+
+class State(NamedTuple):
+    """A key's optimizer state: the optimizer's name, its count of steps, and its tensors."""
+
+    optimizer: str | None
+    step: int
+    planes: list[Tensor]
+
+
+def read_pieces(
+    client: Client, entries: Iterable[Entry], rank: int = 0, size: int = 1, waits: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Every `size`-th block's rows. With `waits`, after the rounds that this worker has pushed to."""
+    blocks = [(entry, *block) for entry in entries for block in entry.blocks][rank::size]
+    while blocks:
+        count = nbytes = 0
+        while count < len(blocks) and nbytes < _AHEAD_BYTES:
+            nbytes += blocks[count][3].stop - blocks[count][3].start
+            count += 1
+        batch, blocks = blocks[:count], blocks[count:]
+        asks = [Ask(server, ask.Read(entry.key, number, waits)) for entry, server, number, _ in batch]
+        client.run(Call(client, "read", asks, pulls=[entry.variable for entry, *_ in batch]))
+        for (entry, _, _, place), answer in zip(batch, asks, strict=True):
+            yield from _pieces(entry, place, answer)
+
+
+def _pieces(entry: Entry, place: slice, answer: Ask) -> Iterator[dict[str, Any]]:
+    assert answer.into is not None
+    (optimizer, planes, step), nbytes = answer.result, place.stop - place.start
+    values = tensor_of(answer.into[:nbytes], entry.dtype).view(-1, entry.width)
+    state = tensor_of(answer.into[nbytes:], working_dtype(entry.dtype)).view(planes, *values.shape)
+    rows, first = BLOCK_BYTES // entry.row_bytes, place.start // entry.row_bytes
+    for start in range(0, len(values), rows):
+        yield {
+            "key": entry.key,
+            "start": first + start,
+            "values": values[start : start + rows],
+            "optimizer": optimizer,
+            "step": step,
+            "planes": [plane[start : start + rows] for plane in state],
+        }
+
+
+def write_pieces(client: Client, keys: Keys, pieces: Iterable[dict[str, Any]]) -> None:
+    """A piece whose values are a count of rows sets only their state."""
+    for piece in pieces:
+        entry, values = keys.find(piece["key"]), piece["values"]
+        has_values = isinstance(values, Tensor)
+        parts = [bytes_of(plain(part)) for part in [values] * has_values + piece["planes"]]
+        rows = len(values) if has_values else values
+        asks = write_asks(entry, piece["start"], rows, parts, has_values, piece["optimizer"], piece["step"])
+        client.run(Call(client, "write", asks, writes=[entry.variable]))
+
+
+def read_state(client: Client, entry: Entry) -> State:
+    pieces = list(read_pieces(client, [entry], waits=True))
+    if not pieces:
+        return State(None, 0, [])
+    planes = [
+        torch.cat(parts).view(entry.shape) for parts in zip(*(p["planes"] for p in pieces), strict=False)
+    ]
+    return State(pieces[0]["optimizer"], pieces[0]["step"], planes)
+
+
+def as_piece(entry: Entry, state: State, value: Tensor | None) -> dict[str, Any]:
+    planes: Sequence[Tensor] = [plane.to(working_dtype(entry.dtype)) for plane in state.planes]
+    if any(plane.shape != entry.shape for plane in planes):
+        raise ValueError(f"The state of key {entry.key!r} must have its shape, {list(entry.shape)}.")
+    values = entry.height if value is None else value.detach().reshape(entry.height, entry.width)
+    return {"key": entry.key, "start": 0, "values": values, **state._asdict(), "planes": planes}
