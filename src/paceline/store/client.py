@@ -51,7 +51,7 @@ class Client:
         self._order, self._tasks = Order(), deque[Callable[[], object]]()
         self._loop = Loop() if is_networked else None
         self._driver = Driver(self._loop, "paceline-store") if self._loop else None
-        self.progress: Progress | None = self._driver and self._driver.progress
+        self.progress: Progress | None = self._driver.progress if self._driver else None
         self._lock = self._loop.lock if self._loop else threading.RLock()
         self._service: Service | None = None
         self._is_open, self._is_stopping, self._stopped = True, False, threading.Event()

@@ -159,7 +159,7 @@ class Keeper:
             case ask.Write():
                 space.shards[request.key].write(request, data)
             case ask.SetRule():
-                updater = request.rule and Updater(request.rule, self.customs)
+                updater = Updater(request.rule, self.customs) if request.rule else None
                 member.rules.assign(updater, request.keys)
                 space.rules.assign(updater, request.keys)
             case ask.Declare() if request.fills and request.key not in space.shards:
@@ -184,7 +184,7 @@ class Keeper:
                 self.figures.pulls += not request.block
                 is_read = type(request) is ask.Read
                 produce = partial(_read if is_read else _pull, rounds.shard, request.block)
-                if is_read and not request.waits:
+                if isinstance(request, ask.Read) and not request.waits:
                     caller.answer(number, produce)
                 else:
                     rounds.when_fresh(caller, number, member, produce)

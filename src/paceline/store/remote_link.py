@@ -82,7 +82,7 @@ class RemoteLink(Link):
                     self._hello, self._is_durable = own.request, bool(result)
                 elif number > self._acknowledged:
                     self._acknowledged = number
-            self._settle(number, failure and failure.error(), result)
+            self._settle(number, failure.error() if failure else None, result)
         return None
 
     def drained(self) -> None:

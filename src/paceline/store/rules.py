@@ -102,4 +102,4 @@ class Rules(dict[Key | None, Updater | None]):
         return self[key] if key in self else self.get(None)
 
     def listed(self) -> list[tuple[Key | None, Rule | None]]:
-        return [(key, updater and updater.rule) for key, updater in self.items()]
+        return [(key, updater.rule if updater else None) for key, updater in self.items()]

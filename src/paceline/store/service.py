@@ -135,7 +135,7 @@ class Session:
                 if callable(result):
                     result, data = result(None)
                 elif isinstance(result, BaseException):
-                    result, failure = None, ask.Failure.of(result)
+                    failure, result = ask.Failure.of(result), None
                 message.append((number, failure, result))
                 parts.append(data)
                 total += len(data)

@@ -135,7 +135,8 @@ class Transfer:
         rows, memory = SparseRows(torch.from_numpy(ids), values, entry.height), bytes_of(values)
         for server in entry.holders:
             held = entry.rows_on(server)
-            for start, stop in _chunks(*ids.searchsorted((held.start, held.stop)).tolist(), entry.block_rows):
+            first, last = ids.searchsorted((held.start, held.stop)).tolist()
+            for start, stop in _chunks(first, last, entry.block_rows):
                 into = memory[start * entry.row_bytes : stop * entry.row_bytes]
                 self.asks.append(Ask(server, ask.PullRows(entry.key), NOTHING, into, _raw(ids[start:stop])))
         return rows
