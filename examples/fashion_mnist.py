@@ -1,6 +1,7 @@
 """Train a 784-256-128-100-10 perceptron on Fashion-MNIST, and resume it if it was stopped.
 
     paceline run examples/fashion_mnist.py [--data DIR] [--checkpoint DIR] [--epochs N] [--seed N]
+    paceline run --servers 1 examples/fashion_mnist.py --strategy parameter_server [--asynchronous]
 
 On Debian and Ubuntu, `apt install dataset-fashion-mnist` brings the data.
 """
@@ -67,15 +68,22 @@ def main() -> None:
     )
     parser.add_argument("--epochs", type=int, default=12, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--strategy", default="auto", help="the executor's; default: %(default)s")
+    parser.add_argument("--asynchronous", action="store_true", help="for --strategy parameter_server")
+    parser.add_argument("--staleness", type=int, help="how many steps a worker may be ahead of the slowest")
+    parser.add_argument("--two-bit", type=float, metavar="THRESHOLD", help="send two bits a gradient value")
+    parser.add_argument("--dropout", type=float, default=0.1, help="default: %(default)s")
     args = parser.parse_args()
     if args.epochs < 1:
         sys.exit(f"--epochs must be at least 1, not {args.epochs}.")
+    if not 0 <= args.dropout < 1:
+        sys.exit(f"--dropout must be at least 0 and below 1, not {args.dropout}.")
 
     torch.manual_seed(args.seed)
     training = DataLoader(read_split(args.data, "train"), BATCH, shuffle=True)
     test = DataLoader(read_split(args.data, "t10k"), 1000)
     model = nn.Sequential(
-        *(nn.Linear(784, 256), nn.ReLU(), nn.Dropout(0.1)),
+        *(nn.Linear(784, 256), nn.ReLU(), nn.Dropout(args.dropout)),
         *(nn.Linear(256, 128), nn.ReLU()),
         *(nn.Linear(128, 100), nn.ReLU()),
         nn.Linear(100, CLASSES),
@@ -83,7 +91,17 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     steps = args.epochs * len(training)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
-    executor = paceline.ParallelExecutor(model, optimizer)
+    try:
+        executor = paceline.ParallelExecutor(
+            model,
+            optimizer,
+            strategy=args.strategy,
+            synchronous=not args.asynchronous,
+            staleness=args.staleness,
+            compression=None if args.two_bit is None else {"type": "2bit", "threshold": args.two_bit},
+        )
+    except ValueError as error:
+        sys.exit(str(error))
 
     state, done = {"model": model, "optimizer": optimizer, "schedule": schedule}, 0
     if args.checkpoint:

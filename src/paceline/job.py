@@ -71,6 +71,11 @@ def another_group(of: dist.ProcessGroup | None = None) -> Group:
     return Group(Meeting(ranks.get_group_store(), ranks.rank(), dist.get_process_group_ranks(ranks), timeout))
 
 
+def group_of_one() -> Group:
+    """A group of this rank alone, whose collectives wait for nobody."""
+    return Group(Meeting(dist.HashStore(), 0, [rank()], _TIMEOUT_SECONDS))
+
+
 _group = group
 
 

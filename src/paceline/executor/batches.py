@@ -1,8 +1,10 @@
 """The loop over a job's batches, which every rank goes through equally often."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
+
+import torch
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks, broadcast_object, gather_json
@@ -15,12 +17,17 @@ _END = object()
 
 
 class Batches:
-    """This rank's share of each batch of `data`. Like a `DataLoader`, it can be gone through many times."""
+    """This rank's share of each batch of `data`. Like a `DataLoader`, it can be gone through many times.
 
-    def __init__(self, data: Iterable[Any], group: Group, sharded: bool) -> None:
+    With `meet`, ranks that train wait for each other only in that, which is called before and after the loop.
+    """
+
+    def __init__(
+        self, data: Iterable[Any], group: Group, sharded: bool, meet: Callable[[str], None] | None = None
+    ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
-        self._data, self._group = data, group
+        self._data, self._group, self._meet = data, group, meet
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
         self._marks = Marks(group, "the next batch")
         self._longest = None
@@ -29,12 +36,25 @@ class Batches:
             self._longest = None if None in lengths else max(lengths)
 
     def __len__(self) -> int:
-        length = self._longest if self._is_sharded else _length(self._data)
+        length = self._longest if self._is_sharded and not self._is_free() else _length(self._data)
         if length is None:
             raise TypeError(f"These batches have no length, because {type(self._data).__name__} has none.")
         return length
 
     def __iter__(self) -> Iterator[Any]:
+        return self._between(self._meet) if self._meet else self._loop()
+
+    def _between(self, meet: Callable[[str], None]) -> Iterator[Any]:
+        meet("the start of a loop over batches")
+        with contextlib.suppress(GeneratorExit):
+            yield from self._loop()
+        meet("the end of a loop over batches")
+
+    def _is_free(self) -> bool:
+        """Evaluation keeps its fillers, which `fetch` needs."""
+        return self._meet is not None and torch.is_grad_enabled()
+
+    def _loop(self) -> Iterator[Any]:
         alone = self._group.size == 1
         with contextlib.nullcontext() if alone else STREAMS.own(self._group), turns.loop() as turn:
             for batch, is_filler, samples in self._shares(alone):
@@ -43,17 +63,17 @@ class Batches:
 
     def _shares(self, alone: bool) -> Iterator[Share]:
         data: Any = self._data
-        has_indices = loaders.has_indices(data)
+        has_indices, is_free = loaders.has_indices(data), self._is_free()
         if not (alone or self._is_sharded):
-            return loaders.split(data, self._group) if has_indices else self._split()
+            return loaders.split(data, self._group, is_free) if has_indices else self._split(is_free)
         own = (
             loaders.unpadded(data, alone)
             if has_indices
             else ((batch, False, _samples(batch)) for batch in data)
         )
-        return own if alone else self._filled(own)
+        return own if alone or is_free else self._filled(own)
 
-    def _split(self) -> Iterator[Share]:
+    def _split(self, is_free: bool) -> Iterator[Share]:
         """Every rank makes every batch, from the common random streams, and keeps its part."""
         drawing = contextlib.nullcontext if isinstance(self._data, list | tuple) else STREAMS.common
         with drawing():
@@ -62,7 +82,7 @@ class Batches:
             with drawing():
                 batch = next(batches, _END)
             samples = -1 if batch is _END else splitting.count_samples(batch)
-            if len(set(seen := self._marks.exchange(samples))) > 1:
+            if not is_free and len(set(seen := self._marks.exchange(samples))) > 1:
                 views = ("no more batches" if count < 0 else f"a batch of {count}" for count in seen)
                 advice = "Every rank must pass the same data, or pass its own with sharded=True."
                 raise MismatchError.between(

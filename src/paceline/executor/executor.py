@@ -1,6 +1,7 @@
 """`ParallelExecutor`: the training step as users call it."""
 
 import contextlib
+import math
 import os
 import time
 import weakref
@@ -14,10 +15,12 @@ from paceline import job
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
 from paceline.executor import joint, replicas, report, turns
+from paceline.executor.arguments import check_arguments, check_timing
 from paceline.executor.batch_norm import joint_statistics
 from paceline.executor.batches import Batches
 from paceline.executor.losses import Loss, Weight
-from paceline.executor.optimizers import obstacle, parameters_of
+from paceline.executor.optimizers import parameters_of
+from paceline.executor.remote import CHANGED, Serving
 from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Setup, Step
 from paceline.executor.term_values import remembering
@@ -39,11 +42,14 @@ class ParallelExecutor:
         optimizer: An optimizer, or a list of them.
         strategy: "reduce" sums and updates a slice on each rank in one pass, for SGD, Adam, AdamW, Adagrad
             and RMSprop. "all_reduce" runs any optimizer on every rank. "auto" takes "reduce" wherever it can.
+            "parameter_server" sends gradients to the job's servers, which update the parameters.
         max_grad_norm: Clips the joint gradient, like `torch.nn.utils.clip_grad_norm_`.
         gradient_scale: "mean" for a loss that is a mean; "sum" adds up the ranks' losses.
         batch_norm: "global" normalises over the joint batch, "local" over each rank's share.
         kernels: Whether `fast_kernels` is on while the executor is open.
         compression: `{"type": "fp16"}`, `{"type": "bf16"}` or `{"type": "2bit", "threshold": 0.5}`.
+        synchronous: If False, a parameter server applies each rank's gradient as it comes, and no step waits.
+        staleness: How many asynchronous steps a rank may be ahead of the slowest. None sets no bound.
     """
 
     state_is_per_rank = True
@@ -62,41 +68,51 @@ class ParallelExecutor:
         kernels: bool = True,
         compression: Mapping[str, Any] | None = None,
         synchronous: bool = True,
+        staleness: int | None = None,
     ) -> None:
         optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        _check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
-        if not synchronous:
-            raise ValueError("synchronous=False needs a parameter server, which this release does not have.")
+        check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
+        check_timing(strategy, synchronous, staleness)
         compressed = None if compression is None else Compression.parse(compression)
-        group = job.group()
-        options = repr((strategy, max_grad_norm, gradient_scale, batch_norm, compression))
-        subject = "(strategy, max_grad_norm, gradient_scale, batch_norm, compression)"
+        self._group = group = job.group()
+        options = repr(
+            (strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)
+        )
+        subject = "(strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)"
         agree_on_items(group, {subject: options}, "Every rank must make the same executor.")
         replicas.equalise(model, parameters_of(optimizers), group)
         for other in list(_open):
             if any(each in other._setup.optimizers for each in optimizers):
                 other.close()
         with contextlib.ExitStack() as stack:
-            wire = group
-            if group.size > 1 and not group.shares_memory:
+            self._is_sum, self._is_free = gradient_scale == "sum", not synchronous and group.size > 1
+            wire, stepping, serving = group, group, None
+            if self._is_free:
+                wire = stepping = stack.enter_context(contextlib.closing(job.group_of_one()))
+                rate = 1 if self._is_sum else 1 / group.size
+                serving, compressed = Serving(group, True, rate, staleness, compression), None
+            elif strategy == "parameter_server":  # To clip, the ranks sum by themselves, and compress that.
+                serving = Serving(group, False, 1, None, None if max_grad_norm else compression)
+                compressed = compressed if max_grad_norm else None
+            elif group.size > 1 and not group.shares_memory:
                 wire = stack.enter_context(contextlib.closing(job.another_group()))
-            self._is_sum = gradient_scale == "sum"
-            scales = Scales(group, self._is_sum, NOTES)
-            self._setup = Setup(model, optimizers, group, wire, scales, max_grad_norm, compressed)
+            scales = Scales(stepping, self._is_sum, NOTES)
+            self._setup = Setup(model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving)
             can_move = not any(gather_json(group, would_strand_views(parameters_of(optimizers))))
-            self._asked, self._fuses = strategy, strategy != "all_reduce" and group.shares_memory and can_move
+            self._asked = strategy
+            self._fuses = strategy in ("auto", "reduce") and group.shares_memory and can_move
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
             if kernels:
                 stack.enter_context(fast_kernels())
             if group.size > 1:
                 stack.enter_context(remembering())
-            if group.size > 1 and batch_norm == "global":
+            if stepping.size > 1 and batch_norm == "global":
                 stack.enter_context(joint_statistics(model))
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._close.atexit = False
         self._step.gradients.forget_grads()
-        self._steps, self._may_have_strays = 0, False
+        self._steps, self._may_have_strays, self._has_failed, self._loss = 0, False, False, math.nan
         self._returned: float | None = None
         _open.add(self)
 
@@ -106,7 +122,7 @@ class ParallelExecutor:
         With `sharded`, or a `DistributedSampler`, each rank brings its own data. A rank that has no samples
         left gets a filler batch, which counts for nothing.
         """
-        return Batches(data, self._setup.group, sharded)
+        return Batches(data, self._group, sharded, self._meet if self._is_free else None)
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients; return the joint loss.
@@ -133,9 +149,9 @@ class ParallelExecutor:
     def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Like `step`, but only add the joint gradient to `.grad`, for the caller's `optimizer.step()`."""
         measured = self._measure_last(loss, weight)
-        if self._asked == "reduce":
+        if self._asked in ("reduce", "parameter_server"):
             raise PacelineError(
-                'backward leaves the update to you, which strategy="reduce" cannot. Use "auto".'
+                f'backward leaves the update to you, which strategy="{self._asked}" cannot. Use "auto".'
             )
         self._prepare()
         if self._fuses:
@@ -154,19 +170,28 @@ class ParallelExecutor:
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """Join the ranks' tensors along dimension 0, without fillers: what one process would have."""
-        return joint.fetch(self._setup.group, tensor)
+        return joint.fetch(self._group, tensor)
+
+    def synchronize(self) -> None:
+        """Called by all ranks after asynchronous steps: wait for the others, and take the same parameters.
+
+        What the program has changed reaches the servers. A loop over `batches` begins and ends with this.
+        """
+        self._require_open()
+        if self._is_free:
+            self._meet("executor.synchronize")
 
     def state_dict(self) -> dict[str, Any]:
         """What two-bit compression has left unsent on this rank. An executor has no other state."""
-        return {"residuals": self._step.reduction.residuals_by_parameter()}
+        return {"residuals": self._step.residuals()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._step.reduction.load_residuals(state["residuals"])
+        self._step.load_residuals(state["residuals"])
 
     @property
     def strategy(self) -> str:
-        """The strategy in use: "reduce" if any parameter is updated that way, else "all_reduce"."""
-        return "reduce" if self._step.layout.fused else "all_reduce"
+        """The strategy in use. "auto" has become "reduce" if any parameter is updated that way."""
+        return self._asked if self._step.remote else "reduce" if self._step.layout.fused else "all_reduce"
 
     @property
     def grad_norm(self) -> float | None:
@@ -181,21 +206,29 @@ class ParallelExecutor:
     def summary(self) -> str:
         """Where a step's time goes, and which rank the others wait for. Any rank may ask alone."""
         waits = self._step.figures[:, 1].tolist()
-        return report.summary(self._setup.timeline, self._steps, waits, self._setup.group.rank)
+        return report.summary(self._setup.timeline, self._steps, waits, self._group.rank)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Called by all ranks: write their latest steps to one file, for https://ui.perfetto.dev."""
-        report.write_trace(self._setup.timeline, self._setup.group, path)
+        report.write_trace(self._setup.timeline, self._group, path)
 
     def close(self) -> None:
-        """Give the model and optimizers private memory again, and PyTorch its kernels. Any rank may."""
-        self._close()
-        _open.discard(self)
+        """Give the model and optimizers private memory again, and PyTorch its kernels.
+
+        Any rank may alone, but an asynchronous executor is closed by all, since they first `synchronize`.
+        """
+        try:
+            if self._is_free:
+                self._meet("executor.close")
+        finally:
+            self._close()
+            _open.discard(self)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._has_failed |= kind is not None
         self.close()
 
     def _measure(self, loss: Tensor, weight: Weight) -> Loss:
@@ -206,15 +239,29 @@ class ParallelExecutor:
             raise ValueError("A loss is needed, since nothing has been accumulated.")
         return None if loss is None else self._measure(loss, weight)
 
-    def _prepare(self) -> None:
+    def _meet(self, occasion: str) -> None:
+        """After a failure this rank waits for nobody, so that the error is seen at once."""
+        if self._close.alive and not self._has_failed and self._step.remote:
+            self._has_failed = True
+            self._step.remote.meet(occasion)
+            replicas.Buffers(self._setup.model, self._group).synchronise(0)
+            self._prepare(has_met=True)
+            self._has_failed = False
+
+    def _require_open(self) -> None:
         if not self._close.alive:
             raise PacelineError("This executor is closed.")
-        if not self._setup.scales.is_accumulating and not self._step.layout.is_current():
+
+    def _prepare(self, has_met: bool = False) -> None:
+        self._require_open()
+        if not self._setup.scales.is_accumulating and not self._step.is_current():
+            if self._is_free and not has_met:
+                raise PacelineError(CHANGED)
             old, known = self._step, set(self._step.layout.parameters)
             self._lay_out()
             self._step.take_over(old)
             replicas.equalise(
-                nn.Module(), [p for p in self._step.layout.parameters if p not in known], self._setup.group
+                nn.Module(), [p for p in self._step.layout.parameters if p not in known], self._group
             )
 
     def _lay_out(self) -> None:
@@ -255,31 +302,6 @@ class ParallelExecutor:
     def _finish(self, loss: Loss | None, updates: bool) -> float:
         joint_loss = self._step.run(loss, updates)
         self._steps += 1
-        return joint_loss
-
-
-def _check_arguments(
-    model: object,
-    optimizers: list[Any],
-    strategy: str,
-    max_grad_norm: object,
-    gradient_scale: str,
-    batch_norm: str,
-) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise TypeError("Pass the model itself: the executor takes the place of DistributedDataParallel.")
-    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {optimizers!r}.")
-    for name, value, choices in (
-        ("strategy", strategy, ("auto", "reduce", "all_reduce")),
-        ("gradient_scale", gradient_scale, ("mean", "sum")),
-        ("batch_norm", batch_norm, ("global", "local")),
-    ):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    if max_grad_norm is not None and not (isinstance(max_grad_norm, int | float) and max_grad_norm > 0):
-        raise ValueError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
-    if strategy == "reduce" and (reason := next(filter(None, map(obstacle, optimizers)), None)):
-        raise ValueError(f'strategy="reduce" cannot be used, because {reason}. Use "auto" or "all_reduce".')
+        if not (self._is_free and math.isnan(joint_loss) and turns.is_filler()):
+            self._loss = joint_loss
+        return self._loss

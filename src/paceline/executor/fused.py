@@ -31,7 +31,10 @@ class FusedUpdate:
         members = self.state.members
         self._parameters = [member.parameter for member in members]
         self._optimizers = list(dict.fromkeys(member.optimizer for member in members))
-        self.guard = Guard()
+        self.guard = Guard(
+            "executor.step has already updated it. "
+            "Leave out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
+        )
         self._hooks = [optimizer.register_step_pre_hook(self.guard) for optimizer in self._optimizers]
         self._rows = np.zeros((len(members), one_pass.ROW_WORDS), np.int64)
         for row, member, index in zip(self._rows, members, layout.fused, strict=True):

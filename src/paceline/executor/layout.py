@@ -51,7 +51,7 @@ class Layout:
             p for p in parameters_of(self._fusible) if p.dtype in DTYPES and not p.is_sparse and is_dense(p)
         }
         fused -= {parameter for parameter, times in Counter(listed).items() if times > 1}
-        fused -= _overlapping({*self.parameters, *model.parameters(), *model.buffers()})
+        fused -= overlapping({*self.parameters, *model.parameters(), *model.buffers()})
         self.buckets: list[Bucket] = []
         filling: dict[tuple[torch.dtype, bool], Bucket] = {}
         for index, parameter in enumerate(self.parameters):
@@ -97,7 +97,7 @@ def shaped_like(flat: Tensor, model: Tensor) -> Tensor:
     ).detach()
 
 
-def _overlapping(tensors: Iterable[Tensor]) -> set[Tensor]:
+def overlapping(tensors: Iterable[Tensor]) -> set[Tensor]:
     """Those that share memory with another, which moving one of them would undo."""
     overlapping: set[Tensor] = set()
     reach, reacher = 0, None

@@ -47,12 +47,12 @@ def distributed_sampler(loader: Any) -> DistributedSampler | None:
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
-def split(loader: DataLoader, group: Group) -> Iterator[Share]:
-    """This rank's share of each of rank 0's batches."""
+def split(loader: DataLoader, group: Group, is_free: bool) -> Iterator[Share]:
+    """This rank's share of each of rank 0's batches. With `is_free`, ranks compare only the first ones."""
     advice = "Every rank must build the same data set: seed whatever splits it, or pass sharded=True."
     agree_on_items(group, {"The data set": _describe(loader.dataset)}, advice)
     sampler: Any = loader.batch_sampler
-    ahead = _AHEAD if type(sampler) is BatchSampler and type(sampler.sampler) in _BLIND else 1
+    ahead = _AHEAD if is_free or (type(sampler) is BatchSampler and type(sampler.sampler) in _BLIND) else 1
     marks = Marks(group, "the next batches' indices")
     with STREAMS.common():
         batches = iter(sampler)
@@ -60,11 +60,15 @@ def split(loader: DataLoader, group: Group) -> Iterator[Share]:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
     def shares() -> Iterator[Share]:
+        compares = True
         while True:
             with STREAMS.common():
                 coming = list(islice(batches, ahead))
-            if len(set(marks.exchange(xxhash.xxh3_64_intdigest(pickle.dumps(coming)) >> 1))) > 1:
+            if compares and len(set(marks.exchange(xxhash.xxh3_64_intdigest(pickle.dumps(coming)) >> 1))) > 1:
+                with STREAMS.common():
+                    coming += batches if is_free else ()
                 coming = broadcast_object(coming)
+            compares = not is_free
             for indices in coming:
                 part, is_filler = share(len(indices), group.rank, group.size)
                 yield indices[part], is_filler, len(indices[part])

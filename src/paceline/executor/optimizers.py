@@ -17,8 +17,8 @@ _OURS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 class Guard:
     """A step hook that keeps ranks from each updating the state that they share."""
 
-    def __init__(self) -> None:
-        self._is_open = False
+    def __init__(self, advice: str) -> None:
+        self._advice, self._is_open = advice, False
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -30,21 +30,18 @@ class Guard:
 
     def __call__(self, *_: object) -> None:
         if not self._is_open:
-            raise PacelineError(
-                "This optimizer's state is shared by all ranks, and executor.step has already updated it. "
-                "Leave out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
-            )
+            raise PacelineError(f"This optimizer's state is shared by all ranks, and {self._advice}")
 
 
 def parameters_of(optimizers: Iterable[optim.Optimizer]) -> list[torch.Tensor]:
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
-def obstacle(optimizer: optim.Optimizer) -> str | None:
+def obstacle(optimizer: optim.Optimizer, *more: type) -> str | None:
     """Why our update rules cannot stand in for this optimizer's `step`, if they cannot."""
-    name = type(optimizer).__name__
-    if type(optimizer) not in _OURS:
-        return f"{name} is none of {', '.join(kind.__name__ for kind in _OURS)} from torch.optim"
+    name, kinds = type(optimizer).__name__, _OURS + more
+    if type(optimizer) not in kinds:
+        return f"{name} is none of {', '.join(kind.__name__ for kind in kinds)} from torch.optim"
     return (
         f"this {name} has step hooks, a step of its own, or is differentiable"
         if is_altered(optimizer)

@@ -1,7 +1,5 @@
 """Sums the ranks' gradients, so that every rank holds the joint gradient."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -33,13 +31,6 @@ class Reduction:
             if residuals is None
             else {index: gradients.slot_in(residuals, index) for index in gradients.slots}
         )
-
-    def load_residuals(self, saved: Mapping[int, Tensor]) -> None:
-        own = self.residuals_by_parameter()
-        if any(index in own and own[index].shape != residual.shape for index, residual in saved.items()):
-            raise ValueError("These residuals are those of an executor with other parameters.")
-        for index, residual in own.items():
-            residual.copy_(saved.get(index, torch.zeros(())))
 
     def reduce_bucket(self, bucket: Bucket) -> None:
         flat, compression = bucket.within(self._gradients.memory), self._compression

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +20,7 @@ from paceline.executor.layout import Bucket, Layout
 from paceline.executor.losses import Loss
 from paceline.executor.optimizers import Settings
 from paceline.executor.reduction import Reduction
+from paceline.executor.remote import RemoteUpdate, Serving
 from paceline.executor.replicas import Buffers
 from paceline.executor.sparse_update import update_tables
 from paceline.executor.vigil import Vigil
@@ -32,7 +33,10 @@ from paceline.shm.segment import aligned
 
 @dataclass
 class Setup:
-    """What an executor was made with. Buckets overlap the backward pass if `wire` is not `group`."""
+    """What an executor was made with. `group` steps together, and `compression` is that of its collectives.
+
+    Buckets overlap the backward pass if `wire` is not `group`.
+    """
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
@@ -41,6 +45,7 @@ class Setup:
     scales: Scales
     max_grad_norm: float | None
     compression: Compression | None
+    serving: Serving | None
     timeline: Timeline = field(default_factory=Timeline)
     trained: set[Tensor] = field(default_factory=set)
 
@@ -66,7 +71,10 @@ class Step:
             FusedUpdate(self.gradients, setup.optimizers, group, self._marks) if layout.fused else None
         )
         self._unfused = sorted(set(range(count)) - set(layout.fused), reverse=True)
-        self._vigil = Vigil(layout.parameters, Settings(setup.optimizers), self._fused, group)
+        self.remote = setup.serving and RemoteUpdate(
+            self.gradients, setup.optimizers, setup.trained, setup.serving, self._marks
+        )
+        self._vigil = Vigil(layout.parameters, Settings(setup.optimizers), self._fused or self.remote, group)
         self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
         self.grad_norm: float | None = None
         # Of the run under way.
@@ -93,13 +101,25 @@ class Step:
                     parameter.grad = None
         return math.nan if self._weighing.is_empty else sum(self.figures[:, 0].tolist())
 
+    def is_current(self) -> bool:
+        return self.layout.is_current() and (not self.remote or self.remote.is_current())
+
+    def residuals(self) -> dict[int, Tensor]:
+        """What two-bit compression has left unsent, by parameter."""
+        return self.reduction.residuals_by_parameter() or (self.remote.residuals if self.remote else {})
+
+    def load_residuals(self, saved: Mapping[int, Tensor]) -> None:
+        own = self.residuals()
+        if any(index in own and own[index].shape != residual.shape for index, residual in saved.items()):
+            raise ValueError("These residuals are those of an executor with other parameters.")
+        for index, residual in own.items():
+            residual.copy_(saved.get(index, torch.zeros(())))
+
     def take_over(self, old: "Step") -> None:
         """Go on with what a step in another layout has accumulated, and with what it has left unsent."""
-        unsent = {
-            old.layout.parameters[i]: part for i, part in old.reduction.residuals_by_parameter().items()
-        }
+        unsent = {old.layout.parameters[i]: part for i, part in old.residuals().items()}
         parameters = self.layout.parameters
-        self.reduction.load_residuals(
+        self.load_residuals(
             {i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape}
         )
         if self._setup.scales.is_accumulating:  # Then the parameters are the same.
@@ -111,6 +131,8 @@ class Step:
     def close(self) -> None:
         if self._fused:
             self._fused.close()
+        if self.remote:
+            self.remote.close()
         for scheduler in self.schedulers.values():
             scheduler.close()
 
@@ -147,9 +169,12 @@ class Step:
             fused.begin(is_summed=self.compresses)
             if hooked := [i for i in gradients.hooked if i in fused.numbers and self._marks[:, i].any()]:
                 self._run_fused_hooks(fused, hooked)
-        used = np.logical_or.reduce(self._marks).tolist() if self._unfused else []
-        for index in self._unfused:
+        joined = self._joined()
+        used = np.logical_or.reduce(self._marks).tolist() if joined else []
+        for index in joined:
             if used[index]:
+                if joined is not self._unfused and (self._marks[:, index] & IN_SLOT).any():
+                    self.reduction.reduce_slot(index)
                 joint = self.reduction.joint_gradient(index, self._marks[:, index])
                 if index in gradients.hooked:
                     gradient = gradients.run_hooks(index, joint)
@@ -183,8 +208,20 @@ class Step:
                     update_tables(optimizer)
                 optimizer.step()
 
+    def send(self) -> None:
+        assert self.remote is not None
+        self.remote.send(set(self._joined()))
+
+    def receive(self) -> None:
+        assert self.remote is not None
+        self.remote.receive()
+
     def synchronise(self) -> None:
         self.buffers.synchronise(self._weighing.source)
+
+    def _joined(self) -> list[int]:
+        """The parameters whose joint gradient every rank needs. A server sums the others by itself."""
+        return self.gradients.hooked[::-1] if self.remote and self.max_grad_norm is None else self._unfused
 
     def _run_fused_hooks(self, fused: FusedUpdate, hooked: list[int]) -> None:
         for index in hooked:
@@ -203,6 +240,8 @@ class Step:
         graph = strategies.all_reduce(self, updates)
         if self._fused:
             graph = strategies.reduce(self, graph)
+        if self.remote:
+            graph = strategies.parameter_server(self, graph)
         return Scheduler(
             strategies.overlap(graph) if self._overlaps else graph, timeline=self._setup.timeline
         )

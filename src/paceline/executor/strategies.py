@@ -71,6 +71,22 @@ def reduce(step: "Step", graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def parameter_server(step: "Step", graph: Graph) -> Graph:
+    """Reduce and update become send and recv. Only clipping still needs the joint gradient on the ranks."""
+    buckets = tuple(variable(step, bucket) for bucket in step.layout.buckets)
+
+    def rule(operation: Operation) -> Iterator[Operation]:
+        if operation.run == step.optimize:
+            yield Operation(
+                "send", step.send, (*buckets, "gradients", "parameters"), ("store", "wire"), inline=True
+            )
+            yield Operation("recv", step.receive, ("store",), ("parameters",), inline=True)
+        elif operation.kind != _BUCKET or step.max_grad_norm is not None:
+            yield operation
+
+    return graph.rewrite(rule)
+
+
 def overlap(graph: Graph) -> Graph:
     """Buckets leave as the backward pass finishes them, on a wire of their own, from another thread.
 

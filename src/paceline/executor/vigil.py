@@ -11,6 +11,7 @@ from paceline.errors import MismatchError, PacelineError
 from paceline.executor import turns
 from paceline.executor.fused import FusedUpdate
 from paceline.executor.optimizers import Settings
+from paceline.executor.remote import RemoteUpdate
 from paceline.executor.weights import Columns
 
 NOTES = 4
@@ -20,20 +21,25 @@ class Vigil:
     """`notes` ride on the step's first exchange. Only when they show something does `check` exchange more."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], settings: Settings, fused: FusedUpdate | None, group: Group
+        self,
+        parameters: Sequence[Tensor],
+        settings: Settings,
+        update: FusedUpdate | RemoteUpdate | None,
+        group: Group,
     ) -> None:
-        self._parameters, self._settings, self._fused, self._group = parameters, settings, fused, group
+        self._parameters, self._settings, self._update, self._group = parameters, settings, update, group
         self._versions: list[int] | None = None
         self._first_turn, self._updates, self._is_replaced = turns.begun, True, False
 
     def notes(self, updates: bool) -> tuple[float, ...]:
-        has_changed, fused, is_edited = self._settings.read(), self._fused, False
+        has_changed, update, is_edited = self._settings.read(), self._update, False
         is_touched = self._versions is not None and self._versions != self._read_versions()
-        if fused:
-            is_touched |= fused.state.attach()
+        if isinstance(update, FusedUpdate):
+            is_touched |= update.state.attach()
+        if update:
             if has_changed:
-                fused.read_settings()
-            self._is_replaced, is_edited = fused.state.inspect()
+                update.read_settings()
+            self._is_replaced, is_edited = update.state.inspect()
         self._updates = updates
         digest = 4 * self._settings.digest + 2 * self._is_replaced + updates
         return digest, turns.begun - self._first_turn, is_touched, is_edited
@@ -57,15 +63,16 @@ class Vigil:
             }
             advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
             agree_on_items(self._group, calls | self._settings.listed(), advice)
-        if sum(edited) > 1:
+        is_remote = isinstance(self._update, RemoteUpdate)  # Then each rank has edited a copy of its own.
+        if sum(edited) > 1 and not is_remote:
             raise PacelineError(
                 "Several ranks changed the optimizer's state in place, and they share it. Change it inside "
                 'paceline.once, or use strategy="all_reduce".'
             )
         if any(touched) and self._group.size > 1:
             self._compare_replicas()
-        if self._fused and self._is_replaced:
-            self._fused.adopt_state()
+        if self._update and (self._is_replaced or (is_remote and any(edited))):
+            self._update.adopt_state()
 
     def settle(self) -> None:
         """After a step. Where the program updates the parameters itself, their versions tell nothing."""
