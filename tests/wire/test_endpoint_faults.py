@@ -1,5 +1,6 @@
 """`Endpoint` when peers exit, die, stall or misbehave."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ import psutil
 import pytest
 import torch
 from msgspec import msgpack
-from support.endpoints import child, eventually
+from support.endpoints import CARRIERS, child, eventually
 
 from paceline import Endpoint, PacelineError, PeerError
 from paceline.wire import handshake
@@ -46,6 +47,7 @@ def test_send_then_exit_delivers_and_only_a_failure_is_an_error(listen, a):
             a.recv("k", 0.02)
 
 
+@pytest.mark.parametrize("listen", [CARRIERS["grpc"]])  # No kernel delivers for it afterwards.
 def test_a_script_delivers_at_exit_and_tells_of_its_exception(listen, a):
     code = f"import paceline; paceline.Endpoint({listen!r}).isend({a.address!r}, 0, bytes(1 << 25)); 1 / 0"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -129,18 +131,18 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(listen, a):
         assert [a.recv("k", 60), a.recv("k", 30)] == ["before", 1]
 
 
-def test_listens_on_loopback_only_and_leaves_nothing(monkeypatch):
+@pytest.mark.parametrize("listen", [None, CARRIERS["grpc"]])
+def test_listens_on_loopback_only_and_leaves_nothing(listen, monkeypatch):
     def listening():
-        sockets = psutil.Process().net_connections()
-        return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+        sockets = [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+        return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
 
     monkeypatch.setenv("MASTER_ADDR", "localhost")
     before, threads = listening(), set(threading.enumerate())
-    with Endpoint() as endpoint:
+    with Endpoint(listen) as endpoint:
         assert listening() - before == {("127.0.0.1", Address.parse(endpoint.address).port)}
         endpoint.send(endpoint.address, "k", 1)
-    assert listening() <= before
-    eventually(lambda: set(threading.enumerate()) <= threads)
+    eventually(lambda: listening() <= before and set(threading.enumerate()) <= threads)
 
 
 def still_serves(endpoint):
@@ -156,20 +158,39 @@ def test_a_wrong_secret_is_refused(a, b, monkeypatch):
     assert still_serves(b)
 
 
-def test_stray_bytes_and_silence_are_hung_up_on(a, monkeypatch):
-    monkeypatch.setattr(handshake, "SECONDS", 0.3)
-    address = Address.parse(a.address)
-    for stray in b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, b"":
-        if address.scheme == "grpc" and not stray:
-            continue  # gRPC's own deadline applies to a connection that makes no call.
-        with socket.create_connection((address.host, address.port), 30) as line:
-            line.sendall(stray)
-            with pytest.raises(ConnectionError):
-                while line.recv(4096):
-                    pass
-                raise ConnectionError
-    monkeypatch.undo()
-    assert still_serves(a)
+def connected(endpoint):
+    return socket.create_connection(Address.parse(endpoint.address)[1:], 30)
+
+
+def until_hung_up_on(line):
+    with line, contextlib.suppress(ConnectionResetError):
+        while line.recv(4096):
+            pass
+
+
+def test_stray_bytes_are_hung_up_on_at_once(listen, monkeypatch):
+    monkeypatch.setattr(handshake, "SECONDS", 3600)
+    with Endpoint(listen) as endpoint, connected(endpoint):  # A silent client holds up nobody.
+        for stray in b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, b"PACELINE\x02":
+            (line := connected(endpoint)).sendall(stray)
+            until_hung_up_on(line)
+        assert still_serves(endpoint)
+
+
+def test_a_silent_client_is_timed_out(listen, monkeypatch):
+    monkeypatch.setattr(handshake, "SECONDS", 0.1)
+    with Endpoint(listen) as endpoint:
+        until_hung_up_on(connected(endpoint))
+
+
+def test_strangers_past_the_limit_are_turned_away_until_there_is_room(monkeypatch):
+    monkeypatch.setattr("paceline.wire.listener.MOST_STRANGERS", 3)
+    with Endpoint() as endpoint:
+        with contextlib.ExitStack() as stack:
+            lines = [stack.enter_context(connected(endpoint)) for _ in range(4)]
+            assert [line.recv(1) for line in lines] == [b"P", b"P", b"P", b""]
+        eventually(lambda: endpoint._listener._room._value == 3)
+        assert still_serves(endpoint)
 
 
 def frame(lengths, message):

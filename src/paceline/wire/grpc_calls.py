@@ -34,9 +34,9 @@ _CALLER_OPTIONS = _OPTIONS | {
 _LISTENER_OPTIONS = _OPTIONS | {
     "grpc.so_reuseport": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
-    "grpc.server_handshake_timeout_ms": int(1000 * handshake.SECONDS),
-    "grpc.max_connection_idle_ms": int(1000 * handshake.SECONDS),  # Without a call.
+    "grpc.max_concurrent_streams": 16,  # On one connection. Each has threads before it has proved anything.
 }
+_PATIENCE = "grpc.server_handshake_timeout_ms", "grpc.max_connection_idle_ms"  # For a caller with no call.
 # gRPC's fork handlers would pause our calls around each fork, and it logs what we raise.
 _SETTINGS = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
 
@@ -80,7 +80,8 @@ class Server:
         grpc, credentials = _grpc(), None
         if grpc_tls.is_needed(address):
             credentials = grpc.ssl_server_credentials([grpc_tls.identity(address)])
-        self._server = grpc.server(_Daemons(), [_Wire(welcome)], options=list(_LISTENER_OPTIONS.items()))
+        options = _LISTENER_OPTIONS | dict.fromkeys(_PATIENCE, int(1000 * handshake.SECONDS))
+        self._server = grpc.server(_Daemons(), [_Wire(welcome)], options=list(options.items()))
         with bind() as placeholder:
             self.place = Address("", *placeholder.getsockname()[:2])
         try:

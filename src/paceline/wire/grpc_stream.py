@@ -50,7 +50,6 @@ class GrpcStream(Stream):
             with self._lock:
                 self._unread -= nbytes
                 self._has_room.notify()
-                self._ring()
         return nbytes
 
     def write(self, views: Sequence[Bytes]) -> int:
@@ -69,7 +68,6 @@ class GrpcStream(Stream):
             self._outbox.append(chunk)
             self._unsent += len(chunk)
             self._has_outgoing.notify()
-            self._ring()
         return nbytes
 
     def fileno(self) -> int:
@@ -80,6 +78,13 @@ class GrpcStream(Stream):
             self._wishes = wishes
             self._ring()
         return READS
+
+    def woken(self) -> None:
+        """The bell is silenced late, with nothing to do: any system call lets gRPC's threads cut in."""
+        with self._lock:
+            if self._is_open and self._is_rung and not self._can_go_on():
+                self._is_rung = False
+                self._bell.recv(1)
 
     def close(self) -> None:
         """What was written still goes out, as from a socket."""
@@ -131,14 +136,16 @@ class GrpcStream(Stream):
         _unfinished.discard(self)
 
     def _ring(self) -> None:
-        """Under the lock. Keep the bell readable exactly while the owner can do what it waits to."""
-        can_read = self._wishes & READS and (self._inbox or self.failure)
-        can_write = self._wishes & WRITES and (
-            self._finished.is_set() or not _is_full(self._outbox, self._unsent)
-        )
-        if self._is_open and bool(can_read or can_write) != self._is_rung:
-            self._is_rung = not self._is_rung
-            self._clapper.send(b".") if self._is_rung else self._bell.recv(1)
+        """Under the lock. Keep the bell readable while the owner can do what it waits to."""
+        if self._is_open and not self._is_rung and self._can_go_on():
+            self._is_rung = True
+            self._clapper.send(b".")
+
+    def _can_go_on(self) -> bool:
+        if self._wishes & READS and (self._inbox or self.failure):
+            return True
+        has_room = self._finished.is_set() or not _is_full(self._outbox, self._unsent)
+        return has_room and bool(self._wishes & WRITES)
 
     def _shut(self) -> bool:
         with self._lock, self._bell, self._clapper:
