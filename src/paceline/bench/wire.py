@@ -28,7 +28,8 @@ _CONTENDERS: dict[str, tuple[tuple, str]] = {
 # Each carrier is held against the fastest of its rivals.
 _RIVALS = {
     "tcp over bare socket": ("Paceline tcp", ["bare socket"]),
-    "grpc over bare gRPC": ("Paceline grpc", ["bare gRPC calls", "bare gRPC stream"]),
+    "grpc over gRPC calls": ("Paceline grpc", ["bare gRPC calls"]),
+    "grpc over gRPC stream": ("Paceline grpc", ["bare gRPC stream"]),
     "shm over best other": ("Paceline shm", [name for name in _CONTENDERS if "Paceline" not in name]),
 }
 _TURN_SECONDS = 0.05

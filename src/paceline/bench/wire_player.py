@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import torch
 
 import paceline
 from paceline.bench.player import seconds_each
@@ -47,6 +46,8 @@ class _Paceline(_End):
         self.address = self._endpoint.address
 
     def load(self, array: np.ndarray) -> None:
+        import torch
+
         self.payload = torch.from_numpy(array)
 
     def trip(self) -> Any:
@@ -92,6 +93,7 @@ class _Grpc(_End):
     """Raw bytes with no serializer, as a call for each trip or on one stream."""
 
     def __init__(self, leads: bool, streams: bool) -> None:
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         import grpc
 
         super().__init__(leads)
@@ -149,15 +151,16 @@ class _ZeroMq(_End):
 
 class _TorchRpc(_End):
     def connect(self, peer: Any) -> None:
+        from torch import from_numpy
         from torch.distributed import rpc
 
         os.environ["TP_SOCKET_IFNAME"] = "lo"
         options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.environ['PACELINE_BENCH_STORE']}")
-        rank, self._rpc = int(not self.leads), rpc
+        rank, self._rpc, self._tensor = int(not self.leads), rpc, from_numpy
         rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
 
     def trip(self) -> Any:
-        return self._rpc.rpc_sync("1", _same, (torch.from_numpy(self.payload),)).numpy()
+        return self._rpc.rpc_sync("1", _same, (self._tensor(self.payload),)).numpy()
 
     def close(self) -> None:
         self._rpc.shutdown()
