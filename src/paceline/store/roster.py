@@ -92,6 +92,6 @@ class Roster:
                 del self.spaces[member.hello.space]
 
     def _rival(self, space: Space, hello: Hello) -> Member | None:
-        crews = (crew for crew in space.crews if crew.size == hello.size > 1 and not crew.failure)
+        crews = (crew for crew in space.crews if crew.sums and crew.size == hello.size and not crew.failure)
         holders = (each for crew in crews if crew.hello.crew is hello.crew is None for each in crew.present())
         return next((each for each in holders if each.rank == hello.rank), None)
