@@ -3,8 +3,15 @@
 import torch
 import torch._dynamo
 
-import paceline.executor.executor  # noqa: F401
+import paceline.executor.executor
+import paceline.store.server  # noqa: F401
+from paceline import SparseRows, kvstore
 from paceline.kernels.fold import fold
 
 torch.set_num_threads(1)
 fold(torch.zeros(1), [torch.zeros(1)] * 2, torch.float32, "sum")
+with kvstore.create() as store:
+    store.init(0, torch.zeros(1, 1))
+    store.set_optimizer("sgd", lr=1.0, maximize=True)
+    store.push(0, torch.zeros(1, 1))
+    store.push(0, SparseRows(torch.tensor([0, 0]), torch.zeros(2, 1), 1))

@@ -1,0 +1,70 @@
+"""A parameter server in a process of its own, which a test kills and starts again at the same address."""
+
+import resource
+import signal
+import socket
+
+from paceline.errors import PacelineError
+from paceline.store import journal
+from paceline.store.server import Server
+from paceline.wire.address import Address
+from support.ranks import CONTEXT
+
+READING, SERVING = "reading", "serving"
+
+
+class Killable:
+    def __init__(self, least_log_bytes=journal.LEAST_LOG_BYTES):
+        self._claim = socket.socket()  # Keeps others off the port between two servers.
+        self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._claim.bind(("127.0.0.1", 0))
+        self.port = self._claim.getsockname()[1]
+        self.address, self._least, self._process = f"127.0.0.1:{self.port}", least_log_bytes, None
+
+    def launch(self, folder, most_file_bytes=None):
+        """Returns as the server begins to read its directory."""
+        self._pipe, theirs = CONTEXT.Pipe(duplex=False)
+        arguments = theirs, self.address, folder, self._least, most_file_bytes
+        self._process = CONTEXT.Process(target=_serve, args=arguments)
+        self._process.start()
+        theirs.close()
+        assert self.news() == READING
+
+    def start(self, folder, most_file_bytes=None):
+        self.launch(folder, most_file_bytes)
+        assert self.news() == SERVING
+
+    def news(self):
+        """READING, SERVING, the error that stopped it, or None if it has ended."""
+        assert self._pipe.poll(120), "the server hangs"
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            return None
+
+    def end(self, how=signal.SIGKILL):
+        """Returns its last news."""
+        self._process.kill() if how == signal.SIGKILL else self._process.terminate()
+        self._process.join()
+        with self._pipe:
+            return self.news()
+
+    def close(self):
+        if self._process:
+            self._process.kill()
+            self._process.join()
+        self._claim.close()
+
+
+def _serve(pipe, address, folder, least_log_bytes, most_file_bytes):
+    journal.LEAST_LOG_BYTES = least_log_bytes
+    if most_file_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_file_bytes, most_file_bytes))
+    try:
+        pipe.send(READING)
+        server = Server(Address.parse(address), folder)
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        pipe.send(SERVING)
+        server.serve()
+    except PacelineError as error:
+        pipe.send(str(error))
