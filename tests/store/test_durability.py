@@ -112,7 +112,7 @@ def test_kills_under_load_lose_no_push_and_double_none(server, threads, tmp_path
     try:
         until(lambda: all(steps))
         server.end()
-        for moment in itertools.islice(itertools.cycle(["load", "replay", "return", "snapshot"]), KILLS - 1):
+        for moment in itertools.islice(itertools.cycle(["load", "replay", "return", "snapshot"]), KILLS):
             server.launch(tmp_path)
             if moment != "replay":
                 assert server.news() == SERVING
@@ -120,11 +120,11 @@ def test_kills_under_load_lose_no_push_and_double_none(server, threads, tmp_path
                 until(lambda before=list(steps): all(map(int.__gt__, steps, before)))
             elif moment == "snapshot":
                 until(is_compacting)
-            time.sleep(rng.uniform(0, 0.004 if moment in ("replay", "snapshot") else 0.05))
-            assert (news := server.end()) in (None, SERVING)
-            caught[
-                "replay" if moment == "replay" and not news else "snapshot" if is_compacting() else "load"
-            ] += 1
+            time.sleep(rng.uniform(0, {"replay": 0.02, "snapshot": 0.004}.get(moment, 0.05)))
+            news = server.end()
+            assert news in (None, SERVING)
+            is_reading = moment == "replay" and not news
+            caught["replay" if is_reading else "snapshot" if is_compacting() else "load"] += 1
         server.start(tmp_path)
     finally:
         stop.set()
