@@ -14,6 +14,9 @@ import torch
 
 import paceline
 from paceline.cluster import cores
+from paceline.launcher.servers import Servers
+from paceline.store.status import status
+from paceline.wire.address import Address
 
 TRAINING = """
 import os, sys, torch, paceline
@@ -50,8 +53,8 @@ def start(tmp_path):
     assert [path.name for path in scratch.iterdir() if not path.name.startswith("pymp-")] == []
 
 
-def training(start):
-    job = start(TRAINING, "-n", "2", "--all-output")
+def training(start, *options):
+    job = start(TRAINING, "-n", "2", "--all-output", *options)
     workers = {int(rank): int(pid) for pid, rank in (job.stdout.readline().split() for _ in range(2))}
     return job, workers, job.children(recursive=True)
 
@@ -93,13 +96,61 @@ def test_a_killed_worker_is_named_once_and_nothing_is_left_or_listens_widely(sta
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_workers_end_with_their_launcher(start, number):
+def test_workers_and_servers_end_with_their_launcher(start, number):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
-    job, _, family = training(start)
+    job, _, family = training(start, "--servers", "1")
     signal.signal(signal.SIGINT, usual)
     job.send_signal(number)
     assert_all_end([job, *family])
-    assert job.wait() != 0
+    assert job.wait() != 0 and len(family) == 5
+
+
+def test_a_killed_server_is_named_once_and_none_listens_widely(start):
+    script = """
+    import os, torch, paceline
+    store = paceline.kvstore.create("dist_sync")
+    store.init("w", torch.zeros(100_000))
+    print(os.environ["PACELINE_SERVERS"])
+    while True:
+        store.pushpull("w", torch.ones(100_000))
+    """
+    job = start(script, "-n", "1", "--servers", "2")
+    addresses, family = job.stdout.readline().strip().split(","), job.children(recursive=True)
+    lines = [(line, p) for p in (job, *family) for line in p.net_connections() if line.status == "LISTEN"]
+    assert {line.laddr.ip for line, _ in lines} == {"127.0.0.1"}
+    (owner,) = (p for line, p in lines if addresses[1] == f"127.0.0.1:{line.laddr.port}")
+    owner.terminate()
+    assert job.communicate()[1] == f"Error: server 1 at {addresses[1]} was killed by SIGTERM.\n"
+    assert job.returncode == 1
+    assert_all_end(family)
+
+
+def test_workers_share_their_jobs_server_and_a_nested_job_does_not_get_it():
+    def main():
+        store = paceline.kvstore.create("dist_sync")
+        store.init("w", torch.zeros(1))
+        store.pushpull("w", total := torch.ones(1) + paceline.rank())
+        pushes = status(Address.parse(os.environ["PACELINE_SERVERS"]), 0, 60)["pushes"]
+        nested = paceline.once(lambda: paceline.launch(os.getenv, "PACELINE_SERVERS", workers=1))
+        return total.item(), pushes, nested
+
+    before = psutil.Process().children()
+    assert paceline.launch(main, workers=2, servers=1) == [(3, 2, [None])] * 2
+    assert "PACELINE_SERVERS" not in os.environ and psutil.Process().children() == before
+
+
+def test_servers_that_the_user_names_are_left_to_the_workers(monkeypatch):
+    monkeypatch.setenv("PACELINE_SERVERS", "127.0.0.1:7000")
+    assert Servers().environment() == {}
+
+
+def test_a_server_that_cannot_start_ends_the_job_with_its_cause(monkeypatch, tmp_path):
+    (tmp_path / "paceline").mkdir()
+    (tmp_path / "paceline/token").touch(0o600)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("PACELINE_TOKEN", raising=False)
+    with pytest.raises(paceline.PeerError, match=r"^server 0 at \S+ failed:\nThe secret in \S+ is empty"):
+        paceline.launch(time.sleep, 1000, workers=1, servers=1)
 
 
 def test_the_first_failure_is_shown_once_and_whole(start):
@@ -192,5 +243,7 @@ import unguarded
 def test_bad_arguments_start_nothing():
     with pytest.raises(ValueError, match="from 1 to 1024"):
         paceline.launch(print, workers=0)
+    with pytest.raises(ValueError, match="servers must be a whole number from 0 to 256"):
+        paceline.launch(print, servers=["127.0.0.1:7000"])
     with pytest.raises(TypeError, match="needs a function"):
         paceline.launch("train.py")

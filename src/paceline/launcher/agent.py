@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -28,7 +28,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Agent(LocalElasticAgent):
-    def __init__(self, workers: int, desk: Desk) -> None:
+    def __init__(self, workers: int, desk: Desk, has_lost_server: Callable[[], bool]) -> None:
         # Left to itself, a TCPStore listens on every interface, and on a port that another job may have.
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
@@ -49,7 +49,7 @@ class Agent(LocalElasticAgent):
             monitor_interval=0.05,
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
-        self._desk = desk
+        self._desk, self._has_lost_server = desk, has_lost_server
         self.failed = False
         self.exits: dict[int, int] = {}  # The ranks that ended badly by themselves, with their exit codes.
 
@@ -78,7 +78,8 @@ class Agent(LocalElasticAgent):
         processes = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
         self.exits = {rank: code for rank, process in processes.items() if (code := process.poll())}
         failures = [report.time for report in list(self._desk.reports.values()) if report.failure]
-        if self.exits or (failures and time.monotonic() > min(failures) + _EXIT_SECONDS):
+        is_overdue = failures and time.monotonic() > min(failures) + _EXIT_SECONDS
+        if self.exits or is_overdue or self._has_lost_server():
             self.failed = True
             context.close(signal.SIGTERM, _TERMINATION_SECONDS)
             for process in processes.values():  # Each leads a group, with its data loaders' workers.

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import threading
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
@@ -15,9 +16,9 @@ from paceline.launcher.worker import KEY_VARIABLE, Orders, Report
 class Desk:
     """Listens on loopback. Nothing is sent or unpickled until a caller has proved that it knows the key."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: Orders, wait_for_servers: Callable[[], None]) -> None:
         self.reports: dict[int, Report] = {}
-        self._orders = orders
+        self._orders, self._wait_for_servers = orders, wait_for_servers
         # Torchelastic's workers inherit the environment, which only this user can read.
         self._key = bytes.fromhex(os.environ.setdefault(KEY_VARIABLE, secrets.token_hex(32)))
         self._listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
@@ -54,5 +55,7 @@ class Desk:
             answer_challenge(worker, self._key)
             rank = worker.recv()
             worker.send(self._orders)
+            self._wait_for_servers()
+            worker.send(None)
             self.reports[rank] = worker.recv()
             worker.send(None)

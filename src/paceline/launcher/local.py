@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import secrets
-import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,6 +15,8 @@ from paceline.errors import PacelineError, PeerError
 from paceline.launcher import worker
 from paceline.launcher.agent import Agent
 from paceline.launcher.desk import Desk
+from paceline.launcher.exits import describe_exit
+from paceline.launcher.servers import MOST_SERVERS, Servers
 
 Result = TypeVar("Result")
 
@@ -23,11 +24,13 @@ MOST_WORKERS = 1024
 _DEFAULT_MOST = 8
 
 
-def launch(fn: Callable[..., Result], *args: Any, workers: int | None = None) -> list[Result]:
+def launch(
+    fn: Callable[..., Result], *args: Any, workers: int | None = None, servers: int = 0
+) -> list[Result]:
     """Run `fn(*args)` on every rank of a new, initialised job, and return the results by rank.
 
     `fn` may be a closure, or defined in a notebook. A worker's failure ends the job, and is raised as a
-    `PeerError` with its rank and traceback.
+    `PeerError` with its rank and traceback. The job's `dist` stores use its `servers`, which end with it.
     """
     if worker.is_loading:
         raise PacelineError(
@@ -36,28 +39,46 @@ def launch(fn: Callable[..., Result], *args: Any, workers: int | None = None) ->
         )
     if not callable(fn):
         raise TypeError(f"launch needs a function to run, but got {type(fn).__name__}.")
-    return _run(partial(worker.run_function, fn, args), workers, shows_all_output=False)
+    return _run(partial(worker.run_function, fn, args), workers, servers, shows_all_output=False)
 
 
 def run_script(
-    script: str, arguments: Sequence[str], workers: int | None, as_module: bool, shows_all_output: bool
+    script: str,
+    arguments: Sequence[str],
+    workers: int | None,
+    servers: int,
+    as_module: bool,
+    shows_all_output: bool,
 ) -> None:
-    _run(partial(worker.run_script, script, list(arguments), as_module), workers, shows_all_output)
+    _run(partial(worker.run_script, script, list(arguments), as_module), workers, servers, shows_all_output)
 
 
-def _run(task: Callable[[], Any], workers: int | None, shows_all_output: bool) -> list[Any]:
+def _run(task: Callable[[], Any], workers: int | None, servers: int, shows_all_output: bool) -> list[Any]:
     workers = min(cores.usable(), _DEFAULT_MOST) if workers is None else workers
-    if not isinstance(workers, int) or not 1 <= workers <= MOST_WORKERS:
-        raise ValueError(f"workers must be a whole number from 1 to {MOST_WORKERS}, but is {workers!r}.")
-    seed = secrets.randbits(32)
-    orders = worker.Orders(cloudpickle.dumps(task), cores.divide(workers), seed, sys.path, shows_all_output)
-    with contextlib.closing(Desk(orders)) as desk:
-        agent = Agent(workers, desk)
+    _check_count("workers", workers, 1, MOST_WORKERS)
+    _check_count("servers", servers, 0, MOST_SERVERS)
+    pickled, seed = cloudpickle.dumps(task), secrets.randbits(32)
+    with contextlib.ExitStack() as last, contextlib.closing(Servers()) as started:
+        for _ in range(servers):
+            started.start()
+        orders = worker.Orders(
+            pickled, cores.divide(workers), seed, sys.path, started.environment(), shows_all_output
+        )
+        desk = Desk(orders, started.wait_until_ready)
+        last.callback(desk.close)  # After the servers, for which it may be waiting.
+        agent = Agent(workers, desk, started.have_failed)
         agent.supervise()
+        if failure := started.failure():
+            raise failure
     if agent.failed:
         raise _first_failure(desk.reports, agent.exits)
     reports = [desk.reports.get(rank) for rank in range(workers)]
     return [pickle.loads(report.result) if report and report.result else None for report in reports]
+
+
+def _check_count(name: str, count: int, least: int, most: int) -> None:
+    if not isinstance(count, int) or not least <= count <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, but is {count!r}.")
 
 
 def _first_failure(reports: Mapping[int, worker.Report], exits: Mapping[int, int]) -> PeerError:
@@ -65,13 +86,7 @@ def _first_failure(reports: Mapping[int, worker.Report], exits: Mapping[int, int
     failures = {rank: report for rank, report in reports.items() if report.failure}
     for rank, code in exits.items():
         if rank not in failures:
-            how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-            hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
-            return PeerError(f"rank {rank} {how}.{hint}", rank)
+            return PeerError(f"rank {rank} {describe_exit(code)}", rank)
     rank = min(failures, key=lambda rank: (failures[rank].blames is not None, failures[rank].time))
     culprit = failures[rank].blames
     return PeerError(f"rank {rank} failed:\n{failures[rank].failure}", rank if culprit is None else culprit)
-
-
-def _signal_name(number: int) -> str:
-    return {member.value: member.name for member in signal.Signals}.get(number, f"signal {number}")

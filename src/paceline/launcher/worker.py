@@ -31,6 +31,7 @@ class Orders:
     shares: list[Share]
     seed: int
     path: list[str]
+    environment: dict[str, str | None]  # None unsets a variable.
     shows_all_output: bool
 
 
@@ -86,10 +87,9 @@ def main() -> None:
     launcher.send(rank)
     orders: Orders = launcher.recv()
     _settle(orders, rank)
-    delivered = threading.Event()
-    threading.Thread(
-        target=_follow, args=(launcher, delivered), name="paceline-launcher", daemon=True
-    ).start()
+    nods = threading.Semaphore(0)  # One once the job's servers answer, and one for the report.
+    threading.Thread(target=_follow, args=(launcher, nods), name="paceline-launcher", daemon=True).start()
+    nods.acquire()
     process = os.getpid()
     try:
         result = cloudpickle.dumps(_load(orders.task)())
@@ -102,7 +102,7 @@ def main() -> None:
         report, code = Report(time.monotonic(), failure=_traceback(error), blames=blames), 1
     if os.getpid() == process:
         launcher.send(report)
-        delivered.wait()
+        nods.acquire()
     sys.exit(code)
 
 
@@ -112,6 +112,11 @@ def _settle(orders: Orders, rank: int) -> None:
     if share.cpus:
         os.sched_setaffinity(0, share.cpus)
     os.environ.setdefault("OMP_NUM_THREADS", str(share.threads))
+    for name, value in orders.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     if rank and not orders.shows_all_output:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
@@ -126,12 +131,12 @@ def _settle(orders: Orders, rank: int) -> None:
     torch.manual_seed(orders.seed)
 
 
-def _follow(launcher: Connection, delivered: threading.Event) -> None:
+def _follow(launcher: Connection, nods: threading.Semaphore) -> None:
     """End this worker and its children when the launcher is gone, even if that was killed."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             launcher.recv_bytes()
-            delivered.set()
+            nods.release()
     os.killpg(0, signal.SIGKILL)
 
 
