@@ -25,9 +25,20 @@ class Unavailable(Exception):
 
 
 class Contender:
-    """Processes that each hold a `Player` of `module`. With `mpi_python`, its MPI starts them."""
+    """Processes that each hold a `Player` of `module`. With `mpi_python`, its MPI starts them.
 
-    def __init__(self, module: str, arguments: tuple, ranks: int, mpi_python: str | None = None) -> None:
+    With `python`, that interpreter runs a single one, with `settings` in its environment.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        arguments: tuple,
+        ranks: int,
+        mpi_python: str | None = None,
+        python: str | None = None,
+        settings: Mapping[str, object] = {},
+    ) -> None:
         self._stack = contextlib.ExitStack()
         self._processes: list[subprocess.Popen] = []
         self._lines: list[Connection] = []
@@ -39,6 +50,8 @@ class Contender:
             stack.callback(self._stop)
             if mpi_python:
                 self._start_mpi(folder, ranks, mpi_python)
+            elif python:
+                self._spawn([python], folder, _finding_us(folder) | dict(settings))
             else:
                 self._start(folder, ranks)
             while len(self._lines) < ranks:
@@ -71,11 +84,9 @@ class Contender:
             self._spawn([sys.executable], folder, settings | {"PACELINE_BENCH_STORE": folder / "store"})
 
     def _start_mpi(self, folder: Path, ranks: int, python: str) -> None:
-        (folder / "paceline").symlink_to(Path(paceline.__file__).parent)  # That interpreter may lack it.
         path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
-        settings = {
+        settings = _finding_us(folder) | {
             "PATH": path,
-            "PYTHONPATH": folder,
             "OMPI_ALLOW_RUN_AS_ROOT": 1,
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -119,6 +130,12 @@ class Contender:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _finding_us(folder: Path) -> dict[str, object]:
+    """The environment in which an interpreter that lacks this package can import it."""
+    (folder / "paceline").symlink_to(Path(paceline.__file__).parent)
+    return {"PYTHONPATH": folder}
 
 
 class Timing(NamedTuple):

@@ -13,7 +13,12 @@ OPERATIONS = (
     *("reduce_scatter", "all_to_all", "send_recv", "barrier"),
 )
 SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
+MESSAGE_SIZES = (1 << 10, 1 << 20, 16 << 20, 64 << 20)
+STORE_CASES = ("dense", "sparse", "many", "memory")
 
+_folder = click.option(
+    "--dir", "folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to time."
+)
 _turns = click.option(
     "--turns", default=9, type=click.IntRange(2), show_default=True, help="Of each contender."
 )
@@ -84,9 +89,7 @@ def collectives(
 @bench.command()
 @click.argument("models", nargs=-1, type=click.Choice(["small", "large", "many"]))
 @click.option("-n", "--ranks", default=2, type=click.IntRange(1), show_default=True)
-@click.option(
-    "--dir", "folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to time."
-)
+@_folder
 @_turns
 @_json
 def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, output: TextIO | None) -> None:
@@ -106,8 +109,40 @@ def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, o
     """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
     from paceline.bench.wire import run
 
-    sizes = sizes or (1 << 10, 1 << 20, 16 << 20, 64 << 20)
+    sizes = sizes or MESSAGE_SIZES
     _report(lambda console: run(sizes, turns, skip if ray else (*skip, "Ray"), console), output)
+
+
+@bench.command()
+@click.argument("cases", nargs=-1, type=click.Choice(STORE_CASES))
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
+@click.option(
+    "--rows", multiple=True, type=click.IntRange(1, 1_000_000), help="Of a sparse push. Default: 16,384."
+)
+@click.option(
+    "--mxnet",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A Python with MXNet, which listens on all interfaces while it runs.",
+)
+@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "grpc".')
+@_folder
+@_turns
+@_json
+def store(
+    cases: tuple[str, ...],
+    sizes: tuple[int, ...],
+    rows: tuple[int, ...],
+    mxnet: str | None,
+    skip: tuple[str, ...],
+    folder: str,
+    turns: int,
+    output: TextIO | None,
+) -> None:
+    """Time a parameter server on each carrier beside MXNet's, and measure its memory."""
+    from paceline.bench.store import run
+
+    chosen = cases or STORE_CASES, sizes or MESSAGE_SIZES, rows or (16_384,)
+    _report(lambda console: run(*chosen, mxnet, folder, turns, skip, console), output)
 
 
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
