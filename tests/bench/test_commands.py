@@ -19,7 +19,7 @@ def report(tmp_path, *arguments):
 
 
 def test_train(tmp_path):
-    skipped = [option for word in ("compiled", "kernels", "backend") for option in ("--skip", word)]
+    skipped = [option for word in ("compiled", "kernels", "backend", "server") for option in ("--skip", word)]
     output, rows = report(tmp_path, "train", "small-mlp", "--seconds", "0.01", *skipped)
     assert [row["contender"] for row in rows] == ["Paceline", "DDP + Gloo", "one process, all cores"]
     assert rows[1]["over_ddp"] == 1 and all(row["seconds"] > 0 for row in rows) and "peak MiB" in output

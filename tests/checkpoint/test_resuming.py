@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 
-STRATEGIES = ["reduce", "all_reduce"]
+STRATEGIES = ["reduce", "all_reduce", "parameter_server"]
 TWO_BIT = {"compression": {"type": "2bit", "threshold": 0.02}}
 
 
@@ -70,7 +70,13 @@ def killed(workers, *args, **options):
 @pytest.mark.parametrize("mid_loop", [False, True], ids=["epoch_end", "mid_loop"])
 @pytest.mark.parametrize(
     ("workers", "strategy", "options"),
-    [(2, "reduce", {}), (2, "all_reduce", {}), (1, "reduce", {}), (2, "auto", TWO_BIT)],
+    [
+        (2, "reduce", {}),
+        (2, "all_reduce", {}),
+        (1, "reduce", {}),
+        (2, "auto", TWO_BIT),
+        (2, "parameter_server", TWO_BIT),
+    ],
 )
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, workers, strategy, options, mid_loop):
     options = options | {"mid_loop": mid_loop}
@@ -84,7 +90,12 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, workers, strategy, options, 
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [((2, "reduce"), (3, "all_reduce")), ((3, "all_reduce"), (1, "reduce")), ((1, "reduce"), (2, "reduce"))],
+    [
+        ((2, "reduce"), (3, "all_reduce")),
+        ((3, "all_reduce"), (1, "reduce")),
+        ((1, "reduce"), (2, "reduce")),
+        ((2, "parameter_server"), (3, "parameter_server")),
+    ],
 )
 def test_another_number_of_workers_goes_on_as_one_process(tmp_path, before, after):
     ((_, *expected),) = ranks.run(lambda: train(None, None, noisy=False), ranks=1)

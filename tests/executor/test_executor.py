@@ -19,7 +19,7 @@ from torch import nn, optim
 import paceline
 from paceline import MismatchError, PacelineError, ParallelExecutor
 
-every_strategy = pytest.mark.parametrize("strategy", ["reduce", "all_reduce"])
+every_strategy = pytest.mark.parametrize("strategy", ["reduce", "all_reduce", "parameter_server"])
 
 
 @every_strategy
@@ -262,6 +262,8 @@ def test_compression_against_its_rule(kind, strategy):
                 for rank, gradient in enumerate(gradients):
                     residual = residuals[p, rank].add_(gradient)
                     gradients[rank] = gradient.to(torch.float16 if kind == "fp16" else torch.bfloat16)
+                    if strategy == "parameter_server":  # It does not round the sum.
+                        gradients[rank] = gradients[rank].float()
                     if kind == "2bit":
                         gradients[rank] = 0.01 * residual.sign() * (residual.abs() >= 0.01)
                         residual -= gradients[rank]

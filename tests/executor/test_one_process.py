@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import ranks
+from support.servers import named_servers
 from support.training import LOSSES, OPTIMIZERS, SCHEDULERS, Case, train
 
 FEATURES = {
@@ -28,6 +29,8 @@ FEATURES = {
 
 def is_possible(case, strategy):
     if strategy == "reduce" and (case.optimizer == "nadam" or case.sparse or case.own_step is not None):
+        return False
+    if strategy == "parameter_server" and (case.optimizer == "nadam" or case.own_step is not None):
         return False
     if case.hooks and case.checkpointing == "reentrant":  # One process shows its hooks each use apart.
         return False
@@ -80,6 +83,13 @@ def test_each_feature_alone(workers, strategy):
 @every_size
 def test_features_in_random_combinations(workers, strategy):
     check(combinations(f"{workers} {strategy}", 80 if strategy == "reduce" else 30), workers, strategy)
+
+
+@pytest.mark.parametrize(("workers", "servers"), [(2, 0), (3, 2)])
+def test_through_a_parameter_server(workers, servers):
+    cases = [*([] if servers else ALONE), *combinations(f"{servers} servers", 30)]
+    with named_servers(servers) as env:
+        check([replace(case, steps=5) for case in cases], workers, "parameter_server", env=env)
 
 
 @every_size

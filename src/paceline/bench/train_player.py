@@ -1,6 +1,7 @@
 """One rank of a contender in `paceline bench train`."""
 
 import contextlib
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from paceline.bench.joining import join
 from paceline.bench.models import MODELS
 from paceline.bench.player import seconds_each
 from paceline.kernels.fast.allocator import tuned_allocator
+from paceline.launcher.servers import Servers
+from paceline.store.joining import SERVERS_VARIABLE
 
 _WARM_UP_STEPS = 10
 
@@ -24,6 +27,8 @@ class Way(NamedTuple):
     kernels: bool = False
     compiled: bool = False
     batch_norm: str = "local"
+    servers: int | None = None  # Of the "parameter_server" strategy. With 0 the workers hold the shares.
+    synchronous: bool = True
 
 
 class Player:
@@ -41,8 +46,15 @@ class Player:
         self._optimizers = self._workload.optimizers(fused=True)
         self._finish: Any = self._finish_plainly
         if way.kind == "executor":
+            if way.servers:
+                os.environ[SERVERS_VARIABLE] = paceline.once(self._start_servers, way.servers)
             executor = paceline.ParallelExecutor(
-                self._model, self._optimizers, kernels=way.kernels, batch_norm=way.batch_norm
+                self._model,
+                self._optimizers,
+                strategy="auto" if way.servers is None else "parameter_server",
+                kernels=way.kernels,
+                batch_norm=way.batch_norm,
+                synchronous=way.synchronous,
             )
             self._finish = executor.step
         elif way.kernels:
@@ -62,6 +74,16 @@ class Player:
         batches = [self._workload.batch(self._shares, self._generator) for _ in range(steps)]
         dist.barrier()
         return seconds_each(lambda: self._finish(self._workload.loss(self._model, batches.pop())), steps)
+
+    def _start_servers(self, count: int) -> str:
+        """They end with this process, and may use any of the job's cores."""
+        own, self._servers = os.sched_getaffinity(0), Servers()
+        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+        for _ in range(count):
+            self._servers.start()
+        os.sched_setaffinity(0, own)
+        self._servers.wait_until_ready()
+        return str(self._servers.environment()[SERVERS_VARIABLE])
 
     def _finish_plainly(self, loss: torch.Tensor) -> None:
         loss.backward()

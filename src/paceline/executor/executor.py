@@ -241,12 +241,12 @@ class ParallelExecutor:
 
     def _meet(self, occasion: str) -> None:
         """After a failure this rank waits for nobody, so that the error is seen at once."""
-        if self._close.alive and not self._has_failed and self._step.remote:
-            self._has_failed = True
-            self._step.remote.meet(occasion)
+        remote = self._step.remote
+        if self._close.alive and remote and not (self._has_failed or remote.is_broken):
+            if self._is_laid_out:
+                remote.meet(occasion)
             replicas.Buffers(self._setup.model, self._group).synchronise(0)
             self._prepare(has_met=True)
-            self._has_failed = False
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -254,7 +254,7 @@ class ParallelExecutor:
 
     def _prepare(self, has_met: bool = False) -> None:
         self._require_open()
-        if not self._setup.scales.is_accumulating and not self._step.is_current():
+        if not self._setup.scales.is_accumulating and not (self._is_laid_out and self._step.is_current()):
             if self._is_free and not has_met:
                 raise PacelineError(CHANGED)
             old, known = self._step, set(self._step.layout.parameters)
@@ -265,8 +265,10 @@ class ParallelExecutor:
             )
 
     def _lay_out(self) -> None:
+        self._is_laid_out = False
         self._layout_stack.close()
         self._step = self._layout_stack.enter_context(contextlib.closing(Step(self._setup, self._fuses)))
+        self._is_laid_out = True
 
     def _stop_fusing(self) -> None:
         old, self._fuses = self._step, False

@@ -60,7 +60,7 @@ class RemoteUpdate:
         self._works: list[Work] = []
         self._whole: list[Key] = []  # Of the step under way: what is received whole, and what by rows.
         self._partly: list[tuple[Key, Tensor]] = []
-        self._is_broken = False
+        self.is_broken = False
         with contextlib.ExitStack() as stack:
             self._store = store = kvstore.create("dist_async" if self._is_free else "dist_sync")
             stack.callback(store.close)
@@ -69,7 +69,7 @@ class RemoteUpdate:
             self.read_settings()
             self.residuals = self._compress(serving.compression) if serving.compression else {}
             self.state = RemoteState(store, keys)
-            stack.callback(lambda: self.state.release(fetches=not self._is_broken))
+            stack.callback(lambda: self.state.release(fetches=not self.is_broken))
             self.state.adopt()
             self._refresh(keys)
             guard = Guard("executor.step has the parameter server update it. Leave out optimizer.step().")
@@ -107,7 +107,7 @@ class RemoteUpdate:
         """All ranks hold the joint gradient of the `joined` parameters in `.grad`, so one sends it."""
         if self._is_free and any(key.is_owned and key.digest() != key.fingerprint for key in self._keys):
             raise PacelineError(CHANGED)
-        self._is_broken, self._whole, self._partly = True, [], []
+        self.is_broken, self._whole, self._partly = True, [], []
         dense: dict[Key, Tensor] = {}
         sparse: dict[int, SparseRows] = {}
         used = np.logical_or.reduce(self._marks).tolist()
@@ -129,10 +129,10 @@ class RemoteUpdate:
             rows = self._store.row_sparse_pull(key.index, ids)
             key.value[rows.ids], key.fingerprint = rows.values, None
         self._note(self._whole)
-        torch.autograd.graph.increment_version([key.parameter for key, _ in self._partly])
+        torch.autograd.graph.increment_version([key.parameter for key in (*self._whole, *dict(self._partly))])
         for optimizer in self._optimizers:
             mark_stepped(optimizer)
-        self._is_broken = False
+        self.is_broken = False
 
     def meet(self, occasion: str) -> None:
         """Called by all ranks: take over what the program has changed, and give all the same parameters."""
@@ -146,6 +146,7 @@ class RemoteUpdate:
             if key.is_owned:
                 self._keep_changes(key)
         self._refresh(keys)
+        torch.autograd.graph.increment_version([key.parameter for key in keys])
 
     def _compress(self, settings: Mapping[str, Any]) -> dict[int, Tensor]:
         """Returns the store's own residuals, made ahead so that they can be loaded."""
@@ -170,7 +171,6 @@ class RemoteUpdate:
         for key in received:
             if key.is_owned:
                 key.fingerprint = key.digest()
-        torch.autograd.graph.increment_version([key.parameter for key in received])
         self.state.expire()
 
     def _outgoing(self, key: Key, is_joined: bool) -> Tensor | SparseRows:

@@ -1,5 +1,6 @@
 """Shows the servers' optimizer state in `optimizer.state`, and sends back what the program puts there."""
 
+import contextlib
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from paceline.errors import PeerError
 from paceline.executor.remote_keys import Key
 from paceline.kvstore import KVStore, State
 
@@ -58,10 +60,10 @@ class RemoteState:
         return is_replaced, any(map(Entry.is_edited, self._entries))
 
     def adopt(self) -> None:
-        """Called by all ranks. An owner writes what has been replaced, and any rank what it has edited."""
+        """Called by all ranks. Rank 0 writes what has been replaced, and any rank what it has edited."""
         for key, entry in zip(self._keys, self._entries, strict=True):
             given = key.optimizer.state.get(key.parameter)
-            if entry.is_edited() if given is entry else key.is_owned:
+            if entry.is_edited() if given is entry else self._store.rank == 0:
                 self._store.write_state(key.index, _stored(key, given or {}))
             key.optimizer.state[key.parameter] = entry
         self.expire()
@@ -71,14 +73,17 @@ class RemoteState:
             entry.fetched = None
 
     def release(self, fetches: bool) -> None:
-        """Leave plain state in the optimizers. Without `fetches`, reading it goes on raising."""
-        for key, entry in zip(self._keys, self._entries, strict=True):
-            if fetches and key.optimizer.state.get(key.parameter) is entry:
-                key.optimizer.state[key.parameter] = entry.data
-                if not entry:
-                    del key.optimizer.state[key.parameter]
-        for hook in self._hooks if fetches else ():
-            hook.remove()
+        """Leave plain state in the optimizers. If that is lost with the store, reading it goes on raising."""
+        if not fetches:
+            return
+        with contextlib.suppress(PeerError):
+            for key, entry in zip(self._keys, self._entries, strict=True):
+                if key.optimizer.state.get(key.parameter) is entry:
+                    key.optimizer.state[key.parameter] = entry.data
+                    if not entry:
+                        del key.optimizer.state[key.parameter]
+            for hook in self._hooks:
+                hook.remove()
 
 
 def _plainly(_optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
