@@ -15,7 +15,7 @@ from paceline.store.calls import RULES, Call
 from paceline.store.client import Client
 from paceline.store.keys import Entry, Keys, checked, form_of
 from paceline.store.optimizers import UPDATER, Optimizers
-from paceline.store.requests import Barrier, Key
+from paceline.store.requests import NO_OPTIMIZER, Barrier, Key
 from paceline.store.rules import TORCH_OPTIMIZERS
 from paceline.store.saving import Savable
 from paceline.store.states import State
@@ -80,6 +80,7 @@ class KVStore(Savable):
         self.type, self.rank, self.num_workers = type, client.place.rank, client.place.size
         self._client, self._keys, self._optimizers = client, Keys(client), Optimizers(client)
         self._compressor, self._initialised = None, set[Key]()
+        self._ruled: dict[Key | None, Any] = {}  # The servers' optimizers, when this worker last asked.
         weakref.finalize(self, client.close_soon).atexit = False
 
     def init(self, key: Any, value: Any) -> None:
@@ -170,7 +171,7 @@ class KVStore(Savable):
         self._optimizers.change(UPDATER, {}, None)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
-        """Compress later dense pushes of floats. What earlier ones have yet to send is kept."""
+        """Compress later dense pushes of floats. Other settings keep the residuals, and None drops them."""
         before = self._compressor.residuals if self._compressor else {}
         self._compressor = None if compression_params is None else Compressor(compression_params)
         if self._compressor:
@@ -235,9 +236,18 @@ class KVStore(Savable):
     def _check_push(self, pushes: Mapping[Entry, Any], priority: int) -> None:
         _check_priority(priority)
         for entry in pushes:
+            if self.type == "dist_async" and not self._optimizers.of(entry.key):
+                self._require_optimizer(entry.key)
             rule = None if entry.dtype.is_floating_point else self._optimizers.of(entry.key)
             if rule and rule.name in TORCH_OPTIMIZERS:
                 raise TypeError(f"{rule.name} cannot update key {entry.key!r}, which is {entry.form}.")
+
+    def _require_optimizer(self, key: Key) -> None:
+        """Another worker may have set it."""
+        if not self._ruled.get(key, self._ruled.get(None)):
+            self._ruled = dict(self._keys.catalog([])[1])
+        if not self._ruled.get(key, self._ruled.get(None)):
+            raise PacelineError(NO_OPTIMIZER)
 
     def _receive(
         self, name: str, transfer: Transfer, pushes: Any, pulls: Any, priority: int, out: Any, async_op: bool

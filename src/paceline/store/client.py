@@ -14,6 +14,7 @@ from paceline.cluster.patience import Patience
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.store import requests as ask
 from paceline.store.calls import RULES, Ask, Call, Order
+from paceline.store.interrupts import Shield
 from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES, WHOLE
 from paceline.store.links import DirectLink, Link
@@ -79,33 +80,28 @@ class Client:
 
     def post(self, call: Call) -> Call:
         """Begin a call, and leave it to complete by itself."""
-        if self._loop and self.progress:
-            self._loop.refuse_fork("store")
-            self.progress.refuse_nesting()
-        with self._lock:
-            if not self._is_open:
-                raise PacelineError("This store is closed.")
-            if self._unseen:
-                unseen, self._unseen = self._unseen, None
-                raise unseen
-            self._order.add(call)
-            while self._tasks:
-                self._tasks.popleft()()
+        with Shield(self._lock, self._loop):
+            self._post(call)
         return call
+
+    def require_open(self) -> None:
+        if not self._is_open:
+            raise PacelineError("This store is closed.")
 
     def run(self, call: Call, waits_for_others: bool = True) -> None:
         """Begin a call and wait for it. If it is interrupted it goes on, without the caller's tensors.
 
         So does one that must not wait for other workers, if it is behind a pull. The next call has its error.
         """
-        self.post(call)
         try:
-            if waits_for_others or call.is_started or not any(e.pulls for e in list(self._order.pending)):
-                call.wait()
-            else:
-                call._listen(lambda: setattr(self, "_unseen", self._unseen or call.failure))
+            with Shield(self._lock, self._loop):
+                self._post(call)
+                if waits_for_others or call.is_started or not any(e.pulls for e in list(self._order.pending)):
+                    call.wait()
+                else:
+                    call._listen(lambda: setattr(self, "_unseen", self._unseen or call.failure))
         finally:
-            if not call.done:
+            if call in self._order.pending:
                 self._detach(call)
 
     def settle(self) -> None:
@@ -114,17 +110,17 @@ class Client:
             self.wait(call, None)
 
     def wait(self, call: Call, seconds: float | None) -> None:
-        if not self._driver:
-            if not call.done:
-                raise PacelineError("An updater cannot use the store that calls it.")
-        elif seconds is not None:
-            if not self._driver.wait(call, seconds):
-                raise WaitTimeout(f"The {call.name} did not complete within {seconds:g} s.")
-        else:
-            patience = Patience(self.place.rank, f"the store's {call.name}", self.timeout)
-            while not self._driver.wait(call, min(_LOOK_SECONDS, self.timeout / 2)):
-                if missing := self._missing(call):
-                    patience.check(missing)
+        with Shield(self._lock, self._loop):
+            if not self._driver:
+                self._post(Call(self, "wait", []))  # The call is another thread's, which has the lock.
+            elif seconds is not None:
+                if not self._driver.wait(call, seconds):
+                    raise WaitTimeout(f"The {call.name} did not complete within {seconds:g} s.")
+            else:
+                patience = Patience(self.place.rank, f"the store's {call.name}", self.timeout)
+                while not self._driver.wait(call, min(_LOOK_SECONDS, self.timeout / 2)):
+                    if missing := self._missing(call):
+                        patience.check(missing)
 
     def start(self, call: Call) -> None:
         """For the order, once a call's turn has come."""
@@ -173,6 +169,25 @@ class Client:
         """For the garbage collector, which may run in a thread that holds any lock."""
         if self._loop and self._is_open and not self._loop.is_forked():
             threading.Thread(target=self.close, name="paceline-store-close", daemon=True).start()
+        elif not self._loop and self.keeper:
+            self.keeper.roster.release()
+
+    def _post(self, call: Call) -> None:
+        if self._loop and self.progress:
+            self._loop.refuse_fork("store")
+            self.progress.refuse_nesting()
+        elif self._lock._is_owned():  # type: ignore[attr-defined]
+            raise PacelineError(
+                "An updater or a signal handler cannot use the store whose call it is inside."
+            )
+        with self._lock:
+            self.require_open()
+            if self._unseen:
+                unseen, self._unseen = self._unseen, None
+                raise unseen
+            self._order.add(call)
+            while self._tasks:
+                self._tasks.popleft()()
 
     def _link(self, address: str, rank: int | None, seconds: float) -> None:
         if self.keeper and rank == self.place.rank:
@@ -252,6 +267,8 @@ class Client:
             self._loop.close()
         if self._at_exit:
             self._at_exit.cancel()
+        if self.keeper:
+            self.keeper.roster.release()
         self.links.clear()
         self.keeper = self._service = None
         self._stopped.set()

@@ -23,6 +23,7 @@ from paceline.store.roster import Roster
 from paceline.store.rounds import Rounds
 from paceline.store.rules import Custom, Updater
 from paceline.store.shard import Shard
+from paceline.store.table_shard import TableShard
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
 # Makes an answer's result and data, given the memory that the data may go straight into.
@@ -50,6 +51,8 @@ class Keeper:
                 caller.answer(number, report | {"is_durable": self.log is not None})
             elif member is None or member.is_gone:
                 raise PacelineError("This client has not joined the server, or has left it.")
+            elif isinstance(request, ask.Dense) and type(request.key) is tuple:
+                raise ValueError(f"Key {request.key!r} is a table's, which has no blocks.")
             else:
                 if isinstance(request, ask.Change) and number > member.applied:
                     self._check(member, request, ids, data)
@@ -90,10 +93,16 @@ class Keeper:
             crew.rounds[key] = Rounds(crew, shard)
         return crew.rounds[key]
 
-    def make_shard(self, space: Space, key: ask.Key, form: ask.Form) -> Shard:
+    def make_shard(self, space: Space, key: ask.Key, form: ask.Form) -> Any:
+        if isinstance(key, tuple) != (form.growth is not None):
+            raise ValueError(f"Key {key!r} cannot be {form}.")
+        if form.growth:
+            return TableShard(key, form, space.index, space.servers)
         return Shard(Layout(key, form, space.servers, self.block_bytes), space.index)
 
     def _greet(self, caller: Caller, number: int, hello: ask.Hello) -> None:
+        if caller.member and caller.member.hello.client != hello.client:
+            raise ValueError("This connection has joined already, as another client.")
         if hello.acknowledged is not None or hello.client in self.roster.members:
             member = self.roster.returning(hello, hello.acknowledged or 0)
         else:
@@ -106,6 +115,11 @@ class Keeper:
         member.caller, caller.member = caller, member
         caller.answer(number, self.log is not None)
 
+    def _table(self, member: Member, key: ask.Key) -> TableShard:
+        if not isinstance(shard := self.rounds(member, key).shard, TableShard):
+            raise ValueError(f"Key {key!r} is not a table.")
+        return shard
+
     def _check(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
         match request:
             case ask.Push() | ask.PushRows():
@@ -116,6 +130,8 @@ class Keeper:
                 shard.check_write(request, len(data))
             case ask.SetRule(rule=ask.Rule() as rule):
                 Updater(rule, self.customs)
+            case ask.Admit() | ask.Fill() | ask.Clear():
+                self._table(member, request.key).check(request, ids, data)
 
     def _check_push(
         self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview
@@ -125,7 +141,7 @@ class Keeper:
         if member.crew.failure:
             raise member.crew.failure
         if updater is None and not member.hello.is_sync:
-            raise PacelineError("dist_async applies each push with an optimizer. Call set_optimizer first.")
+            raise PacelineError(ask.NO_OPTIMIZER)
         shard.check_updater(updater)
         due = rounds.sent[member.rank] % shard.blocks if shard.blocks else -1
         if isinstance(push, ask.PushRows):
@@ -173,6 +189,9 @@ class Keeper:
                 member.barriers += 1
             case ask.Leave():
                 self.roster.dismiss(member, request.failure)
+            case ask.Admit() | ask.Fill() | ask.Clear():
+                updater = self.rounds(member, request.key).updater_for(member)
+                self._table(member, request.key).apply(request, ids, data, updater)
 
     def _answer(self, caller: Caller, member: Member, number: int, request: Any, ids: memoryview) -> None:
         produce: Producer
@@ -189,12 +208,16 @@ class Keeper:
                 else:
                     rounds.when_fresh(caller, number, member, produce)
             case ask.PullRows():
-                rounds, wanted = self.rounds(member, request.key), np.frombuffer(ids, np.int64).copy()
-                rounds.shard.check_ids(wanted)
-                if len(wanted) * rounds.shard.gradient_bytes > max(ask.MOST_FRAME_BYTES, self.block_bytes):
-                    raise ValueError(f"{len(wanted)} rows are past the limit of one answer.")
+                wanted = self._wanted(rounds := self.rounds(member, request.key), ids)
                 self.figures.pulls += 1
                 rounds.when_fresh(caller, number, member, partial(_take, rounds.shard, wanted))
+            case ask.Describe() | ask.Refresh() | ask.Census() | ask.Dump():
+                wanted = self._wanted(rounds := self.rounds(member, request.key), ids)
+                produce = partial(self._table(member, request.key).produce, request, wanted)
+                if isinstance(request, ask.Census | ask.Dump):
+                    caller.answer(number, produce)
+                else:
+                    rounds.when_fresh(caller, number, member, produce)
             case ask.Declare() | ask.Barrier():
                 if (outcome := _outcome(member, request)) is _LATER:
                     member.crew.space.waiting.append((caller, number, request))
@@ -211,6 +234,12 @@ class Keeper:
                 caller.answer(number, _missing(caller, member))
             case _:
                 caller.answer(number, None)
+
+    def _wanted(self, rounds: Rounds, ids: memoryview) -> np.ndarray:
+        rounds.shard.check_ids(wanted := np.frombuffer(ids, np.int64).copy())
+        if len(wanted) * rounds.shard.gradient_bytes > max(ask.MOST_FRAME_BYTES, self.block_bytes):
+            raise ValueError(f"{len(wanted)} rows are past the limit of one answer.")
+        return wanted
 
     def _look_again(self, space: Space) -> None:
         for _ in range(len(space.waiting)):
@@ -266,10 +295,9 @@ def _read(shard: Shard, block: int, _into: memoryview | None) -> tuple[Any, memo
     return result, memoryview(bytearray().join(parts))
 
 
-def _take(shard: Shard, ids: np.ndarray, into: memoryview | None) -> tuple[None, memoryview]:
-    into = allocate(len(ids) * shard.gradient_bytes) if into is None else into
-    shard.take_rows(ids, into)
-    return None, into
+def _take(shard: Shard, ids: np.ndarray, into: memoryview | None) -> tuple[Any, memoryview]:
+    into = allocate(len(ids) * shard.row_bytes) if into is None else into
+    return shard.take_rows(ids, into), into
 
 
 def _decoded(shard: Shard, block: int, coding: ask.Coding, data: memoryview) -> memoryview:

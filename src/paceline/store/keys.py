@@ -24,6 +24,7 @@ class Entry(Layout):
     """`blocks` has each block's server, its number there, and its place in the value's bytes."""
 
     def __init__(self, key: Key, form: Form, client: Client) -> None:
+        client.require_open()
         super().__init__(key, form, len(client.links), client.block_bytes)
         self.variable = repr(key)
         self.blocks = [
@@ -46,6 +47,10 @@ def checked(key: Any) -> int | str:
 
 
 def form_of(value: Tensor) -> Form:
+    if value.is_meta:
+        raise ValueError("A tensor on the meta device has no values to store.")
+    if value.dim() > ask.MOST_DIMENSIONS:
+        raise ValueError(f"A value has at most {ask.MOST_DIMENSIONS} dimensions, not {value.dim()}.")
     return Form(dtype_name(value.dtype), tuple(value.shape))
 
 

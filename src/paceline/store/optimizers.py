@@ -28,9 +28,9 @@ class Optimizers:
         groups: dict[int, list[Any]] = {}
         for key in [None] if keys is None else keys:
             groups.setdefault(id(self.of(key)), []).append(key)
-        rules = [name and make_rule(name, settings, self.of(group[0])) for group in groups.values()]
+        rules = [None if name is None else make_rule(name, settings, self.of(g[0])) for g in groups.values()]
         for rule, group in zip(rules, groups.values(), strict=True):
-            self.assign(rule or None, None if keys is None else group)
+            self.assign(rule, None if keys is None else group)
 
     def assign(self, rule: Rule | None, keys: list[Key] | None) -> None:
         call = Call(self._client, "set_optimizer", self._client.to_all(SetRule(rule, keys)), writes=RULES)

@@ -51,6 +51,7 @@ class RemoteLink(Link):
         self._hello: ask.Hello | None = None  # Once the server has accepted it.
         self._is_durable, self._acknowledged = False, 0
         self._repeats: deque[tuple[int, Ask]] = deque()
+        self._filling: Ask | None = None  # Whose answer is on its way in.
         self._connection = Connection(stream, loop, self, ask.Answers)
 
     def fail(self, failure: BaseException) -> None:
@@ -59,6 +60,8 @@ class RemoteLink(Link):
 
     def let_go(self) -> None:
         self._connection.keep()
+        if self._filling and self._filling.into is None:
+            self._connection.discard()
 
     def receive(self, message: ask.Answers, lengths: list[int]) -> Iterator[memoryview]:
         if len(message) != len(lengths):
@@ -76,7 +79,9 @@ class RemoteLink(Link):
                     own.into = fresh(length)
                 if own.into is None or len(own.into) != length:
                     raise BadFrame(f"it sent {length} bytes, which do not fit request {number}")
+                self._filling = own
                 yield own.into
+                self._filling = None
             if not failure and isinstance(own.request, ask.Change):
                 if type(own.request) is ask.Hello:
                     self._hello, self._is_durable = own.request, bool(result)
@@ -121,7 +126,7 @@ class RemoteLink(Link):
 
     def _resume(self, stream: Stream) -> None:
         self._connection = Connection(stream, self._loop, self, ask.Answers)
-        self._repeats = deque(self.unanswered.items())
+        self._repeats, self._filling = deque(self.unanswered.items()), None
         if self._hello:
             hello = msgspec.structs.replace(self._hello, acknowledged=self._acknowledged)
             self._connection.send([(_GREETING, hello)], [NOTHING, NOTHING])

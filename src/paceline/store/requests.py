@@ -13,11 +13,15 @@ from paceline.errors import MismatchError, PacelineError, PeerError
 
 SERVICE = "server"
 MOST_WORKERS = 1 << 16
+MOST_DIMENSIONS, MOST_PLANES = 64, 3
+MOST_WIDTH, MOST_COUNT = 1 << 16, 1 << 24  # Of a table's row, and of its `min_count`.
 MOST_REQUESTS = 512  # In a frame.
 MOST_FRAME_BYTES = 128 << 20
+NO_OPTIMIZER = "dist_async applies each push with an optimizer. Call set_optimizer first."
 
 Key = int | str | tuple[str]  # A table's key is its name in a tuple.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
 
 
@@ -32,14 +36,37 @@ class Rule(_Plain):
     settings: dict[str, Any]
 
 
+class Growth(_Plain):
+    """How a table draws, admits and evicts rows."""
+
+    seed: Seed
+    scale: float
+    max_rows: Count | None
+    min_count: Annotated[int, Meta(ge=1, le=MOST_COUNT)]
+
+
+class Head(_Plain):
+    """What a server knows of a table beside its rows. Each has `states` numbers, which start as `initial`."""
+
+    rows: Count
+    candidates: Count
+    seed: Seed
+    scale: float
+    optimizer: str | None
+    states: Count
+    initial: float
+    step: Count
+
+
 class Form(_Plain):
-    """A value's dtype and shape."""
+    """A value's dtype and shape, or with `growth` those of a table's rows."""
 
     dtype: str
-    shape: Annotated[tuple[Count, ...], Meta(max_length=64)]
+    shape: Annotated[tuple[Count, ...], Meta(max_length=MOST_DIMENSIONS)]
+    growth: Growth | None = None
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}{list(self.shape)}" + (f" with {self.growth}" if self.growth else "")
 
 
 class Coding(_Plain):
@@ -104,7 +131,7 @@ class Write(_Request):
     rows: Count
     has_values: bool
     optimizer: str | None
-    planes: Annotated[int, Meta(ge=0, le=3)]
+    planes: Annotated[int, Meta(ge=0, le=MOST_PLANES)]
     step: Count
 
 
@@ -144,6 +171,52 @@ class PullRows(_Request):
     key: Key
 
 
+class Admit(_Request):
+    """Counts ids of a table: once each, or as often as the data says."""
+
+    key: Key
+
+
+class Fill(_Request):
+    """Sets a table's rows. In place of ids it has cells, whose slot is 1 for a row and whose stamp is an age."""
+
+    key: Key
+    has_state: bool
+
+
+class Clear(_Request):
+    key: Key
+    head: Head
+
+
+class Describe(_Request):
+    """Answered by a table's `Head`."""
+
+    key: Key
+
+
+class Census(_Request):
+    """Answered by the ids in one part of one segment of a table's index."""
+
+    key: Key
+    segment: Count
+    part: Count
+    parts: Positive
+
+
+class Dump(_Request):
+    """Answered by these ids' cells and then their rows, as `Fill` takes them."""
+
+    key: Key
+
+
+class Refresh(_Request):
+    """Answered by the places and then the rows of the ids that have changed `since` a `PullRows` read them."""
+
+    key: Key
+    since: Count
+
+
 class Catalog(_Request):
     """Answered by the (key, form) of these keys or of all, and the (key or None, rule) of the optimizers."""
 
@@ -158,8 +231,11 @@ class Status(_Request):
     """The only request that needs no `Hello`."""
 
 
-Change = Hello | Leave | Barrier | Declare | Commit | Write | SetRule | Push | PushRows
-Request = Change | Read | Pull | PullRows | Catalog | Missing | Status
+Dense = Push | Pull | Read | Write
+TableChange = Admit | Fill | Clear
+TableQuery = Describe | Census | Dump | Refresh
+Change = Hello | Leave | Barrier | Declare | Commit | Write | SetRule | Push | PushRows | TableChange
+Request = Change | TableQuery | Read | Pull | PullRows | Catalog | Missing | Status
 
 
 class Misfit(MismatchError, ValueError):

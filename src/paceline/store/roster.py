@@ -42,7 +42,11 @@ class Roster:
                 f"{hello.servers}. Name the same servers in the same order, or move the keys to others with "
                 "paceline.save and paceline.load."
             )
-        if not space or any(crew.takes(hello) for crew in space.crews):
+        if not space:
+            return
+        if crew := next((crew for crew in space.crews if crew.takes(hello)), None):
+            if hello.crew is not None and (crew.size != hello.size or hello.rank in crew.members):
+                raise ValueError(f"These {crew.size} workers have no free place for a rank {hello.rank}.")
             return
         if (rival := self._rival(space, hello)) and rival.caller and hello.is_sync:
             raise ValueError(f"Another client is already rank {hello.rank} of {hello.size} on this server.")
@@ -85,11 +89,20 @@ class Roster:
             rounds.advance()
         if crew.is_over():
             space.crews.remove(crew)
+            crew.rounds.clear()
             for each in crew.members.values():
                 each.backlog.close()
                 del self.members[each.hello.client]
             if member.hello.space != SHARED_SPACE and not space.crews:
                 del self.spaces[member.hello.space]
+                space.shards.clear()
+
+    def release(self) -> None:
+        """Free all values now. They are in cycles, which the collector may leave for long."""
+        for space in self.spaces.values():
+            space.shards.clear()
+            for crew in space.crews:
+                crew.rounds.clear()
 
     def _rival(self, space: Space, hello: Hello) -> Member | None:
         crews = (crew for crew in space.crews if crew.sums and crew.size == hello.size and not crew.failure)

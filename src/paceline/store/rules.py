@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, optim
 
 from paceline.kernels.row_updates import run_updater
-from paceline.kernels.updates import Update, describe, describe_lazy
+from paceline.kernels.updates import ROWWISE, Update, describe, describe_lazy
 from paceline.store.requests import Key, Rule
 
 Custom = Callable[..., object]
 
 TORCH_OPTIMIZERS = {
     kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
-}
+} | {ROWWISE: optim.Adagrad}
 _IMPLEMENTATION = ("capturable", "differentiable", "foreach", "fused")  # These change no result.
 
 
@@ -27,12 +27,13 @@ def make_rule(name: str, settings: Mapping[str, Any], before: Rule | None) -> Ru
     """The same optimizer as `before` keeps the settings that are not named. PyTorch itself checks its own."""
     if not isinstance(name, str):
         raise TypeError(f'An optimizer is given by its name, such as "sgd", not as {type(name).__name__}.')
-    name = name.lower() if name.lower() in TORCH_OPTIMIZERS else name
+    name = name.lower() if name.lower() in TORCH_OPTIMIZERS else _plain("name", name)
     given = {label: _plain(label, value) for label, value in settings.items() if label not in _IMPLEMENTATION}
     merged = (before.settings if before and before.name == name else {}) | given
     if name not in TORCH_OPTIMIZERS:
         return Rule(name, merged)
     kind = TORCH_OPTIMIZERS[name]
+    _check_betas(merged)
     if name == "adamw" and merged.get("decoupled_weight_decay"):
         del merged["decoupled_weight_decay"]
     # Adding parameters would import torch.compile, which takes a second.
@@ -50,7 +51,14 @@ def _plain(label: str, value: Any) -> Any:
         raise TypeError(f"{label} must be a number, a string or a tuple of them, not {type(value).__name__}.")
     if isinstance(value, float) and math.isnan(value):
         raise ValueError(f"{label} is NaN.")
-    return value
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+        raise ValueError(f"{label} must fit in 64 bits.")
+    return value.encode().decode() if isinstance(value, str) else value
+
+
+def _check_betas(settings: Mapping[str, Any]) -> None:
+    if len(betas := settings.get("betas", (0, 0))) != 2:
+        raise ValueError(f"betas must be two numbers, not {betas!r}.")
 
 
 def custom_rules(module: str) -> dict[str, Custom]:
@@ -63,13 +71,14 @@ class Updater:
     """A rule that is ready to run: one of ours, or a `custom` function of (key, summed, stored)."""
 
     def __init__(self, rule: Rule, customs: Mapping[str, Custom]) -> None:
-        self.rule, self.name = rule, rule.name
+        self.rule, self.name, self.is_rowwise = rule, rule.name, rule.name == ROWWISE
         self.custom = None if rule.name in TORCH_OPTIMIZERS else customs.get(rule.name)
         self._runs: dict[torch.dtype, Callable[..., None]] = {}
         if self.custom:
             with contextlib.suppress(ValueError):  # Some callables have no signature.
                 inspect.signature(self.custom).bind(None, None, None, **rule.settings)
         elif rule.name in TORCH_OPTIMIZERS:
+            _check_betas(rule.settings)
             self._update = describe(rule.name, rule.settings)
             self.planes = len(self._update.planes)
             self.initial = float(rule.settings.get("initial_accumulator_value", 0))

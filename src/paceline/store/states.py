@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -81,6 +82,12 @@ def read_state(client: Client, entry: Entry) -> State:
 
 
 def as_piece(entry: Entry, state: State, value: Tensor | None) -> dict[str, Any]:
+    try:
+        write = ask.Write(entry.key, 0, 0, False, state.optimizer, len(state.planes), state.step)
+        msgspec.msgpack.decode(msgspec.msgpack.encode(write), type=ask.Write)
+    except (msgspec.ValidationError, OverflowError):
+        found = f"{state.optimizer!r} at step {state.step} with {len(state.planes)} planes"
+        raise ValueError(f"{found} is not an optimizer's state.") from None
     planes: Sequence[Tensor] = [plane.to(working_dtype(entry.dtype)) for plane in state.planes]
     if any(plane.shape != entry.shape for plane in planes):
         raise ValueError(f"The state of key {entry.key!r} must have its shape, {list(entry.shape)}.")

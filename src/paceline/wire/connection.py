@@ -83,6 +83,10 @@ class Connection:
         if self.outbox:
             self.outbox = deque([b"".join(self.outbox)])
 
+    def discard(self) -> None:
+        """Stop filling the memory that the receiver last yielded. The rest of its bytes are thrown away."""
+        self._target = memoryview(bytearray(len(self._target)))
+
     def pump(self) -> None:
         """Write and read what can be without waiting. An interruption may lose bytes, so it ends all."""
         try:
