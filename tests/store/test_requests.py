@@ -1,0 +1,217 @@
+"""A server goes on serving, with its values whole, whatever arrives at its port."""
+
+import contextlib
+import ipaddress
+import os
+import random
+import socket
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+from support import ranks
+from support.stores import TIMEOUT, connect, noise, same, servers
+
+from paceline import PeerError, kvstore
+from paceline.store import requests as ask
+from paceline.wire import handshake
+from paceline.wire.address import Address
+from paceline.wire.secret import secret
+from paceline.wire.tcp import SocketStream
+
+VALUE = noise((10, 4), 0)
+HELLO = ask.Hello("raw", "", None, 0, 1, True, None, 0, 1)
+
+
+@pytest.fixture
+def address():
+    """A server whose key, optimizer and client are as they were when the test ends."""
+    with servers(1, "tcp") as addresses, connect(addresses) as store:
+        store.init("w", VALUE)
+        store.set_optimizer("sgd", lr=1.0)
+        yield addresses[0]
+        same(store.pushpull("w", torch.ones(10, 4)), VALUE - 1)
+        connect(addresses).close()
+
+
+class Raw(contextlib.AbstractContextManager):
+    """A client that writes its own frames."""
+
+    def __init__(self, address, proves=True):
+        _, host, port = Address.parse(address)
+        self.line, self.number = socket.create_connection((host, port)), 0
+        if proves:
+            handshake.respond(SocketStream(self.line), secret(), ask.SERVICE, TIMEOUT)
+        self.line.settimeout(TIMEOUT)
+        self._file = self.line.makefile("rb")
+        self.read = self._file.read
+
+    def __exit__(self, *_):
+        self._file.close()
+        self.line.close()
+
+    def send(self, lengths, message, data=b""):
+        header = msgspec.msgpack.encode((lengths, message))
+        self.line.sendall(len(header).to_bytes(4, "little") + header + data)
+
+    def ask(self, request, ids=b"", data=b""):
+        """The failure's message, or None. Raises `ConnectionError` if the server hangs up."""
+        self.number += 1
+        self.send([len(ids), len(data)], [(self.number, request)], ids + data)
+        if not (prefix := self.read(4)):
+            raise ConnectionError
+        lengths, [(_, failure, _)] = msgspec.msgpack.decode(self.read(int.from_bytes(prefix, "little")))
+        self.read(sum(lengths))
+        return failure and failure[1]
+
+    def read_to_the_end(self):
+        with contextlib.suppress(ConnectionError):
+            return self.read()
+        return b""
+
+
+def ids(*numbers):
+    return torch.tensor(numbers).numpy().tobytes()
+
+
+def test_requests_that_do_not_fit_get_an_error(address):
+    adam = torch.optim.Adam([torch.zeros(1)]).defaults
+    with Raw(address) as raw:
+        assert "has not joined" in raw.ask(ask.Pull("w", 0))
+        assert "no rank 1 among 1" in raw.ask(msgspec.structs.replace(HELLO, rank=1))
+        assert raw.ask(HELLO) is None
+        for message, *request in [
+            ("has joined already", msgspec.structs.replace(HELLO, client="other")),
+            ("not been initialised", ask.Push("nope", 0, False, None), b"", bytes(160)),
+            ("not the next part", ask.Push("w", 0, False, None), b"", bytes(159)),
+            ("not the next part", ask.Push("w", 1, True, None)),
+            ("not the next part", ask.Push("w", 0, False, ask.Coding("2bit", 1.0, 2)), b"", bytes(10)),
+            ("not the next part", ask.PushRows("w", True), ids(1), bytes(15)),
+            ("outside", ask.PushRows("w", True), ids(10), bytes(16)),
+            ("outside", ask.PullRows("w"), ids(-1)),
+            ("multiple", ask.PullRows("w"), bytes(7)),
+            ("no block 1", ask.Pull("w", 1)),
+            ("no block 1", ask.Read("w", 1, False)),
+            ("are not 2 rows", ask.Write("w", 9, 2, True, None, 0, 0), b"", bytes(32)),
+            ("no optimizer", ask.SetRule(ask.Rule("os.system", {}), None)),
+            ("momentum", ask.SetRule(ask.Rule("sgd", {}), None)),
+            ("two numbers", ask.SetRule(ask.Rule("adam", adam | {"betas": ()}), None)),
+            ("not complex64", ask.Declare("new", ask.Form("complex64", (1,)), True)),
+            ("in the store", ask.Declare("w", ask.Form("float32", (1,)), True)),
+            ("", ask.Declare("new", ask.Form("float32", (1 << 62, 1 << 62)), True)),
+        ]:
+            assert message in raw.ask(*request)
+        assert raw.ask(ask.Leave(None)) is None
+        assert "has left" in raw.ask(ask.Pull("w", 0))
+
+
+def test_a_place_in_a_named_crew_is_checked(address):
+    hello = msgspec.structs.replace(HELLO, crew="named", size=2)
+    with Raw(address) as first, Raw(address) as second:
+        assert first.ask(hello) is None
+        for change in ({"rank": 0}, {"rank": 2, "size": 3}):
+            assert "no free place" in second.ask(msgspec.structs.replace(hello, client="other", **change))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [([], "text"), ([0], [(1, ["Barrier"])]), ([0, 0], [(1, ["Eval"])]), ([0, 1 << 40], [(1, ["Barrier"])])],
+)
+def test_a_malformed_frame_or_a_huge_length_ends_its_connection(address, frame):
+    with Raw(address) as raw:
+        raw.send(*frame)
+        assert raw.read_to_the_end() == b""
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PACELINE_TEST_SEEDS", 4))))
+def test_random_requests_are_answered_and_refused_ones_change_nothing(address, seed):
+    rng, answers = random.Random(seed), []
+    settings = torch.optim.Adagrad([torch.zeros(1)]).defaults
+
+    def count():
+        return rng.choice([0, 0, 0, 1, 1, 2, 9, 10, 1 << 40, (1 << 63) - 1])
+
+    def flag():
+        return rng.random() < 0.5
+
+    def request():
+        key, odd = rng.choice(["w"] * 6 + [0, "", ("table",)]), rng.choice([None, "", -1, 0.5, [], {}])
+        form = ask.Form(rng.choice(["float32", "int8", "?"]), tuple(count() for _ in range(rng.randrange(3))))
+        coding = ask.Coding(rng.choice(["2bit", "fp16"]), 0.5, rng.choice([1, 2])) if flag() else None
+        return rng.choice(
+            [
+                ask.Push(key, count(), flag(), coding),
+                ask.PushRows(key, flag()),
+                ask.Pull(key, count()),
+                ask.PullRows(key),
+                ask.Read(key, count(), flag()),
+                ask.Write(
+                    key, count(), count(), flag(), rng.choice([None, "adagrad"]), rng.randrange(4), count()
+                ),
+                ask.Declare(key, form, True),
+                ask.Commit(key, flag()),
+                ask.SetRule(ask.Rule("adagrad", settings | {rng.choice(list(settings)): odd}), None),
+                ask.Catalog([key]),
+                ask.Barrier(),
+                ask.Missing(),
+            ]
+        )
+
+    def held():
+        raw.number += 1
+        raw.send([0, 0], [(raw.number, ask.Read("w", 0, False))])
+        lengths, [(_, *answer)] = msgspec.msgpack.decode(raw.read(int.from_bytes(raw.read(4), "little")))
+        return answer, raw.read(sum(lengths))
+
+    with Raw(address) as raw:
+        raw.ask(msgspec.structs.replace(HELLO, space="other"))
+        raw.ask(ask.Declare("w", ask.Form("float32", (10, 4)), True))
+        raw.ask(ask.Commit("w", True))
+        for _ in range(400):
+            before, asked, rows = (
+                held(),
+                request(),
+                rng.choice([b"", b"", b"x", ids(3), ids(3, 3), ids(count())]),
+            )
+            answers.append(raw.ask(asked, rows, rng.randbytes(rng.choice([0, 10, 16, 16, 32, 80, 160]))))
+            assert not answers[-1] or held() == before, (asked, answers[-1])
+    assert 50 < answers.count(None) < 350
+
+
+def test_a_wrong_secret_stray_bytes_and_a_silent_client(address, monkeypatch):
+    with Raw(address, proves=False) as raw:
+        raw.line.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert len(raw.read_to_the_end()) <= len(handshake.MAGIC) + 16
+    with Raw(address) as raw:
+        raw.line.sendall(b"\xff" * 4)
+        assert raw.read_to_the_end() == b""
+    with Raw(address, proves=False), Raw(address) as halfway:
+        halfway.line.sendall(b"\x10\0\0\0..")
+        connect([address]).close()
+    with monkeypatch.context() as patch:
+        patch.setenv("PACELINE_TOKEN", "not the server's")
+        with pytest.raises(PeerError, match="its secret is not ours"):
+            connect([address])
+        patch.setattr(handshake, "SECONDS", 0.05)
+        with Raw(address, proves=False) as silent:
+            assert silent.read_to_the_end().startswith(handshake.MAGIC)
+
+
+def listening():
+    """The addresses of this process's own listening sockets."""
+    own = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(descriptor.name))) as line:
+            if line.family != socket.AF_UNIX and line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                own.add(line.getsockname()[:2])
+    return own
+
+
+def test_the_shares_of_a_job_on_one_host_listen_on_loopback():
+    def work():
+        before = listening()
+        with kvstore.create("dist_sync"):
+            return [ipaddress.ip_address(host).is_loopback for host, _ in listening() - before]
+
+    assert ranks.run(work) == [[True], [True]]
