@@ -85,9 +85,12 @@ def test_features_in_random_combinations(workers, strategy):
     check(combinations(f"{workers} {strategy}", 80 if strategy == "reduce" else 30), workers, strategy)
 
 
-@pytest.mark.parametrize(("workers", "servers"), [(2, 0), (3, 2)])
+@pytest.mark.parametrize(("workers", "servers"), [(3, 0), (2, 2)])
 def test_through_a_parameter_server(workers, servers):
-    cases = [*([] if servers else ALONE), *combinations(f"{servers} servers", 30)]
+    cases = [
+        Case(**{name: value}) for name in ("optimizer", "meddling") for value in FEATURES[name] if servers
+    ]
+    cases += combinations(f"{servers} servers", 20)
     with named_servers(servers) as env:
         check([replace(case, steps=5) for case in cases], workers, "parameter_server", env=env)
 

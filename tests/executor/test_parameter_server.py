@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -38,6 +39,15 @@ def test_values_cut_over_servers_tables_and_other_strides():
 
     with named_servers(2) as env:
         ranks.run(main, env=env)
+
+
+def test_bfloat16_parameters_without_shared_memory():
+    def main():
+        batches = [(X.bfloat16(), Y)] * 3
+        momentum = partial(optim.SGD, momentum=0.9)
+        assert_as_one_process(lambda: network().bfloat16(), batches, kind=momentum, tolerance=0.01, **SERVED)
+
+    ranks.run(main, env=ranks.NO_SHM)
 
 
 def test_the_optimizer_shows_and_takes_the_servers_state():
