@@ -90,6 +90,27 @@ def test_shares_stay_for_the_last_worker_though_nobody_closes(tmp_path):
     assert (done.returncode, done.stdout.strip(), done.stderr) == (0, "[-301.0]", "")
 
 
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_share_ends_at_exit_where_no_thread_can_start(dies):
+    """As in Python 3.12."""
+
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    def work():
+        store = kvstore.create("dist_sync")
+        if store.rank == 0:
+            store.close()
+            threading.Thread.start = refuse
+        dist.barrier()
+        if store.rank == 1 and dies:
+            os.kill(os.getpid(), signal.SIGKILL)
+        store.close()
+        return store._client._stopped.wait(TIMEOUT / 3)
+
+    assert ranks.outcomes(work) == [True, ranks.DIED if dies else True]
+
+
 def test_ctrl_c_ends_a_wait_and_the_push_still_counts():
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -20,6 +20,7 @@ from paceline.store.layout import BLOCK_BYTES, WHOLE
 from paceline.store.links import DirectLink, Link
 from paceline.store.remote_link import RemoteLink, reach
 from paceline.store.service import Service
+from paceline.store.threads import started
 from paceline.wire.address import Address
 from paceline.wire.driver import Driver
 from paceline.wire.loop import Loop
@@ -168,7 +169,7 @@ class Client:
     def close_soon(self) -> None:
         """For the garbage collector, which may run in a thread that holds any lock."""
         if self._loop and self._is_open and not self._loop.is_forked():
-            threading.Thread(target=self.close, name="paceline-store-close", daemon=True).start()
+            started(threading.Thread(target=self.close, name="paceline-store-close"))
         elif not self._loop and self.keeper:
             self.keeper.roster.release()
 
@@ -257,7 +258,8 @@ class Client:
             self._service.flush()
         if self._is_deserted() and self.links and self.links[0].failure and not self._is_stopping:
             self._is_stopping = True
-            threading.Thread(target=self._stop, name="paceline-store-close", daemon=True).start()
+            if not started(threading.Thread(target=self._stop, name="paceline-store-close")):
+                self._stopped.set()
 
     def _stop(self) -> None:
         if self._service:

@@ -11,6 +11,7 @@ from paceline.errors import PeerError
 from paceline.store import requests as ask
 from paceline.store.calls import Ask, Order
 from paceline.store.links import Link
+from paceline.store.threads import started
 from paceline.values.memory import NOTHING
 from paceline.values.recycling import fresh
 from paceline.wire.address import Address
@@ -96,8 +97,8 @@ class RemoteLink(Link):
     def lost(self, cause: BaseException) -> None:
         if isinstance(cause, BadFrame):
             self._give_up(str(cause))
-        elif not self.failure:
-            threading.Thread(target=self._redial, name="paceline-redial", daemon=True).start()
+        elif not self.failure and not started(threading.Thread(target=self._redial, name="paceline-redial")):
+            self._give_up(f"the connection ended ({cause}), and no thread can start to dial again")
 
     def _send(self) -> None:
         connection = self._connection

@@ -12,6 +12,7 @@ from paceline.store import requests as ask
 from paceline.store.crews import Member
 from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
+from paceline.store.threads import started
 from paceline.values.memory import NOTHING
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
@@ -78,9 +79,9 @@ class Service:
     def _tick_later(self) -> None:
         if self._absent and self._is_open and not self._is_ticking:
             self._is_ticking = True
-            timer = threading.Timer(_TICK_SECONDS, self.loop.soon, [self._tick])
-            timer.daemon = True
-            timer.start()
+            if not started(threading.Timer(_TICK_SECONDS, self.loop.soon, [self._tick])):
+                self._absent = dict.fromkeys(self._absent, 0.0)  # Nor could one start to greet them.
+                self.loop.soon(self._tick)
 
     def _tick(self) -> None:
         self._is_ticking = False
