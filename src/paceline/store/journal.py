@@ -12,7 +12,7 @@ from paceline.checkpoint.folders import locked, sync_folder
 from paceline.errors import PacelineError
 from paceline.store import records, snapshot
 from paceline.store.keeper import Keeper
-from paceline.store.requests import Change, Hello
+from paceline.store.requests import Change, Hello, Push, PushRows
 
 NAME = "state"
 KIND = "server state"
@@ -29,6 +29,7 @@ class Journal:
         self._folder, self._path, self._keeper = folder, folder / NAME, keeper
         self._failure: PacelineError | None = None
         self._needs_snapshot = False
+        self.expects_more = False  # Whether the last change was part of a push, and not its last.
         with contextlib.ExitStack() as stack:
             made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
@@ -62,6 +63,7 @@ class Journal:
         if self._failure:
             raise self._failure
         if self._writer.synced != self._writer.end or self._needs_snapshot:
+            self.expects_more = False
             logged = self._writer.end - self._snapshot_bytes
             is_long = logged > LEAST_LOG_BYTES and logged > 2 * self._snapshot_bytes
             try:
@@ -89,6 +91,7 @@ class Journal:
         data: memoryview,
         error: Exception | None,
     ) -> None:
+        self.expects_more = error is None and self._is_midway(client, request)
         # A lack of memory or of disk would not recur in a replay, so only a snapshot can tell what it left.
         self._needs_snapshot |= isinstance(error, MemoryError | OSError)
         if not (self._needs_snapshot or self._failure):
@@ -96,6 +99,11 @@ class Journal:
                 self._writer.add(_pack((client, number, request, error is not None)), (ids, data))
             except Exception as failure:
                 self._fail(failure)
+
+    def _is_midway(self, client: str, request: Change) -> bool:
+        if type(request) is Push:
+            return request.block + 1 < self._keeper.roster.members[client].crew.rounds[request.key].blocks
+        return type(request) is PushRows and not request.is_last
 
     def _fail(self, error: BaseException) -> PacelineError:
         self._failure = PacelineError(

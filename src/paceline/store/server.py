@@ -16,6 +16,7 @@ from paceline.wire.address import Address
 from paceline.wire.loop import Loop
 
 _GATHER_SECONDS = 0.02  # While requests keep coming, this long's worth share one wait for the disk.
+_LULL_SECONDS = 0.001  # How long they wait for the next part of a push.
 
 
 class Server:
@@ -57,7 +58,7 @@ class Server:
     def _answer(self) -> None:
         if self._journal:
             until = time.monotonic() + _GATHER_SECONDS
-            while self._loop.turn(0) and time.monotonic() < until:
+            while self._loop.turn(_LULL_SECONDS * self._journal.expects_more) and time.monotonic() < until:
                 pass
             self._journal.commit()
         with self._loop.lock:
