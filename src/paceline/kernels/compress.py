@@ -15,6 +15,7 @@ from paceline.kernels.numbers import FORMATS, dtype_name
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _GRAIN = 1 << 14
+_RUN = 512  # Bytes of codes that lie unpacked at a time, one to a byte, so that each loop is vectorised.
 
 
 class Compression(NamedTuple):
@@ -44,44 +45,51 @@ def encode(gradient: torch.Tensor, residual: torch.Tensor, threshold: float) -> 
     """
     codes = torch.empty(-(-gradient.numel() // 4), dtype=torch.uint8)
     addresses = codes.data_ptr(), gradient.data_ptr(), residual.data_ptr()
-    _kernels(gradient.dtype)[0](len(codes), _GRAIN, 0, *addresses, gradient.numel(), threshold)
+    _kernels(gradient.dtype)[0](len(codes), _GRAIN, 4 * _RUN, *addresses, gradient.numel(), threshold)
     return codes
 
 
 def decode_sum(total: torch.Tensor, codes: torch.Tensor, threshold: float) -> None:
     """Write into a contiguous tensor the sum of what the rows of `codes`, one for each sender, stand for."""
     arguments = total.data_ptr(), codes.data_ptr(), total.numel(), *codes.shape, threshold
-    _kernels(total.dtype)[1](codes.shape[1], _GRAIN, 0, *arguments)
+    _kernels(total.dtype)[1](codes.shape[1], _GRAIN, 20 * _RUN, *arguments)
 
 
 @functools.cache
 def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., None]]:
     stored, wide, widen, narrow = FORMATS[dtype]
+    size = dtype.itemsize
 
     def encode(
         start: int,
         stop: int,
-        _work: int,
+        work: int,
         codes: int,
         gradient: int,
         residual: int,
         count: int,
         threshold: float,
     ) -> None:
-        step, given, left = wide(threshold), at(gradient, stored), at(residual, stored)
-        for byte in range(start, stop):
-            packed = 0
-            for i in range(4 * byte, min(4 * byte + 4, count)):
-                value = widen(left[i]) + widen(given[i])
-                up, down, broken = value >= step, value <= -step, not np.isfinite(value)
-                left[i] = left[i] if broken else narrow(value - step * wide(up) + step * wide(down))
-                packed |= ((up | broken) + 2 * (down | broken)) << 2 * (i & 3)
-            at(codes, np.uint8)[byte] = packed
+        step, loose, words = wide(threshold), at(work, np.uint8), at(work, np.uint32)
+        for first in range(start, stop, _RUN):
+            nbytes, packed = min(_RUN, stop - first), at(codes + first, np.uint8)
+            given, left = at(gradient + 4 * first * size, stored), at(residual + 4 * first * size, stored)
+            words[nbytes - 1] = 0
+            for i in range(min(4 * nbytes, count - 4 * first)):
+                before = left[i]
+                value = widen(before) + widen(given[i])
+                up, down, broken = value >= step, value <= -step, not abs(value) < wide(np.inf)
+                after = narrow(value - (step if up else wide(0)) + (step if down else wide(0)))
+                left[i] = before if broken else after
+                loose[i] = (up | broken) + 2 * (down | broken)
+            for i in range(nbytes):
+                word = words[i]
+                packed[i] = word | word >> 6 | word >> 12 | word >> 18
 
     def decode(
         start: int,
         stop: int,
-        _work: int,
+        work: int,
         total: int,
         codes: int,
         count: int,
@@ -89,12 +97,22 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
         row: int,
         threshold: float,
     ) -> None:
-        for i in range(4 * start, min(4 * stop, count)):
-            steps, broken = 0, False
+        loose, words, steps = at(work, np.uint8), at(work, np.uint32), at(work + 4 * _RUN, np.float32)
+        for first in range(start, stop, _RUN):
+            nbytes, sums = min(_RUN, stop - first), at(total + 4 * first * size, stored)
+            for i in range(4 * nbytes):
+                steps[i] = 0
             for sender in range(senders):
-                code = at(codes, np.uint8)[sender * row + (i >> 2)] >> 2 * (i & 3) & 3
-                steps += (code & 1) - (code >> 1)
-                broken |= code == 3
-            at(total, stored)[i] = narrow(wide(np.nan) if broken else wide(steps) * wide(threshold))
+                packed = at(codes + sender * row + first, np.uint8)
+                for i in range(nbytes):
+                    byte = np.uint32(packed[i])
+                    words[i] = (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303
+                for i in range(4 * nbytes):
+                    code = loose[i]
+                    steps[i] += (
+                        np.float32(np.nan) if code == 3 else np.float32(code == 1) - np.float32(code == 2)
+                    )
+            for i in range(min(4 * nbytes, count - 4 * first)):
+                sums[i] = narrow(wide(steps[i]) * wide(threshold))
 
     return parallel(variant(encode, dtype_name(dtype))), parallel(variant(decode, dtype_name(dtype)))
