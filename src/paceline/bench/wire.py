@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib.util
+import os
 import re
+import signal
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -35,15 +37,36 @@ _RIVALS = {
 _TURN_SECONDS = 0.05
 
 
+class _Ends:
+    """A contender's two ends. Its processes that spin while idle are stopped during the others' turns."""
+
+    def __init__(self, arguments: tuple, stack: contextlib.ExitStack) -> None:
+        self._contender = Contender("paceline.bench.wire_player", arguments, 2)
+        stack.callback(self._contender.close)
+        addresses = dict(self._contender.ask("address"))
+        self._spinners = list(filter(None, self._contender.ask("connect", addresses)))
+        stack.callback(self._signal, signal.SIGCONT)
+        self._signal(signal.SIGSTOP)
+
+    def ask(self, method: str, *arguments: Any) -> list[Any]:
+        self._signal(signal.SIGCONT)
+        answers = self._contender.ask(method, *arguments)
+        self._signal(signal.SIGSTOP)
+        return answers
+
+    def _signal(self, number: int) -> None:
+        for process in self._spinners:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, number)
+
+
 def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console) -> Iterator[dict[str, Any]]:
     """Print one table, and yield a row for each size."""
     with contextlib.ExitStack() as stack:
         contenders = {}
         for name, (arguments, package) in _CONTENDERS.items():
             if importlib.util.find_spec(package) and not _words(name) & _words(" ".join(skip)):
-                contender = contenders[name] = Contender("paceline.bench.wire_player", arguments, 2)
-                stack.callback(contender.close)
-                contender.ask("connect", dict(contender.ask("address")))
+                contenders[name] = _Ends(arguments, stack)
         rows = []
         for size in sizes:
             with console.status(f"Timing round trips of {size} bytes"):
@@ -62,11 +85,11 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
 
-def _time(contender: Contender, repeats: int) -> float:
+def _time(contender: _Ends, repeats: int) -> float:
     return max(contender.ask("time", repeats))
 
 
-def _row(contenders: dict[str, Contender], size: int, turns: int) -> dict[str, Any]:
+def _row(contenders: dict[str, _Ends], size: int, turns: int) -> dict[str, Any]:
     for contender in contenders.values():
         contender.ask("prepare", size)
     timers = {name: partial(_time, each) for name, each in contenders.items()}

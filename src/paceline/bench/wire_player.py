@@ -19,6 +19,7 @@ class _End:
 
     address: Any = None
     payload: Any
+    spinner: int | None = None  # A process that keeps a core busy while it waits.
 
     def __init__(self, leads: bool) -> None:
         self.leads = leads
@@ -158,6 +159,7 @@ class _TorchRpc(_End):
         options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.environ['PACELINE_BENCH_STORE']}")
         rank, self._rpc, self._tensor = int(not self.leads), rpc, from_numpy
         rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
+        self.spinner = os.getpid()
 
     def trip(self) -> Any:
         return self._rpc.rpc_sync("1", _same, (self._tensor(self.payload),)).numpy()
@@ -193,7 +195,9 @@ class _Ray(_End):
             from ray.dag import InputNode
 
             ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False)
-            actor = ray.remote(type("Echo", (), {"same": lambda _, value: value})).remote()
+            methods = {"same": lambda _, value: value, "pid": lambda _: os.getpid()}
+            actor = ray.remote(type("Echo", (), methods)).remote()
+            self.spinner = ray.get(actor.pid.remote())
             with InputNode() as given:
                 self._graph = actor.same.bind(given).experimental_compile()
 
@@ -226,8 +230,9 @@ class Player:
     def address(self) -> tuple[int, Any]:
         return self._rank, self._end.address
 
-    def connect(self, addresses: dict[int, Any]) -> None:
+    def connect(self, addresses: dict[int, Any]) -> int | None:
         self._end.connect(addresses[1 - self._rank])
+        return self._end.spinner
 
     def prepare(self, nbytes: int) -> None:
         array = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
