@@ -117,7 +117,7 @@ class KVStore(Savable):
     ) -> Any:
         """Push and pull in one exchange. Without `out`, the result overwrites `value`."""
         transfer, pushes = Transfer(), self._paired(key, value, may_be_sparse=out is not None)
-        pulls = self._outs(key, out := value if out is None else out)
+        pulls, out = (_all_writable(pushes), value) if out is None else (self._outs(key, out), out)
         self._check_push(pushes, priority)
         users = _users(pushes) if len(pushes) > 1 else {}
         for entry, values in pushes.items():
@@ -227,11 +227,7 @@ class KVStore(Savable):
         return paired
 
     def _outs(self, key: Any, out: Any) -> dict[Entry, list[Tensor]]:
-        paired = self._paired(key, out, may_be_sparse=False)
-        for outs in paired.values():
-            for tensor in outs:
-                _writable(tensor)
-        return paired
+        return _all_writable(self._paired(key, out, may_be_sparse=False))
 
     def _check_push(self, pushes: Mapping[Entry, Any], priority: int) -> None:
         _check_priority(priority)
@@ -292,6 +288,13 @@ def _users(pushes: Mapping[Entry, list[Any]]) -> dict[int, Entry]:
             start = (value if isinstance(value, Tensor) else value.values).data_ptr()
             users[start] = entry if users.get(start, entry) is entry else None
     return users
+
+
+def _all_writable(paired: dict[Entry, list[Tensor]]) -> dict[Entry, list[Tensor]]:
+    for outs in paired.values():
+        for tensor in outs:
+            _writable(tensor)
+    return paired
 
 
 def _writable(out: Tensor) -> None:

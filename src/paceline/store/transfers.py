@@ -109,7 +109,7 @@ class Transfer:
         self, entry: Entry, values: list[Any], into: memoryview | None, compressor: Compressor | None
     ) -> None:
         """Push the sum of the values, and if there is memory to pull `into`, pull as well."""
-        if any(type(value) is SparseRows for value in values):
+        if SparseRows in map(type, values):
             if entry.has_rows and all(type(value) is SparseRows for value in values):
                 self._push_rows(entry, values)
                 return self.pull(entry, into) if into else None
@@ -161,7 +161,7 @@ class Transfer:
 
 def _sum(entry: Entry, values: list[Tensor]) -> Tensor:
     total = new_tensor(entry.shape, entry.dtype)
-    fold(total, list(map(plain, values)), entry.dtype, "sum")
+    fold(total, list(map(plain, values)), entry.dtype, entry.addition)
     return total
 
 
