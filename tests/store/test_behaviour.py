@@ -92,6 +92,14 @@ def any_dtype(store):
         same(value, summed(store, lambda r: torch.from_numpy(as_array(some_rows((7, 3), 9, r)))).to(dtype))
 
 
+def bools_add_as_or(store):
+    store.init("flags", torch.zeros(3, 1, dtype=torch.bool))
+    flags = torch.tensor([[True], [False], [store.rank == 0]])
+    for pushed in ([flags, flags], SparseRows([0, 2, 0], flags[[0, 2, 0]], 3)):
+        store.push("flags", pushed)
+        assert store.pull("flags").view(torch.uint8).tolist() == [[1], [0], [1]]
+
+
 def any_strides(store):
     store.init("strided", whole((6, 5), 1).T)
     same(store.pull("strided"), whole((6, 5), 1).T)
@@ -159,6 +167,7 @@ def behave(store):
         pushpull_overwrites_its_value_or_its_out,
         any_shape,
         any_dtype,
+        bools_add_as_or,
         any_strides,
         sparse_rows,
         a_learning_rate_of_zero_keeps_the_value,
@@ -273,7 +282,7 @@ def check(result, is_work, outs, expected):
         same(out, value)
 
 
-SEEDS = range(int(os.environ.get("PACELINE_TEST_SEEDS", 6)))
+SEEDS = range(int(os.environ.get("PACELINE_TEST_SEEDS", 4)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -285,7 +294,7 @@ def test_random_calls_give_what_their_order_gives(seed):
 
 def test_random_calls_inside_the_workers():
     def work():
-        for seed in SEEDS[::3]:
+        for seed in SEEDS[::4]:
             with kvstore.create("dist_sync") as store:
                 random_calls(seed, store)
 

@@ -99,7 +99,9 @@ def as_array(value):
 
 
 def same(actual, expected):
-    torch.testing.assert_close(actual, torch.as_tensor(expected), rtol=0, atol=0)
+    expected = torch.as_tensor(expected)
+    if actual.dtype != expected.dtype or not torch.equal(actual, expected):  # The slow way says where.
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 class Model:

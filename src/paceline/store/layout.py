@@ -25,6 +25,7 @@ class Layout:
 
     def __init__(self, key: Key, form: Form, servers: int, block_bytes: int) -> None:
         self.key, self.form, self.dtype, self.shape = key, form, dtype_of(form.dtype), torch.Size(form.shape)
+        self.addition = "max" if self.dtype is torch.bool else "sum"  # A bool's byte must stay 0 or 1.
         count, width = math.prod(form.shape), math.prod(form.shape[1:])
         self.has_rows = bool(form.shape) and 0 < width * self.dtype.itemsize <= BLOCK_BYTES
         self.width, self.row_shape = (width, form.shape[1:]) if self.has_rows else (1, ())

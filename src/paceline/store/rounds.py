@@ -138,7 +138,9 @@ class Rounds:
         else:
             blocks = [data if head is last and data else self._next_block(head, block) for head in heads]
             total = allocate(len(blocks[0]))
-            fold_at(address(total), list(map(address, blocks)), len(total), shard.dtype, "sum")
+            fold_at(
+                address(total), list(map(address, blocks)), len(total), shard.dtype, shard.layout.addition
+            )
             shard.update_block(block, total, updater)
             self.summed += 1
         if not self.summed % self.blocks:
