@@ -125,6 +125,20 @@ def test_many_threads_and_short_timeouts_lose_and_repeat_nothing(a, b):
     assert all(sorted(got, key=lambda pair: pair[0]) == sorted(got) for got in received)
 
 
+def test_a_value_that_comes_just_after_the_timeout_is_not_put_back(monkeypatch):
+    def too_late(receive, _):
+        for number in range(2):
+            a.isend(a.address, "k", number)
+        eventually(lambda: receive.done)
+        return False
+
+    with Endpoint() as a:
+        with monkeypatch.context() as patch:
+            patch.setattr(a._driver, "wait", too_late)
+            assert a.recv("k", 0) == 0
+        assert a.recv("k", 30) == 1
+
+
 def test_work_completes_with_nobody_waiting(a, b):
     first, second = b.irecv("k"), b.irecv("k")
     with pytest.raises(TimeoutError):

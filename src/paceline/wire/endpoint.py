@@ -84,7 +84,12 @@ class Endpoint:
         try:
             self._expect(lock, receive)
             if not receive.done and not self._driver.wait(receive, timeout):
-                raise WaitTimeout(f"Nothing came for key {key!r} at {self.address} within {timeout:g} s.")
+                with lock:  # A value that came just too late is kept: put back, it could be overtaken.
+                    if not receive.done:
+                        self._inbox.withdraw(receive)
+                        raise WaitTimeout(
+                            f"Nothing came for key {key!r} at {self.address} within {timeout:g} s."
+                        )
         except BaseException:
             with lock:
                 self._inbox.withdraw(receive)
