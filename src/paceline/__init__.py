@@ -22,11 +22,17 @@ if TYPE_CHECKING:
     from paceline.job import world_size as world_size
     from paceline.kernels.fast import fast_kernels as fast_kernels
     from paceline.launcher.local import launch as launch
+    from paceline.tables.modules import Embedding as Embedding
+    from paceline.tables.modules import EmbeddingBag as EmbeddingBag
+    from paceline.tables.modules import EmbeddingDict as EmbeddingDict
     from paceline.values.ragged import Ragged as Ragged
     from paceline.values.sparse_rows import SparseRows as SparseRows
     from paceline.wire.endpoint import Endpoint as Endpoint
 
 _HOMES = {
+    "Embedding": "tables.modules",
+    "EmbeddingBag": "tables.modules",
+    "EmbeddingDict": "tables.modules",
     "Endpoint": "wire.endpoint",
     "MismatchError": "errors",
     "PacelineError": "errors",

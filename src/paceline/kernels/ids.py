@@ -42,4 +42,17 @@ def _unique(ids: Any, distinct: Any, places: Any, table: int, mask: int) -> int:
 def regroup(owners: np.ndarray, count: int) -> tuple[np.ndarray, list[int]]:
     """The order that brings together what belongs to each of `count` owners, and where each one's begins."""
     bounds = [0, *np.bincount(owners, minlength=count).cumsum().tolist()]
-    return owners.astype(np.uint16).argsort(kind="stable"), bounds
+    return owners.argsort(kind="stable"), bounds
+
+
+def owners(ids: np.ndarray, count: int, salt: int = 0) -> np.ndarray:
+    """Which of `count` owners each id belongs to: evenly, whatever pattern the ids have."""
+    found = np.empty(len(ids), np.uint16)
+    _owners(ids, count, salt, found)
+    return found
+
+
+@kernel
+def _owners(ids: Any, count: int, salt: int, found: Any) -> None:
+    for index in range(len(ids)):
+        found[index] = np.int64(mix(ids[index] + salt) & np.uint64(0xFFFFFFFF)) * count >> 32

@@ -84,7 +84,7 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
             ahead, row = index[min(i + AHEAD, stop - 1)], index[i]
             fetch_row(values + ahead * stride, width * itemsize)
             for k in range(planes):
-                fetch_row(state + ahead * spacing + k * plane, min(spacing, width * size))
+                fetch_row(state + ahead * spacing + k * plane, min(abs(plane) or spacing, width * size))
             where = values + row * stride, gradients + i * width * size, state + row * spacing, plane
             apply(work, rule, settings, step, where, width)
 

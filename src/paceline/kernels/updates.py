@@ -14,11 +14,12 @@ import numpy as np
 import torch
 
 from paceline.jit.compile import helper, routine, variant
-from paceline.jit.pointers import at
+from paceline.jit.pointers import at, scratch
 from paceline.kernels.numbers import FORMATS, dtype_name
 
 DTYPES = (torch.float32, torch.float64)
 MOST_STATES, MOST_SETTINGS = 3, 8
+ROWWISE = "rowwise_adagrad"  # Its routine takes one row at a time, and keeps one number for it.
 
 # Every rule's settings begin with these three. The scale is that of clipping, negated to maximise.
 SCALE, RATE, DECAY = range(3)
@@ -121,6 +122,28 @@ def _adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
     return adagrad
 
 
+def _rowwise_adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
+    def rowwise_adagrad(
+        values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
+    ) -> None:
+        p, g, sums, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
+        scale, decay, lanes = real(s[SCALE]), real(s[DECAY]), scratch(16, real)
+        for k in range(16):
+            lanes[k] = 0
+        for i in range(0, count, 16):
+            for k in range(min(16, count - i)):
+                lanes[k] += _decayed(g[i + k], scale, p[i + k], decay) ** 2
+        for half in (8, 4, 2, 1):
+            for k in range(half):
+                lanes[k] += lanes[k + half]
+        sums[0] += lanes[0] / real(count)
+        rate = real(s[RATE] / (1 + (step - 1) * s[3])) / (np.sqrt(sums[0]) + real(s[4]))
+        for i in range(count):
+            p[i] -= rate * _decayed(g[i], scale, p[i], decay)
+
+    return rowwise_adagrad
+
+
 def _rmsprop(real: Any, _has_square: bool, has_momentum: bool, centered: bool) -> Callable[..., None]:
     def rmsprop(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
@@ -157,6 +180,7 @@ def _adam_of(group: Mapping[str, Any]) -> tuple:
 
 _RULES: dict[str, Callable[[Mapping[str, Any]], tuple]] = {
     "adagrad": lambda group: (_adagrad, ("sum",), (group["lr_decay"], group["eps"])),
+    ROWWISE: lambda group: (_rowwise_adagrad, ("sum",), (group["lr_decay"], group["eps"])),
     "adam": _adam_of,
     "adamw": _adam_of,
     "rmsprop": lambda group: (

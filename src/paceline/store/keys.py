@@ -19,6 +19,8 @@ from paceline.values.memory import bytes_of, plain
 MOST_KEY_BYTES = 4096
 _BATCH = 256  # Keys that are declared in one frame, so that two jobs cannot each hold what the other needs.
 
+_Catalog = tuple[list[tuple[Key, Form]], list[tuple[Key | None, Rule | None]]]
+
 
 class Entry(Layout):
     """`blocks` has each block's server, its number there, and its place in the value's bytes."""
@@ -70,9 +72,7 @@ class Keys:
         self, keys: list[Key] | None = None
     ) -> tuple[list[Entry], list[tuple[Key | None, Rule | None]]]:
         """Those of these keys that the servers hold, or all but the tables; and the optimizers."""
-        self._client.run(Call(self._client, "catalog", [question := Ask(0, ask.Catalog(keys))]))
-        kind = tuple[list[tuple[Key, Form]], list[tuple[Key | None, Rule | None]]]
-        forms, rules = msgspec.convert(msgspec.to_builtins(question.result), kind)
+        forms, rules = self._ask(keys)
         forms = [(key, form) for key, form in forms if not isinstance(key, tuple)]
         self._entries |= {
             key: Entry(key, form, self._client) for key, form in forms if key not in self._entries
@@ -80,6 +80,11 @@ class Keys:
         return [self._entries[key] for key, _ in forms], [
             each for each in rules if not isinstance(each[0], tuple)
         ]
+
+    def table_form(self, name: str) -> Form:
+        if not (forms := self._ask([(name,)])[0]):
+            raise KeyError(f"The store has no table {name!r}.")
+        return forms[0][1]
 
     def declare(self, forms: Mapping[Key, Form], values: Mapping[Key, Tensor]) -> None:
         """Rank 0 makes the keys that are new, as zeros where there is no value. The others wait for it."""
@@ -97,8 +102,15 @@ class Keys:
                 raise
             self._entries |= {each.key: each for each in batch}
 
+    def _ask(self, keys: list[Key] | None) -> _Catalog:
+        self._client.run(Call(self._client, "catalog", [question := Ask(0, ask.Catalog(keys))]))
+        return msgspec.convert(msgspec.to_builtins(question.result), _Catalog)
+
     def _fill(self, entries: Sequence[Entry], values: Mapping[Key, Tensor]) -> None:
-        others = [(server, each) for each in entries for server in each.holders if server]
+        everywhere = range(len(self._client.links))
+        others = [
+            (s, each) for each in entries for s in (everywhere if each.form.growth else each.holders) if s
+        ]
         self._run([Ask(server, ask.Declare(each.key, each.form, True)) for server, each in others])
         writes = []
         for each in (each for each in entries if each.key in values):

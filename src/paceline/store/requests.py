@@ -178,7 +178,7 @@ class Admit(_Request):
 
 
 class Fill(_Request):
-    """Sets a table's rows. In place of ids it has cells, whose slot is 1 for a row and whose stamp is an age."""
+    """Sets a table's rows. In place of ids it has cells: a row's slot is 1, and a stamp is an age."""
 
     key: Key
     has_state: bool
@@ -211,7 +211,7 @@ class Dump(_Request):
 
 
 class Refresh(_Request):
-    """Answered by the places and then the rows of the ids that have changed `since` a `PullRows` read them."""
+    """Answered by the places and then the rows of the ids that changed `since` a `PullRows` read them."""
 
     key: Key
     since: Count

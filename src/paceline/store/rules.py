@@ -27,8 +27,12 @@ def make_rule(name: str, settings: Mapping[str, Any], before: Rule | None) -> Ru
     """The same optimizer as `before` keeps the settings that are not named. PyTorch itself checks its own."""
     if not isinstance(name, str):
         raise TypeError(f'An optimizer is given by its name, such as "sgd", not as {type(name).__name__}.')
-    name = name.lower() if name.lower() in TORCH_OPTIMIZERS else _plain("name", name)
-    given = {label: _plain(label, value) for label, value in settings.items() if label not in _IMPLEMENTATION}
+    name = name.lower() if name.lower() in TORCH_OPTIMIZERS else plain_setting("name", name)
+    given = {
+        label: plain_setting(label, value)
+        for label, value in settings.items()
+        if label not in _IMPLEMENTATION
+    }
     merged = (before.settings if before and before.name == name else {}) | given
     if name not in TORCH_OPTIMIZERS:
         return Rule(name, merged)
@@ -42,11 +46,11 @@ def make_rule(name: str, settings: Mapping[str, Any], before: Rule | None) -> Ru
     return Rule(name, {label: value for label, value in defaults.items() if label not in _IMPLEMENTATION})
 
 
-def _plain(label: str, value: Any) -> Any:
+def plain_setting(label: str, value: Any) -> Any:
     if isinstance(value, Tensor | np.generic):
         value = value.item()
     if isinstance(value, tuple | list):
-        return tuple(_plain(label, each) for each in value)
+        return tuple(plain_setting(label, each) for each in value)
     if not (value is None or isinstance(value, int | float | str)):
         raise TypeError(f"{label} must be a number, a string or a tuple of them, not {type(value).__name__}.")
     if isinstance(value, float) and math.isnan(value):

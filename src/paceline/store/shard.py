@@ -68,12 +68,16 @@ class Shard:
         else:
             self._adopt(updater)
             self._steps[number] += 1
+            if updater.is_rowwise:
+                span, step = self.rows_of(number), self._steps[number] + self._sparse_steps
+                return self.update_rows(np.arange(span.start, span.stop), gradient, updater, step)
             gradient, start = self._widened(gradient), number * self._block_bytes
             state = self._state_address + start // self.dtype.itemsize * self._working.itemsize
             count, step = len(stored) // self.dtype.itemsize, self._steps[number] + self._sparse_steps
             updater.for_run(self.dtype)(
                 self._address + start, address(gradient), state, self._plane, count, step
             )
+        return None
 
     def begin_rows(self, updater: Updater) -> int:
         """Count a sparse push, and return its step."""
@@ -89,7 +93,7 @@ class Shard:
         rows = Rows(values, self.row_bytes, state, spacing, self._plane, width)
         update_rows(updater.for_rows(step), step, self.dtype, rows, ids, address(gradients))
 
-    def take_rows(self, ids: np.ndarray, into: memoryview) -> None:
+    def take_rows(self, ids: np.ndarray, into: memoryview) -> Any:
         first = self._address - self.rows.start * self.row_bytes
         take_rows(address(into), first, self.row_bytes, self.row_bytes, ids)
 

@@ -1,0 +1,97 @@
+"""An embedding table that grows: ids are admitted once seen often enough, and evicted when least recent."""
+
+import numpy as np
+import torch
+
+from paceline.kernels.hash_index import CELL, SEGMENTS, Index
+from paceline.kernels.row_moves import take_rows
+from paceline.kernels.table_rows import TableRows, draw_rows
+
+
+class GrowingTable:
+    """An id with no row reads as the row that it would start with. Ids are contiguous and distinct.
+
+    `clock` counts changes, and a cell's stamp is its low bits at the id's last one. `limit` bounds the rows,
+    and also the candidates that are being counted.
+    """
+
+    def __init__(
+        self, width: int, dtype: torch.dtype, seed: int, scale: float, limit: int | None, min_count: int
+    ) -> None:
+        self.seed, self.scale, self.limit, self.min_count = seed, scale, limit, min_count
+        self.index, self.rows, self.initial = Index(), TableRows(width, dtype, 0), 0.0
+        self.clock = self._evicted_at = self._written_at = 0
+        self._victims = {True: np.zeros(0, CELL), False: np.zeros(0, CELL)}  # Rows, and candidates.
+
+    def read(self, ids: np.ndarray, target: int) -> None:
+        rows = self.rows
+        slots = np.maximum(self.index.find(ids)["slot"], 0, dtype=np.int64)
+        take_rows(target, rows.address, rows.stride, rows.row_bytes, slots)
+        if not slots.all():
+            places = np.flatnonzero(slots == 0)
+            draw_rows(target, rows.row_bytes, places, ids[places], rows, self.seed, self.scale)
+
+    def changed(self, ids: np.ndarray, since: int) -> np.ndarray:
+        """The places of the ids that may read otherwise than when the clock showed `since`."""
+        if self._written_at > since or not 0 <= self.clock - since < 1 << 31:
+            return np.arange(len(ids))
+        cells = self.index.find(ids)
+        is_newer = self.ages(cells) < self.clock - since
+        return np.flatnonzero(np.where(cells["slot"] > 0, is_newer, self._evicted_at > since))
+
+    def ages(self, cells: np.ndarray) -> np.ndarray:
+        return np.uint32(self.clock & 0xFFFFFFFF) - cells["stamp"]
+
+    def admit(self, ids: np.ndarray, counts: np.ndarray | None, restamps: bool) -> np.ndarray:
+        """Count the ids, and return each one's row or 0. Call `evict` once the rows have been used."""
+        self.clock += 1
+        return self._enter(ids, counts, np.array([self.clock & 0xFFFFFFFF], np.uint32), restamps)
+
+    def place(self, ids: np.ndarray, counts: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """`admit` for rows that are about to be written. It leaves their ages comparable between calls."""
+        self._written_at = self.clock + 1
+        self._victims = {kind: victims[:0] for kind, victims in self._victims.items()}
+        return self._enter(ids, counts, np.uint32(self.clock & 0xFFFFFFFF) - ages, restamps=True)
+
+    def clear(self) -> None:
+        self.index, self.rows = Index(), TableRows(self.rows.width, self.rows.dtype, self.rows.states)
+        self.place(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.uint32))
+
+    def lay_out(self, states: int, kept: int) -> None:
+        """Give rows this many numbers of state, of which all but the first `kept` start afresh."""
+        old, count = self.rows, self.index.last_row + 1
+        if states != old.states:
+            self.rows = TableRows(old.width, old.dtype, states)
+            self.rows.reserve(count)
+            nbytes = old.state_offset + kept * old.working.itemsize
+            self.rows.bytes()[:count, :nbytes] = old.bytes()[:count, :nbytes]
+        self.rows.state()[:count, kept:] = self.initial
+
+    def evict(self) -> None:
+        """The least recent go, and among equals the lowest ids: a replay evicts the same."""
+        for is_row in () if self.limit is None else (True, False):
+            while (excess := (self.index.rows if is_row else self.index.candidates) - (self.limit or 0)) > 0:
+                if not len(victims := self._victims[is_row]):
+                    victims = self._oldest(is_row, excess)
+                self._victims[is_row] = victims[self.index.remove(victims, excess) :]
+                self._evicted_at = self.clock
+
+    def _enter(
+        self, ids: np.ndarray, counts: np.ndarray | None, stamps: np.ndarray, restamps: bool
+    ) -> np.ndarray:
+        rows = self.rows
+        rows.reserve(self.index.last_row + 1 + len(ids))
+        slots, fresh = self.index.enter(ids, counts, self.min_count, stamps, restamps)
+        if len(fresh):
+            draw_rows(rows.address, rows.stride, new := slots[fresh], ids[fresh], rows, self.seed, self.scale)
+            if rows.states:
+                rows.state()[new] = self.initial
+        return slots
+
+    def _oldest(self, is_row: bool, count: int) -> np.ndarray:
+        """At least an eighth of them, so that the search costs each eviction little."""
+        segments = map(self.index.cells, range(SEGMENTS))
+        cells = np.concatenate([each[(each["slot"] > 0) == is_row] for each in segments])
+        ages, count = self.ages(cells), max(count, len(cells) // 8)
+        cells = cells[ages >= np.partition(ages, -count)[-count]]
+        return cells[np.lexsort((cells["id"], ~self.ages(cells)))]

@@ -1,0 +1,185 @@
+"""One server's rows of an embedding table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from paceline.jit.buffers import address, allocate
+from paceline.kernels.hash_index import CELL, MOST_ROWS, SEGMENTS
+from paceline.kernels.ids import owners
+from paceline.kernels.row_updates import update_rows, working_dtype
+from paceline.kernels.table import GrowingTable
+from paceline.store import requests as ask
+from paceline.store.layout import BLOCK_BYTES, dtype_of
+from paceline.store.requests import Form, Head, Key
+from paceline.store.rules import Updater
+from paceline.values.memory import NOTHING
+
+
+def check_form(form: Form) -> None:
+    dtype = dtype_of(form.dtype)
+    if not dtype.is_floating_point:
+        raise TypeError(f"A table holds floats, not {form.dtype}.")
+    if len(form.shape) != 1 or not 0 < form.shape[0] <= ask.MOST_WIDTH:
+        raise ValueError(f"A table's rows have 1 to {ask.MOST_WIDTH} values, not {list(form.shape)}.")
+
+
+class TableShard:
+    """It takes sparse pushes and pulls as a `Shard` of one block does.
+
+    Where ids must be counted, a pushed row has one more number: how often its id was seen.
+    """
+
+    blocks = 1
+
+    def __init__(self, key: Key, form: Form, server: int, servers: int) -> None:
+        check_form(form)
+        assert form.growth
+        self.key, self.form, self.dtype = key, form, dtype_of(form.dtype)
+        growth, self._width = form.growth, form.shape[0]
+        limit = growth.max_rows and (growth.max_rows + servers - 1 - server) // servers
+        self.table = GrowingTable(self._width, self.dtype, growth.seed, growth.scale, limit, growth.min_count)
+        self.row_bytes, self.gradient_dtype = self.table.rows.row_bytes, working_dtype(self.dtype)
+        self.gradient_bytes = (self._width + (growth.min_count > 1)) * self.gradient_dtype.itemsize
+        self.filler: object = None
+        self.pushes = self._step = 0
+        self._optimizer: str | None = None
+
+    @property
+    def nbytes(self) -> tuple[int, int]:
+        """Of the values and their index, and of the state."""
+        rows, index = self.table.rows, self.table.index
+        return index.rows * rows.row_bytes + index.nbytes, index.rows * (rows.stride - rows.row_bytes)
+
+    def check_updater(self, updater: Updater | None) -> None:
+        if updater is None or updater.custom:
+            raise ValueError(f"Table {self.key!r} needs one of the built-in optimizers.")
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        """Any id will do."""
+
+    def begin_rows(self, updater: Updater) -> int:
+        self._adopt(updater)
+        self._step += 1
+        return self._step
+
+    def update_rows(self, ids: np.ndarray, gradients: memoryview, updater: Updater, step: int) -> None:
+        self._adopt(updater)
+        table = self.table
+        if table.min_count == 1:
+            slots = table.admit(ids, None, restamps=True)
+        else:
+            pushed = np.frombuffer(gradients, table.rows.number).reshape(len(ids), self._width + 1)
+            slots = table.admit(ids, pushed[:, -1].astype(np.int64), restamps=True)
+            slots, gradients = slots[slots > 0], pushed[slots > 0, :-1].ravel().view(np.uint8).data
+        update_rows(
+            updater.for_rows(step), step, self.dtype, table.rows.for_update(), slots, address(gradients)
+        )
+        table.evict()
+
+    def take_rows(self, ids: np.ndarray, into: memoryview) -> int:
+        """Returns the time of this reading, for `Refresh`."""
+        self.table.read(ids, address(into))
+        return self.table.clock
+
+    def check(self, change: ask.TableChange, ids: memoryview, data: memoryview) -> None:
+        rows = self.table.rows
+        match change:
+            case ask.Admit():
+                fits = len(ids) % 8 == 0 and len(data) in (0, len(ids))
+            case ask.Fill():
+                count = int((np.frombuffer(ids, CELL)["slot"] > 0).sum())
+                fits = len(data) == count * (rows.stride if change.has_state else rows.row_bytes)
+            case ask.Clear():
+                fits = change.head.states <= ask.MOST_PLANES * self._width
+        if not fits:
+            raise ValueError(
+                f"{type(change).__name__} with {len(data)} bytes does not fit table {self.key!r}."
+            )
+
+    def apply(
+        self, change: ask.TableChange, ids: memoryview, data: memoryview, updater: Updater | None
+    ) -> None:
+        table = self.table
+        if isinstance(change, ask.Clear):
+            return self._clear(change.head)
+        if self._optimizer is None and updater and not updater.custom:  # Rows are then laid out only once.
+            self._adopt(updater)
+        if isinstance(change, ask.Admit):
+            counts = np.frombuffer(data, np.int64) if data else None
+            table.admit(np.frombuffer(ids, np.int64), counts, restamps=table.limit is not None)
+        else:
+            self._fill(np.frombuffer(ids, CELL), data, change.has_state)
+        return None if isinstance(change, ask.Fill) and change.has_state else table.evict()
+
+    def produce(
+        self, query: ask.TableQuery, ids: np.ndarray, _into: memoryview | None
+    ) -> tuple[Any, memoryview]:
+        table = self.table
+        match query:
+            case ask.Describe():
+                return self._head(), NOTHING
+            case ask.Census():
+                held = np.ascontiguousarray(table.index.cells(query.segment % SEGMENTS)["id"])
+                return None, held[owners(held, query.parts, salt=1) == query.part].view(np.uint8).data
+            case ask.Dump():
+                return None, memoryview(bytearray().join(self._records(table.index.find(ids))))
+            case ask.Refresh():
+                places = table.changed(ids, query.since)
+                data = allocate(len(places) * (8 + self.row_bytes))
+                data[: places.nbytes] = places.view(np.uint8).data
+                self.take_rows(ids[places], data[places.nbytes :])
+                return None, data
+
+    def dump(self) -> Iterator[Any]:
+        yield msgspec.to_builtins(self._head()), self.table.clock
+        count = max(1, BLOCK_BYTES // self.table.rows.stride)
+        for cells in map(self.table.index.cells, range(SEGMENTS)):
+            for start in range(0, len(cells), count):
+                yield tuple(map(np.asarray, self._records(cells[start : start + count])))
+
+    def restore(self, pieces: Iterator[Any]) -> None:
+        head, self.table.clock = next(pieces)
+        self._clear(msgspec.convert(head, Head))
+        for cells, rows in pieces:
+            self._fill(cells.view(CELL), rows.data, has_state=True)
+
+    def _head(self) -> Head:
+        table, index = self.table, self.table.index
+        state = self._optimizer, table.rows.states, table.initial, self._step
+        return Head(index.rows, index.candidates, table.seed, table.scale, *state)
+
+    def _clear(self, head: Head) -> None:
+        table, self._optimizer, self._step = self.table, head.optimizer, head.step
+        table.seed, table.scale, table.initial = head.seed, head.scale, head.initial
+        table.clear()
+        table.lay_out(head.states, 0)
+
+    def _records(self, cells: np.ndarray) -> tuple[memoryview, memoryview]:
+        """As `Fill` takes them."""
+        rows = self.table.rows.bytes()[cells["slot"][cells["slot"] > 0]]
+        cells["stamp"], cells["slot"] = self.table.ages(cells), np.minimum(cells["slot"], 1)
+        return cells.view(np.uint8).data, rows.ravel().data
+
+    def _fill(self, cells: np.ndarray, data: memoryview, has_state: bool) -> None:
+        is_row, table = cells["slot"] > 0, self.table
+        counts = np.where(is_row, MOST_ROWS + 1, -cells["slot"].astype(np.int64))
+        if not has_state:
+            table.clock += 1
+        slots = table.place(np.ascontiguousarray(cells["id"]), counts, cells["stamp"])[is_row]
+        nbytes = table.rows.stride if has_state else self.row_bytes
+        if not has_state:
+            table.rows.state()[slots] = table.initial
+        table.rows.bytes()[slots, :nbytes] = np.frombuffer(data, np.uint8).reshape(len(slots), nbytes)
+
+    def _adopt(self, updater: Updater) -> None:
+        """Another optimizer starts afresh. Other settings of the same one go on with its state."""
+        table, states = self.table, 1 if updater.is_rowwise else updater.planes * self._width
+        table.initial = updater.initial
+        if updater.name != self._optimizer:
+            table.lay_out(states, 0)
+            self._optimizer, self._step = updater.name, 0
+        elif states > table.rows.states:
+            table.lay_out(states, table.rows.states)

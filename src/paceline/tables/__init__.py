@@ -1,0 +1,1 @@
+"""Embedding tables that grow, and whose rows live in a store."""

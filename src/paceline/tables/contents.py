@@ -1,0 +1,150 @@
+"""Reads and writes all of a table, in pieces that fit any number of servers.
+
+A piece has `ids`, and for each its `counts`, which is 0 for one with a row, and its `ages`. The rows among
+them have their `weight`, and their optimizer `state` unless that is fresh.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.kernels.hash_index import CELL, SEGMENTS
+from paceline.kernels.ids import owners
+from paceline.store import requests as ask
+from paceline.store.calls import Ask
+from paceline.store.layout import BLOCK_BYTES
+from paceline.store.requests import Head
+from paceline.tables.routes import Route
+from paceline.tables.table import Table
+from paceline.values.memory import bytes_of, plain
+
+Piece = dict[str, Tensor]
+
+_PIECE_BYTES, _CENSUS_IDS = 2 * BLOCK_BYTES, 1 << 20
+
+
+def heads(table: Table) -> list[Head]:
+    """Each server's, after the rounds that this worker has pushed to."""
+    answers = table.query("description of a table", table.client.to_all(ask.Describe(table.key)))
+    return [msgspec.convert(msgspec.to_builtins(answer.result), Head) for answer in answers]
+
+
+def whole(each: list[Head]) -> Head:
+    leader = max(each, key=lambda head: (head.step, head.states))
+    rows, candidates = sum(head.rows for head in each), sum(head.candidates for head in each)
+    return msgspec.structs.replace(leader, rows=rows, candidates=candidates)
+
+
+def read(table: Table, each: list[Head], rank: int = 0, size: int = 1) -> Iterator[Piece]:
+    """Every `size`-th segment."""
+    leader = whole(each)
+    for number in range(rank, len(each) * SEGMENTS, size):
+        (server, segment), head = divmod(number, SEGMENTS), each[number // SEGMENTS]
+        parts = (head.rows + head.candidates) // (SEGMENTS * _CENSUS_IDS) + 1
+        count = max(1, _PIECE_BYTES // (table.width * table.dtype.itemsize + 8 * head.states + CELL.itemsize))
+        for part in range(parts if head.rows + head.candidates else 0):
+            (census,) = table.query("read", [Ask(server, ask.Census(table.key, segment, part, parts))])
+            ids = census.into or memoryview(b"")
+            for start in range(0, len(ids), 8 * count):
+                wanted = ids[start : start + 8 * count]
+                (dump,) = table.query("read", [Ask(server, ask.Dump(table.key), ids=wanted)])
+                piece = _piece(table, np.asarray(dump.into), len(wanted) // 8, head.states)
+                if (head.optimizer, head.states) != (leader.optimizer, leader.states):  # It has had no push.
+                    del piece["state"]
+                yield piece
+
+
+def have_rows(table: Table, route: Route) -> np.ndarray:
+    asks = [
+        Ask(s, ask.Dump(table.key), ids=route.raw(start, stop))
+        for s, start, stop in route.chunks(table.chunk)
+    ]
+    cells = [np.frombuffer(each.into or b"", CELL, len(each.ids) // 8) for each in table.query("read", asks)]
+    return np.concatenate([np.zeros(0, CELL), *cells])["slot"] > 0
+
+
+def _piece(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
+    cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.width * table.dtype.itemsize
+    cells, offset = cells[cells["slot"] != 0], _state_offset(table)
+    rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working.itemsize)
+    return {
+        "ids": torch.from_numpy(cells["id"].copy()),
+        "counts": torch.from_numpy(np.maximum(-cells["slot"], 0)),
+        "ages": torch.from_numpy(cells["stamp"].astype(np.int64)),
+        "weight": _typed(rows[:, :row_bytes], table.dtype),
+        "state": _typed(rows[:, offset:], table.working),
+    }
+
+
+def write(table: Table, piece: Piece) -> None:
+    ids, counts = plain(piece["ids"]).numpy(), plain(piece["counts"]).numpy()
+    cells, has_state = np.empty(len(ids), CELL), "state" in piece
+    cells["id"], cells["slot"], cells["stamp"] = (
+        ids,
+        np.where(counts, -counts, 1),
+        plain(piece["ages"]).numpy(),
+    )
+    rows = _raw(piece["weight"])
+    if has_state:
+        padding = np.zeros((len(rows), _state_offset(table) - rows.shape[1]), np.uint8)
+        rows = np.concatenate([rows, padding, _raw(piece["state"])], 1)
+    servers, asks = owners(ids, table.servers), table.ruling()
+    for server in np.unique(servers).tolist():
+        own_cells, own_rows = cells[servers == server], rows[servers[counts == 0] == server]
+        asks.append(
+            Ask(
+                server,
+                ask.Fill(table.key, has_state),
+                own_rows.ravel().data,
+                None,
+                own_cells.view(np.uint8).data,
+            )
+        )
+    table.change("write", asks)
+
+
+def split(whole: Piece) -> Iterator[Piece]:
+    nbytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in whole.values())
+    count, row = max(1, _PIECE_BYTES // nbytes), 0
+    for start in range(0, len(whole["ids"]), count):
+        ids, counts, ages = (whole[name][start : start + count] for name in ("ids", "counts", "ages"))
+        first, row = row, row + int((counts == 0).sum())
+        rows = {name: whole[name][first:row] for name in ("weight", "state") if name in whole}
+        yield {"ids": ids, "counts": counts, "ages": ages, **rows}
+
+
+def joined(table: Table, each: list[Head], with_state: bool) -> Piece:
+    """All of it as one piece, in the order of the ids."""
+    head = whole(each)
+    states = head.states if with_state else 0
+    pieces = [_piece(table, np.zeros(0, np.uint8), 0, states)]
+    for piece in read(table, each):
+        if not with_state or "state" not in piece:
+            piece["state"] = torch.full((len(piece["weight"]), states), head.initial, dtype=table.working)
+        pieces.append(piece)
+    total = {name: torch.cat([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
+    order, row_order = total["ids"].argsort(), total["ids"][total["counts"] == 0].argsort()
+    return {
+        name: total.pop(name)[row_order if name in ("weight", "state") else order] for name in list(total)
+    }
+
+
+def _state_offset(table: Table) -> int:
+    return -(-table.width * table.dtype.itemsize // table.working.itemsize) * table.working.itemsize
+
+
+def _typed(rows: np.ndarray, dtype: torch.dtype) -> Tensor:
+    shape = len(rows), rows.shape[1] // dtype.itemsize
+    return (
+        torch.from_numpy(rows.flatten()).view(dtype).view(shape)
+        if rows.size
+        else torch.empty(shape, dtype=dtype)
+    )
+
+
+def _raw(rows: Tensor) -> Any:
+    return np.asarray(bytes_of(plain(rows))).reshape(len(rows), rows.shape[1] * rows.itemsize)

@@ -1,0 +1,70 @@
+"""From a batch's distinct rows to a table's output, and from the output's gradient back to them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from paceline.kernels.row_moves import sum_rows, take_rows
+from paceline.store.transfers import new_tensor
+from paceline.tables import contents
+from paceline.tables.gradients import Gradient
+from paceline.tables.inputs import Inputs
+from paceline.tables.readings import Reading
+from paceline.tables.routes import Route
+from paceline.tables.table import Table
+from paceline.values.memory import plain
+from paceline.values.ragged import Ragged
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # Stands for the rows in autograd's graph.
+
+
+def spread(table: Table, reading: Reading, inputs: Inputs, learns: bool, grows: bool) -> Any:
+    """If the table `learns`, a backward pass gives it a gradient: for ids with no row only if it `grows`."""
+    output = _Spread.apply(_ANCHOR if learns else None, inputs.scales, (table, reading, inputs, grows))
+    return Ragged(output, list(inputs.levels)) if inputs.levels else output
+
+
+class _Spread(Function):
+    @staticmethod
+    def forward(context: Any, _anchor: Tensor | None, scales: Tensor | None, lookup: Any) -> Tensor:
+        table, reading, inputs, grows = lookup
+        route, rows, count = reading.route, reading.rows, math.prod(inputs.shape)
+        if scales is not None:
+            scales = scales.detach().to("cpu", table.working, copy=True).contiguous()
+        context.given = table, route, inputs, grows, scales, rows if context.needs_input_grad[1] else None
+        if inputs.bags is not None:
+            rows = sum_rows(rows.to(table.working), inputs.bags, count, route.places, scales).to(table.dtype)
+        elif not route.is_identity:
+            distinct, rows, nbytes = (
+                rows,
+                new_tensor((count, table.width), rows.dtype),
+                table.width * rows.itemsize,
+            )
+            take_rows(rows.data_ptr(), distinct.data_ptr(), nbytes, nbytes, route.places)
+        return rows.view(*inputs.shape, table.width).detach().to(inputs.device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+        table, route, inputs, grows, scales, rows = context.given
+        gradient = plain(gradient.to(table.working)).view(-1, table.width)
+        if context.needs_input_grad[0] and table.gradients.listens:
+            is_as_given = route.is_identity and inputs.bags is None
+            summed = (
+                gradient
+                if is_as_given
+                else sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
+            )
+            counts = grows and table.is_managed and table.growth.min_count > 1
+            if not grows:
+                held = contents.have_rows(table, route)
+                route, summed = Route.of(route.ids[held], table.servers), summed[held]
+            table.gradients.add(Gradient(route, summed, route.counts() if counts else None))
+        if rows is None:
+            return None, None, None
+        products = torch.linalg.vecdot(gradient[inputs.bags], rows[context.given[1].places].to(table.working))
+        return None, products.to(inputs.scales.device, inputs.scales.dtype), None

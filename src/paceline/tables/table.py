@@ -1,0 +1,117 @@
+"""One worker's handle on a table in a store, and the pushing of its gradient."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from paceline.kernels.row_updates import working_dtype
+from paceline.kvstore import KVStore
+from paceline.store import requests as ask
+from paceline.store.calls import RULES, Ask, Call
+from paceline.store.client import Client
+from paceline.store.layout import dtype_of
+from paceline.store.rules import TORCH_OPTIMIZERS, make_rule, plain_setting
+from paceline.tables.gradients import Gradient, Gradients
+from paceline.tables.routes import Route
+from paceline.values.memory import bytes_of
+
+if TYPE_CHECKING:
+    from paceline.tables.readings import Reading
+
+MOST_PREFETCHED = 4
+
+
+def checked_rule(name: str, settings: Mapping[str, Any], before: ask.Rule | None) -> ask.Rule:
+    if (rule := make_rule(name, settings, before)).name not in TORCH_OPTIMIZERS:
+        raise ValueError(f"A table has no optimizer {name!r}. There are {', '.join(TORCH_OPTIMIZERS)}.")
+    return rule
+
+
+class Table:
+    """`group` has the hyperparameters, where a scheduler may change them. They travel with the next change.
+
+    While it `is_managed` by an executor, ids are counted with their gradient and not at their look-up.
+    """
+
+    def __init__(self, store: KVStore, name: str, form: ask.Form, rule: ask.Rule) -> None:
+        assert form.growth
+        self.store, self.client, self.key, self.variable = store, store._client, (name,), repr((name,))
+        self.form, self.growth, self.width = form, form.growth, form.shape[0]
+        self.dtype, self.servers = dtype_of(form.dtype), len(self.client.links)
+        self.working = working_dtype(self.dtype)
+        self.chunk = max(1, self.client.block_bytes // ((self.width + 3) * self.working.itemsize))
+        self.gradients, self.prefetched = Gradients(self.servers), deque["Reading"](maxlen=MOST_PREFETCHED)
+        self.version, self.is_managed = 0, False  # The version counts this worker's changes of rows.
+        self.group: dict[str, Any] = {}
+        self._sent: ask.Rule | None = None
+        self.set_rule(rule)
+
+    def rule(self) -> ask.Rule:
+        settings = {label: self.group[label] for label in self._rule.settings}
+        if settings != self._rule.settings:
+            self._rule = ask.Rule(
+                self._rule.name, {k: plain_setting(k, each) for k, each in settings.items()}
+            )
+        return self._rule
+
+    def set_rule(self, rule: ask.Rule) -> None:
+        self._rule = rule
+        self.group.update(rule.settings)
+
+    def ruling(self) -> list[Ask]:
+        """What must go before a change. A worker that only reads never touches the trainers' optimizer."""
+        if (rule := self.rule()) is self._sent:
+            return []
+        self._sent = rule
+        return self.client.to_all(ask.SetRule(rule, [self.key]))
+
+    def change(self, name: str, asks: list[Ask]) -> None:
+        self.version += 1
+        self.client.run(Call(self.client, name, asks, writes=[self.variable], reads=RULES))
+
+    def query(self, name: str, asks: list[Ask]) -> list[Ask]:
+        self.client.run(Call(self.client, name, asks, pulls=[self.variable]))
+        return asks
+
+    def pushing(self) -> list[Ask]:
+        """Every server gets the push, even with no rows: it counts as a round and as a step."""
+        nothing = np.zeros(0, np.int64)
+        route, rows, counts = self.gradients.total() or Gradient(
+            Route.of(nothing, self.servers), torch.zeros(0, self.width, dtype=self.working), None
+        )
+        if self.growth.min_count > 1:
+            seen = rows.new_zeros(len(rows)) if counts is None else torch.from_numpy(counts).to(rows.dtype)
+            rows = torch.cat([rows, seen[:, None]], 1)
+        data, nbytes, asks = bytes_of(rows), rows.shape[1] * rows.itemsize, self.ruling()
+        for server, start, stop in route.chunks(self.chunk, at_least_one=True):
+            push = ask.PushRows(self.key, stop == route.bounds[server + 1])
+            asks.append(Ask(server, push, data[start * nbytes : stop * nbytes], None, route.raw(start, stop)))
+        self.gradients.clear()
+        self.version += 1
+        return asks
+
+
+def by_client(tables: Iterable[Table]) -> dict[Client, list[Table]]:
+    groups: dict[Client, list[Table]] = {}
+    for table in tables:
+        groups.setdefault(table.client, []).append(table)
+    return groups
+
+
+def pushes(tables: Iterable[Table]) -> list[Call]:
+    """One call for each store, which takes these tables' gradients."""
+    calls = []
+    for client, group in by_client(tables).items():
+        asks = [each for table in group for each in table.pushing()]
+        calls.append(Call(client, "step of tables", asks, [table.variable for table in group], RULES))
+    return calls
+
+
+def step(tables: Iterable[Table]) -> None:
+    """A worker with no gradient still joins a round that others may be waiting for."""
+    due = (t for t in tables if t.gradients or (t.client.place.is_sync and t.client.place.size > 1))
+    for call in pushes(due):
+        call.client.run(call, waits_for_others=False)
