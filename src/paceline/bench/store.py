@@ -134,7 +134,7 @@ def _print_times(rows: Sequence[dict[str, Any]], console: Console) -> None:
         speed = f" ({row['over_mxnet'][name]:.1f}x)" if name in row["over_mxnet"] else ""
         return f"{1e6 * row['seconds'][name]:,.0f}{speed}"
 
-    costs = next((row["cost_over_one"] for row in rows if "cost_over_one" in row), {})
+    costs: dict[str, float] = next((row["cost_over_one"] for row in rows if "cost_over_one" in row), {})
     cells = [
         (name, *(cell(row, name) for row in rows), *([f"{costs[name]:.2f}x"] if costs else []))
         for name in rows[0]["seconds"]

@@ -22,7 +22,8 @@ class Player(Worker):
         self.server = subprocess.Popen(
             command + (["--dir", folder] if folder else []), stdout=subprocess.PIPE
         )
-        atexit.register(lambda: (self.server.kill(), self.server.wait()))
+        atexit.register(self.server.wait)
+        atexit.register(self.server.kill)
         assert self.server.stdout
         if not (address := self.server.stdout.readline().decode().strip()):
             raise RuntimeError("The server did not start.")

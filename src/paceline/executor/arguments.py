@@ -6,6 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.executor.optimizers import obstacle
+from paceline.tables.modules import tables_in
 
 
 def check_arguments(
@@ -20,7 +21,9 @@ def check_arguments(
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("Pass the model itself: the executor takes the place of DistributedDataParallel.")
-    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+    if not (optimizers or tables_in(model)) or not all(
+        isinstance(optimizer, Optimizer) for optimizer in optimizers
+    ):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {optimizers!r}.")
     for name, value, choices in (
         ("strategy", strategy, ("auto", "reduce", "all_reduce", "parameter_server")),

@@ -1,8 +1,9 @@
 """The loop over a job's batches, which every rank goes through equally often."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,11 +24,18 @@ class Batches:
     """
 
     def __init__(
-        self, data: Iterable[Any], group: Group, sharded: bool, meet: Callable[[str], None] | None = None
+        self,
+        data: Iterable[Any],
+        group: Group,
+        sharded: bool,
+        meet: Callable[[str], None] | None = None,
+        prefetch: Callable[[Any], object] | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
-        self._data, self._group, self._meet = data, group, meet
+        if not (prefetch is None or callable(prefetch)):
+            raise TypeError(f"prefetch is a function of a batch, not {type(prefetch).__name__}.")
+        self._data, self._group, self._meet, self._prefetch = data, group, meet, prefetch
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
         self._marks = Marks(group, "the next batch")
         self._longest = None
@@ -57,7 +65,8 @@ class Batches:
     def _loop(self) -> Iterator[Any]:
         alone = self._group.size == 1
         with contextlib.nullcontext() if alone else STREAMS.own(self._group), turns.loop() as turn:
-            for batch, is_filler, samples in self._shares(alone):
+            shares = self._shares(alone)
+            for batch, is_filler, samples in _ahead(shares, self._prefetch) if self._prefetch else shares:
                 turns.begin(turn, is_filler, samples)
                 yield batch
 
@@ -107,6 +116,13 @@ class Batches:
                 last = last if share else borrowed
             is_first = False
             yield share or (last, True, 0)
+
+
+def _ahead(shares: Iterator[Share], prefetch: Callable[[Any], object]) -> Iterator[Share]:
+    for share, following in itertools.pairwise(itertools.chain(shares, [None])):
+        if following:
+            prefetch(following[0])
+        yield cast(Share, share)
 
 
 def _length(data: Any) -> int | None:

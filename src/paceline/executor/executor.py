@@ -5,7 +5,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -23,12 +23,14 @@ from paceline.executor.optimizers import parameters_of
 from paceline.executor.remote import CHANGED, Serving
 from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Setup, Step
+from paceline.executor.tables import Tables
 from paceline.executor.term_values import remembering
 from paceline.executor.vigil import NOTES
 from paceline.executor.weights import Scales
 from paceline.graph.ssa import Graph
 from paceline.kernels.compress import Compression
 from paceline.kernels.fast import fast_kernels
+from paceline.tables.modules import TableOptimizer, tables_in
 
 _open: "weakref.WeakSet[ParallelExecutor]" = weakref.WeakSet()
 
@@ -39,7 +41,7 @@ class ParallelExecutor:
     Every rank makes one, and runs the same loop. Rank 0's parameters and buffers become everyone's.
 
     Args:
-        optimizer: An optimizer, or a list of them.
+        optimizer: An optimizer, or a list of them. Embedding tables have their own, and need none.
         strategy: "reduce" sums and updates a slice on each rank in one pass, for SGD, Adam, AdamW, Adagrad
             and RMSprop. "all_reduce" runs any optimizer on every rank. "auto" takes "reduce" wherever it can.
             "parameter_server" sends gradients to the job's servers, which update the parameters.
@@ -59,7 +61,7 @@ class ParallelExecutor:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
+        optimizer: Optimizer | Sequence[Optimizer] | None,
         *,
         strategy: str = "auto",
         max_grad_norm: float | None = None,
@@ -71,6 +73,7 @@ class ParallelExecutor:
         staleness: int | None = None,
     ) -> None:
         optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers = [each for each in optimizers if not isinstance(each, TableOptimizer | None)]
         check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
         check_timing(strategy, synchronous, staleness)
         compressed = None if compression is None else Compression.parse(compression)
@@ -96,8 +99,12 @@ class ParallelExecutor:
                 compressed = compressed if max_grad_norm else None
             elif group.size > 1 and not group.shares_memory:
                 wire = stack.enter_context(contextlib.closing(job.another_group()))
+            tables = Tables(tables_in(model), group, stepping, serving.rate if serving else 1)
+            stack.callback(tables.close)
             scales = Scales(stepping, self._is_sum, NOTES)
-            self._setup = Setup(model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving)
+            self._setup = Setup(
+                model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving, tables
+            )
             can_move = not any(gather_json(group, would_strand_views(parameters_of(optimizers))))
             self._asked = strategy
             self._fuses = strategy in ("auto", "reduce") and group.shares_memory and can_move
@@ -116,13 +123,16 @@ class ParallelExecutor:
         self._returned: float | None = None
         _open.add(self)
 
-    def batches(self, data: Iterable[Any], *, sharded: bool = False) -> Batches:
+    def batches(
+        self, data: Iterable[Any], *, sharded: bool = False, prefetch: Callable[[Any], object] | None = None
+    ) -> Batches:
         """This rank's share of each batch of the loader that one process would use.
 
         With `sharded`, or a `DistributedSampler`, each rank brings its own data. A rank that has no samples
-        left gets a filler batch, which counts for nothing.
+        left gets a filler batch, which counts for nothing. With `prefetch`, each batch is loaded a turn early
+        and shown to that function, which may pass its ids to a table's `prefetch`.
         """
-        return Batches(data, self._group, sharded, self._meet if self._is_free else None)
+        return Batches(data, self._group, sharded, self._meet if self._is_free else None, prefetch)
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients; return the joint loss.
@@ -158,8 +168,12 @@ class ParallelExecutor:
             self._stop_fusing()
         earlier = {p: p.grad for p in self._step.layout.parameters if p.grad is not None}
         self._step.gradients.forget_grads()
+        tables = self._setup.tables
         try:
-            with self._passing():
+            with (
+                self._passing(),
+                contextlib.nullcontext() if self._setup.scales.is_accumulating else tables.set_aside(),
+            ):
                 return self._finish(measured, updates=False)
         finally:
             for parameter, gradient in earlier.items():
@@ -220,6 +234,8 @@ class ParallelExecutor:
         try:
             if self._is_free:
                 self._meet("executor.close")
+            if not self._has_failed:
+                self._setup.tables.settle()
         finally:
             self._close()
             _open.discard(self)
@@ -243,6 +259,7 @@ class ParallelExecutor:
         """After a failure this rank waits for nobody, so that the error is seen at once."""
         remote = self._step.remote
         if self._close.alive and remote and not (self._has_failed or remote.is_broken):
+            self._setup.tables.settle()
             if self._is_laid_out:
                 remote.meet(occasion)
             replicas.Buffers(self._setup.model, self._group).synchronise(0)
@@ -280,10 +297,12 @@ class ParallelExecutor:
         """A gradient that did not come through here is on one rank only, and has no weight."""
         strays = [p.grad for p in self._step.layout.parameters if p.grad is not None]
         # Another executor's loss may leave some, as a generator's does in its discriminator.
-        if not self._may_have_strays and any(stray.to_dense().any() for stray in strays):
+        tables = self._setup.tables
+        is_in_table = tables and not self._setup.scales.is_accumulating and any(tables.marks())
+        if is_in_table or (not self._may_have_strays and any(stray.to_dense().any() for stray in strays)):
             raise PacelineError(
                 "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate "
-                "or executor.step, or call optimizer.zero_grad() first."
+                f"or executor.step, or call {'table' if is_in_table else 'optimizer'}.zero_grad() first."
             )
         if strays:
             self._step.gradients.forget_grads()

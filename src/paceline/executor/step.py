@@ -23,6 +23,7 @@ from paceline.executor.reduction import Reduction
 from paceline.executor.remote import RemoteUpdate, Serving
 from paceline.executor.replicas import Buffers
 from paceline.executor.sparse_update import update_tables
+from paceline.executor.tables import Tables
 from paceline.executor.vigil import Vigil
 from paceline.executor.weights import Scales, Weighing
 from paceline.graph.scheduler import Scheduler
@@ -46,6 +47,7 @@ class Setup:
     max_grad_norm: float | None
     compression: Compression | None
     serving: Serving | None
+    tables: Tables
     timeline: Timeline = field(default_factory=Timeline)
     trained: set[Tensor] = field(default_factory=set)
 
@@ -60,13 +62,17 @@ class Step:
         agree_on_items(group, forms, "Every rank must train the same parameters with the same optimizers.")
         self.gradients, self.buffers = Gradients(layout, group), Buffers(setup.model, group)
         self.reduction = Reduction(self.gradients, group, setup.wire, setup.compression)
+        self.tables = setup.tables
         self.max_grad_norm, self.compresses = setup.max_grad_norm, setup.compression is not None
         # After the backward pass each rank tells its part of the loss, how long it has waited, and its marks.
-        self._heard = torch.zeros(group.size, 16 + aligned(count, 8), dtype=torch.uint8)
+        self._heard = torch.zeros(group.size, 16 + aligned(count + len(self.tables), 8), dtype=torch.uint8)
         self._told = torch.zeros_like(self._heard[0])
         heard, told = self._heard.numpy(), self._told.numpy()
         self.figures, self._marks = heard[:, :16].view(np.float64), heard[:, 16:][:, :count]
         self._told_figures, self._told_marks = told[:16].view(np.float64), told[16:][:count]
+        self._table_marks, self._told_tables = (
+            each[..., 16 + count :][..., : len(self.tables)] for each in (heard, told)
+        )
         self._fused = (
             FusedUpdate(self.gradients, setup.optimizers, group, self._marks) if layout.fused else None
         )
@@ -84,7 +90,9 @@ class Step:
         self._joint: list[Tensor] = []  # The parameters that have been given a `.grad`.
 
     def accumulate(self, loss: Loss) -> None:
-        self.gradients.collect(partial(loss.backward, self._setup.scales.accumulate(loss)), loss.matters())
+        shares, matters = self._setup.scales.accumulate(loss), loss.matters()
+        with self.tables.hearing(matters):
+            self.gradients.collect(partial(loss.backward, shares), matters)
 
     def run(self, loss: Loss | None, updates: bool) -> float:
         """Finish the step and return the joint loss. Without `updates`, leave the gradient in `.grad`."""
@@ -92,6 +100,9 @@ class Step:
         try:
             self.schedulers[updates].run()
             self._vigil.settle()
+        except BaseException:
+            self.tables.clear()
+            raise
         finally:
             self._loss = None
             self.gradients.clear()
@@ -145,17 +156,19 @@ class Step:
         self._told_figures[0] = self._setup.scales.accumulated_loss * weighing.unit
         if self._setup.scales.is_accumulating and weighing.unit != 1:
             self.gradients.scale(weighing.unit)
+            self.tables.scale(weighing.unit)
         if loss:
             self._told_figures[0] += loss.part(weighing.shares)
             ready = self._release if self._overlaps else None
-            self.gradients.collect(
-                partial(loss.backward, weighing.shares), loss.matters(weighing.is_empty), ready
-            )
+            with self.tables.hearing(matters := loss.matters(weighing.is_empty)):
+                self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready)
 
     def meet(self) -> None:
         seconds = self._setup.timeline.seconds
         self._told_figures[1] = sum(map(seconds.__getitem__, strategies.WAITS))
         self._told_marks[:] = self.gradients.marks
+        if self.tables:
+            self._told_tables[:] = self.tables.marks()
         self._group.exchange("the end of a backward pass", self._heard, self._told)
 
     def reduce(self, bucket: Bucket) -> None:
@@ -191,10 +204,14 @@ class Step:
         squares = nn.utils.get_total_norm(values).item() ** 2 + (
             self._fused.sum_of_squares() if self._fused else 0
         )
-        self.grad_norm = math.sqrt(squares)
+        self.grad_norm = math.sqrt(squares + (self.tables.sum_of_squares(self._used()) if self.tables else 0))
         self._scale = min(self.max_grad_norm / (self.grad_norm + 1e-6), 1.0)
         for gradient in gradients if self._scale != 1 else ():
             gradient.mul_(self._scale)
+        self.tables.scale(self._scale)
+
+    def push(self) -> None:
+        self.tables.push(self._used())
 
     def update(self) -> None:
         assert self._fused is not None
@@ -218,6 +235,10 @@ class Step:
 
     def synchronise(self) -> None:
         self.buffers.synchronise(self._weighing.source)
+
+    def _used(self) -> list[bool]:
+        """Which tables have a gradient on any rank."""
+        return np.logical_or.reduce(self._table_marks).tolist()
 
     def _joined(self) -> list[int]:
         """The parameters whose joint gradient every rank needs. A server sums the others by itself."""

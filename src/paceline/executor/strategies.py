@@ -44,6 +44,8 @@ def all_reduce(step: "Step", updates: bool) -> Graph:
     ]
     if step.max_grad_norm is not None:
         operations.append(inline("clip", step.clip, ("gradients",), ("gradients", "wire")))
+    if updates and step.tables:
+        operations.append(inline("push to tables", step.push, ("gradients", "tables"), ("tables",)))
     if updates:
         operations.append(
             inline("optimizer", step.optimize, ("gradients", "parameters", "state"), ("parameters", "state"))

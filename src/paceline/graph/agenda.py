@@ -16,11 +16,13 @@ class Agenda:
         self._numbers = itertools.count()
 
     def add(self, node: Node) -> None:
-        needs = self._awaited.keys() & {*node.inputs, *node.replaced, *node.readers}
+        before: set[Node | Value] = {*node.inputs, *node.replaced, *node.readers}
+        needs = self._awaited.keys() & before
         for need in needs:
             self._awaited[need].append(node)
-        for outcome in (node, *node.outputs):
-            self._awaited[outcome] = []
+        self._awaited[node] = []
+        for value in node.outputs:
+            self._awaited[value] = []
         self._missing[node] = [len(needs), next(self._numbers)]
         if not needs:
             self._offer(node)
@@ -33,8 +35,9 @@ class Agenda:
         return heapq.heappop(self._ready[inline])[2] if self._ready[inline] else None
 
     def finish(self, node: Node) -> None:
-        for outcome in (node, *node.outputs):
-            self.arrive(outcome)
+        self.arrive(node)
+        for value in node.outputs:
+            self.arrive(value)
 
     def arrive(self, outcome: Node | Value) -> None:
         for node in self._awaited.pop(outcome, ()):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from paceline.errors import PeerError
 from paceline.store.backlog import Backlog
-from paceline.store.requests import Hello, Key, Request
+from paceline.store.requests import Failure, Hello, Key, Request
 from paceline.store.rules import Rules
 from paceline.store.shard import Shard
 
@@ -79,5 +79,6 @@ class Member:
         self.applied = self.barriers = 0
         self.is_gone = False
         self.failure: str | None = None
+        self.refusals: dict[int, Failure] = {}
         self.rules = Rules()
         self.backlog = Backlog(folder)

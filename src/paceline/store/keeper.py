@@ -32,6 +32,7 @@ Producer = Callable[[memoryview | None], tuple[Any, memoryview]]
 Log = Callable[[str, int, ask.Change, memoryview, memoryview, Exception | None], None]
 
 _LATER = object()
+_MOST_REFUSALS = 4096  # That are remembered of one client.
 
 
 class Keeper:
@@ -54,9 +55,8 @@ class Keeper:
             elif isinstance(request, ask.Dense) and type(request.key) is tuple:
                 raise ValueError(f"Key {request.key!r} is a table's, which has no blocks.")
             else:
-                if isinstance(request, ask.Change) and number > member.applied:
-                    self._check(member, request, ids, data)
-                    self.change(member, number, request, ids, data)
+                if isinstance(request, ask.Change):
+                    self._change_once(member, number, request, ids, data)
                 self._answer(caller, member, number, request, ids)
         except Exception as error:
             caller.answer(number, error)
@@ -114,6 +114,23 @@ class Keeper:
             member.caller.hang_up()
         member.caller, caller.member = caller, member
         caller.answer(number, self.log is not None)
+
+    def _change_once(
+        self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview
+    ) -> None:
+        """A retry ends as the first try did, whose answer may have been lost."""
+        if number > member.applied:
+            try:
+                member.refusals.pop(number, None)
+                self._check(member, request, ids, data)
+                self.change(member, number, request, ids, data)
+            except Exception as error:
+                member.refusals[number] = ask.Failure.of(error)
+                if len(member.refusals) > _MOST_REFUSALS:
+                    del member.refusals[next(iter(member.refusals))]
+                raise
+        elif number in member.refusals:
+            raise member.refusals[number].error()
 
     def _table(self, member: Member, key: ask.Key) -> TableShard:
         if not isinstance(shard := self.rounds(member, key).shard, TableShard):

@@ -113,7 +113,7 @@ def split(whole: Piece) -> Iterator[Piece]:
     for start in range(0, len(whole["ids"]), count):
         ids, counts, ages = (whole[name][start : start + count] for name in ("ids", "counts", "ages"))
         first, row = row, row + int((counts == 0).sum())
-        rows = {name: whole[name][first:row] for name in ("weight", "state") if name in whole}
+        rows: Piece = {name: whole[name][first:row] for name in ("weight", "state") if name in whole}
         yield {"ids": ids, "counts": counts, "ages": ages, **rows}
 
 

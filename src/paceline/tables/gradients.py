@@ -25,7 +25,6 @@ class Gradients:
     """A part may be the very tensor that autograd handed over, so none is changed in place."""
 
     def __init__(self, servers: int) -> None:
-        self.listens = True
         self._servers, self._parts = servers, list[tuple[Gradient, int]]()
 
     def __bool__(self) -> bool:

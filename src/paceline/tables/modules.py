@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 import torch
@@ -45,6 +45,10 @@ class TableModule(SavableTable):
         store: By default a synchronous one of the job's, and then all ranks make the table together.
     """
 
+    name: str
+    dim: int
+    requires_grad: bool
+
     def __init__(
         self,
         name: str,
@@ -79,7 +83,7 @@ class TableModule(SavableTable):
     def open(cls, name: str, store: KVStore, **options: Any) -> Self:
         """Read a table that the store's servers hold, whoever trains it. Look-ups change nothing."""
         form = store._keys.table_form(name)
-        seed, scale, max_rows, min_count = msgspec.structs.astuple(form.growth)
+        seed, scale, max_rows, min_count = msgspec.structs.astuple(cast(ask.Growth, form.growth))
         options |= {"seed": seed, "init_scale": scale, "max_rows": max_rows, "min_count": min_count}
         table = cls(name, form.shape[0], dtype=getattr(torch, form.dtype), store=store, **options)
         return table.requires_grad_(False).eval()
@@ -91,7 +95,7 @@ class TableModule(SavableTable):
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
         """For `torch.optim.lr_scheduler`: its one group has this table's hyperparameters."""
-        return _Optimizer(self._table)
+        return TableOptimizer(self._table)
 
     def set_optimizer(self, name: str | None = None, **hyperparameters: Any) -> None:
         """Change these hyperparameters. Another optimizer starts with its defaults and no state."""
@@ -194,7 +198,7 @@ class EmbeddingDict(nn.ModuleDict):
         return paired
 
 
-class _Optimizer(torch.optim.Optimizer):
+class TableOptimizer(torch.optim.Optimizer):
     _opt_called = (
         True  # A scheduler warns unless it sees a step, and an executor's does not come through here.
     )
@@ -220,7 +224,7 @@ def tables_in(model: nn.Module) -> list[Table]:
 
 def _look_up(wanted: Sequence[tuple[TableModule, Inputs]]) -> list[Tensor]:
     asked = [
-        (module._table, given.ids, module.training and module.requires_grad and not module._table.is_managed)
+        (module._table, given.ids, module.training and module.requires_grad and not module._table.managers)
         for module, given in wanted
     ]
     return [

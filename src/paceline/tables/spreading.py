@@ -1,12 +1,15 @@
 """From a batch's distinct rows to a table's output, and from the output's gradient back to them."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from paceline.errors import PacelineError
 from paceline.kernels.row_moves import sum_rows, take_rows
 from paceline.store.transfers import new_tensor
 from paceline.tables import contents
@@ -20,6 +23,29 @@ from paceline.values.ragged import Ragged
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # Stands for the rows in autograd's graph.
+
+
+_passes: list[tuple[Sequence[Table], bool]] = []
+
+
+@contextlib.contextmanager
+def only(tables: Sequence[Table], matters: bool) -> Iterator[None]:
+    """Around an executor's backward pass, which gives these tables a gradient if it `matters`."""
+    _passes.append((tables, matters))
+    try:
+        yield
+    finally:
+        _passes.pop()
+
+
+def _is_heard(table: Table) -> bool:
+    tables, matters = _passes[-1] if _passes else ((table,), True)
+    if table not in tables and not table.managers:
+        raise PacelineError(
+            f"The loss depends on table {table.key[0]!r}, which was not in the model that the executor was "
+            "given. Make it a submodule, or freeze it with requires_grad_(False)."
+        )
+    return matters and table in tables
 
 
 def spread(table: Table, reading: Reading, inputs: Inputs, learns: bool, grows: bool) -> Any:
@@ -52,14 +78,14 @@ class _Spread(Function):
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
         table, route, inputs, grows, scales, rows = context.given
         gradient = plain(gradient.to(table.working)).view(-1, table.width)
-        if context.needs_input_grad[0] and table.gradients.listens:
+        if context.needs_input_grad[0] and _is_heard(table):
             is_as_given = route.is_identity and inputs.bags is None
             summed = (
                 gradient
                 if is_as_given
                 else sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
             )
-            counts = grows and table.is_managed and table.growth.min_count > 1
+            counts = grows and table.managers and table.growth.min_count > 1
             if not grows:
                 held = contents.have_rows(table, route)
                 route, summed = Route.of(route.ids[held], table.servers), summed[held]

@@ -33,8 +33,10 @@ def checked_rule(name: str, settings: Mapping[str, Any], before: ask.Rule | None
 class Table:
     """`group` has the hyperparameters, where a scheduler may change them. They travel with the next change.
 
-    While it `is_managed` by an executor, ids are counted with their gradient and not at their look-up.
+    While executors are its `managers`, ids are counted with their gradient and not at their look-up.
     """
+
+    _rule: ask.Rule
 
     def __init__(self, store: KVStore, name: str, form: ask.Form, rule: ask.Rule) -> None:
         assert form.growth
@@ -44,9 +46,10 @@ class Table:
         self.working = working_dtype(self.dtype)
         self.chunk = max(1, self.client.block_bytes // ((self.width + 3) * self.working.itemsize))
         self.gradients, self.prefetched = Gradients(self.servers), deque["Reading"](maxlen=MOST_PREFETCHED)
-        self.version, self.is_managed = 0, False  # The version counts this worker's changes of rows.
+        self.version = self.managers = 0  # The version counts this worker's changes of rows.
+        self.rate = 1.0  # Multiplies the learning rate that is sent.
         self.group: dict[str, Any] = {}
-        self._sent: ask.Rule | None = None
+        self._sent: tuple[ask.Rule, float] | None = None
         self.set_rule(rule)
 
     def rule(self) -> ask.Rule:
@@ -63,9 +66,12 @@ class Table:
 
     def ruling(self) -> list[Ask]:
         """What must go before a change. A worker that only reads never touches the trainers' optimizer."""
-        if (rule := self.rule()) is self._sent:
+        if (rule := self.rule(), self.rate) == self._sent:
             return []
-        self._sent = rule
+        self._sent, rule = (
+            (rule, self.rate),
+            ask.Rule(rule.name, rule.settings | {"lr": rule.settings["lr"] * self.rate}),
+        )
         return self.client.to_all(ask.SetRule(rule, [self.key]))
 
     def change(self, name: str, asks: list[Ask]) -> None:
@@ -76,12 +82,15 @@ class Table:
         self.client.run(Call(self.client, name, asks, pulls=[self.variable]))
         return asks
 
+    def gradient(self) -> Gradient:
+        if total := self.gradients.total():
+            return total
+        nothing = Route.of(np.zeros(0, np.int64), self.servers)
+        return Gradient(nothing, torch.zeros(0, self.width, dtype=self.working, device="cpu"), None)
+
     def pushing(self) -> list[Ask]:
         """Every server gets the push, even with no rows: it counts as a round and as a step."""
-        nothing = np.zeros(0, np.int64)
-        route, rows, counts = self.gradients.total() or Gradient(
-            Route.of(nothing, self.servers), torch.zeros(0, self.width, dtype=self.working), None
-        )
+        route, rows, counts = self.gradient()
         if self.growth.min_count > 1:
             seen = rows.new_zeros(len(rows)) if counts is None else torch.from_numpy(counts).to(rows.dtype)
             rows = torch.cat([rows, seen[:, None]], 1)
@@ -94,17 +103,12 @@ class Table:
         return asks
 
 
-def by_client(tables: Iterable[Table]) -> dict[Client, list[Table]]:
-    groups: dict[Client, list[Table]] = {}
-    for table in tables:
-        groups.setdefault(table.client, []).append(table)
-    return groups
-
-
 def pushes(tables: Iterable[Table]) -> list[Call]:
     """One call for each store, which takes these tables' gradients."""
-    calls = []
-    for client, group in by_client(tables).items():
+    calls, groups = [], dict[Client, list[Table]]()
+    for table in tables:
+        groups.setdefault(table.client, []).append(table)
+    for client, group in groups.items():
         asks = [each for table in group for each in table.pushing()]
         calls.append(Call(client, "step of tables", asks, [table.variable for table in group], RULES))
     return calls
