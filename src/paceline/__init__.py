@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from paceline import kvstore as kvstore
     from paceline.checkpoint import load as load
     from paceline.checkpoint import save as save
+    from paceline.csp.tasks import go as go
+    from paceline.csp.tasks import parallel_do as parallel_do
+    from paceline.csp.tasks import parallel_for as parallel_for
     from paceline.errors import MismatchError as MismatchError
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import PeerError as PeerError
@@ -42,10 +45,13 @@ _HOMES = {
     "SparseRows": "values.sparse_rows",
     "fast_kernels": "kernels.fast",
     "gather": "executor.joint",
+    "go": "csp.tasks",
     "init": "job",
     "launch": "launcher.local",
     "load": "checkpoint",
     "once": "job",
+    "parallel_do": "csp.tasks",
+    "parallel_for": "csp.tasks",
     "rank": "job",
     "save": "checkpoint",
     "shared_empty": "job",

@@ -1,0 +1,1 @@
+"""Go-style concurrency: channels, select, tasks and services."""
