@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.values.ragged import Ragged
+
 _PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
 _FILLER_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
@@ -53,6 +55,8 @@ def _is_plain(value: Any) -> bool:
 def _map(change: Callable[[str, Any], Any], value: Any, path: str) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         return change(path, value) if value.ndim else value
+    if isinstance(value, Ragged):
+        return change(path, value)
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, list | tuple):
