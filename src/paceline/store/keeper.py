@@ -164,6 +164,7 @@ class Keeper:
         if isinstance(push, ask.PushRows):
             shard.check_ids(np.frombuffer(ids, np.int64))
             fits = due == 0 and len(data) == len(ids) // 8 * shard.gradient_bytes
+            fits &= not push.is_idle or (isinstance(shard, TableShard) and not ids)
         else:
             nbytes = len(shard.block(push.block))
             if coding := push.coding:
@@ -188,7 +189,7 @@ class Keeper:
                 rounds = self.rounds(member, request.key)
                 if request.is_last:
                     self._count_push(member, rounds)
-                rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last)
+                rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last, request.is_idle)
             case ask.Write():
                 space.shards[request.key].write(request, data)
             case ask.SetRule():

@@ -161,10 +161,11 @@ class Pull(_Request):
 
 
 class PushRows(_Request):
-    """Part of a sparse push. No id is in the push twice."""
+    """Part of a sparse push. No id is in the push twice. A table's round of `is_idle` ones is no step."""
 
     key: Key
     is_last: bool
+    is_idle: bool = False
 
 
 class PullRows(_Request):

@@ -73,13 +73,17 @@ class Rounds:
         if self._parked or self.crew.sums:
             self.advance()
 
-    def push_rows(self, member: Member, ids: np.ndarray, data: memoryview, is_last: bool) -> None:
+    def push_rows(
+        self, member: Member, ids: np.ndarray, data: memoryview, is_last: bool, is_idle: bool
+    ) -> None:
         contribution = self.open.pop(member.rank, None) or self._begin(member, is_sparse=True)
         if is_last:
             self.sent[member.rank] += self.blocks
         else:
             self.open[member.rank] = contribution
         updater = contribution.updater
+        if is_idle:
+            return self.advance()
         if not self.crew.sums and updater and not updater.custom:
             contribution.step = contribution.step or self.shard.begin_rows(updater)
             self.shard.update_rows(ids, data, updater, contribution.step)
@@ -87,7 +91,7 @@ class Rounds:
             contribution.held += map(member.backlog.keep, (ids.data.cast("B"), data))
             for block in range(self.blocks if is_last and not self.crew.sums else 0):
                 self.shard.update_block(block, self._spread(contribution, block), updater)
-        self.advance()
+        return self.advance()
 
     def when_fresh(self, caller: Caller, number: int, member: Member, outcome: Any) -> None:
         """Answer once every worker's pushes are within the staleness of this one's."""
@@ -132,8 +136,9 @@ class Rounds:
         heads = [queue[0] for _, queue in sorted(self.queues.items()) if queue]
         updater = next((head for head in heads if head.is_own), heads[0]).updater
         if updater and not updater.custom and all(head.is_sparse for head in heads):
-            ids, rows = merge_repeats(*self._join(heads))
-            shard.update_rows(ids, bytes_of(rows), updater, shard.begin_rows(updater))
+            if any(head.held for head in heads):
+                ids, rows = merge_repeats(*self._join(heads))
+                shard.update_rows(ids, bytes_of(rows), updater, shard.begin_rows(updater))
             self.summed += self.blocks
         else:
             blocks = [data if head is last and data else self._next_block(head, block) for head in heads]

@@ -89,14 +89,14 @@ class Table:
         return Gradient(nothing, torch.zeros(0, self.width, dtype=self.working, device="cpu"), None)
 
     def pushing(self) -> list[Ask]:
-        """Every server gets the push, even with no rows: it counts as a round and as a step."""
-        route, rows, counts = self.gradient()
+        """Every server gets the push, even with no rows: it is a round, and a step if any worker has a gradient."""
+        is_idle, (route, rows, counts) = not self.gradients, self.gradient()
         if self.growth.min_count > 1:
             seen = rows.new_zeros(len(rows)) if counts is None else torch.from_numpy(counts).to(rows.dtype)
             rows = torch.cat([rows, seen[:, None]], 1)
         data, nbytes, asks = bytes_of(rows), rows.shape[1] * rows.itemsize, self.ruling()
         for server, start, stop in route.chunks(self.chunk, at_least_one=True):
-            push = ask.PushRows(self.key, stop == route.bounds[server + 1])
+            push = ask.PushRows(self.key, stop == route.bounds[server + 1], is_idle)
             asks.append(Ask(server, push, data[start * nbytes : stop * nbytes], None, route.raw(start, stop)))
         self.gradients.clear()
         self.version += 1
