@@ -86,7 +86,7 @@ class Tables:
 
     def close(self) -> None:
         for table in self.tables:
-            table.managers, table.rate = table.managers - 1, 1.0
+            table.managers, table.rate = table.managers - 1, table.rate if table.managers > 1 else 1.0
 
     def _among(self, used: Sequence[bool]) -> list[Table]:
         return [table for table, is_used in zip(self.tables, used, strict=True) if is_used]

@@ -105,14 +105,15 @@ class TableShard:
         table = self.table
         if isinstance(change, ask.Clear):
             return self._clear(change.head)
-        if self._optimizer is None and updater and not updater.custom:  # Rows are then laid out only once.
-            self._adopt(updater)
+        has_state = isinstance(change, ask.Fill) and change.has_state
+        if self._optimizer is None and updater and not updater.custom and not has_state:
+            self._adopt(updater)  # Rows are then laid out only once.
         if isinstance(change, ask.Admit):
             counts = np.frombuffer(data, np.int64) if data else None
             table.admit(np.frombuffer(ids, np.int64), counts, restamps=table.limit is not None)
         else:
             self._fill(np.frombuffer(ids, CELL), data, change.has_state)
-        return None if isinstance(change, ask.Fill) and change.has_state else table.evict()
+        return None if has_state else table.evict()
 
     def produce(
         self, query: ask.TableQuery, ids: np.ndarray, _into: memoryview | None

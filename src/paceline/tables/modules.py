@@ -224,7 +224,7 @@ def tables_in(model: nn.Module) -> list[Table]:
 
 def _look_up(wanted: Sequence[tuple[TableModule, Inputs]]) -> list[Tensor]:
     asked = [
-        (module._table, given.ids, module.training and module.requires_grad and not module._table.managers)
+        (module._table, given.ids, module.training and module.requires_grad and not module._table.admits_late)
         for module, given in wanted
     ]
     return [

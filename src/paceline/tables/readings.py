@@ -65,6 +65,7 @@ def read(wanted: Sequence[tuple[Table, np.ndarray, bool]]) -> list[Reading]:
     calls: dict[Client, tuple[list[Ask], list[str], list[str]]] = {}
     for reading, (table, _, admits) in zip(readings, wanted, strict=True):
         asks, writes, pulls = calls.setdefault(table.client, ([], [], []))
+        table.version += admits and table.growth.max_rows is not None  # It may evict prefetched rows.
         asking = reading.asking(table)
         if admits:
             asks += reading.admitting(table)

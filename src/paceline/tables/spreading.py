@@ -85,12 +85,12 @@ class _Spread(Function):
                 if is_as_given
                 else sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
             )
-            counts = grows and table.managers and table.growth.min_count > 1
+            counts = grows and table.growth.min_count > 1 and table.admits_late
             if not grows:
                 held = contents.have_rows(table, route)
                 route, summed = Route.of(route.ids[held], table.servers), summed[held]
             table.gradients.add(Gradient(route, summed, route.counts() if counts else None))
         if rows is None:
             return None, None, None
-        products = torch.linalg.vecdot(gradient[inputs.bags], rows[context.given[1].places].to(table.working))
+        products = (gradient[inputs.bags] * rows[context.given[1].places]).sum(1)
         return None, products.to(inputs.scales.device, inputs.scales.dtype), None

@@ -33,7 +33,7 @@ def checked_rule(name: str, settings: Mapping[str, Any], before: ask.Rule | None
 class Table:
     """`group` has the hyperparameters, where a scheduler may change them. They travel with the next change.
 
-    While executors are its `managers`, ids are counted with their gradient and not at their look-up.
+    Its `managers` are the open executors whose models have it.
     """
 
     _rule: ask.Rule
@@ -51,6 +51,15 @@ class Table:
         self.group: dict[str, Any] = {}
         self._sent: tuple[ask.Rule, float] | None = None
         self.set_rule(rule)
+
+    @property
+    def admits_late(self) -> bool:
+        """Whether ids are counted with their gradient, and not at their look-up.
+
+        A filler's must not count, and a look-up must not change what the others of its round read or update.
+        """
+        place, is_choosy = self.client.place, self.growth.max_rows is not None or self.growth.min_count > 1
+        return bool(self.managers) or (is_choosy and place.is_sync and place.size > 1)
 
     def rule(self) -> ask.Rule:
         settings = {label: self.group[label] for label in self._rule.settings}
