@@ -81,10 +81,11 @@ class Keys:
             each for each in rules if not isinstance(each[0], tuple)
         ]
 
-    def table_form(self, name: str) -> Form:
-        if not (forms := self._ask([(name,)])[0]):
+    def table(self, name: str) -> tuple[Form, Rule | None]:
+        forms, rules = self._ask([key := (str(checked(name)),)])
+        if not forms:
             raise KeyError(f"The store has no table {name!r}.")
-        return forms[0][1]
+        return forms[0][1], dict(rules).get(key)
 
     def declare(self, forms: Mapping[Key, Form], values: Mapping[Key, Tensor]) -> None:
         """Rank 0 makes the keys that are new, as zeros where there is no value. The others wait for it."""

@@ -68,6 +68,8 @@ class TableModule(SavableTable):
             raise TypeError(f"A table's name is a string, not {name!r}. It takes no number of rows.")
         if not isinstance(store, KVStore | None):
             raise TypeError(f"store must come from paceline.kvstore.create, not be {store!r}.")
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
         if not isinstance(init_scale, numbers.Real) or not 0 <= init_scale < math.inf:
             raise ValueError(f"init_scale must be a number that is not negative, not {init_scale!r}.")
         self.name, self.dim, self.dtype = str(checked(name)), _whole("dim", dim, 1, ask.MOST_WIDTH), dtype
@@ -82,9 +84,11 @@ class TableModule(SavableTable):
     @classmethod
     def open(cls, name: str, store: KVStore, **options: Any) -> Self:
         """Read a table that the store's servers hold, whoever trains it. Look-ups change nothing."""
-        form = store._keys.table_form(name)
+        form, rule = store._keys.table(name)
         seed, scale, max_rows, min_count = msgspec.structs.astuple(cast(ask.Growth, form.growth))
         options |= {"seed": seed, "init_scale": scale, "max_rows": max_rows, "min_count": min_count}
+        if rule and "optimizer" not in options:  # A reader's checkpoint names the trainers' optimizer.
+            options = {"optimizer": rule.name, **rule.settings, **options}
         table = cls(name, form.shape[0], dtype=getattr(torch, form.dtype), store=store, **options)
         return table.requires_grad_(False).eval()
 

@@ -1,5 +1,6 @@
 """One worker's handle on a table in a store, and the pushing of its gradient."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from paceline.tables.readings import Reading
 
 MOST_PREFETCHED = 4
+
+# The rule and rate that each client last sent for a name, which several modules may share.
+_sent_rules: "weakref.WeakKeyDictionary[Client, dict[str, tuple]]" = weakref.WeakKeyDictionary()
 
 
 def checked_rule(name: str, settings: Mapping[str, Any], before: ask.Rule | None) -> ask.Rule:
@@ -49,7 +53,7 @@ class Table:
         self.version = self.managers = 0  # The version counts this worker's changes of rows.
         self.rate = 1.0  # Multiplies the learning rate that is sent.
         self.group: dict[str, Any] = {}
-        self._sent: tuple[ask.Rule, float] | None = None
+        self._sent = _sent_rules.setdefault(self.client, {})
         self.set_rule(rule)
 
     @property
@@ -75,12 +79,10 @@ class Table:
 
     def ruling(self) -> list[Ask]:
         """What must go before a change. A worker that only reads never touches the trainers' optimizer."""
-        if (rule := self.rule(), self.rate) == self._sent:
+        if (rule := self.rule(), self.rate) == self._sent.get(self.variable):
             return []
-        self._sent, rule = (
-            (rule, self.rate),
-            ask.Rule(rule.name, rule.settings | {"lr": rule.settings["lr"] * self.rate}),
-        )
+        self._sent[self.variable] = rule, self.rate
+        rule = ask.Rule(rule.name, rule.settings | {"lr": rule.settings["lr"] * self.rate})
         return self.client.to_all(ask.SetRule(rule, [self.key]))
 
     def change(self, name: str, asks: list[Ask]) -> None:
@@ -98,7 +100,7 @@ class Table:
         return Gradient(nothing, torch.zeros(0, self.width, dtype=self.working, device="cpu"), None)
 
     def pushing(self) -> list[Ask]:
-        """Every server gets the push, even with no rows: it is a round, and a step if any worker has a gradient."""
+        """Every server gets the push, even with no rows: it is a round, and a step unless all are idle."""
         is_idle, (route, rows, counts) = not self.gradients, self.gradient()
         if self.growth.min_count > 1:
             seen = rows.new_zeros(len(rows)) if counts is None else torch.from_numpy(counts).to(rows.dtype)
