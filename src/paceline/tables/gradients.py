@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.errors import PacelineError
 from paceline.kernels.row_moves import sum_rows
 from paceline.tables.routes import Route
 
@@ -22,16 +21,14 @@ class Gradient(NamedTuple):
 
 
 class Gradients:
-    """A part may be the very tensor that autograd handed over, so none is changed in place."""
-
     def __init__(self, servers: int) -> None:
-        self._servers, self._parts = servers, list[tuple[Gradient, int]]()
+        self._servers, self._parts = servers, list[Gradient]()
 
     def __bool__(self) -> bool:
         return bool(self._parts)
 
     def add(self, part: Gradient) -> None:
-        self._parts.append((part, part.rows._version))
+        self._parts.append(part)
         if len(self._parts) > _MOST_PARTS:
             self.total()
 
@@ -44,9 +41,7 @@ class Gradients:
             self.add(total._replace(rows=total.rows * factor))
 
     def total(self) -> Gradient | None:
-        if any(part.rows._version != version for part, version in self._parts):
-            raise PacelineError("A tensor that was passed to backward() has changed before the table's step.")
-        parts = [part for part, _ in self._parts]
+        parts = self._parts
         if len(parts) > 1:
             route = Route.of(np.concatenate([part.route.ids for part in parts]), self._servers)
             rows = sum_rows(torch.cat([part.rows for part in parts]), route.places, len(route.ids))
@@ -54,6 +49,5 @@ class Gradients:
             if any(part.counts is not None for part in parts):
                 each = [np.zeros(len(p.rows)) if p.counts is None else p.counts for p in parts]
                 counts = np.bincount(route.places, np.concatenate(each), len(route.ids))
-            parts = [Gradient(route, rows, counts)]
-            self._parts = [(parts[0], rows._version)]
+            parts = self._parts = [Gradient(route, rows, counts)]
         return parts[0] if parts else None
