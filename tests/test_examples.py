@@ -151,3 +151,42 @@ def test_finetune_lowers_the_held_out_loss_and_saves_that_model(example, tmp_pat
     losses = [model(tokens, labels=tokens).loss.item() for tokens in held_out]
     unpadded = np.average(losses, weights=[tokens.numel() - 1 for tokens in held_out])
     assert number_after("after", output) == pytest.approx(unpadded, abs=2e-4)
+
+
+def test_recommender_learns_tastes(tmp_path):
+    random = np.random.default_rng(0)
+    users, movies = random.integers(60, size=(2, 6000))
+    ratings = 3 + users % 2 * 0.5 + np.where(users % 3 == movies % 3, 1, -1)
+    rows = (
+        f"{user},{2**63 - 1 - movie},{rating},0\n"
+        for user, movie, rating in zip(users, movies.tolist(), ratings, strict=True)
+    )
+    (tmp_path / "ratings.csv").write_text("userId,movieId,rating,timestamp\n" + "".join(rows))
+    output = run("recommender.py", tmp_path / "ratings.csv", "--epochs", 40).stdout
+    assert output.startswith("6,000 ratings by 60 users of 60 movies") and "on 1,200 ratings" in output
+    assert number_after("RMSE", output) < 0.4  # Biases alone reach 0.94.
+
+
+def test_recommender_finds_its_columns_by_name(example, tmp_path):
+    text = '"title", Rating ,movieid,userId\r\n' + f'"Se7en, #1",4.5,{2**53 + 1},-1\r\n' * 5
+    (tmp_path / "ratings.csv").write_text(text + "\r\n", encoding="utf-8-sig", newline="")
+    columns = example("recommender").read_ratings(tmp_path / "ratings.csv")
+    assert [column.tolist() for column in columns] == [[-1] * 5, [2**53 + 1] * 5, [4.5] * 5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("1::2::5::0\n", "names no column userId"),
+        ("userId,movieId,rating\n1,2.5,4\n", "could not convert string '2.5' to int64"),
+        ("userId,movieId,rating\n" + "1,2,nan\n" * 5, "finite"),
+        ("userId,movieId,rating\n1,2,3\n", "at least 5"),
+    ],
+    ids=["missing", "no_header", "float_id", "nan", "few"],
+)
+def test_recommender_says_what_is_wrong_with_a_file(example, tmp_path, content, message):
+    if content:
+        (tmp_path / "ratings.csv").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        example("recommender").read_ratings(tmp_path / "ratings.csv")
