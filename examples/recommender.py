@@ -50,10 +50,13 @@ def read_ratings(path: Path) -> list[Tensor]:
         with path.open(encoding="utf-8-sig") as file:
             header = [name.strip().lower() for name in next(csv.reader(file), [])]
             if missing := [name for name in COLUMNS.names if name.lower() not in header]:
-                raise ValueError(f"its first line names no column {missing[0]}, as in userId,movieId,rating")
+                raise ValueError(
+                    f"its first line has no {missing[0]} between commas, as in userId,movieId,rating"
+                )
             columns = [header.index(name.lower()) for name in COLUMNS.names]
+            lines = (line for line in file if line.strip(", \t\n"))
             rows = np.loadtxt(
-                file, COLUMNS, delimiter=",", quotechar='"', comments=None, usecols=columns, ndmin=1
+                lines, COLUMNS, delimiter=",", quotechar='"', comments=None, usecols=columns, ndmin=1
             )
     except (OSError, ValueError, csv.Error) as error:
         raise SystemExit(f"Cannot read {path}: {str(error).rstrip('.')}.") from None

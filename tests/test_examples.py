@@ -169,7 +169,7 @@ def test_recommender_learns_tastes(tmp_path):
 
 def test_recommender_finds_its_columns_by_name(example, tmp_path):
     text = '"title", Rating ,movieid,userId\r\n' + f'"Se7en, #1",4.5,{2**53 + 1},-1\r\n' * 5
-    (tmp_path / "ratings.csv").write_text(text + "\r\n", encoding="utf-8-sig", newline="")
+    (tmp_path / "ratings.csv").write_text(text + " \r\n,,,\r\n", encoding="utf-8-sig", newline="")
     columns = example("recommender").read_ratings(tmp_path / "ratings.csv")
     assert [column.tolist() for column in columns] == [[-1] * 5, [2**53 + 1] * 5, [4.5] * 5]
 
@@ -178,7 +178,7 @@ def test_recommender_finds_its_columns_by_name(example, tmp_path):
     ("content", "message"),
     [
         (None, "No such file"),
-        ("1::2::5::0\n", "names no column userId"),
+        ("1::2::5::0\n", "no userId between commas"),
         ("userId,movieId,rating\n1,2.5,4\n", "could not convert string '2.5' to int64"),
         ("userId,movieId,rating\n" + "1,2,nan\n" * 5, "finite"),
         ("userId,movieId,rating\n1,2,3\n", "at least 5"),
