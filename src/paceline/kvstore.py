@@ -19,7 +19,8 @@ from paceline.store.requests import NO_OPTIMIZER, Barrier, Key
 from paceline.store.rules import TORCH_OPTIMIZERS
 from paceline.store.saving import Savable
 from paceline.store.states import State
-from paceline.store.transfers import Compressor, Transfer, fitting, new_tensor, per_device
+from paceline.store.transfers import Compressor, Transfer, fitting, per_device
+from paceline.values.memory import new_tensor
 
 __all__ = ["KVStore", "State", "create"]
 

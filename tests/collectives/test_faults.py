@@ -49,7 +49,7 @@ DISAGREEMENTS = {
 }
 
 
-@pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "gloo"])
+@pytest.mark.parametrize("env", [{}, ranks.NO_SHM, ranks.on_hosts("aba")], ids=["shm", "gloo", "hosts"])
 def test_every_rank_is_shown_every_call_and_the_group_lives_on(env):
     def main():
         for call, usual, odd in DISAGREEMENTS.values():
@@ -78,8 +78,10 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("later", [False, True])
-def test_a_rank_that_ends_is_named_by_all_the_others(ending, later):
+@pytest.mark.parametrize(
+    ("later", "hosts"), [(False, "aaaa"), (True, "aaaa"), (False, "abba"), (True, "aabb")]
+)
+def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts):
     end, fate = ENDINGS[ending]
 
     def main():
@@ -91,12 +93,43 @@ def test_a_rank_that_ends_is_named_by_all_the_others(ending, later):
         work = dist.all_reduce(torch.ones(1 << 20), async_op=later)
         return work.wait()
 
-    results = ranks.outcomes(main, ranks=4, timeout=5)
+    results = ranks.outcomes(main, ranks=4, timeout=5, env=ranks.on_hosts(hosts))
     for error in results[:2] + results[3:]:
         assert isinstance(error, PeerError) and error.rank == 2
         assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(
             error
         )
+
+
+def test_a_rank_that_dies_while_bytes_cross_hosts_is_named_although_its_child_holds_the_sockets():
+    victim = 3
+
+    def die(*_):
+        if not os.fork():
+            time.sleep(5)
+        os._exit(0)
+
+    def main():
+        if dist.get_rank() == victim:
+            dist.group.WORLD.group.transport.crossing._finish = die
+        dist.all_reduce(torch.ones(1 << 23))
+
+    results = ranks.outcomes(main, ranks=4, timeout=4, env=ranks.on_hosts("aabb"))
+    for error in results[:victim] + results[victim + 1 :]:
+        assert isinstance(error, PeerError) and str(error).startswith(f"rank {victim} died while")
+
+
+def test_a_late_rank_of_another_host_is_named_and_not_those_who_wait_for_it(tmp_path):
+    def main():
+        patience.NOTICE_SECONDS = 1
+        os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
+        dist.barrier()
+        while dist.get_rank() == 3 and not all((tmp_path / str(rank)).read_text() for rank in range(3)):
+            time.sleep(0.05)
+        dist.barrier()
+
+    ranks.run(main, ranks=4, env=ranks.on_hosts("aabb"))
+    assert all((tmp_path / str(rank)).read_text().endswith("in barrier for rank 3.\n") for rank in range(3))
 
 
 def test_a_death_is_seen_although_a_forked_child_holds_the_sockets():

@@ -142,14 +142,14 @@ def test_another_users_rank_is_not_handed_memory():
     def main(rank, path):
         client = dist.TCPStore("127.0.0.1", port, 2, False)
         os.seteuid(65534 * rank)
-        return Neighbours.connect(Meeting(client, rank, [0, 1], 30))
+        return Neighbours.connect(Meeting(client, rank, [0, 1], 30))[1]
 
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
     store = dist.TCPStore(
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
     )
-    assert ranks.run(main, backend=None) == [None, None]
+    assert ranks.run(main, backend=None) == [[[0], [1]]] * 2
     del store
 
 

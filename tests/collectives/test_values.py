@@ -1,5 +1,6 @@
 """Every operation, through `torch.distributed`'s own functions, against a plain reference."""
 
+import os
 import random
 import warnings
 from functools import reduce
@@ -11,6 +12,7 @@ from support import ranks
 from torch.distributed import ReduceOp
 
 import paceline
+from paceline.collectives import crossing
 
 REFERENCE = {
     "SUM": torch.add,
@@ -33,7 +35,11 @@ def given(rank, length, dtype=torch.float32, salt=0):
     generator = torch.Generator().manual_seed(1000 * salt + rank)
     if dtype.is_floating_point or dtype.is_complex:
         wide = torch.complex128 if dtype.is_complex else torch.float64
-        return torch.randn(length, generator=generator, dtype=wide).to(dtype)
+        values = torch.randn(length, generator=generator, dtype=wide)
+        if "PACELINE_HOST" in os.environ:  # Hosts add in another order, which these few bits do not show.
+            for part in (values.real, values.imag) if dtype.is_complex else (values,):
+                part.mul_(16).round_().div_(16)
+        return values.to(dtype)
     return torch.randint(
         -9 if dtype.is_signed else 0, 2 if dtype == torch.bool else 9, [length], generator=generator
     ).to(dtype)
@@ -220,11 +226,23 @@ def test_the_same_values_without_shared_memory(size):
     counts = ranks.run(
         every_operation, [0, 1, 4097], ["plain", "strided", "shared"], ranks=size, env=ranks.NO_SHM
     )
-    assert all(counts)
+    assert counts == [0] * size
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_every_dtype_and_reduction(size):
+@pytest.mark.parametrize("hosts", ["aabb", "aab", "abcba"])
+def test_every_operation_across_hosts(hosts):
+    def main():
+        crossing._CHUNK_BYTES = 50 << 10
+        every_operation([0, 1, 33, 4097, 70_001], ["plain"])
+        every_operation([33, 70_001], ["shared"])
+        return dist.group.WORLD.group.transport.topology.hosts
+
+    expected = [[rank for rank, each in enumerate(hosts) if each == host] for host in sorted(set(hosts))]
+    assert ranks.run(main, ranks=len(hosts), env=ranks.on_hosts(hosts)) == [expected] * len(hosts)
+
+
+@pytest.mark.parametrize(("size", "env"), [(2, {}), (3, {}), (3, ranks.on_hosts("aab"))])
+def test_every_dtype_and_reduction(size, env):
     def main():
         table = [
             (FLOATS, ["SUM", "AVG", "PRODUCT", "MIN", "MAX"]),
@@ -242,7 +260,7 @@ def test_every_dtype_and_reduction(size):
                 verify(attempt("all_reduce", length, dtype, op) for op in ops for length in (1, 40_001))
                 verify(attempt(operation, 517, dtype, ops[-1]) for operation in REDUCTIONS)
 
-    ranks.run(main, ranks=size)
+    ranks.run(main, ranks=size, env=env)
 
 
 @pytest.mark.parametrize(("size", "seed"), [(2, 0), (3, 1), (5, 2)])
@@ -265,14 +283,15 @@ def test_random_sequences_of_blocking_and_asynchronous_calls(size, seed):
     ranks.run(main, ranks=size)
 
 
-@pytest.mark.parametrize("env", [{}, ranks.NO_SHM])
+@pytest.mark.parametrize("env", [{}, ranks.NO_SHM, ranks.on_hosts("aabb")])
 def test_bfloat16_accumulates_in_float32(env):
     def main():
-        tensor = torch.tensor([1 if dist.get_rank() else 256], dtype=torch.bfloat16)
-        dist.all_reduce(tensor)
-        return tensor.item()
+        tensors = [torch.full([n], 1 if dist.get_rank() else 256, dtype=torch.bfloat16) for n in (1, 50_000)]
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+        return set(torch.cat(tensors).tolist())
 
-    assert ranks.run(main, ranks=4, env=env) == [260] * 4
+    assert ranks.run(main, ranks=4, env=env) == [{260}] * 4
 
 
 def test_nan_wins_minimum_and_maximum():

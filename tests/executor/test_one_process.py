@@ -123,5 +123,12 @@ def test_without_shared_memory_buckets_overlap_the_backward_pass():
     check([replace(case, steps=4) for case in cases], 3, "auto", env=ranks.NO_SHM)
 
 
+@pytest.mark.parametrize("hosts", ["aabb", "aba"])
+def test_across_hosts_each_rank_updates_its_slice(hosts):
+    cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations(hosts, 12)]
+    cases = [replace(case, steps=4) for case in cases if is_possible(case, "reduce")]
+    check(cases, len(hosts), "reduce", env=ranks.on_hosts(hosts))
+
+
 def test_beside_a_default_group_of_gloo():
     check([Case(batch_norm=True, data="shuffled")], 2, "auto", backend="gloo")

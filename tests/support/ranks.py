@@ -25,6 +25,11 @@ NO_SHM = {"PACELINE_SHM": "0"}
 DIED = "died without a result"
 
 
+def on_hosts(labels):
+    """Environments in which ranks share memory only with those of the same letter."""
+    return [{"PACELINE_HOST": label} for label in labels]
+
+
 def run(fn, *args, ranks=2, **options):
     """Every rank's result. Fails the test if a rank raises."""
     results = outcomes(fn, *args, ranks=ranks, **options)
@@ -43,7 +48,7 @@ def outcomes(fn, *args, ranks=2, backend="paceline", timeout=60, env=None):
         pipes = []
         for rank in range(ranks):
             receiver, sender = CONTEXT.Pipe(duplex=False)
-            settings = {"GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+            settings = {"GLOO_SOCKET_IFNAME": "lo", **(env[rank] if isinstance(env, list) else env or {})}
             arguments = task, sender, rank, ranks, f"{folder}/store", backend, timeout, settings
             process = CONTEXT.Process(target=_rank, args=arguments)
             process.start()

@@ -18,6 +18,7 @@ from paceline.cluster.address import LOOPBACK
 from paceline.cluster.meeting import Meeting
 from paceline.collectives import gloo
 from paceline.collectives.group import Group
+from paceline.collectives.hosts import HostsTransport
 from paceline.collectives.mailbox import ANYONE
 from paceline.collectives.options import DEFAULTS, OPS, one, options_of, parts, reduction, seconds
 from paceline.errors import WaitTimeout
@@ -45,8 +46,8 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         transport, self._all_reduce_again = self.group.transport, self.group.order.express()
         self._gloo = (
             transport.backend
-            if isinstance(transport, gloo.GlooTransport)
-            else gloo.connect(meeting, LOOPBACK)
+            if isinstance(transport, HostsTransport)
+            else gloo.connect(meeting, LOOPBACK, is_lazy=True)
         )
         self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._gloo)
         self._set_default_backend(self.BackendType.GLOO)

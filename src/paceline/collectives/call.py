@@ -1,5 +1,6 @@
 """What a collective call is, apart from its data: the key of its plan, and what ranks compare."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -62,7 +63,7 @@ class Call(NamedTuple):
 # A call of any other name is a barrier, at which ranks compare that name.
 DATA_CALLS = frozenset(
     ["all_gather", "all_reduce", "all_to_all", "broadcast", "gather", "reduce", "reduce_scatter", "scatter"]
-)
+) | {"reduce_slices"}
 
 
 def mismatch(number: int, ranks: Sequence[int], descriptions: torch.Tensor) -> MismatchError:
@@ -71,5 +72,6 @@ def mismatch(number: int, ranks: Sequence[int], descriptions: torch.Tensor) -> M
     return MismatchError.between(f"collective {number}", dict(zip(ranks, calls, strict=True)), advice)
 
 
+@functools.lru_cache(4096)
 def _digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(str(value).encode(), digest_size=8).digest(), signed=True)

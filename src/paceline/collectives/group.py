@@ -10,7 +10,7 @@ import torch
 
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
-from paceline.collectives.gloo import GlooTransport
+from paceline.collectives.hosts import HostsTransport
 from paceline.collectives.order import Order
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.sparse import sum_sparse
@@ -33,9 +33,17 @@ class Group:
 
     def __init__(self, meeting: Meeting) -> None:
         self.rank, self.size, self.names = meeting.rank, meeting.size, meeting.names
-        neighbours = Neighbours.connect(meeting)
-        self.transport = SharedTransport(meeting, neighbours) if neighbours else GlooTransport(meeting)
-        self.shares_memory = neighbours is not None
+        neighbours, hosts = Neighbours.connect(meeting)
+        self.shares_memory, self.has_memory = (
+            neighbours is not None and len(hosts) == 1,
+            neighbours is not None,
+        )
+        self.transport: SharedTransport | HostsTransport = (
+            SharedTransport(meeting, neighbours)
+            if neighbours and self.shares_memory
+            else HostsTransport(meeting, hosts, neighbours)
+        )
+        self.neighbours = next(ranks for ranks in hosts if self.rank in ranks)  # With this rank.
         self.meeting, self.order = meeting, Order(self.transport)
         self._submit, self.enqueue, self.close = self.order.submit, self.order.enqueue, self.order.close
         _orders.add(self.order)
@@ -56,6 +64,15 @@ class Group:
         buffer = buffers.write(tensor)
         call = (name, buffers.dtype, buffer.numel(), buffers.op, root)
         return self._submit(call, [buffer], later, [tensor], buffers.finish)
+
+    def reduce_slices(self, flat: Tensor) -> None:
+        """Across hosts: sum a flat tensor, but leave the result only in this rank's `slices` of it."""
+        self._submit(("reduce_slices", flat.dtype, flat.numel(), "sum"), [flat], False, [])
+
+    def slices(self, flat: Tensor) -> list[slice]:
+        """The ranks of each host have all of it between them."""
+        assert isinstance(self.transport, HostsTransport)
+        return self.transport.crossing.slices(flat.numel(), flat.itemsize)
 
     def broadcast(self, tensor: Tensor, root: int = 0, later: bool = False) -> Work:
         call, tensors = ("broadcast", tensor.dtype, tensor.numel(), "", self.check_rank(root)), [tensor]
@@ -146,9 +163,8 @@ class Group:
         return self.transport.mailbox.receive(buffers.write(tensor), peer, tag, buffers.finish)
 
     def allocate(self, purpose: str, nbytes: int, per_rank: bool = False) -> Segment:
-        """Zeroed memory that all ranks map: `nbytes` in all, or at least that much for each rank in turn."""
+        """Zeroed memory that a host's ranks map: `nbytes` in all, or at least that much for each in turn."""
         transport, made = self.transport, []
-        assert isinstance(transport, SharedTransport)
         self.enqueue(lambda: made.append(transport.allocate(purpose, nbytes, per_rank)), False, [])
         return made[0]
 
@@ -156,19 +172,17 @@ class Group:
         """A tensor of this rank's own, which the other ranks can read and write during collectives."""
         private = torch.empty(shape, dtype=dtype, device="meta")
         purpose = f"shared_empty({list(private.shape)}, {dtype})"
-        if not self.shares_memory:
+        if not self.has_memory:
             self.barrier(purpose)
             return torch.empty(shape, dtype=dtype)
         segment = self.allocate(purpose, private.nbytes, per_rank=True)
-        return segment.tensor(self.rank * (len(segment) // self.size), private.shape, dtype)
+        return segment.tensor(
+            self.neighbours.index(self.rank) * (len(segment) // len(self.neighbours)), private.shape, dtype
+        )
 
     def lost(self, names: Iterable[int], call: str) -> PeerError | None:
         """The error for a wait in `call` on these ranks of the job, if one is known to be gone."""
-        if not isinstance(self.transport, SharedTransport):
-            return None
-        presence = self.transport.presence
-        gone = presence.gone(map(self.names.index, names))
-        return presence.blame(gone, call) if gone else None
+        return self.transport.loss(map(self.names.index, names), call)
 
     def check_rank(self, rank: int) -> int:
         if not 0 <= rank < self.size:

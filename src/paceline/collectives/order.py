@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from paceline.collectives.gloo import GlooTransport
+from paceline.collectives.hosts import HostsTransport
 from paceline.collectives.presence import ABORTED, LEFT, refusal
 from paceline.collectives.shared import SharedTransport
 from paceline.errors import PacelineError
@@ -13,7 +13,7 @@ from paceline.work import DONE, Progress, Work
 
 
 class Order:
-    def __init__(self, transport: SharedTransport | GlooTransport) -> None:
+    def __init__(self, transport: SharedTransport | HostsTransport) -> None:
         self._transport = transport
         self._queue: deque[tuple[Callable[[], object], Work]] = deque()
         self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from paceline.collectives.call import DESCRIPTION_BYTES, Call, mismatch
 from paceline.collectives.mailbox import Mailbox
 from paceline.collectives.plans import Plan, Slots
 from paceline.collectives.presence import Presence, refusal
+from paceline.errors import PeerError
 from paceline.jit.compile import entry
 from paceline.shm import segment as segments
 from paceline.shm.neighbours import Neighbours
@@ -63,6 +64,8 @@ class SharedTransport:
         self._allocation_numbers = itertools.count(1)
         self._run = entry(rounds.run)
         self.calls = 0
+        self.within: Call | None = None  # The call across hosts that this host's calls are part of.
+        self.on_stall: Callable[[list[int]], None] | None = None  # Hears whom this rank is waiting for.
 
     def run(self, call: tuple, buffers: Sequence[torch.Tensor], timeout: float | None = None) -> None:
         """Run a `Call`, or a plain tuple of its fields, which is quicker to make."""
@@ -108,10 +111,10 @@ class SharedTransport:
 
     def _persist(self, verdict: int, route: Route, timeout: float | None) -> int:
         """Run the plan to its end, looking after the peers whenever it stalls."""
-        shown, stalled_at = str(route.call), None
+        shown, stalled_at = str(self.within or route.call), None
         while verdict == rounds.STALLED:
             if stalled_at != self._state[rounds.ROUND]:
-                stalled_at = self._state[rounds.ROUND]
+                stalled_at, self._told = self._state[rounds.ROUND], list[int]()
                 patience = self._meeting.patience(shown, timeout)
             self._look_after(shown, patience)
             verdict = self._run(*route.arguments)
@@ -126,7 +129,11 @@ class SharedTransport:
         if gone := [rank for rank in gone if rank in missing]:
             raise self.presence.blame(gone, call)
         if missing:
-            patience.check(self._names[rank] for rank in missing)
+            awaited = self.presence.awaited(missing)
+            if self.on_stall and awaited != self._told:
+                self.on_stall(awaited)
+            self._told = awaited
+            patience.check(awaited)
 
     def _missing(self) -> list[int]:
         current = self._state[rounds.ROUND]
@@ -163,6 +170,10 @@ class SharedTransport:
         if after:
             self.run(after, ())
         return segment if self._rank == 0 else Segment.take(self._neighbours.receive(self._names[0]))
+
+    def loss(self, ranks: Iterable[int], call: str) -> PeerError | None:
+        gone = self.presence.gone(ranks)
+        return self.presence.blame(gone, call) if gone else None
 
     def leave(self, fate: int | None, reason: BaseException) -> None:
         self.presence.leave(fate, reason)

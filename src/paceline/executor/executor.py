@@ -105,9 +105,10 @@ class ParallelExecutor:
             self._setup = Setup(
                 model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving, tables
             )
-            can_move = not any(gather_json(group, would_strand_views(parameters_of(optimizers))))
+            is_stuck = not group.has_memory or would_strand_views(parameters_of(optimizers))
+            can_move = not any(gather_json(group, is_stuck))
             self._asked = strategy
-            self._fuses = strategy in ("auto", "reduce") and group.shares_memory and can_move
+            self._fuses = strategy in ("auto", "reduce") and can_move
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
             if kernels:

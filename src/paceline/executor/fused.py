@@ -26,6 +26,7 @@ class FusedUpdate:
     ) -> None:
         layout = gradients.layout
         self._group, self._marks = group, marks
+        rank, size = group.neighbours.index(group.rank), len(group.neighbours)
         self.state = SharedState(layout, optimizers, group)
         trim()
         members = self.state.members
@@ -46,14 +47,14 @@ class FusedUpdate:
         self._updates: list[updates.Update] = []
         self._shown = -1  # How many parameters had state when it was last published.
         self._scale: float | None = None  # The one that the rules' settings were last written with.
-        lines = self.state.nbytes // 64
-        first, last = (lines * rank // group.size for rank in (group.rank, group.rank + 1))
-        self._lines = last - first
-        self._squares = np.zeros(64 * self._lines // one_pass.GRAIN + 1)
+        self._slices = _slices(gradients, group)
+        self._squares = np.zeros(
+            max((lines for _, lines in self._slices), default=0) * 64 // one_pass.GRAIN + 1
+        )
         spacing = aligned(layout.nbytes, mmap.PAGESIZE)
         state, own = self.state, gradients.memory.data_ptr()
-        place = group.rank, group.size, 64 * first
-        memory = own - group.rank * spacing, spacing, state.replicas.address, state.spacing
+        place = rank, size, group.size, 0
+        memory = own - rank * spacing, spacing, state.replicas.address, state.spacing
         tables = marks.ctypes.data, marks.strides[0], self._rows.ctypes.data, len(members)
         self._job = np.array([*place, *memory, state.planes.address, state.plane, *tables], np.int64)
         self._steps_address: int = state.steps.ctypes.data
@@ -81,10 +82,12 @@ class FusedUpdate:
 
     def sum_of_squares(self) -> float:
         """Called by all ranks: sum this rank's slice in place, and return the whole joint gradient's."""
-        self._squares[:] = 0
-        self._run(self._squares.ctypes.data)
+        total = torch.zeros((), dtype=torch.float64)
+        for start, lines in self._slices if 0 in self._group.neighbours else ():  # Other hosts have the same.
+            self._squares[:] = 0
+            self._run(start, lines, self._squares.ctypes.data)
+            total += self._squares.sum()
         self._sources[self._sources == one_pass.ALL_RANKS] = one_pass.OWN
-        total = torch.tensor(self._squares.sum())
         self._group.all_reduce(total)
         return total.item()
 
@@ -96,7 +99,8 @@ class FusedUpdate:
             for settings, update in zip(self._settings, self._updates, strict=True):
                 settings[: len(update.settings)] = update.settings
                 settings[updates.SCALE] *= scale
-        self._run(0)
+        for start, lines in self._slices:
+            self._run(start, lines, 0)
         if started != self._shown:
             self._shown = started
             for number in self.state.steps.nonzero()[0][::-1].tolist():
@@ -121,5 +125,23 @@ class FusedUpdate:
             row[one_pass.RULE] = current[group_of[parameter]].routine(parameter.dtype)
             row[one_pass.SETTINGS] = self._settings[group_of[parameter]].ctypes.data
 
-    def _run(self, squares: int) -> None:
-        one_pass.run(self._lines, one_pass.GRAIN // 64, 0, self._job_address, squares)
+    def _run(self, start: int, lines: int, squares: int) -> None:
+        self._job[one_pass.START] = start
+        one_pass.run(lines, one_pass.GRAIN // 64, 0, self._job_address, squares)
+
+
+def _slices(gradients: Gradients, group: Group) -> list[tuple[int, int]]:
+    """This rank's share of the work: where each part starts, and its number of 64-byte lines."""
+    buckets = [bucket for bucket in gradients.layout.buckets if bucket.is_fused]
+    if group.shares_memory:
+        lines = sum(bucket.nbytes for bucket in buckets) // 64
+        first, last = (lines * rank // group.size for rank in (group.rank, group.rank + 1))
+        return [(64 * first, last - first)]
+    return [
+        (
+            bucket.start + part.start * bucket.dtype.itemsize,
+            -(-(part.stop - part.start) * bucket.dtype.itemsize // 64),
+        )
+        for bucket in buckets
+        for part in group.slices(bucket.within(gradients.memory))
+    ]

@@ -17,8 +17,9 @@ _BLOCK_BYTES = 8 << 10
 _MOST_RANKS = 1024
 
 # The words of the job: what holds for all parameters. Marks are bytes, a row of them for each rank.
-RANK, RANKS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACING, STATE, PLANE = range(9)
-MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(9, 14)
+# RANK and RANKS count within the host. With more hosts, a gradient has been summed before it gets here.
+RANK, RANKS, MARK_ROWS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACING, STATE, PLANE = range(10)
+MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(10, 15)
 
 # The words of a parameter's row. SOURCE says whether its gradient has been summed already, or is void.
 OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, HAS_STATE, STEP, SOURCE, ROW_WORDS = range(11)
@@ -52,7 +53,7 @@ def choose_sources(job_address: int, source: int) -> None:
     for index in range(job[ROW_COUNT]):
         row = _row(job, index)
         row[SOURCE] = NONE
-        for rank in range(job[RANKS]):
+        for rank in range(job[MARK_ROWS]):
             if _gave(job, row, rank):
                 row[SOURCE] = source
 

@@ -35,7 +35,9 @@ class Reduction:
     def reduce_bucket(self, bucket: Bucket) -> None:
         flat, compression = bucket.within(self._gradients.memory), self._compression
         self._gradients.fill(bucket)
-        if compression is None or not flat.is_floating_point():
+        if compression is None and bucket.is_fused and not self._gradients.hooked:
+            self._wire.reduce_slices(flat)
+        elif compression is None or not flat.is_floating_point():
             self._wire.all_reduce(flat)
         elif compression.dtype is not None:
             rounded = flat.to(compression.dtype)

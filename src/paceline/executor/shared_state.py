@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 
 class SharedState:
-    """Each rank has a replica of the parameters; the state lies once. Each rank counts steps for itself.
+    """Each rank has a replica of the parameters and counts steps for itself; the state lies once a host.
 
     `optimizer.state` holds ordinary tensors that view this memory, so it saves and prints as usual.
     """
@@ -38,12 +38,14 @@ class SharedState:
         self.plane = aligned(self.nbytes, 4096) + 1088
         self.replicas = group.allocate(f"replicas of {self.nbytes} bytes", self.nbytes, per_rank=True)
         self.planes = group.allocate("optimizer state", updates.MOST_STATES * self.plane)
-        self.spacing = len(self.replicas) // group.size
+        self.spacing = len(self.replicas) // len(group.neighbours)
         owners = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
         self.members: list[Member] = []
         for index in layout.fused:
             parameter, offset = layout.parameters[index], layout.offsets[index]
-            replica = _view(self.replicas, group.rank * self.spacing + offset, parameter)
+            replica = _view(
+                self.replicas, group.neighbours.index(group.rank) * self.spacing + offset, parameter
+            )
             self.members.append(Member(parameter, owners[parameter], offset, replica, replica.data_ptr()))
         self.steps = np.zeros(len(self.members), np.float32)
         self._published: list[dict[str, Any]] = [{} for _ in self.members]
@@ -80,6 +82,7 @@ class SharedState:
 
     def adopt(self, states: Sequence[tuple[str | None, ...]]) -> None:
         """Called by all ranks: take over rank 0's `optimizer.state`. `states` names each member's planes."""
+        is_written = torch.zeros(len(self.members), updates.MOST_STATES, dtype=torch.bool)
         for number, (member, names) in enumerate(zip(self.members, states, strict=True)):
             state = member.optimizer.state.get(member.parameter) or {}
             present = any(state.get(name) is not None for name in names)
@@ -88,12 +91,17 @@ class SharedState:
                 given = state.get(name)
                 if self._group.rank == 0 and name and not (given is None and self._is_new):
                     self._plane(member, plane).copy_(torch.zeros(()) if given is None else given)
+                    is_written[number, plane] = True
             self._published[number] = {}
             if present:
                 self.publish(number, names)
+        self._group.broadcast(torch.from_numpy(self.steps))
+        if not self._group.shares_memory:
+            self._group.broadcast(is_written)
+            for number, plane in is_written.nonzero().tolist():
+                self._group.broadcast(self._plane(self.members[number], plane))
         self._is_new = False
         self._versions.clear()
-        self._group.broadcast(torch.from_numpy(self.steps))
 
     def publish(self, number: int, names: tuple[str | None, ...]) -> None:
         """Show a member's state in its optimizer, as PyTorch does from its first gradient on."""

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, optim
 
 from paceline.executor.optimizers import is_altered
-from paceline.kernels.row_moves import merge_repeats
+from paceline.kernels.row_moves import merge_parts
 from paceline.kernels.row_updates import Rows, update_rows
 from paceline.kernels.updates import DTYPES, describe_lazy
+from paceline.values.memory import bytes_of
 
 
 def update_tables(optimizer: optim.Optimizer) -> None:
@@ -36,16 +37,18 @@ def _update(
         for s in states
     ):
         return
-    ids, values = merge_repeats(gradient._indices()[0].contiguous().numpy(), gradient._values().contiguous())
+    part = gradient._indices()[0].contiguous().numpy(), bytes_of(gradient._values().contiguous())
+    width = table.shape[1:].numel()
+    ids, addresses, _sums = merge_parts([part], width, table.dtype, may_repeat=True)
     if len(ids) and not 0 <= ids.min() <= ids.max() < len(table):
         raise IndexError(f"A sparse gradient names a row outside its table of {len(table)}.")
     state["step"] += 1
-    step, width, first = int(state["step"]), table.shape[1:].numel(), states[0].data_ptr()
+    step, first = int(state["step"]), states[0].data_ptr()
     if is_adam:
         group = group | {"weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
     stride = width * table.itemsize
     rows = Rows(table.data_ptr(), stride, first, stride, states[-1].data_ptr() - first, width)
     update = describe_lazy("adam" if is_adam else "adagrad", group, step)
-    update_rows(update, step, table.dtype, rows, ids, values.data_ptr())
+    update_rows(update, step, table.dtype, rows, ids, addresses)
     torch.autograd.graph.increment_version(table)
     table.grad = None

@@ -15,7 +15,7 @@ from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
 from paceline.executor import strategies
 from paceline.executor.fused import FusedUpdate
-from paceline.executor.gradients import IN_SLOT, Gradients
+from paceline.executor.gradients import ASIDE, IN_SLOT, Gradients
 from paceline.executor.layout import Bucket, Layout
 from paceline.executor.losses import Loss
 from paceline.executor.optimizers import Settings
@@ -60,10 +60,13 @@ class Step:
         forms = {"The parameters": f"{count}, of which {len(layout.fused)} fused"}
         forms |= {f"Parameter {index} from the end": f"at byte {at}" for index, at in layout.offsets.items()}
         agree_on_items(group, forms, "Every rank must train the same parameters with the same optimizers.")
-        self.gradients, self.buffers = Gradients(layout, group), Buffers(setup.model, group)
+        self.gradients, self.buffers = Gradients(layout, setup.wire), Buffers(setup.model, group)
         self.reduction = Reduction(self.gradients, group, setup.wire, setup.compression)
         self.tables = setup.tables
-        self.max_grad_norm, self.compresses = setup.max_grad_norm, setup.compression is not None
+        self.max_grad_norm = setup.max_grad_norm
+        self.sums_first = (
+            setup.compression is not None or not group.shares_memory
+        )  # Not in the update's pass.
         # After the backward pass each rank tells its part of the loss, how long it has waited, and its marks.
         self._heard = torch.zeros(group.size, 16 + aligned(count + len(self.tables), 8), dtype=torch.uint8)
         self._told = torch.zeros_like(self._heard[0])
@@ -179,7 +182,10 @@ class Step:
         """Put together the joint gradients that the optimizers' own steps or the user's hooks will see."""
         gradients, fused = self.gradients, self._fused
         if fused:
-            fused.begin(is_summed=self.compresses)
+            fused.begin(is_summed=self.sums_first)
+            for index in (self._marks & ASIDE).any(0).nonzero()[0].tolist() if self._overlaps else ():
+                if index in fused.numbers:  # It came after its bucket had left.
+                    self.reduction.joint_gradient(index, self._marks[:, index])
             if hooked := [i for i in gradients.hooked if i in fused.numbers and self._marks[:, i].any()]:
                 self._run_fused_hooks(fused, hooked)
         joined = self._joined()
@@ -246,7 +252,7 @@ class Step:
 
     def _run_fused_hooks(self, fused: FusedUpdate, hooked: list[int]) -> None:
         for index in hooked:
-            if not self.compresses:
+            if not self.sums_first:
                 self.reduction.reduce_slot(index)
             left = self.gradients.run_hooks(index, self.gradients.slots[index])
             fused.settle(index, left is not None)

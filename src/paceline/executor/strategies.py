@@ -67,7 +67,7 @@ def reduce(step: "Step", graph: Graph) -> Graph:
             yield Operation("reduce and update", step.update, reads, writes, inline=True)
             if len(step.layout.fused) == len(step.layout.parameters):
                 return
-        if not (operation.kind == _BUCKET and operation.reads[0] in fused and not step.compresses):
+        if not (operation.kind == _BUCKET and operation.reads[0] in fused and not step.sums_first):
             yield operation
 
     return graph.rewrite(rule)

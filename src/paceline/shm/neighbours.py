@@ -1,9 +1,10 @@
 """Connects ranks that can share memory: they pass descriptors, and watch each other's processes.
 
-Sharing is proved, never guessed from host names: rank 0 listens on an abstract Unix socket, and a rank that
-reaches it, as the same user, can be handed memory. Once all have joined, nothing listens.
+Sharing is proved, never guessed from host names: each rank listens on an abstract Unix socket, and joins the
+first one that it can reach as the same user. Once all have joined, nothing listens.
 """
 
+import contextlib
 import os
 import secrets
 import select
@@ -22,7 +23,7 @@ _RANK = struct.Struct("i")
 
 
 class Neighbours:
-    """The ranks of one host. `links` join rank 0 to each of the others."""
+    """The ranks of one host. They count from 0 here, and `links` join the first to the others."""
 
     def __init__(self, links: Sequence[socket.socket], processes: Sequence[int]) -> None:
         self._links = links
@@ -30,33 +31,34 @@ class Neighbours:
         self._processes = processes
 
     @classmethod
-    def connect(cls, meeting: "Meeting") -> "Neighbours | None":
-        """Called by all ranks. None on all of them, unless every one can share memory with rank 0."""
-        own = _watch_self()
-        with (
-            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            if own is not None
-            else socket.socket() as link
-        ):
-            name = f"paceline-{secrets.token_hex(16)}"
-            if own is not None and meeting.rank == 0:
-                link.bind(f"\0{name}")
-                link.listen(socket.SOMAXCONN)
-            name = meeting.exchange(name)[0]
-            joined = own is not None and (meeting.rank == 0 or _join(link, name, meeting.rank, own))
-            if not all(meeting.exchange(joined)) or own is None:
-                if own is not None:
-                    os.close(own)
-                return None
-            if meeting.rank == 0:
-                return cls._admit(link, meeting.size, own)
-            os.close(own)
-            return cls([link.dup()], [_receive(link, meeting.names[0]) for _ in range(meeting.size)])
+    def connect(cls, meeting: "Meeting") -> tuple["Neighbours | None", list[list[int]]]:
+        """Called by all ranks: this one's neighbours, if it can share memory; and every host's ranks."""
+        own, rank, label = _watch_self(), meeting.rank, os.environ.get("PACELINE_HOST", "")
+        with contextlib.ExitStack() as stack:
+            name, first = f"paceline-{secrets.token_hex(16)}", rank
+            if own is not None:
+                stack.callback(os.close, own)
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                listener.bind(f"\0{name}")
+                listener.listen(socket.SOMAXCONN)
+            doors = meeting.exchange((own is not None and name, label))
+            for earlier, (door, there) in enumerate(doors[:rank]):
+                if own is not None and door and there == label and (joined := _join(door, rank, own)):
+                    link, first = stack.enter_context(joined), earlier
+                    break
+            firsts = meeting.exchange(first)
+            hosts = [[r for r, each in enumerate(firsts) if each == leader] for leader in sorted(set(firsts))]
+            if own is None:
+                return None, hosts
+            ranks = next(ranks for ranks in hosts if rank in ranks)
+            if first == rank:
+                return cls._admit(listener, ranks, os.dup(own)), hosts
+            return cls([link.dup()], [_receive(link, meeting.names[first]) for _ in ranks]), hosts
 
     @classmethod
-    def _admit(cls, listener: socket.socket, size: int, own: int) -> "Neighbours":
-        links, processes = [], {0: own}
-        while len(processes) < size:
+    def _admit(cls, listener: socket.socket, ranks: Sequence[int], own: int) -> "Neighbours":
+        links, processes = [], {ranks[0]: own}
+        while len(processes) < len(ranks):
             link, _ = listener.accept()
             if not is_same_user(link):
                 link.close()
@@ -64,7 +66,7 @@ class Neighbours:
             rank, (process,), _, _ = socket.recv_fds(link, _RANK.size, 1, socket.MSG_CMSG_CLOEXEC)
             processes[_RANK.unpack(rank)[0]] = process
             links.append(link)
-        neighbours = cls(links, [processes[rank] for rank in range(size)])
+        neighbours = cls(links, [processes[rank] for rank in ranks])
         for process in neighbours._processes:
             neighbours.hand_out(process)
         return neighbours
@@ -107,12 +109,12 @@ def _watch_self() -> int | None:
         return None
 
 
-def _join(link: socket.socket, name: str, rank: int, own: int) -> bool:
-    try:
+def _join(name: str, rank: int, own: int) -> socket.socket | None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link, contextlib.suppress(OSError):
         link.connect(f"\0{name}")
-        return is_same_user(link) and socket.send_fds(link, [_RANK.pack(rank)], [own]) > 0
-    except OSError:
-        return False
+        if is_same_user(link) and socket.send_fds(link, [_RANK.pack(rank)], [own]):
+            return link.dup()
+    return None
 
 
 def is_same_user(link: socket.socket) -> bool:

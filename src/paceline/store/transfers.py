@@ -16,8 +16,7 @@ from paceline.store.calls import Ask
 from paceline.store.keys import Entry
 from paceline.store.requests import Key
 from paceline.values.arguments import as_integers
-from paceline.values.memory import NOTHING, bytes_of, is_plain, plain, tensor_of
-from paceline.values.recycling import fresh
+from paceline.values.memory import NOTHING, bytes_of, is_plain, new_tensor, plain
 from paceline.values.sparse_rows import SparseRows
 
 Value = Tensor | SparseRows
@@ -45,10 +44,6 @@ def fitting(entry: Entry, value: Any, may_be_sparse: bool) -> Any:
     if value.dtype is not entry.dtype:
         raise TypeError(f"Key {entry.key!r} holds {entry.dtype}, not {value.dtype}.")
     return value
-
-
-def new_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return tensor_of(fresh(torch.Size(shape).numel() * dtype.itemsize), dtype).view(shape)
 
 
 class Compressor:

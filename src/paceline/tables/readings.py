@@ -8,17 +8,18 @@ import torch
 from paceline.store import requests as ask
 from paceline.store.calls import RULES, Ask, Call
 from paceline.store.client import Client
-from paceline.store.transfers import new_tensor
 from paceline.tables.routes import Route
 from paceline.tables.table import Table
-from paceline.values.memory import NOTHING, bytes_of, tensor_of
+from paceline.values.memory import NOTHING, bytes_of, new_tensor, tensor_of
 
 
 class Reading:
     """`rows` has one for each of the route's ids, once its requests are answered."""
 
     def __init__(self, table: Table, ids: np.ndarray) -> None:
-        self.route, self.version = Route.of(ids, table.servers), table.version
+        merges = table.client.progress or table.growth.min_count > 1
+        self.route = Route.of(ids, table.servers) if merges else Route.unmerged(ids)
+        self.version = table.version
         self.rows = new_tensor((len(self.route.ids), table.width), table.dtype)
         self.prefetch: tuple[np.ndarray, Call] | None = None
         memory, nbytes, pull = (

@@ -11,14 +11,13 @@ from torch.autograd.function import Function, once_differentiable
 
 from paceline.errors import PacelineError
 from paceline.kernels.row_moves import sum_rows, take_rows
-from paceline.store.transfers import new_tensor
 from paceline.tables import contents
 from paceline.tables.gradients import Gradient
 from paceline.tables.inputs import Inputs
 from paceline.tables.readings import Reading
 from paceline.tables.routes import Route
 from paceline.tables.table import Table
-from paceline.values.memory import plain
+from paceline.values.memory import is_plain, new_tensor, plain
 from paceline.values.ragged import Ragged
 
 with torch.inference_mode(False):
@@ -77,14 +76,13 @@ class _Spread(Function):
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
         table, route, inputs, grows, scales, rows = context.given
-        gradient = plain(gradient.to(table.working)).view(-1, table.width)
+        gradient = gradient.to(table.working).reshape(-1, table.width)
+        if not is_plain(gradient[:1]):  # That of `cat` or `stack` has only gaps between its rows.
+            gradient = plain(gradient)
         if context.needs_input_grad[0] and _is_heard(table):
-            is_as_given = route.is_identity and inputs.bags is None
-            summed = (
-                gradient
-                if is_as_given
-                else sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
-            )
+            route = route if route.is_merged else Route.of(route.ids, table.servers)
+            # Always a copy: a parameter's `.grad` may share the memory, and be clipped before the step.
+            summed = sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
             counts = grows and table.growth.min_count > 1 and table.admits_late
             if not grows:
                 held = contents.have_rows(table, route)

@@ -1,7 +1,12 @@
 """Tensors as the bytes that carriers move."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from paceline.values.recycling import fresh
 
 NOTHING = memoryview(bytearray())
 
@@ -34,3 +39,8 @@ def bytes_of(tensor: Tensor) -> memoryview:
 def tensor_of(memory: memoryview, dtype: torch.dtype) -> Tensor:
     """A flat tensor that views writable memory."""
     return torch.frombuffer(memory, dtype=dtype) if memory else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def new_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor, in memory that is recycled."""
+    return tensor_of(fresh(math.prod(shape) * dtype.itemsize), dtype).view(shape)

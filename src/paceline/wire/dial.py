@@ -12,9 +12,9 @@ from paceline.wire.stream import Stream
 from paceline.wire.tcp import SocketStream
 
 
-def dial(address: Address, service: str, seconds: float = handshake.SECONDS) -> Stream:
+def dial(address: Address, service: str, seconds: float = handshake.SECONDS, key: bytes = b"") -> Stream:
     """Raises `OSError` if nobody answers, and `Refused` if that is no peer."""
-    key = secret()
+    key = key or secret()
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(contextlib.closing(_open(address, seconds)))
         try:

@@ -36,8 +36,9 @@ class Listener:
         service: str,
         admit: Callable[[Stream], None],
         bound: socket.socket | None = None,
+        key: bytes = b"",
     ) -> None:
-        self._secret, self._service, self._admit = secret(), service, admit
+        self._secret, self._service, self._admit = key or secret(), service, admit
         self._room = threading.BoundedSemaphore(MOST_STRANGERS)
         self._door = secrets.token_hex(16) if not address.scheme and neighbours.is_enabled() else ""
         self._is_open, self._sockets, self._grpc = True, [], None

@@ -1,0 +1,227 @@
+"""Collectives among ranks that cannot all share memory: their meeting, and what happens when one is lost."""
+
+import ctypes
+import struct
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.cluster.meeting import Meeting
+from paceline.cluster.patience import Patience
+from paceline.collectives import gloo, presence
+from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, mismatch
+from paceline.collectives.crossing import Crossing
+from paceline.collectives.lines import Lines
+from paceline.collectives.mailbox import ANYONE
+from paceline.collectives.presence import LEFT, Words, refusal
+from paceline.collectives.shared import SharedTransport
+from paceline.collectives.topology import Topology
+from paceline.errors import PeerError, WaitTimeout
+from paceline.jit.buffers import address
+from paceline.kernels.fold import fold_at
+from paceline.shm.neighbours import Neighbours
+from paceline.shm.segment import Segment
+
+# Ranks meet with a row each: the call's signature and balance, and its data if that fits.
+_MARKS, _ROW_BYTES = struct.Struct("qq"), 512
+_RIDERS = ("all_reduce", "all_gather", "broadcast")
+_WATCH_SECONDS, _NEWS_SECONDS = 0.2, 1.0
+
+
+class HostsTransport:
+    """Every call starts with a meeting, through each host's first rank. Long waits happen there."""
+
+    def __init__(self, meeting: Meeting, hosts: list[list[int]], neighbours: Neighbours | None) -> None:
+        self._meeting, self._names, self.topology = meeting, meeting.names, Topology(hosts, meeting.rank)
+        topology, own = self.topology, meeting.locate()
+        self._lines = Lines(meeting, own, topology.partners())
+        self.local = SharedTransport(meeting.among(topology.neighbours), neighbours) if neighbours else None
+        self._courier, self._post_office = (
+            gloo.Courier(meeting, own, name) for name in ("collectives", "gloo")
+        )
+        self.backend, self.mailbox = (
+            self._post_office.backend,
+            gloo.Mailbox(self._post_office, meeting, self._explain),
+        )
+        self.crossing = Crossing(topology, self._here, self._courier.post, self._wait)
+        self._leaders = [] if topology.place else [hosts[host][0] for host in topology.others]
+        self._positions = np.argsort([rank for ranks in hosts for rank in ranks]).tolist()
+        self._rows = {nbytes: self._make_rows(nbytes) for nbytes in (_ROW_BYTES, DESCRIPTION_BYTES)}
+        self._call, self._timeout, self.calls = Call(""), meeting.timeout, 0
+        self._patience: Patience | None = None
+        self._reason: BaseException | None = None
+        self._is_closed = threading.Event()
+        if self.local and self._leaders:
+            self.local.on_stall = self._lines.tell_awaited
+        self._watcher = threading.Thread(target=self._watch, name="paceline-hosts", daemon=True)
+        self._watcher.start()
+
+    def run(self, call: tuple, buffers: Sequence[Tensor], timeout: float | None = None) -> None:
+        if self._reason is not None:
+            raise refusal(self._reason)
+        self.calls += 1
+        self._call, self._timeout = Call(*call), self._meeting.timeout if timeout is None else timeout
+        if self.local:
+            self.local.within = self._call
+        try:
+            descriptions = self._run(self._call, [b.data.as_strided([b.numel()], [1]) for b in buffers])
+        except BaseException as error:
+            reason = self._explain(error, str(self._call)) if isinstance(error, gloo.Broken) else error
+            self.leave(presence.fate_after(reason), reason)
+            raise reason from None
+        if descriptions is not None:
+            raise mismatch(self.calls, self._names, descriptions)
+
+    def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
+        """Memory of this host's ranks."""
+        assert self.local
+        self.run(Call(purpose), ())
+        return self.local.allocate(purpose, nbytes, per_rank)
+
+    def loss(self, ranks: Iterable[int], call: str) -> PeerError | None:
+        gone = self._gone()
+        return self._blame({rank: gone[rank] for rank in ranks if rank in gone}, call)
+
+    def leave(self, fate: int | None, reason: BaseException) -> None:
+        if self._reason is None:
+            self._reason = reason
+            if self.local:
+                self.local.leave(fate, reason)
+            if fate is not None:
+                self._lines.tell_last_words(presence.last_words(fate, reason))
+            if fate is not None and (fate != LEFT or self._courier.waiters or self._post_office.waiters):
+                self._courier.break_off()
+                self._post_office.break_off()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._watcher.join()
+        self._lines.close()
+        if self.local:
+            self.local.close()
+        for courier in (self._courier, self._post_office):
+            courier.backend.shutdown()
+
+    def _run(self, call: Call, buffers: list[Tensor]) -> Tensor | None:
+        """If the calls differ, their descriptions."""
+        rank, size = self._meeting.rank, self._meeting.size
+        sizes = call.parts(size)
+        rides = call.name in _RIDERS and max(sizes) * call.dtype.itemsize <= _ROW_BYTES - _MARKS.size
+        marks = _MARKS.pack(call.signature(), call.balance(rank))
+        rows = self._meet(marks + _bytes(buffers[0]) if rides else marks, _ROW_BYTES)
+        signatures, balances = np.ascontiguousarray(rows[:, : _MARKS.size]).view(np.int64).T
+        if np.bitwise_xor.reduce(balances) or (signatures != signatures[0]).any():
+            rows = self._meet(_bytes(call.description()), DESCRIPTION_BYTES)
+            return torch.from_numpy(rows[self._positions])
+        if rides:
+            self._unload(call, buffers, [rows[position, _MARKS.size :].data for position in self._positions])
+        elif call.name in DATA_CALLS:
+            with torch.inference_mode():
+                self.crossing.run(call, buffers)
+        return None
+
+    def _unload(self, call: Call, buffers: list[Tensor], data: list[memoryview]) -> None:
+        if call.name == "all_reduce":
+            return fold_at(
+                buffers[0].data_ptr(), list(map(address, data)), buffers[0].nbytes, call.dtype, call.op
+            )
+        if call.name == "broadcast":
+            targets, data = buffers, [data[call.root]]
+        else:
+            targets = buffers[1:] if call.listed else list(buffers[1].split(list(call.parts(len(data)))))
+        for target, source in zip(targets, data, strict=True):
+            ctypes.memmove(target.data_ptr(), address(source), target.nbytes)
+        return None
+
+    def _make_rows(self, nbytes: int) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
+        """All ranks' rows, host by host; this host's; this rank's; and all as an array."""
+        rows = torch.from_numpy(array := np.zeros((self._meeting.size, nbytes), np.uint8))
+        start, neighbours = self._positions[self.topology.neighbours[0]], self.topology.neighbours
+        return rows, rows[start : start + len(neighbours)], rows[start + self.topology.place], array
+
+    def _meet(self, data: bytes, nbytes: int) -> np.ndarray:
+        (everyone, host, own, rows), topology = self._rows[nbytes], self.topology
+        position, has_neighbours = self._positions[topology.rank], len(topology.neighbours) > 1
+        rows[position].data[: len(data)] = data
+        if has_neighbours:
+            self._here(("all_gather", torch.uint8, nbytes), [own, host])
+        if self._leaders:
+            given = rows[position : position + len(topology.neighbours)].tobytes()
+            answers = self._lines.exchange(self._leaders, given, self._stalled)
+            for leader, answer in zip(self._leaders, answers, strict=True):
+                rows.reshape(-1).data[self._positions[leader] * nbytes :][: len(answer)] = answer
+            if self._patience and self.local:
+                self.local.presence.note_awaited(None)
+            self._patience = None
+        if has_neighbours:
+            self._here(("broadcast", torch.uint8, rows.size, "", 0), [everyone])
+        return rows
+
+    def _here(self, call: tuple, buffers: Sequence[Tensor]) -> None:
+        assert self.local
+        self.local.run(call, buffers, self._timeout)
+
+    def _wait(self, pending: gloo.Pending) -> None:
+        self._courier.wait(pending, self._timeout)
+
+    def _stalled(self, late: list[int]) -> None:
+        if self._reason is not None:
+            raise refusal(self._reason)
+        call, gone = str(self._call), self._gone()
+        if loss := self._blame(
+            {r: words for r, words in gone.items() if r in late or words.fate != LEFT}, call
+        ):
+            raise loss
+        awaited = [name for rank in late for name in self._lines.awaits.get(rank) or [self._names[rank]]]
+        if self.local:
+            self.local.presence.note_awaited(awaited[0])
+        self._patience = self._patience or self._meeting.patience(call, self._timeout)
+        self._patience.check(awaited)
+
+    def _gone(self) -> dict[int, Words]:
+        self._lines.poll()
+        gone, neighbours = dict(self._lines.words), self.topology.neighbours
+        if self.local and not self._is_closed.is_set():
+            others = (place for place in range(len(neighbours)) if place != self.topology.place)
+            gone |= {
+                neighbours[place]: self.local.presence.words(place)
+                for place in self.local.presence.gone(others)
+            }
+        return gone
+
+    def _blame(self, gone: dict[int, Words], call: str) -> PeerError | None:
+        named = {self._names[rank]: words for rank, words in gone.items()}
+        return presence.blame(named, self._meeting, call) if named else None
+
+    def _explain(self, broken: gloo.Broken, call: str) -> Exception:
+        """Gloo tells only that a connection failed. Why is known here already, or on its way."""
+        own, peer = self._names[self._meeting.rank], broken.peer
+        other = "any rank" if peer == ANYONE else f"rank {self._names[peer]}"
+        deadline = time.monotonic() + _NEWS_SECONDS
+        while self._reason is None:
+            gone = {r: words for r, words in self._gone().items() if r == peer or words.fate != LEFT}
+            if loss := self._blame(gone, call):
+                return loss
+            if broken.is_timeout:
+                limit = f"its timeout of {self._timeout:g} s"
+                return WaitTimeout(f"rank {own} reached {limit} in {call}, waiting for {other}.")
+            if time.monotonic() > deadline:
+                name = None if peer == ANYONE else self._names[peer]
+                return PeerError(f"rank {own} lost its connection to {other} in {call}: {broken}", name)
+            time.sleep(0.01)
+        return refusal(self._reason)
+
+    def _watch(self) -> None:
+        """Gloo would go on waiting for a silent host, or a dead rank whose children hold its sockets."""
+        while not self._is_closed.wait(_WATCH_SECONDS):
+            if busy := [courier for courier in (self._courier, self._post_office) if courier.waiters]:
+                for courier in busy if any(words.fate != LEFT for words in self._gone().values()) else ():
+                    courier.break_off()
+
+
+def _bytes(flat: Tensor) -> bytes:
+    return ctypes.string_at(flat.data_ptr(), flat.nbytes)  # After `numpy()`, FSDP could not resize it.
