@@ -121,6 +121,18 @@ def prefetch(emit: Emitter, address: Any) -> None:
     emit.prefetch(emit.pointer(address))
 
 
+@operation(types.int64, types.int64, types.int64, types.int64)
+def find_pair(emit: Emitter, address: Any, left: Any, right: Any) -> Any:
+    """The first of four pairs of int64 that begins with `left` or ends with `right`, or else 4."""
+    builder, kind = emit.builder, ir.VectorType(left.type, 8)
+    wanted = kind(None)
+    for lane in range(8):
+        wanted = builder.insert_element(wanted, right if lane % 2 else left, _INT(lane))
+    matches = builder.icmp_signed("==", builder.load(emit.pointer(address, kind), align=8), wanted)
+    lane = builder.cttz(builder.bitcast(matches, ir.IntType(8)), cgutils.false_bit)
+    return builder.lshr(builder.zext(lane, left.type), left.type(1))
+
+
 @operation(vector, types.int64, vector, vector)
 def first(emit: Emitter, count: Any, value: Any, rest: Any) -> Any:
     """The first `count` lanes of `value`, then those of `rest`."""

@@ -1,23 +1,24 @@
 """A hash table from any int64 to a row's number, with no collisions.
 
 It is cut into segments of linear probing that grow one at a time, and their sizes are staggered, so that no
-call moves more than a small part of it.
+call moves more than a small part of it. A probe starts on a cache line, and compares its four cells at once.
 """
 
 from typing import Any
 
 import numpy as np
 
+from paceline.jit.buffers import allocate
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
-from paceline.jit.vectors import prefetch
+from paceline.jit.vectors import find_pair, prefetch
 from paceline.kernels.ids import mix
 
 # A slot is 0 in an empty cell, a row's number, or minus the count of a candidate, which has no row yet.
 CELL = np.dtype([("id", np.int64), ("slot", np.int32), ("stamp", np.uint32)])
 SEGMENTS, MOST_ROWS = 32, 2**31 - 2
-_GROWTH, _FIRST_CELLS, _AHEAD = 1.5, 32, 16
-_ADDRESS, _CELLS, _ROOM = range(3)  # Of a segment.
+_GROWTH, _FIRST_CELLS, _AHEAD = 1.5, 32, 24
+_ADDRESS, _CELLS, _SALT, _ROOM = range(4)  # Of a segment.
 _ROWS, _CANDIDATES, _FREE, _FRESH = range(4)  # Counts.
 
 
@@ -26,7 +27,7 @@ class Index:
 
     def __init__(self) -> None:
         self._segments = [np.zeros(0, CELL)] * SEGMENTS
-        self._table, self._counts = np.zeros((SEGMENTS, 3), np.int64), np.zeros(4, np.int64)
+        self._table, self._counts = np.zeros((SEGMENTS, 4), np.int64), np.zeros(4, np.int64)
         self._free = np.zeros(0, np.int32)
         for number in range(SEGMENTS):
             self._resize(number, int(_FIRST_CELLS * _GROWTH ** (number / SEGMENTS)))
@@ -85,44 +86,44 @@ class Index:
         return _remove(self._table, self._counts, self._free, cells.ctypes.data, len(cells), wanted)
 
     def _resize(self, number: int, capacity: int) -> None:
-        old, new = self._segments[number], np.zeros(capacity, CELL)
-        used = _move(old.ctypes.data, len(old), new.ctypes.data, capacity)
-        self._segments[number], self._table[number] = (
-            new,
-            (new.ctypes.data, capacity, capacity * 4 // 5 - used),
-        )
+        capacity += -capacity % 4
+        old = self._segments[number]
+        new = np.frombuffer(allocate(capacity * CELL.itemsize, zeroed=True), CELL)
+        self._table[number, :_SALT] = new.ctypes.data, capacity
+        _move(self._table, number, old.ctypes.data, len(old))
+        self._segments[number] = new
 
 
 @helper
 def _segment(key: Any) -> Any:
-    return np.int64(mix(key) >> np.uint64(59))
+    return mix(key) >> np.uint64(59)
 
 
 @helper
-def _home(key: Any, capacity: Any) -> Any:
-    """It depends on the capacity, or ids listed from one table would crowd into one end of a smaller one."""
-    return np.int64(
-        ((mix(mix(key) + np.uint64(capacity)) >> np.uint64(32)) * np.uint64(capacity)) >> np.uint64(32)
-    )
+def _home(table: Any, key: Any) -> Any:
+    """The salt differs by size, or ids listed from one table would crowd into one end of a smaller one."""
+    lines, salt = np.uint64(table[_segment(key), _CELLS] >> 2), np.uint64(table[_segment(key), _SALT])
+    return 4 * np.int64((((mix(key) * salt) >> np.uint64(32)) * lines) >> np.uint64(32))
 
 
 @helper
-def _probe(start: Any, capacity: Any, key: Any) -> Any:
+def _probe(table: Any, key: Any) -> Any:
     """The address of the key's cell, or of the empty one where it belongs."""
-    place = _home(key, capacity)
-    while at(start, np.int32)[4 * place + 2] != 0 and at(start, np.int64)[2 * place] != key:
-        place = place + 1 if place + 1 < capacity else 0
-    return start + 16 * place
+    start, place = table[_segment(key), _ADDRESS], _home(table, key)
+    within = find_pair(start + 16 * place, key, 0)
+    while within == 4:
+        place = place + 4 if place + 4 < table[_segment(key), _CELLS] else 0
+        within = find_pair(start + 16 * place, key, 0)
+    return start + 16 * (place + within)
 
 
 @helper
 def _cell(table: Any, keys: Any, stride: Any, index: Any, count: Any) -> Any:
     ahead = at(keys, np.int64)[stride * min(index + _AHEAD, count - 1)]
-    later, key = _segment(ahead), at(keys, np.int64)[stride * index]
-    home = table[later, _ADDRESS] + 16 * _home(ahead, table[later, _CELLS])
+    home = table[_segment(ahead), _ADDRESS] + 16 * _home(table, ahead)
     prefetch(home)
-    prefetch(home + 48)
-    return _probe(table[_segment(key), _ADDRESS], table[_segment(key), _CELLS], key)
+    prefetch(home + 64)
+    return _probe(table, at(keys, np.int64)[stride * index])
 
 
 @helper
@@ -148,7 +149,7 @@ def _enter(table: Any, totals: Any, free: Any, start: int, *given: Any) -> tuple
         if (slot > 0 and restamps) or (slot <= 0 and seen > 0):
             if slot == 0:
                 if table[_segment(key), _ROOM] == 0:
-                    return i, _segment(key)
+                    return i, np.int64(_segment(key))
                 table[_segment(key), _ROOM] -= 1
                 totals[_CANDIDATES] += 1
             if slot <= 0 and seen < needed:
@@ -182,16 +183,18 @@ def _remove(table: Any, totals: Any, free: Any, victims: int, count: int, wanted
             totals[_ROWS] -= 1
         else:
             totals[_CANDIDATES] -= 1
-        _close(table[segment, _ADDRESS], table[segment, _CELLS], (hole - table[segment, _ADDRESS]) // 16)
+        _close(table, segment, (hole - table[segment, _ADDRESS]) // 16)
     return count
 
 
 @helper
-def _close(start: Any, capacity: Any, hole: Any) -> None:
+def _close(table: Any, segment: Any, hole: Any) -> None:
     """Move back the cells that probed past a hole, so that no tombstones build up."""
+    start, capacity = table[segment, _ADDRESS], table[segment, _CELLS]
     place = hole + 1 if hole + 1 < capacity else 0
     while at(start, np.int32)[4 * place + 2] != 0:
-        if (place - _home(at(start, np.int64)[2 * place], capacity)) % capacity >= (place - hole) % capacity:
+        home = _home(table, at(start, np.int64)[2 * place])
+        if place - home + capacity * (home > place) >= place - hole + capacity * (hole > place):
             _copy(start + 16 * hole, start + 16 * place)
             hole = place
         place = place + 1 if place + 1 < capacity else 0
@@ -199,11 +202,11 @@ def _close(start: Any, capacity: Any, hole: Any) -> None:
 
 
 @kernel
-def _move(old: int, count: int, new: int, capacity: int) -> int:
-    used = 0
+def _move(table: Any, segment: int, old: int, count: int) -> None:
+    """Fill an empty segment with the cells of its old memory."""
+    capacity = table[segment, _CELLS]
+    table[segment, _SALT], table[segment, _ROOM] = np.int64(mix(capacity)) | 1, capacity * 4 // 5
     for place in range(count):
-        prefetch(new + 16 * _home(at(old, np.int64)[2 * min(place + _AHEAD, count - 1)], capacity))
         if at(old, np.int32)[4 * place + 2] != 0:
-            _copy(_probe(new, capacity, at(old, np.int64)[2 * place]), old + 16 * place)
-            used += 1
-    return used
+            _copy(_cell(table, old, 2, place, count), old + 16 * place)
+            table[segment, _ROOM] -= 1

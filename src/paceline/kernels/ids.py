@@ -39,10 +39,28 @@ def _unique(ids: Any, distinct: Any, places: Any, table: int, mask: int) -> int:
     return count
 
 
-def regroup(owners: np.ndarray, count: int) -> tuple[np.ndarray, list[int]]:
-    """The order that brings together what belongs to each of `count` owners, and where each one's begins."""
-    bounds = [0, *np.bincount(owners, minlength=count).cumsum().tolist()]
-    return owners.argsort(kind="stable"), bounds
+def regroup(ids: np.ndarray, places: np.ndarray, count: int) -> tuple[np.ndarray, list[int]]:
+    """The ids by owner, and where each of `count` owners' begin. `places` are changed to follow them."""
+    grouped, bounds = np.empty_like(ids), np.zeros(count + 2, np.int64)
+    _regroup(ids, places, grouped, np.empty_like(ids), bounds)
+    return grouped, bounds[:-1].tolist()
+
+
+@kernel
+def _regroup(ids: Any, places: Any, grouped: Any, moves: Any, bounds: Any) -> None:
+    count = len(bounds) - 2
+    for index in range(len(ids)):
+        moves[index] = _owner(ids[index], count)
+        bounds[moves[index] + 2] += 1
+    for owner in range(count):
+        bounds[owner + 2] += bounds[owner + 1]
+    for index in range(len(ids)):
+        owner = moves[index]
+        moves[index] = bounds[owner + 1]
+        grouped[moves[index]] = ids[index]
+        bounds[owner + 1] += 1
+    for index in range(len(places)):
+        places[index] = moves[places[index]]
 
 
 def owners(ids: np.ndarray, count: int, salt: int = 0) -> np.ndarray:
@@ -55,4 +73,9 @@ def owners(ids: np.ndarray, count: int, salt: int = 0) -> np.ndarray:
 @kernel
 def _owners(ids: Any, count: int, salt: int, found: Any) -> None:
     for index in range(len(ids)):
-        found[index] = np.int64(mix(ids[index] + salt) & np.uint64(0xFFFFFFFF)) * count >> 32
+        found[index] = _owner(ids[index] + salt, count)
+
+
+@helper
+def _owner(key: Any, count: Any) -> Any:
+    return np.int64(mix(key) & np.uint64(0xFFFFFFFF)) * count >> 32

@@ -1,28 +1,32 @@
 """Gathering and summing rows. Indices are contiguous int64 arrays that the caller has checked."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.jit.buffers import address
 from paceline.jit.compile import helper, kernel, variant
 from paceline.jit.pointers import at, copy
 from paceline.jit.team import parallel
 from paceline.jit.vectors import prefetch
 from paceline.kernels.ids import unique
 from paceline.kernels.numbers import dtype_name
+from paceline.values.memory import new_tensor
 
-AHEAD = 12  # Rows are fetched this many entries early.
+AHEAD = 16  # Rows are fetched this many entries early.
 GRAIN = 4096
+
+Part = tuple[np.ndarray, memoryview]  # Ids, and a row for each.
 
 
 @helper
-def fetch_row(address: int, nbytes: int) -> None:
-    for line in range(0, min(nbytes, 512), 64):
-        prefetch(address + line)
+def fetch_row(start: int, nbytes: int) -> None:
+    for line in range(start & -64, start + min(nbytes, 1024), 64):
+        prefetch(line)
 
 
 def take_rows(target: int, source: int, stride: int, nbytes: int, indices: np.ndarray) -> None:
@@ -40,6 +44,50 @@ def _take(
         copy(target + i * nbytes, source + index[i] * stride, nbytes)
 
 
+class Merged(NamedTuple):
+    """Distinct ids and the address of each one's row: where it was given, or in `sums` if it was repeated."""
+
+    ids: np.ndarray
+    addresses: np.ndarray
+    sums: Tensor | None
+
+
+def merge_parts(parts: Sequence[Part], width: int, dtype: torch.dtype, may_repeat: bool = False) -> Merged:
+    """Sum each id's rows, in order. It is in a part once, unless it `may_repeat`. The parts stay in use."""
+    if len(parts) == 1 and not may_repeat:
+        (ids, rows), nbytes = parts[0], width * dtype.itemsize
+        return Merged(ids, np.arange(len(ids)) * nbytes + address(rows), None)
+    ids, places = unique(np.concatenate([ids for ids, _ in parts]))
+    sums = new_tensor((min(len(ids), len(places) - len(ids)), width), dtype)
+    addresses, done, free = np.zeros(len(ids), np.int64), 0, sums.data_ptr()
+    for own, rows in parts:
+        own_places, done = places[done : done + len(own)], done + len(own)
+        free = _merger(dtype)(addresses, own_places, address(rows), width, sums.data_ptr(), free)
+    return Merged(ids, addresses, sums)
+
+
+@functools.cache
+def _merger(dtype: torch.dtype) -> Callable[..., int]:
+    real, itemsize = getattr(np, dtype_name(dtype)), dtype.itemsize
+
+    def merge(addresses: Any, places: Any, rows: int, width: int, sums: int, free: int) -> int:
+        for i in range(len(places)):
+            row, earlier = rows + i * width * itemsize, addresses[places[i]]
+            if not earlier:
+                addresses[places[i]] = row
+            elif sums <= earlier < free:
+                for k in range(width):
+                    at(earlier, real)[k] += at(row, real)[k]
+            else:
+                for k in range(width):
+                    at(free, real)[k] = at(earlier, real)[k] + at(row, real)[k]
+                addresses[places[i]] = free
+                free += width * itemsize
+        return free
+
+    return kernel(variant(merge, dtype_name(dtype)))
+
+
 def merge_repeats(ids: np.ndarray, rows: Tensor) -> tuple[np.ndarray, Tensor]:
     """Distinct ids, with the sum of each one's contiguous rows."""
     distinct, places = unique(ids)
@@ -53,14 +101,18 @@ def sum_rows(
     sources: np.ndarray | None = None,
     scales: Tensor | None = None,
 ) -> Tensor:
-    """`count` rows, of which row `targets[i]` has had `scales[i] * rows[sources[i]]` added, in order."""
+    """`count` rows, of which row `targets[i]` has had `scales[i] * rows[sources[i]]` added, in order.
+
+    Each row is contiguous, and there may be gaps between them.
+    """
     if rows.dtype not in (torch.float32, torch.float64):
         if rows.is_floating_point():
             return sum_rows(rows.float(), targets, count, sources, scales).to(rows.dtype)
         return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, torch.from_numpy(targets), rows)
-    sums, is_begun = rows.new_empty(count, *rows.shape[1:]), np.zeros(count, np.bool_)
+    sums, is_begun = new_tensor((count, *rows.shape[1:]), rows.dtype), np.zeros(count, np.bool_)
     extras = 0 if sources is None else sources.ctypes.data, 0 if scales is None else scales.data_ptr()
-    _summer(rows.dtype)(sums.data_ptr(), rows.data_ptr(), rows.shape[1:].numel(), targets, is_begun, *extras)
+    given = rows.data_ptr(), rows.stride(0) * rows.itemsize, rows.shape[1:].numel()
+    _summer(rows.dtype)(sums.data_ptr(), *given, targets, is_begun, *extras)
     return sums
 
 
@@ -68,14 +120,14 @@ def sum_rows(
 def _summer(dtype: torch.dtype) -> Callable[..., None]:
     real, itemsize = getattr(np, dtype_name(dtype)), dtype.itemsize
 
-    def add(sums: int, rows: int, width: int, targets: Any, is_begun: Any, sources: int, scales: int) -> None:
+    def add(sums: int, rows: int, stride: int, width: int, targets: Any, *rest: Any) -> None:
+        is_begun, sources, scales = rest
         nbytes, last = width * itemsize, len(targets) - 1
         for i in range(len(targets)):
             ahead = min(i + AHEAD, last)
             fetch_row(sums + targets[ahead] * nbytes, nbytes)
-            if sources:
-                fetch_row(rows + at(sources, np.int64)[ahead] * nbytes, nbytes)
-            row = at(rows + (at(sources, np.int64)[i] if sources else i) * nbytes, real)
+            fetch_row(rows + (at(sources, np.int64)[ahead] if sources else ahead) * stride, nbytes)
+            row = at(rows + (at(sources, np.int64)[i] if sources else i) * stride, real)
             total, scale = at(sums + targets[i] * nbytes, real), at(scales, real)[i] if scales else real(1)
             if is_begun[targets[i]]:
                 for k in range(width):

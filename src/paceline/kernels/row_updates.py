@@ -34,13 +34,14 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def update_rows(
-    update: Update, step: int, dtype: torch.dtype, rows: Rows, indices: np.ndarray, gradients: int
+    update: Update, step: int, dtype: torch.dtype, rows: Rows, indices: np.ndarray, gradients: np.ndarray
 ) -> None:
-    """`indices` are distinct and within the rows. `gradients` is the address of a row for each."""
+    """`indices` are distinct and within the rows. `gradients` has the address of a row for each."""
     settings, working = np.array(update.settings), working_dtype(dtype)
     rule = update.routine(working), settings.ctypes.data, step, len(update.planes)
     workspace = 0 if dtype is working else rows.width * working.itemsize
-    _kernels(dtype)[0](len(indices), _ROWS_GRAIN, workspace, *rule, indices.ctypes.data, gradients, *rows)
+    lists = indices.ctypes.data, gradients.ctypes.data
+    _kernels(dtype)[0](len(indices), _ROWS_GRAIN, workspace, *rule, *lists, *rows)
 
 
 def run_updater(update: Update, dtype: torch.dtype) -> Callable[[int, int, int, int, int, int], None]:
@@ -79,13 +80,14 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
         rule, settings, step, planes, indices, gradients, values, stride, state, spacing, plane, width = (
             shared
         )
-        index = at(indices, np.int64)
+        index, gradient = at(indices, np.int64), at(gradients, np.int64)
         for i in range(start, stop):
             ahead, row = index[min(i + AHEAD, stop - 1)], index[i]
             fetch_row(values + ahead * stride, width * itemsize)
+            fetch_row(gradient[min(i + AHEAD, stop - 1)], width * size)
             for k in range(planes):
                 fetch_row(state + ahead * spacing + k * plane, min(abs(plane) or spacing, width * size))
-            where = values + row * stride, gradients + i * width * size, state + row * spacing, plane
+            where = values + row * stride, gradient[i], state + row * spacing, plane
             apply(work, rule, settings, step, where, width)
 
     def run(start: int, stop: int, work: int, *shared: int) -> None:

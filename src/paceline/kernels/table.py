@@ -9,7 +9,7 @@ from paceline.kernels.table_rows import TableRows, draw_rows
 
 
 class GrowingTable:
-    """An id with no row reads as the row that it would start with. Ids are contiguous and distinct.
+    """An id with no row reads as the row that it would start with. Ids are contiguous.
 
     `clock` counts changes, and a cell's stamp is its low bits at the id's last one. `limit` bounds the rows,
     and also the candidates that are being counted.
@@ -22,10 +22,14 @@ class GrowingTable:
         self.index, self.rows, self.initial = Index(), TableRows(width, dtype, 0), 0.0
         self.clock = self._evicted_at = self._written_at = 0
         self._victims = {True: np.zeros(0, CELL), False: np.zeros(0, CELL)}  # Rows, and candidates.
+        self._admitted: tuple[bytes, np.ndarray] | None = None  # Spares the read that follows its probes.
 
     def read(self, ids: np.ndarray, target: int) -> None:
-        rows = self.rows
-        slots = np.maximum(self.index.find(ids)["slot"], 0, dtype=np.int64)
+        rows, admitted, self._admitted = self.rows, self._admitted, None
+        if admitted and admitted[0] == ids.tobytes():
+            slots = admitted[1]
+        else:
+            slots = np.maximum(self.index.find(ids)["slot"], 0, dtype=np.int64)
         take_rows(target, rows.address, rows.stride, rows.row_bytes, slots)
         if not slots.all():
             places = np.flatnonzero(slots == 0)
@@ -46,6 +50,10 @@ class GrowingTable:
         """Count the ids, and return each one's row or 0. Call `evict` once the rows have been used."""
         self.clock += 1
         return self._enter(ids, counts, np.array([self.clock & 0xFFFFFFFF], np.uint32), restamps)
+
+    def admit_to_read(self, ids: np.ndarray, counts: np.ndarray | None) -> None:
+        slots = self.admit(ids, counts, restamps=self.limit is not None)
+        self._admitted = ids.tobytes(), slots
 
     def place(self, ids: np.ndarray, counts: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """`admit` for rows that are about to be written. It leaves their ages comparable between calls."""
@@ -74,12 +82,12 @@ class GrowingTable:
                 if not len(victims := self._victims[is_row]):
                     victims = self._oldest(is_row, excess)
                 self._victims[is_row] = victims[self.index.remove(victims, excess) :]
-                self._evicted_at = self.clock
+                self._evicted_at, self._admitted = self.clock, None
 
     def _enter(
         self, ids: np.ndarray, counts: np.ndarray | None, stamps: np.ndarray, restamps: bool
     ) -> np.ndarray:
-        rows = self.rows
+        rows, self._admitted = self.rows, None
         rows.reserve(self.index.last_row + 1 + len(ids))
         slots, fresh = self.index.enter(ids, counts, self.min_count, stamps, restamps)
         if len(fresh):

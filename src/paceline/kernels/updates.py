@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from paceline.jit.compile import helper, routine, variant
-from paceline.jit.pointers import at, scratch
+from paceline.jit.pointers import at
 from paceline.kernels.numbers import FORMATS, dtype_name
 
 DTYPES = (torch.float32, torch.float64)
@@ -63,6 +63,14 @@ def _compile(rule: Callable[..., Callable[..., None]], dtype: torch.dtype, plane
 @helper
 def _decayed(gradient: Any, scale: Any, value: Any, decay: Any) -> Any:
     return gradient * scale + decay * value if decay != 0 else gradient * scale
+
+
+@functools.partial(helper, fastmath={"reassoc"})  # In the order that suits the processor's vectors.
+def _sum_of_squares(gradients: Any, scale: Any, values: Any, decay: Any, count: Any, total: Any) -> Any:
+    for i in range(count):
+        gradient = _decayed(gradients[i], scale, values[i], decay)
+        total += gradient * gradient
+    return total
 
 
 def _sgd(real: Any, has_momentum: bool) -> Callable[..., None]:
@@ -127,16 +135,8 @@ def _rowwise_adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
         p, g, sums, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
-        scale, decay, lanes = real(s[SCALE]), real(s[DECAY]), scratch(16, real)
-        for k in range(16):
-            lanes[k] = 0
-        for i in range(0, count, 16):
-            for k in range(min(16, count - i)):
-                lanes[k] += _decayed(g[i + k], scale, p[i + k], decay) ** 2
-        for half in (8, 4, 2, 1):
-            for k in range(half):
-                lanes[k] += lanes[k + half]
-        sums[0] += lanes[0] / real(count)
+        scale, decay = real(s[SCALE]), real(s[DECAY])
+        sums[0] += _sum_of_squares(g, scale, p, decay, count, real(0)) / real(count)
         rate = real(s[RATE] / (1 + (step - 1) * s[3])) / (np.sqrt(sums[0]) + real(s[4]))
         for i in range(count):
             p[i] -= rate * _decayed(g[i], scale, p[i], decay)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.jit.buffers import address, allocate
 from paceline.kernels.fold import fold_at
-from paceline.kernels.row_moves import merge_repeats
+from paceline.kernels.row_moves import Part
 from paceline.store.backlog import Held
 from paceline.store.crews import Caller, Crew, Member
 from paceline.store.rules import Updater
@@ -86,7 +86,7 @@ class Rounds:
             return self.advance()
         if not self.crew.sums and updater and not updater.custom:
             contribution.step = contribution.step or self.shard.begin_rows(updater)
-            self.shard.update_rows(ids, data, updater, contribution.step)
+            self.shard.update_rows([(ids, data)], updater, contribution.step)
         else:
             contribution.held += map(member.backlog.keep, (ids.data.cast("B"), data))
             for block in range(self.blocks if is_last and not self.crew.sums else 0):
@@ -137,8 +137,8 @@ class Rounds:
         updater = next((head for head in heads if head.is_own), heads[0]).updater
         if updater and not updater.custom and all(head.is_sparse for head in heads):
             if any(head.held for head in heads):
-                ids, rows = merge_repeats(*self._join(heads))
-                shard.update_rows(ids, bytes_of(rows), updater, shard.begin_rows(updater))
+                parts = [part for head in heads for part in _parts(head)]
+                shard.update_rows(parts, updater, shard.begin_rows(updater))
             self.summed += self.blocks
         else:
             blocks = [data if head is last and data else self._next_block(head, block) for head in heads]
@@ -157,19 +157,17 @@ class Rounds:
             return self._spread(contribution, block)
         return contribution.member.backlog.take(contribution.held.popleft())
 
-    def _join(self, contributions: list[Contribution]) -> tuple[np.ndarray, Tensor]:
-        parts = [each.member.backlog.take(held) for each in contributions for held in each.held]
-        for each in contributions:
-            each.held.clear()
-        ids = np.concatenate([np.frombuffer(part, np.int64) for part in parts[::2]])
+    def _join(self, contribution: Contribution) -> tuple[np.ndarray, Tensor]:
+        parts = _parts(contribution)
+        ids = np.concatenate([ids for ids, _ in parts])
         dtype = self.shard.gradient_dtype
-        rows = torch.cat([tensor_of(part, dtype) for part in parts[1::2]])
+        rows = torch.cat([tensor_of(data, dtype) for _, data in parts])
         return ids, rows.view(len(ids), self.shard.gradient_bytes // dtype.itemsize)
 
     def _spread(self, contribution: Contribution, block: int) -> memoryview:
         """One block of a sparse push, with zeros for the rows that it leaves out."""
         if contribution.joined is None:
-            ids, rows = self._join([contribution])
+            ids, rows = self._join(contribution)
             order = ids.argsort()
             contribution.joined = ids[order], rows[order]
         (ids, rows), span = contribution.joined, self.shard.rows_of(block)
@@ -177,3 +175,10 @@ class Rounds:
         dense = rows.new_zeros(len(span), rows.shape[1])
         dense[ids[start:stop] - span.start] = rows[start:stop]
         return bytes_of(dense)
+
+
+def _parts(sparse: Contribution) -> list[Part]:
+    """Take what it holds."""
+    held = list(map(sparse.member.backlog.take, sparse.held))
+    sparse.held.clear()
+    return [(np.frombuffer(ids, np.int64), data) for ids, data in zip(held[::2], held[1::2], strict=True)]

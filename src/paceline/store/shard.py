@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.jit.buffers import address, allocate
-from paceline.kernels.row_moves import take_rows
+from paceline.kernels.row_moves import Part, merge_parts, take_rows
 from paceline.kernels.row_updates import Rows, update_rows, working_dtype
 from paceline.store.layout import Layout
 from paceline.store.requests import Write
@@ -70,7 +70,7 @@ class Shard:
             self._steps[number] += 1
             if updater.is_rowwise:
                 span, step = self.rows_of(number), self._steps[number] + self._sparse_steps
-                return self.update_rows(np.arange(span.start, span.stop), gradient, updater, step)
+                return self.update_rows([(np.arange(span.start, span.stop), gradient)], updater, step)
             gradient, start = self._widened(gradient), number * self._block_bytes
             state = self._state_address + start // self.dtype.itemsize * self._working.itemsize
             count, step = len(stored) // self.dtype.itemsize, self._steps[number] + self._sparse_steps
@@ -85,13 +85,15 @@ class Shard:
         self._sparse_steps += 1
         return self._sparse_steps + self._steps[0]
 
-    def update_rows(self, ids: np.ndarray, gradients: memoryview, updater: Updater, step: int) -> None:
+    def update_rows(self, parts: list[Part], updater: Updater, step: int) -> None:
         self._adopt(updater)
-        width, first, gradients = self.layout.width, self.rows.start, self._widened(gradients)
+        width, first = self.layout.width, self.rows.start
+        parts = [(ids, self._widened(gradients)) for ids, gradients in parts]
+        merged = merge_parts(parts, width, self._working)
         spacing = width * self._working.itemsize
         values, state = self._address - first * self.row_bytes, self._state_address - first * spacing
         rows = Rows(values, self.row_bytes, state, spacing, self._plane, width)
-        update_rows(updater.for_rows(step), step, self.dtype, rows, ids, address(gradients))
+        update_rows(updater.for_rows(step), step, self.dtype, rows, merged.ids, merged.addresses)
 
     def take_rows(self, ids: np.ndarray, into: memoryview) -> Any:
         first = self._address - self.rows.start * self.row_bytes

@@ -9,6 +9,7 @@ import numpy as np
 from paceline.jit.buffers import address, allocate
 from paceline.kernels.hash_index import CELL, MOST_ROWS, SEGMENTS
 from paceline.kernels.ids import owners
+from paceline.kernels.row_moves import Part, merge_parts, take_rows
 from paceline.kernels.row_updates import update_rows, working_dtype
 from paceline.kernels.table import GrowingTable
 from paceline.store import requests as ask
@@ -65,18 +66,18 @@ class TableShard:
         self._step += 1
         return self._step
 
-    def update_rows(self, ids: np.ndarray, gradients: memoryview, updater: Updater, step: int) -> None:
+    def update_rows(self, parts: list[Part], updater: Updater, step: int) -> None:
         self._adopt(updater)
-        table = self.table
+        table, size = self.table, self.gradient_dtype.itemsize
+        ids, gradients, _sums = merge_parts(parts, self.gradient_bytes // size, self.gradient_dtype)
         if table.min_count == 1:
             slots = table.admit(ids, None, restamps=True)
         else:
-            pushed = np.frombuffer(gradients, table.rows.number).reshape(len(ids), self._width + 1)
-            slots = table.admit(ids, pushed[:, -1].astype(np.int64), restamps=True)
-            slots, gradients = slots[slots > 0], pushed[slots > 0, :-1].ravel().view(np.uint8).data
-        update_rows(
-            updater.for_rows(step), step, self.dtype, table.rows.for_update(), slots, address(gradients)
-        )
+            counts = np.empty(len(ids), table.rows.number)
+            take_rows(counts.ctypes.data, self._width * size, 1, size, gradients)
+            slots = table.admit(ids, counts.astype(np.int64), restamps=True)
+            slots, gradients = slots[slots > 0], gradients[slots > 0]
+        update_rows(updater.for_rows(step), step, self.dtype, table.rows.for_update(), slots, gradients)
         table.evict()
 
     def take_rows(self, ids: np.ndarray, into: memoryview) -> int:
@@ -110,7 +111,7 @@ class TableShard:
             self._adopt(updater)  # Rows are then laid out only once.
         if isinstance(change, ask.Admit):
             counts = np.frombuffer(data, np.int64) if data else None
-            table.admit(np.frombuffer(ids, np.int64), counts, restamps=table.limit is not None)
+            table.admit_to_read(np.frombuffer(ids, np.int64), counts)
         else:
             self._fill(np.frombuffer(ids, CELL), data, change.has_state)
         return None if has_state else table.evict()

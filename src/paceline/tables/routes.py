@@ -5,26 +5,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.kernels.ids import owners, regroup, unique
+from paceline.kernels.ids import regroup, unique
 
 
 class Route(NamedTuple):
-    """`ids` are distinct, and server s has those from `bounds[s]` on. Given id i is `ids[places[i]]`."""
+    """Server s has the `ids` from `bounds[s]` on. Given id i is `ids[places[i]]`.
+
+    They are distinct if it `is_merged`.
+    """
 
     ids: np.ndarray
     places: np.ndarray
     bounds: list[int]
     is_identity: bool
+    is_merged: bool = True
 
     @classmethod
     def of(cls, given: np.ndarray, servers: int) -> "Route":
         ids, places = unique(given)
         if servers == 1:
             return cls(ids, places, [0, len(ids)], len(ids) == len(given))
-        order, bounds = regroup(owners(ids, servers), servers)
-        inverse = np.empty_like(order)
-        inverse[order] = np.arange(len(order))
-        return cls(ids[order], inverse[places], bounds, False)
+        ids, bounds = regroup(ids, places, servers)
+        return cls(ids, places, bounds, False)
+
+    @classmethod
+    def unmerged(cls, given: np.ndarray) -> "Route":
+        """To read from a server in this process, straight into the output."""
+        return cls(given.copy(), np.arange(len(given)), [0, len(given)], True, False)
 
     def chunks(self, size: int, at_least_one: bool = False) -> Iterator[tuple[int, int, int]]:
         """Runs of up to `size` ids: their server, their start and their stop."""
