@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
@@ -218,6 +219,23 @@ def test_asynchronous_steps_all_arrive_at_the_rate_of_a_mean():
         return peek(table, [0, 1, 7]).flatten().tolist()
 
     assert ranks.run(train) == [[-1, -3, -4]] * 2
+
+
+def test_backward_adds_up_and_warns_of_a_forgotten_step():
+    def train():
+        table = paceline.Embedding("t", 1, optimizer="sgd", lr=1.0, init_scale=0)
+        model, ids = nn.Sequential(table, nn.PReLU(init=1.0)), tensor([1])
+        with ParallelExecutor(model, torch.optim.SGD(model.parameters()), kernels=False) as executor:
+            with warnings.catch_warnings(action="error"):
+                executor.backward(model(ids).mean())
+                executor.backward(model(ids).mean())
+            model.zero_grad()
+            with pytest.warns(UserWarning, match=r"call its step\(\)"):
+                executor.backward(model(ids).mean())
+            table.step()
+        return peek(table, ids).item()
+
+    assert ranks.run(train) == [-3, -3]
 
 
 def test_mistakes_with_an_executor_are_named():

@@ -170,6 +170,8 @@ class ParallelExecutor:
         earlier = {p: p.grad for p in self._step.layout.parameters if p.grad is not None}
         self._step.gradients.forget_grads()
         tables = self._setup.tables
+        if self._step.layout.parameters and not earlier and not self._setup.scales.is_accumulating:
+            tables.warn_of_leftovers()
         try:
             with (
                 self._passing(),

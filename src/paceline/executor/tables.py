@@ -1,6 +1,7 @@
 """The model's embedding tables in a step. Their store sums the ranks' gradients, and updates the rows."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -41,6 +42,14 @@ class Tables:
 
     def marks(self) -> list[bool]:
         return [bool(table.gradients) for table in self.tables]
+
+    def warn_of_leftovers(self) -> None:
+        for table in self._among(self.marks()):
+            warnings.warn(
+                f"Table {table.key[0]!r} still has the gradient of an earlier backward, though the parameters "
+                "have none. It learns only if you call its step() beside optimizer.step().",
+                stacklevel=3,
+            )
 
     def hearing(self, matters: bool) -> contextlib.AbstractContextManager:
         """Around a backward pass."""
