@@ -251,6 +251,7 @@ def test_bad_calls_are_refused_and_change_nothing(make):
         (TypeError, "integers, not torch.float32", rows, tensor([1.0])),
         (TypeError, "integers, not torch.bool", rows, tensor([True])),
         (TypeError, "not list", rows, [1]),
+        (TypeError, "dense tensor", rows, ids.to_sparse()),
         (TypeError, "integers", bag, Ragged(torch.ones(2), [0, 2])),
         (TypeError, "offsets must be integers", bag, ids, tensor([0.0])),
         (ValueError, "without offsets", bag, ids),

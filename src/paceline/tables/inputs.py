@@ -31,6 +31,8 @@ def of_ids(given: Any) -> Inputs:
     tensor, levels = (given.values, given.levels) if isinstance(given, Ragged) else (given, ())
     if not isinstance(tensor, Tensor):
         raise TypeError(f"Ids are a tensor of integers or a Ragged, not {type(given).__name__}.")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"Ids are a dense tensor or a Ragged, not a {tensor.layout} one.")
     if tensor.is_floating_point():
         raise TypeError(f"Ids must be integers, not {tensor.dtype}, which cannot tell large ones apart.")
     return Inputs(plain(as_integers(tensor.reshape(-1), "ids")).numpy(), tensor.device, tensor.shape, levels)
