@@ -10,9 +10,16 @@ if TYPE_CHECKING:
     from paceline import kvstore as kvstore
     from paceline.checkpoint import load as load
     from paceline.checkpoint import save as save
+    from paceline.csp.calling import call as call
+    from paceline.csp.channel import Channel as Channel
+    from paceline.csp.channel import select as select
+    from paceline.csp.parcels import CLOSED as CLOSED
+    from paceline.csp.requests import RemoteError as RemoteError
+    from paceline.csp.services import listen_and_do as listen_and_do
     from paceline.csp.tasks import go as go
     from paceline.csp.tasks import parallel_do as parallel_do
     from paceline.csp.tasks import parallel_for as parallel_for
+    from paceline.errors import ChannelClosed as ChannelClosed
     from paceline.errors import MismatchError as MismatchError
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import PeerError as PeerError
@@ -25,6 +32,8 @@ if TYPE_CHECKING:
     from paceline.job import world_size as world_size
     from paceline.kernels.fast import fast_kernels as fast_kernels
     from paceline.launcher.local import launch as launch
+    from paceline.program.program import Program as Program
+    from paceline.program.transpiler import transpile as transpile
     from paceline.tables.modules import Embedding as Embedding
     from paceline.tables.modules import EmbeddingBag as EmbeddingBag
     from paceline.tables.modules import EmbeddingDict as EmbeddingDict
@@ -33,6 +42,9 @@ if TYPE_CHECKING:
     from paceline.wire.endpoint import Endpoint as Endpoint
 
 _HOMES = {
+    "CLOSED": "csp.parcels",
+    "Channel": "csp.channel",
+    "ChannelClosed": "errors",
     "Embedding": "tables.modules",
     "EmbeddingBag": "tables.modules",
     "EmbeddingDict": "tables.modules",
@@ -41,20 +53,26 @@ _HOMES = {
     "PacelineError": "errors",
     "ParallelExecutor": "executor.executor",
     "PeerError": "errors",
+    "Program": "program.program",
     "Ragged": "values.ragged",
+    "RemoteError": "csp.requests",
     "SparseRows": "values.sparse_rows",
+    "call": "csp.calling",
     "fast_kernels": "kernels.fast",
     "gather": "executor.joint",
     "go": "csp.tasks",
     "init": "job",
     "launch": "launcher.local",
+    "listen_and_do": "csp.services",
     "load": "checkpoint",
     "once": "job",
     "parallel_do": "csp.tasks",
     "parallel_for": "csp.tasks",
     "rank": "job",
     "save": "checkpoint",
+    "select": "csp.channel",
     "shared_empty": "job",
+    "transpile": "program.transpiler",
     "world_size": "job",
 }
 __all__ = [*_HOMES, "kvstore"]
@@ -65,6 +83,8 @@ def __getattr__(name: str) -> Any:
         return import_module("paceline.kvstore")
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    if name in ("Endpoint", "call", "listen_and_do"):
+        import_module("paceline.csp.channel")  # What they receive may hold a channel.
     value = globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)
     return value
 

@@ -31,6 +31,10 @@ class PeerError(PacelineError):
         self.rank = rank
 
 
+class ChannelClosed(PacelineError):
+    """A send on a closed channel, or a receive from one that is closed and drained."""
+
+
 class WaitTimeout(PacelineError, TimeoutError):
     """Other ranks did not arrive in time. Code written for Gloo can still catch it as a `RuntimeError`."""
 

@@ -3,9 +3,11 @@
 import torch
 import torch._dynamo
 
+import paceline.csp.channel
 import paceline.executor.executor
 import paceline.store.server  # noqa: F401
 from paceline import SparseRows, kvstore
+from paceline.csp.operations import kernels
 from paceline.kernels.fold import fold
 
 torch.set_num_threads(1)
@@ -15,3 +17,4 @@ with kvstore.create() as store:
     store.set_optimizer("sgd", lr=1.0, maximize=True)
     store.push(0, torch.zeros(1, 1))
     store.push(0, SparseRows(torch.tensor([0, 0]), torch.zeros(2, 1), 1))
+kernels()

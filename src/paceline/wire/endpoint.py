@@ -56,7 +56,7 @@ class Endpoint:
 
         After a `TimeoutError` nothing was sent. After an interruption all of it is, or nothing.
         """
-        _check_timeout(timeout)
+        check_timeout(timeout)
         where, send = _where(address), Send(self._driver, _checked(key), value, blocks=True)
         lock, is_sent = self._lock(), True
         try:
@@ -79,7 +79,7 @@ class Endpoint:
 
         Raises `PeerError`, once, when all peers are gone and one of them died.
         """
-        _check_timeout(timeout)
+        check_timeout(timeout)
         lock, receive = self._lock(), Receive(self._driver, _checked(key))
         try:
             self._expect(lock, receive)
@@ -234,7 +234,7 @@ def _checked(key: Any) -> Key:
     return number
 
 
-def _check_timeout(timeout: float | None) -> None:
+def check_timeout(timeout: float | None) -> None:
     if timeout is not None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"A timeout is a number of seconds or None, not {type(timeout).__name__}.")

@@ -1,0 +1,85 @@
+"""This process's hold on a channel, and the tickets with which another process gets one."""
+
+import secrets
+import threading
+import time
+import weakref
+from typing import Annotated, Any
+
+import msgspec
+
+from paceline.csp.kinds import Kinds
+from paceline.csp.parcels import Hand
+from paceline.csp.states import RECEIVER
+from paceline.errors import PeerError
+
+MOST_CAPACITY = (1 << 63) - 1
+_TRAVEL_SECONDS = 30.0  # For so long, a ticket that is on its way counts as a holder.
+
+
+class Ticket(msgspec.Struct, array_like=True, frozen=True):
+    """A channel on its way. `doors` may hand out its memory; from other hosts it is reached at `address`."""
+
+    name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
+    capacity: Annotated[int, msgspec.Meta(ge=0, le=MOST_CAPACITY)]
+    kinds: tuple[str, ...]
+    address: str
+    doors: Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
+    number: int = 0
+
+
+class Hold:
+    """`core` is a `LocalCore`, a `SharedCore` or a `RemoteCore`. `guests` hold it from other hosts."""
+
+    __slots__ = ("__weakref__", "capacity", "core", "death", "guests", "home", "issued", "kinds", "name")
+
+    def __init__(self, core: Any, capacity: int, kinds: Kinds, name: str | None = None) -> None:
+        self.core, self.capacity, self.kinds, self.name = core, capacity, kinds, name or secrets.token_hex(16)
+        self.guests: list[Any] = []
+        self.issued: dict[int, tuple[Ticket, float]] = {}
+        self.death: str | None = None
+        self.home: Any = None
+        known[self.name] = self
+
+    def pin(self, ticket: Ticket) -> None:
+        """Keep the channel until `ticket` is redeemed."""
+        self.issued[ticket.number] = ticket, time.monotonic()
+        pinned[ticket.number] = self
+
+    def unpin(self, number: int) -> None:
+        self.issued.pop(number, None)
+        pinned.pop(number, None)
+
+    def ticket(self, address: str, doors: tuple[int, ...] = (), number: int = 0) -> Ticket:
+        return Ticket(self.name, self.capacity, self.kinds.names, address, doors, number)
+
+    def check_company(self) -> None:
+        """Raises `PeerError` if every other holder is gone, and one of them died."""
+        is_alone, dead = self.core.survey()
+        death = self.death or (dead and f"{dead} died, or ended with an exception")
+        if is_alone and death and not self.guests:
+            since = time.monotonic() - _TRAVEL_SECONDS
+            if not any(issued > since for _, issued in list(self.issued.values())):
+                raise PeerError(f"Every other holder of this channel is gone: {death}.")
+
+
+class Case:
+    """One thing that a `select` may do. `item` is what it would send."""
+
+    __slots__ = ("hold", "index", "item", "role")
+
+    def __init__(self, hold: Hold, role: int, item: Any = None, index: int = 0) -> None:
+        self.hold, self.role, self.item, self.index = hold, role, item, index
+
+    def attempt(self, hand: Hand) -> bool:
+        core = self.hold.core
+        return core.take(hand) if self.role == RECEIVER else core.put(self.item)
+
+
+known: "weakref.WeakValueDictionary[str, Hold]" = weakref.WeakValueDictionary()
+pinned: dict[int, Hold] = {}
+lock = threading.RLock()  # Around changes to where channels live. A fork waits for it.
+
+
+def every() -> list[Hold]:
+    return [hold for reference in known.valuerefs() if (hold := reference())]

@@ -1,0 +1,111 @@
+"""Values as channels hold them: themselves inside a process, and packed where they may leave it."""
+
+import enum
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.errors import ChannelClosed
+from paceline.values import codec
+from paceline.values.format import DTYPE_NAMES
+from paceline.values.memory import is_plain
+from paceline.values.recycling import fresh
+
+_IMMUTABLE = frozenset([type(None), bool, int, float, complex, str, bytes])
+_CLONED_BYTES = 128 << 10  # Larger copies go into recycled memory.
+
+
+class Closed(enum.Enum):
+    CLOSED = "CLOSED"
+
+    def __repr__(self) -> str:
+        return "paceline.CLOSED"
+
+
+CLOSED = Closed.CLOSED
+
+# What a call has received: nothing yet, or the item and the core that it came from. It is filled in the same
+# step that takes the item, so an interrupted call can put it back.
+Hand = list[Any]
+
+
+class Loan(list):
+    """The hand of a call that borrows."""
+
+
+class Packed:
+    """An encoded value, and the tickets that were issued for the channels in it."""
+
+    __slots__ = ("header", "parts", "tickets")
+
+    def __init__(self, header: bytes, parts: Sequence[memoryview], tickets: Sequence[Any] = ()) -> None:
+        self.header, self.parts, self.tickets = header, parts, tickets
+
+
+class _Journey(threading.local):
+    """What the codec's hooks for channels must know about this thread's value."""
+
+    staying: list[Any] | None = None  # Its channels, if it stays in this process.
+    tickets: list[Any] | None = None
+    carrier: Any = None
+
+
+journey = _Journey()
+
+
+def refusal() -> ChannelClosed:
+    return ChannelClosed("Cannot send on a closed channel. The value was not delivered.")
+
+
+def pack(value: Any, carrier: Any = None) -> Packed:
+    """Its parts may be the value's own memory."""
+    if type(value) is Packed:
+        return value
+    if type(value) is Tensor or type(value) in _IMMUTABLE:
+        return Packed(*codec.encode(value))
+    outer = journey.tickets, journey.carrier  # Sharing a channel packs what it holds.
+    try:
+        journey.tickets, journey.carrier = tickets, _ = list[Any](), carrier
+        return Packed(*codec.encode(value), tickets)
+    except BaseException:
+        for void in tickets:
+            void()
+        raise
+    finally:
+        journey.tickets, journey.carrier = outer
+
+
+def unpack(item: Any) -> Any:
+    return codec.view(item.header, item.parts) if type(item) is Packed else item
+
+
+def duplicate(value: Any, move: bool) -> Any:
+    """What another process would receive. With `move` it shares the value's memory where it can."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is Tensor and _is_as_received(value):
+        if move:
+            return value
+        if value.nbytes < _CLONED_BYTES:
+            return value.clone()
+    try:
+        journey.staying = []
+        header, parts = codec.encode(value)
+        return codec.view(header, parts if move else [_copied(part) for part in parts])
+    finally:
+        journey.staying = None
+
+
+def _is_as_received(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.dtype in DTYPE_NAMES
+    return is_dense and not tensor.requires_grad and is_plain(tensor)
+
+
+def _copied(part: memoryview) -> memoryview:
+    copy = fresh(len(part))
+    copy[:] = part
+    return copy

@@ -1,0 +1,264 @@
+"""A channel in memory that the processes of a host share. It needs no process but those that use it.
+
+Each holder locks one byte of the file through a description of its own. The kernel lifts that lock when the
+process ends, however it does, and whoever notices sweeps its records away.
+"""
+
+import fcntl
+import functools
+import os
+import secrets
+import struct
+import sys
+import time
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+from paceline.csp import heap, holds
+from paceline.csp import operations as do
+from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, pack, refusal
+from paceline.csp.states import ACCEPTED, OFFER, REFUSED
+from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
+from paceline.shm import segment
+from paceline.shm.segment import Segment
+from paceline.values.recycling import fresh
+
+_SPIN_NS = 100_000  # A receiver waits this long before it takes a seat.
+_WITH_GIL_BYTES = 32 << 10  # Shorter copies are not worth releasing it for.
+_LOCK = struct.Struct("hhqqi4x")
+_COUNTS = struct.Struct("qq")
+_CAPACITY, _IS_CLOSED, _SIZE, _DEAD = (
+    at // 8 for at in (heap.CAPACITY, heap.IS_CLOSED, heap.SIZE, heap.DEAD)
+)
+_QUEUED = (heap.QUEUE + heap.COUNT) // 8
+
+Membership = tuple[int, int, int]  # A descriptor, the holder whose byte it locks, and that holder's record.
+
+
+class SharedCore:
+    """`open_door` gives this process's door, which is open for as long as anything refers to it."""
+
+    address = None
+
+    def __init__(self, descriptor: int, open_door: Callable[[], Any], capacity: int | None = None) -> None:
+        self.descriptor, self._process, self._open_door = descriptor, os.getpid(), open_door
+        self._holder = self._record = self._size = 0
+        self._mappings: list[Segment] = []  # Another thread may still be at work in an older one.
+        self._surveyed, self._is_alone = 0.0, False
+        self.door: Any = None
+        self._operate, create, _, _, self._copy = do.kernels()
+        self._map()
+        if capacity is not None:
+            create(self._base, capacity)
+
+    @classmethod
+    def create(cls, capacity: int, open_door: Callable[[], Any]) -> "SharedCore":
+        return cls(segment.create(heap.FIRST_BYTES), open_door, capacity)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            if self._record and self._process == os.getpid():
+                self.say_farewell()
+                self._do(do.SWEEP)
+            os.close(self.descriptor)
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._words[_IS_CLOSED])
+
+    def wrap(self, value: Any, _move: bool) -> Packed:
+        return pack(value, self)
+
+    def put(self, item: Any) -> bool:
+        words = self._words
+        if words[_IS_CLOSED]:
+            raise refusal()
+        return words[_QUEUED] < words[_CAPACITY] and self._publish(item, False)
+
+    def take(self, hand: Hand, spins: bool = False) -> bool:
+        try:
+            record = self._do(do.TAKE, id(hand), _SPIN_NS if spins else 0)
+            if record == do.DRAINED:
+                hand += CLOSED, self
+            elif type(hand) is Loan and record:
+                hand += self._read(record, False), self
+            elif record:
+                hand += self._read(record, True), self
+                self._do(do.FREE, 0, record)
+            return record != 0
+        except BaseException:
+            if not hand:
+                self._do(do.SWEEP, id(hand), True)
+            raise
+
+    def put_back(self, hand: Hand) -> None:
+        if self._do(do.SWEEP, id(hand), True) != ACCEPTED:
+            self._publish(hand[0], True)
+
+    def end_loan(self, hand: Loan) -> None:
+        self._do(do.SWEEP, id(hand))
+
+    def enter(self, seat: Seat) -> None:
+        head = heap.HELD if seat.role == OFFER else heap.RECEIVERS + heap.LIST_STEP * seat.role
+        record = self._do(do.ALLOCATE, id(seat), 0, head, id(seat.waiter))
+        if seat.role == OFFER:
+            self._do(do.PROPOSE, 0, record, self._write(pack(seat.item, self), id(seat)))
+        pokes = record + heap.POKES
+        seat.address, seat.pokes = self._base + pokes, self._words[pokes // 8 :]
+        seat.record = record
+
+    def look(self, role: int, waiter: Waiter | None, seat: Seat | None = None) -> int:
+        return self._do(do.LOOK, 0, role, id(waiter), seat.record if seat else 0)
+
+    def leave(self, seat: Seat) -> bool:
+        seat.record = 0
+        return self._do(do.SWEEP, id(seat)) == ACCEPTED
+
+    def close(self) -> None:
+        self._do(do.CLOSE)
+
+    def stir(self) -> None:
+        self._do(do.STIR)
+
+    def survey(self, at_once: bool = False) -> tuple[bool, str | None]:
+        """Sweep away the holders that have ended. Whether none is left but this one, and who died."""
+        if (now := time.monotonic()) > self._surveyed + NAP_SECONDS / 2 or at_once or self._is_alone:
+            others = self._others()
+            for holder in [holder for holder in others if not self._is_alive(holder)]:
+                self._do(do.SWEEP, holder=holder)
+                self.stir()
+                del others[holder]
+            self._surveyed, self._is_alone = now, not others
+        dead = self._words[_DEAD]
+        return self._is_alone, None if not dead else f"process {dead}" if dead > 0 else "a forked process"
+
+    def doors(self) -> list[int]:
+        """Those of the other holders."""
+        return list(filter(None, self._others().values()))
+
+    def join(self) -> None:
+        """Become a holder."""
+        with holds.lock:
+            self.door = self._open_door()
+            if not self._holder:
+                self._holder, self._record = self._enrol(self.descriptor)
+            self._do(do.DESCRIBE, 0, self._record, self._process, self.door.it.name)
+
+    def say_farewell(self) -> None:
+        """From now on this process's end is no death."""
+        if self._record:
+            self._do(do.DESCRIBE, 0, self._record)
+
+    def enrol_child(self) -> Membership:
+        """Before a fork, so that even a child that is killed at once was a holder."""
+        descriptor = reopen(self.descriptor)
+        return descriptor, *self._enrol(descriptor)
+
+    def inherit(self, membership: Membership | None) -> None:
+        """In a forked child. With no `membership` it becomes a holder when it first uses the channel."""
+        inherited, self._process, self.door, self._surveyed = self.descriptor, os.getpid(), None, 0.0
+        self.descriptor, self._holder, self._record = membership or (reopen(self.descriptor), 0, 0)
+        os.close(inherited)
+
+    def _enrol(self, descriptor: int) -> tuple[int, int]:
+        holder = secrets.randbits(62) + 1
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
+        return holder, self._do(do.ALLOCATE, 0, 0, heap.HOLDERS, -1, holder)
+
+    def _is_alive(self, holder: int) -> bool:
+        found = fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
+        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK
+
+    def _others(self) -> dict[int, int]:
+        room, count = 0, 16
+        while count > room:
+            room, rows = count, array("q", bytes(16 * count))
+            count = self._do(do.LIST, 0, rows.buffer_info()[0], room)
+        return {rows[at]: rows[at + 1] for at in range(0, 2 * count, 2) if rows[at] != self._holder}
+
+    def _do(self, verb: int, token: int = 0, a: int = 0, b: int = 0, c: int = 0, holder: int = 0) -> int:
+        if not (holder or self._holder):
+            self.join()
+        while True:
+            outcome = self._operate(
+                self._base, self._size, self.descriptor, holder or self._holder, verb, token, a, b, c
+            )
+            if outcome >= 0 or outcome == do.DRAINED:
+                return outcome
+            if outcome == do.NO_MEMORY:
+                raise MemoryError(f"A channel's shared memory cannot grow by {a:,} bytes.")
+            if self._words[_SIZE] > self._size:
+                self._map()
+
+    def _map(self) -> None:
+        self._mappings.append(mapping := Segment.take(reopen(self.descriptor)))
+        memory, size = memoryview(mapping), len(mapping)
+        words = memory.cast("q")
+        if size > self._size:
+            self._memory, self._words, self._base, self._size = memory, words, mapping.address, size
+
+    def _publish(self, item: Any, at_front: bool) -> bool:
+        packed, outcome = pack(item, self), None
+        token = id(draft := object())
+        try:
+            outcome = self._do(do.PUBLISH, 0, self._write(packed, token), at_front)
+        finally:
+            if outcome != ACCEPTED:
+                self._do(do.SWEEP, id(draft))
+        if outcome == REFUSED:
+            raise refusal()
+        return outcome == ACCEPTED
+
+    def _write(self, packed: Packed, token: int) -> int:
+        """Copy a value into a new record, which nobody else can see yet."""
+        lengths = tuple(map(len, packed.parts))
+        head, starts, nbytes = _layout(packed.header, lengths)
+        record = self._do(do.ALLOCATE, token, nbytes, heap.HELD)
+        memory, base = self._memory, record + heap.RECORD
+        memory[base : base + len(head)] = head
+        for part, start, length in zip(packed.parts, starts, lengths, strict=True):
+            if length < _WITH_GIL_BYTES:
+                memory[base + start : base + start + length] = part
+            else:
+                self._copy(memory[base + start :], part)
+        return record
+
+    def _read(self, record: int, copies: bool) -> Packed:
+        memory, words, base = self._memory, self._words, record + heap.RECORD
+        first = base // 8 + 2
+        last = first + words[first - 1]
+        header, lengths = bytes(memory[8 * last : 8 * last + words[first - 2]]), tuple(words[first:last])
+        parts = []
+        for start, length in zip(_layout(header, lengths)[1], lengths, strict=True):
+            part = memory[base + start : base + start + length]
+            if copies:
+                source, part = part, fresh(length)
+                if length < _WITH_GIL_BYTES:
+                    part[:] = source
+                else:
+                    self._copy(part, source)
+            parts.append(part)
+        return Packed(header, parts)
+
+
+def reopen(descriptor: int) -> int:
+    """Another descriptor of a file, which shares no lock with the first."""
+    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
+
+
+def _layout(header: bytes, lengths: tuple[int, ...]) -> tuple[bytes, list[int], int]:
+    """A message's head, where its parts start, and its size."""
+    return (_remembered if len(header) < 256 and lengths else _laid_out)(header, lengths)
+
+
+def _laid_out(header: bytes, lengths: tuple[int, ...]) -> tuple[bytes, list[int], int]:
+    head = _COUNTS.pack(len(header), len(lengths)) + array("q", lengths).tobytes() + header
+    starts, end = [], len(head)
+    for length in lengths:
+        starts.append(segment.aligned(end, 64))
+        end = starts[-1] + length
+    return head, starts, end
+
+
+_remembered = functools.lru_cache(maxsize=256)(_laid_out)
