@@ -27,7 +27,7 @@ class Unavailable(Exception):
 class Contender:
     """Processes that each hold a `Player` of `module`. With `mpi_python`, its MPI starts them.
 
-    With `python`, that interpreter runs a single one, with `settings` in its environment.
+    With `python`, that interpreter runs them. They have `settings` in their environment.
     """
 
     def __init__(
@@ -50,10 +50,10 @@ class Contender:
             stack.callback(self._stop)
             if mpi_python:
                 self._start_mpi(folder, ranks, mpi_python)
-            elif python:
+            elif python and ranks == 1:
                 self._spawn([python], folder, _finding_us(folder) | dict(settings))
             else:
-                self._start(folder, ranks)
+                self._start(folder, ranks, python, settings)
             while len(self._lines) < ranks:
                 if wait([listener], 0.1):
                     self._lines.append(Connection(listener.accept()[0].detach()))
@@ -73,7 +73,8 @@ class Contender:
     def close(self) -> None:
         self._stack.close()
 
-    def _start(self, folder: Path, ranks: int) -> None:
+    def _start(self, folder: Path, ranks: int, python: str | None, given: Mapping[str, object]) -> None:
+        shared = (_finding_us(folder) if python else {}) | {"PACELINE_BENCH_STORE": folder / "store", **given}
         for rank, share in enumerate(cores.divide(ranks)):
             settings = {
                 "RANK": rank,
@@ -81,7 +82,7 @@ class Contender:
                 "OMP_NUM_THREADS": share.threads,
                 "GLOO_SOCKET_IFNAME": "lo",
             }
-            self._spawn([sys.executable], folder, settings | {"PACELINE_BENCH_STORE": folder / "store"})
+            self._spawn([python or sys.executable], folder, settings | shared)
 
     def _start_mpi(self, folder: Path, ranks: int, python: str) -> None:
         path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"

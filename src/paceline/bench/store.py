@@ -2,26 +2,23 @@
 
 import contextlib
 import importlib.util
-import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from paceline.bench import footprint
 from paceline.bench.contest import Contender, Timing, interleave
 from paceline.bench.store_cases import resnet_50, size
 from paceline.bench.tables import table
 
 _OURS = {"Paceline shm": "", "Paceline tcp": "tcp://", "Paceline grpc": "grpc://", "Paceline durable": ""}
-# glibc keeps freed memory, which spares MXNet the page faults of a new buffer for each message.
-_KEEPS = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _MXNET = {
     "MXNet": {},
-    "MXNet tuned": _KEEPS | {"OMP_NUM_THREADS": "1"},
-    "MXNet tuned, ipc": _KEEPS | {"OMP_NUM_THREADS": "1", "DMLC_LOCAL": "1"},
+    "MXNet tuned": footprint.KEEPS | {"OMP_NUM_THREADS": "1"},
+    "MXNet tuned, ipc": footprint.KEEPS | {"OMP_NUM_THREADS": "1", "DMLC_LOCAL": "1"},
 }
 _TABLE_HEIGHT, _WIDTH = 1_000_000, 64
 _MANY, _ONE = "ResNet-50", "as one tensor"
@@ -117,16 +114,11 @@ def _row(case: str, timings: Mapping[str, Timing]) -> dict[str, Any]:
 
 def _memory(contender: Contender) -> float:
     """How far the server's peak resident size grows, over the bytes of the values and their momentum."""
-    process = Path(f"/proc/{contender.ask('pid')[0]}")
-
-    def peak() -> int:
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0])
-
+    (pid,) = contender.ask("pid")
     contender.ask("dense", "memory", [(16,)], 0.9)  # Loads the code.
-    (process / "clear_refs").write_text("5")  # Forgets the peak so far.
-    before = peak()
+    before = footprint.forget_peak(pid)
     contender.ask("dense", "memory", resnet_50(), 0.9)
-    return (peak() - before) / (2 * 4 * size(resnet_50()))
+    return (footprint.peak(pid) - before) / (2 * 4 * size(resnet_50()))
 
 
 def _print_times(rows: Sequence[dict[str, Any]], console: Console) -> None:

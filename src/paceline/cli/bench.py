@@ -15,6 +15,7 @@ OPERATIONS = (
 SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
 MESSAGE_SIZES = (1 << 10, 1 << 20, 16 << 20, 64 << 20)
 STORE_CASES = ("dense", "sparse", "many", "memory")
+EMBEDDING_PARTS = ("lookup", "variants", "dlrm", "scale")
 
 _folder = click.option(
     "--dir", "folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to time."
@@ -143,6 +144,54 @@ def store(
 
     chosen = cases or STORE_CASES, sizes or MESSAGE_SIZES, rows or (16_384,)
     _report(lambda console: run(*chosen, mxnet, folder, turns, skip, console), output)
+
+
+@bench.command()
+@click.argument("parts", nargs=-1, type=click.Choice(EMBEDDING_PARTS))
+@click.option(
+    "--torchrec", type=click.Path(exists=True, dir_okay=False), help="A Python with FBGEMM and TorchRec."
+)
+@click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True, help="Of the DLRM.")
+@click.option("--threads", default=1, type=click.IntRange(1), show_default=True, help="Of one process.")
+@click.option("--skip", multiple=True, metavar="WORD", help="Leave out contenders and cases so named.")
+@_folder
+@_turns
+@_json
+def embedding(
+    parts: tuple[str, ...],
+    torchrec: str | None,
+    workers: int,
+    threads: int,
+    skip: tuple[str, ...],
+    folder: str,
+    turns: int,
+    output: TextIO | None,
+) -> None:
+    """Time embedding tables beside PyTorch's sparse ones, FBGEMM and TorchRec, and measure their memory."""
+    from paceline.bench.embedding import run
+
+    chosen = parts or EMBEDDING_PARTS, torchrec, workers, threads
+    _report(lambda console: run(*chosen, folder, turns, skip, console), output)
+
+
+@bench.command()
+@click.argument("reaches", nargs=-1, type=click.Choice(["threads", "processes"]))
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
+@click.option(
+    "--ray",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A Python with Ray, which listens on all interfaces while it runs.",
+)
+@_turns
+@_json
+def channel(
+    reaches: tuple[str, ...], sizes: tuple[int, ...], ray: str | None, turns: int, output: TextIO | None
+) -> None:
+    """Time channels beside queue.Queue, multiprocessing, torch.multiprocessing and Ray."""
+    from paceline.bench.channel import run
+
+    chosen = reaches or ("threads", "processes"), sizes or MESSAGE_SIZES
+    _report(lambda console: run(*chosen, ray, turns, console), output)
 
 
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
