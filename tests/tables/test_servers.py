@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.killable import Killable
-from support.stores import connect, crew, figures, same, servers, solo, together
+from support.stores import connect, crew, figures, same, servers, solo, together, whole
 from support.tables import IDS, LEAST, MOST, contents, first_rows, learn, peek, some_ids, table
 
 from paceline import Embedding, EmbeddingBag, PacelineError
@@ -59,6 +59,27 @@ def test_a_prefetch_spares_the_pull():
         pulls = figures(addresses[0])["pulls"]
         same(module(IDS), first_rows(IDS))
         assert figures(addresses[0])["pulls"] == pulls == 2
+
+
+def test_batches_of_many_blocks_are_summed_and_refreshed():
+    def batch(rank, step):
+        return whole(900, rank, step, dtype=torch.int64) * 300 + torch.arange(900) % 300, whole(
+            (900, 700), step
+        )
+
+    def work(store):
+        module, expected = table(700, store=store, **COUNTER), torch.zeros(2700, 700)
+        for step in range(3):
+            ids, gradient = batch(store.rank, step)
+            module.prefetch(batch(store.rank, step + 1)[0])
+            same(rows := module(ids), expected[ids])
+            rows.backward(gradient)
+            module.step()
+            for rank in range(3):
+                expected.index_add_(0, *batch(rank, step))
+
+    with crew(3, count=2) as stores:
+        together(work, stores)
 
 
 @pytest.mark.parametrize("staleness", [None, 1])
@@ -125,6 +146,28 @@ def test_a_killed_server_returns_with_its_tables(tmp_path):
                     learn(module, IDS[:9])
                 same(peek(both[0], IDS), peek(both[1], IDS))
                 assert contents(both[0]) == contents(both[1])
+
+
+def test_a_round_that_is_half_done_survives_a_restart(tmp_path):
+    with contextlib.closing(Killable()) as server:
+        server.start(tmp_path)
+        with (
+            connect([server.address], workers=2) as first,
+            connect([server.address], rank=1, workers=2) as second,
+        ):
+            early, late = (
+                table(1, store=store, lr=1.0, lr_decay=1.0, init_scale=0) for store in (first, second)
+            )
+            rows = early(torch.tensor([LEAST]))
+            early.step()
+            rows.sum().backward()
+            early.step()
+            for how in (signal.SIGKILL, signal.SIGTERM):
+                server.end(how)
+                server.start(tmp_path)
+            late.step()
+            learn(late, [LEAST, MOST])
+            assert peek(early, [LEAST, MOST]).tolist() == [[-1], [-1]]  # The idle round decayed no rate.
 
 
 def send(store, request, ids=b"", data=b""):

@@ -46,8 +46,8 @@ class Tables:
     def warn_of_leftovers(self) -> None:
         for table in self._among(self.marks()):
             warnings.warn(
-                f"Table {table.key[0]!r} still has the gradient of an earlier backward, though the parameters "
-                "have none. It learns only if you call its step() beside optimizer.step().",
+                f"Table {table.key[0]!r} still has the gradient of an earlier backward, though the "
+                "parameters have none. It learns only if you call its step() beside optimizer.step().",
                 stacklevel=3,
             )
 
