@@ -26,6 +26,9 @@ class Modes(NamedTuple):
         )
 
     def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if not (self.is_inference or self.autocasts or self.stream):  # The common case, in fewer steps.
+            with torch.set_grad_enabled(self.has_grad):
+                return fn(*args)
         with contextlib.ExitStack() as stack:
             if self.is_inference:
                 stack.enter_context(torch.inference_mode())
