@@ -93,7 +93,7 @@ def write(files: Mapping[Path, Mapping[str, Blob]]) -> list[Part]:
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(creating(path)) for path in files]
         for output, blobs in zip(outputs, files.values(), strict=True):
-            output.write(_whole(blobs))
+            output.write(whole(blobs))
             output.write_back()
     return [output.part() for output in outputs]
 
@@ -101,7 +101,7 @@ def write(files: Mapping[Path, Mapping[str, Blob]]) -> list[Part]:
 def checksum(blobs: Mapping[str, Blob]) -> str:
     """The checksum that `write` would give."""
     digest = xxhash.xxh3_64()
-    for chunk in _whole(blobs):
+    for chunk in whole(blobs):
         digest.update(chunk)
     return digest.hexdigest()
 
@@ -128,8 +128,13 @@ def read(folder: Path, part: Part) -> dict[str, Tensor]:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     check_digest(part, xxhash.xxh3_64_hexdigest(mapped))
     start = 8 + int.from_bytes(mapped[:8], "little")
+    return views(mapped, start, json.loads(mapped[8:start]))
+
+
+def views(mapped: mmap.mmap, start: int, described: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors that a header's entries describe, in a file whose header ends at `start`."""
     tensors = {}
-    for key, entry in json.loads(mapped[8:start]).items():
+    for key, entry in described.items():
         dtype, (begin, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
         if count := (end - begin) // dtype.itemsize:
             flat = torch.frombuffer(mapped, dtype=dtype, count=count, offset=start + begin)
@@ -164,10 +169,10 @@ def bytes_of(contiguous: Tensor) -> np.ndarray:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _whole(blobs: Mapping[str, Blob]) -> Iterator[memoryview]:
+def whole(blobs: Mapping[str, Blob], metadata: Mapping[str, str] | None = None) -> Iterator[memoryview]:
     """The bytes of a safetensors file. The widest elements come first, which aligns them all."""
     ordered = dict(sorted(blobs.items(), key=lambda item: -item[1].itemsize))
-    header = compact(entries(ordered)).encode()
+    header = compact(({"__metadata__": metadata} if metadata else {}) | entries(ordered)).encode()
     header += b" " * (-(8 + len(header)) % 64)
     yield memoryview(len(header).to_bytes(8, "little") + header)
     yield from chunks(ordered)

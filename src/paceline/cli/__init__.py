@@ -4,11 +4,14 @@ import click
 
 from paceline.cli.bench import bench
 from paceline.cli.run import run
+from paceline.cli.serve import serve
 from paceline.cli.server import server
 from paceline.cli.status import status
 
 
-@click.group(commands=[run, server, status, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, server, serve, status, bench], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="paceline")
 def main() -> None:
     """Train ordinary PyTorch models on many cores, with one process's result."""

@@ -1,5 +1,6 @@
 """Kinds of argument that several commands take."""
 
+import socket
 from typing import Any
 
 import click
@@ -18,3 +19,22 @@ class _AddressType(click.ParamType):
 
 
 ADDRESS = _AddressType()
+
+listen = click.option(
+    "--listen",
+    "address",
+    type=ADDRESS,
+    default="127.0.0.1:0",
+    show_default=True,
+    help="Also tcp://HOST:PORT or grpc://HOST:PORT. Port 0 takes any free one.",
+)
+
+
+def bound_to(address: Address) -> socket.socket:
+    from paceline.wire.listener import bind
+
+    try:
+        return bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise click.ClickException(f"Cannot listen on {address}: {cause}.") from None

@@ -10,20 +10,13 @@ from typing import Any
 
 import click
 
-from paceline.cli.options import ADDRESS
+from paceline.cli.options import bound_to, listen
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
 
 
 @click.command()
-@click.option(
-    "--listen",
-    "address",
-    type=ADDRESS,
-    default="127.0.0.1:0",
-    show_default=True,
-    help="Also tcp://HOST:PORT or grpc://HOST:PORT. Port 0 takes any free one.",
-)
+@listen
 @click.option(
     "--dir",
     "folder",
@@ -36,13 +29,9 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Read when torch loads.
 
     from paceline.store.server import Server
-    from paceline.wire.listener import bind
 
     customs = _load_rules(rules) if rules else {}
-    try:
-        bound = bind(address)
-    except (OSError, UnicodeError) as error:
-        raise click.ClickException(f"Cannot listen on {address}: {_cause(error)}.") from None
+    bound = bound_to(address)
     try:
         running = Server(address, folder, customs, bound)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -51,10 +40,6 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
         running.serve()
     except (PacelineError, OSError, ValueError, ImportError) as error:
         raise click.ClickException(str(error)) from None
-
-
-def _cause(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).split(" (while")[0]
 
 
 def _load_rules(module: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from paceline.graph.agenda import Agenda
@@ -10,17 +11,28 @@ from paceline.graph.timeline import Timeline
 
 
 class Scheduler:
-    """Runs one graph, any number of times, one run at a time."""
+    """Runs one graph, any number of times, one run at a time. With `start`, its threads are borrowed."""
 
-    def __init__(self, graph: Graph, threads: int = 1, timeline: Timeline | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        threads: int = 1,
+        timeline: Timeline | None = None,
+        start: Callable[[Callable[[], None]], object] | None = None,
+    ) -> None:
         self.graph, self._threads, self._timeline = graph, threads, timeline
         self._is_serial = all(node.operation.inline and not node.operation.priority for node in graph.nodes)
         self._pool = ThreadPoolExecutor(threads, "paceline-graph")
+        self._start = start or self._pool.submit
         self._changed = threading.Condition()
         self._own = threading.local()
 
-    def run(self) -> None:
-        """Run every operation. After a failure none starts; the first is raised once the rest have ended."""
+    def run(self, *arguments: object) -> None:
+        """Run every operation, and give each the `arguments`.
+
+        After a failure none starts; the first is raised once the rest have ended.
+        """
+        self._arguments = arguments
         if self._is_serial:
             for node in self.graph.nodes:
                 self._perform(node)
@@ -78,17 +90,18 @@ class Scheduler:
         else:
             with self._changed:
                 self._agenda.finish(node)
-                self._hand_out()
+                self._hand_out(kept=not node.operation.inline)
 
     def _perform(self, node: Node) -> None:
         start = time.perf_counter()
-        node.operation.run()
+        node.operation.run(*self._arguments)
         if self._timeline:
             self._timeline.record(node.operation.name, start, time.perf_counter())
 
-    def _hand_out(self) -> None:
+    def _hand_out(self, kept: int = 0) -> None:
+        """A thread of the pool that has just ended an operation keeps the next for itself."""
         if self._agenda.ready(True):
             self._changed.notify()
-        for _ in range(min(self._agenda.ready(False), self._threads - self._busy)):
+        for _ in range(min(self._agenda.ready(False) - kept, self._threads - self._busy)):
             self._busy += 1
-            self._pool.submit(self._serve)
+            self._start(self._serve)

@@ -26,7 +26,7 @@ class Operation:
     """
 
     name: str
-    run: Callable[[], object]
+    run: Callable[..., object]
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     priority: int = 0

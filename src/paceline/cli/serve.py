@@ -1,0 +1,36 @@
+"""`paceline serve`."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+import click
+
+from paceline.cli.options import bound_to, listen
+from paceline.errors import PacelineError
+from paceline.wire.address import Address
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@listen
+@click.option("--threads", type=click.IntRange(1), help="For each operation. Default: PyTorch's choice.")
+def serve(file: Path, address: Address, threads: int | None) -> None:
+    """Run a saved program as a worker until SIGTERM or Ctrl-C. It prints its address first."""
+    import torch
+
+    from paceline.csp.services import Service
+    from paceline.program.program import Program
+    from paceline.program.transpiler import transpile
+
+    if threads:
+        torch.set_num_threads(threads)
+    try:
+        _, worker = transpile(Program.load(file, threads=1))
+        service = Service(worker.answer, address, bound_to(address))
+    except (PacelineError, OSError, ValueError, ImportError) as error:
+        raise click.ClickException(str(error)) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with service, contextlib.suppress(KeyboardInterrupt):
+        click.echo(service.address)
+        service.wait()

@@ -1,0 +1,1 @@
+"""Captured programs, their stored form, and the transpiler."""

@@ -1,0 +1,9 @@
+import pytest
+
+from paceline.program import plans
+
+
+@pytest.fixture
+def always_threads(monkeypatch):
+    """Even the smallest branches get threads."""
+    monkeypatch.setattr(plans, "is_worth_threads", lambda *_: True)
