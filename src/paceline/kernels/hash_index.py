@@ -50,7 +50,7 @@ class Index:
 
     def cells(self, segment: int) -> np.ndarray:
         cells = self._segments[segment]
-        return cells[cells["slot"] != 0]
+        return cells.compress(cells["slot"] != 0)  # Far quicker than indexing, for records.
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """A copy of each id's cell."""

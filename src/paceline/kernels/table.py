@@ -99,7 +99,9 @@ class GrowingTable:
     def _oldest(self, is_row: bool, count: int) -> np.ndarray:
         """At least an eighth of them, so that the search costs each eviction little."""
         segments = map(self.index.cells, range(SEGMENTS))
-        cells = np.concatenate([each[(each["slot"] > 0) == is_row] for each in segments])
+        cells = np.concatenate([each.compress((each["slot"] > 0) == is_row) for each in segments])
         ages, count = self.ages(cells), max(count, len(cells) // 8)
-        cells = cells[ages >= np.partition(ages, -count)[-count]]
-        return cells[np.lexsort((cells["id"], ~self.ages(cells)))]
+        cells = cells.compress(ages >= np.partition(ages, -count)[-count])
+        cells = cells.take(cells["id"].argsort())
+        keys = (~self.ages(cells)).astype(np.uint64) << 32 | np.arange(len(cells), dtype=np.uint64)
+        return cells.take(np.sort(keys).astype(np.uint32))

@@ -87,6 +87,8 @@ class Rounds:
         if not self.crew.sums and updater and not updater.custom:
             contribution.step = contribution.step or self.shard.begin_rows(updater)
             self.shard.update_rows([(ids, data)], updater, contribution.step)
+        elif is_last and self._ends_sparse_round(member):
+            self._sum_rows(self._heads(), contribution, (ids, data))
         else:
             contribution.held += map(member.backlog.keep, (ids.data.cast("B"), data))
             for block in range(self.blocks if is_last and not self.crew.sums else 0):
@@ -133,21 +135,31 @@ class Rounds:
     def _sum_next(self, last: Contribution | None = None, data: memoryview | None = None) -> None:
         """`data` is the block of the `last` worker to arrive, which need not be held."""
         shard, block = self.shard, self.summed % self.blocks
-        heads = [queue[0] for _, queue in sorted(self.queues.items()) if queue]
-        updater = next((head for head in heads if head.is_own), heads[0]).updater
-        if updater and not updater.custom and all(head.is_sparse for head in heads):
-            if any(head.held for head in heads):
-                parts = [part for head in heads for part in _parts(head)]
-                shard.update_rows(parts, updater, shard.begin_rows(updater))
-            self.summed += self.blocks
-        else:
-            blocks = [data if head is last and data else self._next_block(head, block) for head in heads]
-            total = allocate(len(blocks[0]))
-            fold_at(
-                address(total), list(map(address, blocks)), len(total), shard.dtype, shard.layout.addition
-            )
-            shard.update_block(block, total, updater)
-            self.summed += 1
+        heads = self._heads()
+        if _are_rows(heads):
+            return self._sum_rows(heads)
+        blocks = [data if head is last and data else self._next_block(head, block) for head in heads]
+        total = allocate(len(blocks[0]))
+        fold_at(address(total), list(map(address, blocks)), len(total), shard.dtype, shard.layout.addition)
+        shard.update_block(block, total, _updater(heads))
+        return self._count(heads, 1)
+
+    def _ends_sparse_round(self, member: Member) -> bool:
+        is_last = self.crew.sums and self.floor() == self.sent[member.rank] == self.summed + self.blocks
+        return is_last and _are_rows(self._heads())
+
+    def _sum_rows(self, heads: list[Contribution], last: Contribution | None = None, *unheld: Part) -> None:
+        """`unheld` is the end of the push of the `last` worker to arrive."""
+        parts = [part for head in heads for part in (*_parts(head), *(unheld if head is last else ()))]
+        if parts and (updater := _updater(heads)):
+            self.shard.update_rows(parts, updater, self.shard.begin_rows(updater))
+        self._count(heads, self.blocks)
+
+    def _heads(self) -> list[Contribution]:
+        return [queue[0] for _, queue in sorted(self.queues.items()) if queue]
+
+    def _count(self, heads: list[Contribution], blocks: int) -> None:
+        self.summed += blocks
         if not self.summed % self.blocks:
             for head in heads:
                 self.queues[head.member.rank].popleft()
@@ -175,6 +187,16 @@ class Rounds:
         dense = rows.new_zeros(len(span), rows.shape[1])
         dense[ids[start:stop] - span.start] = rows[start:stop]
         return bytes_of(dense)
+
+
+def _updater(heads: list[Contribution]) -> Updater | None:
+    return next((head for head in heads if head.is_own), heads[0]).updater
+
+
+def _are_rows(heads: list[Contribution]) -> bool:
+    """Whether a round updates only the rows that it names."""
+    updater = _updater(heads)
+    return bool(updater and not updater.custom and all(head.is_sparse for head in heads))
 
 
 def _parts(sparse: Contribution) -> list[Part]:

@@ -10,6 +10,7 @@ from paceline.values.recycling import fresh
 
 NOTHING = memoryview(bytearray())
 
+_RECYCLED_BYTES = 1 << 20  # Below this the C library's own reuse is quicker.
 _IN_NUMPY = frozenset([torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8])
 
 
@@ -42,5 +43,7 @@ def tensor_of(memory: memoryview, dtype: torch.dtype) -> Tensor:
 
 
 def new_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty tensor, in memory that is recycled."""
-    return tensor_of(fresh(math.prod(shape) * dtype.itemsize), dtype).view(shape)
+    """An empty tensor. A large one's memory is recycled."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) < _RECYCLED_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return tensor_of(fresh(nbytes), dtype).view(shape)
