@@ -65,7 +65,7 @@ def run(
 
     alone = {"Paceline": partial(Contender, _OURS, (True, threads), 1)}
     if cases := (_LOOK_UPS if "lookup" in parts else {}) | (_VARIANTS if "variants" in parts else {}):
-        starters = alone | (peer("FBGEMM", 1, torchrec) if torchrec else {}) | peer("torch", 1)
+        starters = alone | (peer("FBGEMM", 1, torchrec) if torchrec else {}) | peer("torch.nn", 1)
         with _started(kept(starters), console) as contenders:
             rows = [_race(contenders, turns, *each) for each in kept(cases).items()]
         yield from _printed("Look-up and update", rows, console)
@@ -91,7 +91,7 @@ def _started(starters: Mapping[str, partial[Contender]], console: Console) -> It
 
 
 def _can(name: str, case: LookUp | Clicks) -> bool:
-    if case.optimizer == "rowwise_adagrad" and name in ("torch", "DDP"):
+    if case.optimizer == "rowwise_adagrad" and name in ("torch.nn", "DDP"):
         return False
     return name.startswith("Paceline") or isinstance(case, Clicks) or case.is_common
 

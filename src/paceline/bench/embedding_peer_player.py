@@ -1,4 +1,4 @@
-"""One rank of a peer in `paceline bench embedding`: "torch", "FBGEMM", "DDP" or "TorchRec"."""
+"""One rank of a peer in `paceline bench embedding`: "torch.nn", "FBGEMM", "DDP" or "TorchRec"."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,0 +1,44 @@
+"""`paceline bench embedding` runs and reports, and its oracle refuses a contender that is wrong."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from paceline.bench import embedding, embedding_peer_player
+from paceline.bench.embedding_cases import Clicks, LookUp
+from paceline.cli import main
+
+SMALL = LookUp(rows=500, count=64, dim=4)
+
+
+def test_every_part_runs(tmp_path, monkeypatch):
+    settings = {
+        "_LOOK_UPS": {"rowwise": SMALL._replace(optimizer="rowwise_adagrad", is_zipf=True)},
+        "_VARIANTS": {"bags": SMALL._replace(bag=4), "churn": SMALL._replace(max_rows=300)},
+        "_CLICKS": {"clicks": Clicks(rows=50, batch=16, dim=4)},
+        "_SMALL": SMALL,
+        "_LARGE": SMALL._replace(rows=100_000),
+        "_TURN_SECONDS": 0.001,
+        "_STEPS_SECONDS": 0.001,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(embedding, name, value)
+    options = ["-n", "1", "--turns", "2", "--dir", tmp_path, "--json", tmp_path / "out"]
+    options += [option for word in ("torch.nn", "DDP", "modules") for option in ("--skip", word)]
+    result = CliRunner().invoke(main, ["bench", "embedding", *options])
+    assert result.exit_code == 0, result.output
+    rows = json.loads((tmp_path / "out").read_text())["rows"]
+    assert [row["case"] for row in rows] == ["rowwise", "bags", "churn", "clicks", "scale"]
+    assert rows[-1]["memory"] > 0 and "100,000 rows" in result.output
+    assert [file.name for file in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
+def test_a_wrong_learning_rate_is_refused(optimizer, monkeypatch):
+    monkeypatch.setattr(embedding_peer_player.torch, "set_num_threads", lambda _: None)
+    player, case = embedding_peer_player.Player("torch.nn", 1), SMALL._replace(optimizer=optimizer, bag=4)
+    player.look_up("right", case)
+    monkeypatch.setattr(embedding_peer_player, "RATE", 1.01 * embedding_peer_player.RATE)
+    with pytest.raises(ValueError, match=f"not those of {optimizer}"):
+        player.look_up("wrong", case)
