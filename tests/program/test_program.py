@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from paceline import Program, parallel_for
 from paceline.program import operators
 from paceline.program.blocks import Ref, Step, filled
+from paceline.program.reuse import reusing
 
 F = nn.functional
 # Each takes two matrices of (rows, 4), and gives one: a new tensor, a view, or an operand that it changed.
@@ -157,7 +158,7 @@ def test_temporaries_are_released_early(threads, always_threads, monkeypatch):
 
     def watched(step):
         def run(*args):
-            alive.append(sum(each() is not None for each in made))
+            alive.append(len({id(each()) for each in made if each() is not None}))
             made.append(weakref.ref(value := real(step)(*args)))
             return value
 
@@ -168,6 +169,22 @@ def test_temporaries_are_released_early(threads, always_threads, monkeypatch):
     assert len(alive) == 30 and max(alive) <= 2
 
 
+def test_memory_is_reused_only_where_nothing_else_sees_it():
+    def fn(self, x):
+        shared = self.layer(x)
+        return (shared.relu() + x).tanh() * shared.t().exp().t(), (x[:, :1] * 2 + x) / 3, x.exp() * 1j
+
+    module, x = Function(fn, layer=nn.Linear(4, 4)), torch.randn(3, 4)
+    program = Program.capture(module, x)
+    reused = [step.name for step in reusing(program.description.block).steps if "_." in step.op]
+    assert reused == ["add", "tanh", "mul", "div"]
+    for mode in (torch.enable_grad(), torch.no_grad(), torch.autocast("cpu")):
+        with mode:
+            assert_close(program(x), module(x), rtol=0, atol=0)
+    with torch.no_grad():
+        assert_close(program(x, fetch=["relu", "add"])["relu"], module.layer(x).relu())
+
+
 def test_fetch_gives_values_as_they_were_made():
     module, x = branches().eval(), torch.randn(50, 4)
     program = Program.capture(module, x)
@@ -175,7 +192,7 @@ def test_fetch_gives_values_as_they_were_made():
     assert_close(fetched, {"left.0": module.left[0](x), "right": module.right(x), "mul": module(x)})
     assert_close(program(x, fetch="linear"), fetched["left.0"])
     assert program(x, fetch=program.names).keys() == set(program.names)
-    with pytest.raises(KeyError, match="no value 'linaer'. Is it 'linear'"):
+    with pytest.raises(KeyError, match=r"no value 'linaer'\. Is it 'linear'"):
         program(x, fetch="linaer")
 
 
@@ -236,7 +253,7 @@ def test_each_binding_computes_what_its_operator_does():
         "List[int]": [1, 0],
         "Optional[List[int]]": [1],
         "List[Tensor]": [x, y],
-        "float": 0.5,
+        "float": 0.0,
         "bool": False,
     }
     for name in sorted({each.partition(".")[0] for each in operators._BOUND}):

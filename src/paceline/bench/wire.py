@@ -14,6 +14,8 @@ from rich.console import Console
 from paceline.bench.contest import Contender, interleave
 from paceline.bench.tables import table
 
+Rivals = dict[str, tuple[str, list[str]]]
+
 # Each contender's player, and the package that it needs.
 _CONTENDERS: dict[str, tuple[tuple, str]] = {
     "Paceline shm": (("paceline", ""), "torch"),
@@ -23,6 +25,7 @@ _CONTENDERS: dict[str, tuple[tuple, str]] = {
     "bare gRPC calls": (("grpc", False), "grpc"),
     "bare gRPC stream": (("grpc", True), "grpc"),
     "ZeroMQ": (("zmq",), "zmq"),
+    "Paceline call": (("service",), "torch"),
     "torch RPC": (("rpc",), "torch"),
     "multiprocessing.Queue": (("queue",), "multiprocessing"),
     "Ray compiled graph": (("ray",), "ray"),
@@ -32,16 +35,19 @@ _RIVALS = {
     "tcp over bare socket": ("Paceline tcp", ["bare socket"]),
     "grpc over gRPC calls": ("Paceline grpc", ["bare gRPC calls"]),
     "grpc over gRPC stream": ("Paceline grpc", ["bare gRPC stream"]),
+    "call over torch RPC": ("Paceline call", ["torch RPC"]),
     "shm over best other": ("Paceline shm", [name for name in _CONTENDERS if "Paceline" not in name]),
 }
 _TURN_SECONDS = 0.05
 
 
-class _Ends:
+class Ends:
     """A contender's two ends. Its processes that spin while idle are stopped during the others' turns."""
 
-    def __init__(self, arguments: tuple, stack: contextlib.ExitStack) -> None:
-        self._contender = Contender("paceline.bench.wire_player", arguments, 2)
+    def __init__(
+        self, module: str, arguments: tuple, stack: contextlib.ExitStack, python: str | None = None
+    ) -> None:
+        self._contender = Contender(module, arguments, 2, python=python)
         stack.callback(self._contender.close)
         addresses = dict(self._contender.ask("address"))
         self._spinners = list(filter(None, self._contender.ask("connect", addresses)))
@@ -66,18 +72,24 @@ def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console)
         contenders = {}
         for name, (arguments, package) in _CONTENDERS.items():
             if importlib.util.find_spec(package) and not _words(name) & _words(" ".join(skip)):
-                contenders[name] = _Ends(arguments, stack)
-        rows = []
-        for size in sizes:
-            with console.status(f"Timing round trips of {size} bytes"):
-                rows.append(_row(contenders, size, turns))
-        for contender in contenders.values():
-            contender.ask("close")
+                contenders[name] = Ends("paceline.bench.wire_player", arguments, stack)
+        yield from compare(contenders, _RIVALS, sizes, turns, console)
+
+
+def compare(
+    contenders: dict[str, Ends], rivals: Rivals, sizes: Sequence[int], turns: int, console: Console
+) -> list[dict[str, Any]]:
+    rows = []
+    for size in sizes:
+        with console.status(f"Timing round trips of {size} bytes"):
+            rows.append(_row(contenders, rivals, size, turns))
+    for contender in contenders.values():
+        contender.ask("close")
     cells = [(name, *(f"{1e6 * row['seconds'][name]:,.1f}" for row in rows)) for name in contenders]
     cells += [(name, *(f"{row['speed'][name]:.2f}x" for row in rows)) for name in rows[0]["speed"]]
     headings = ("bytes", *(f"{size:,}" for size in sizes))
     console.print(table("Round trip between two processes, microseconds", headings, cells))
-    yield from rows
+    return rows
 
 
 def _words(text: str) -> set[str]:
@@ -85,11 +97,11 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
 
-def _time(contender: _Ends, repeats: int) -> float:
+def _time(contender: Ends, repeats: int) -> float:
     return max(contender.ask("time", repeats))
 
 
-def _row(contenders: dict[str, _Ends], size: int, turns: int) -> dict[str, Any]:
+def _row(contenders: dict[str, Ends], rivals: Rivals, size: int, turns: int) -> dict[str, Any]:
     for contender in contenders.values():
         contender.ask("prepare", size)
     timers = {name: partial(_time, each) for name, each in contenders.items()}
@@ -100,7 +112,7 @@ def _row(contenders: dict[str, _Ends], size: int, turns: int) -> dict[str, Any]:
         "spread": {name: timing.spread for name, timing in timings.items()},
         "speed": {
             title: min(timings[ours].speed_over(timings[name]) for name in present)
-            for title, (ours, rivals) in _RIVALS.items()
-            if ours in timings and (present := timings.keys() & rivals)
+            for title, (ours, theirs) in rivals.items()
+            if ours in timings and (present := timings.keys() & theirs)
         },
     }

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import queue
 import socket
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +15,7 @@ from paceline.bench.player import seconds_each
 from paceline.cluster.address import LOOPBACK
 
 
-class _End:
+class End:
     """Made in both ranks, and then told each other's `address`."""
 
     address: Any = None
@@ -40,7 +41,7 @@ class _End:
         pass
 
 
-class _Paceline(_End):
+class _Paceline(End):
     def __init__(self, leads: bool, scheme: str) -> None:
         super().__init__(leads)
         self._endpoint = paceline.Endpoint(f"{scheme}{LOOPBACK}:0")
@@ -59,7 +60,18 @@ class _Paceline(_End):
         self._endpoint.send(self.peer, "trip", self._endpoint.recv("trip"))
 
 
-class _Socket(_End):
+class _Service(_Paceline):
+    def __init__(self, leads: bool) -> None:
+        self.leads, self.address = leads, None if leads else paceline.listen_and_do(_same).address
+
+    def trip(self) -> Any:
+        return paceline.call(self.peer, self.payload).numpy()
+
+    def echo(self) -> None:
+        pass
+
+
+class _Socket(End):
     """No framing, and one buffer for ever."""
 
     def __init__(self, leads: bool) -> None:
@@ -90,7 +102,7 @@ class _Socket(_End):
         return self._buffer
 
 
-class _Grpc(_End):
+class _Grpc(End):
     """Raw bytes with no serializer, as a call for each trip or on one stream."""
 
     def __init__(self, leads: bool, streams: bool) -> None:
@@ -129,7 +141,7 @@ class _Grpc(_End):
         self._server.stop(None)
 
 
-class _ZeroMq(_End):
+class _ZeroMq(End):
     def __init__(self, leads: bool) -> None:
         import zmq
 
@@ -150,7 +162,7 @@ class _ZeroMq(_End):
         self._line.send(self._line.recv(copy=False), copy=False)
 
 
-class _TorchRpc(_End):
+class _TorchRpc(End):
     def connect(self, peer: Any) -> None:
         from torch import from_numpy
         from torch.distributed import rpc
@@ -168,14 +180,17 @@ class _TorchRpc(_End):
         self._rpc.shutdown()
 
 
-class _Queue(_End):
+class QueueEnd(End):
     """Queues are inherited, so rank 0 has a child answer."""
 
     def connect(self, peer: Any) -> None:
         if self.leads:
             context = multiprocessing.get_context("fork")
-            self._forth, self._back = context.Queue(), context.Queue()
+            self._forth, self._back = self.make(), self.make()
             context.Process(target=self._answer, daemon=True).start()
+
+    def make(self) -> Any:
+        return multiprocessing.get_context("fork").Queue()
 
     def trip(self) -> Any:
         self._forth.put(self.payload)
@@ -186,7 +201,7 @@ class _Queue(_End):
             self._back.put(self._forth.get())
 
 
-class _Ray(_End):
+class RayEnd(End):
     """A compiled graph of one actor. Its buffers are borrowed, where the others' values are owned."""
 
     def connect(self, peer: Any) -> None:
@@ -209,21 +224,24 @@ def _same(value: Any) -> Any:
     return value
 
 
-_ENDS = {
+_ENDS: dict[str, Callable[..., End]] = {
     "paceline": _Paceline,
+    "service": _Service,
     "socket": _Socket,
     "grpc": _Grpc,
     "zmq": _ZeroMq,
     "rpc": _TorchRpc,
-    "queue": _Queue,
-    "ray": _Ray,
+    "queue": QueueEnd,
+    "ray": RayEnd,
 }
 
 
 class Player:
+    ends: Mapping[str, Callable[..., End]] = _ENDS
+
     def __init__(self, kind: str, *arguments: Any) -> None:
         self._rank = int(os.environ["RANK"])
-        self._end: _End = _ENDS[kind](self._rank == 0, *arguments)
+        self._end: End = self.ends[kind](self._rank == 0, *arguments)
         self._step = self._end.echo if self._rank else self._end.trip
         self.close = self._end.close
 

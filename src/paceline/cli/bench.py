@@ -14,6 +14,7 @@ OPERATIONS = (
 )
 SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
 MESSAGE_SIZES = (1 << 10, 1 << 20, 16 << 20, 64 << 20)
+PROGRAM_CASES = ("branches", "chain", "transpile")
 STORE_CASES = ("dense", "sparse", "many", "memory")
 EMBEDDING_PARTS = ("lookup", "variants", "dlrm", "scale")
 
@@ -192,6 +193,18 @@ def channel(
 
     chosen = reaches or ("threads", "processes"), sizes or MESSAGE_SIZES
     _report(lambda console: run(*chosen, ray, turns, console), output)
+
+
+@bench.command()
+@click.argument("cases", nargs=-1, type=click.Choice(PROGRAM_CASES))
+@_turns
+@click.option("--seconds", default=0.2, type=click.FloatRange(0), show_default=True, help="Of each turn.")
+@_json
+def program(cases: tuple[str, ...], turns: int, seconds: float, output: TextIO | None) -> None:
+    """Time captured programs beside eager PyTorch, and two workers beside one."""
+    from paceline.bench.program import run
+
+    _report(lambda console: run(cases or PROGRAM_CASES, turns, seconds, console), output)
 
 
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:

@@ -21,7 +21,8 @@ from paceline.csp import threads
 from paceline.csp.inheritance import Modes
 from paceline.errors import PacelineError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MOST_NOTES = 8
 
 _failed: "weakref.WeakSet[Task]" = weakref.WeakSet()

@@ -69,7 +69,7 @@ def _stand_ins(examples: Any) -> Any:
 
 
 def _export(module: nn.Module, args: Any, kwargs: Any, free: Sequence[int], strict: bool) -> ExportedProgram:
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, Tensor):
             shapes[leaf] = {dim: Dim.AUTO for dim in free if dim < leaf.dim()}
@@ -179,9 +179,10 @@ def _step(module: Any, node: fx.Node, sizes: _Sizes) -> Step:
     members = value if isinstance(value, list | tuple) else [] if value is None else [value]
     forms = list(map(sizes.form, members))
     if isinstance(target, torch._ops.OpOverload) or target in _PYTHON_NAMES:
-        op = _PYTHON_NAMES.get(target) or str(target)  # type: ignore[arg-type]
+        op = _PYTHON_NAMES.get(target) or str(target)
         return Step(node.name, op, _tree(args), _tree(dict(node.kwargs)), forms)
-    match getattr(target, "__name__", ""), *args:
+    called: list[Any] = [getattr(target, "__name__", ""), *args]
+    match called:
         case "cond", predicate, first, second, operands:
             op, bodies, settings = "cond", [first, second], [predicate]
         case "while_loop", first, second, carried, fixed:

@@ -132,7 +132,7 @@ _BOUND = BOUND_POINTWISE.union(PRODUCTS, LAYERS.keys() & {"conv1d", "conv2d", "c
     reshape scaled_dot_product_attention select.int softmax.int split.Tensor squeeze.dim stack
     sum.dim_IntList t transpose.int unbind.int unsqueeze view.default
 """)
-_BINDINGS = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)  # type: ignore[attr-defined]
+_BINDINGS = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 
 
 @functools.lru_cache(maxsize=4096)

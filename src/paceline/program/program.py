@@ -18,6 +18,7 @@ from paceline.program import files, operators
 from paceline.program.blocks import NUMBER, Block, Description, Ref, Step
 from paceline.program.hazards import Hazards
 from paceline.program.plans import Plan, graph_of
+from paceline.program.reuse import reusing
 from paceline.program.signature import Signature
 from paceline.program.weights import Weight, install, shared_memory
 
@@ -37,10 +38,11 @@ class Program(nn.Module):
         super().__init__()
         self.description, self.signature, self.threads = description, Signature(description), threads
         self.training, self._cores = description.training, cores.usable()
-        self._plans: dict[Fetch, Plan] = {}
+        self._plans: dict[tuple[Fetch, bool], Plan] = {}
         self._runners: dict[tuple, Callable[..., Any]] = {}
         self._states = {path: weight.is_state for path, weight in weights.items()}
         self._places = install(self, weights)
+        self._has_parameters = any(True for _ in self.parameters())
         self._thread_count()
 
     @classmethod
@@ -73,11 +75,12 @@ class Program(nn.Module):
         """The module's result; or the value named by `fetch`, or a dict of those named in a list."""
         tensors = self.signature.tensors(args, kwargs)
         wanted = fetch if fetch is None or isinstance(fetch, str) else tuple(fetch)
-        key: list[Any] = [wanted, self.threads or torch.get_num_threads(), not self.threads]
+        may_reuse = self._may_reuse(tensors)
+        key: list[Any] = [wanted, may_reuse, self.threads or -torch.get_num_threads()]
         for tensor in tensors:
             key += tensor.shape, tensor.dtype, tensor.is_contiguous()
         if (run := self._runners.get(known := tuple(key))) is None:
-            run = _remember(self._runners, known, self._runner(wanted, tensors))
+            run = _remember(self._runners, known, self._runner(wanted, may_reuse, tensors))
         return run(*tensors)
 
     @property
@@ -129,12 +132,20 @@ class Program(nn.Module):
             raise ValueError(f"threads must be a positive int or None, not {self.threads!r}.")
         return self.threads
 
-    def _runner(self, fetch: Fetch, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    def _may_reuse(self, tensors: Sequence[Tensor]) -> bool:
+        if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
+            return False
+        return not torch.is_grad_enabled() or not (
+            self._has_parameters or torch._C._any_requires_grad(tensors)
+        )
+
+    def _runner(self, fetch: Fetch, may_reuse: bool, tensors: Sequence[Tensor]) -> Callable[..., Any]:
         sizes = self.signature.sizes(tensors)
-        if (plan := self._plans.get(fetch)) is None:
+        if (plan := self._plans.get((fetch, may_reuse))) is None:
             block = self.description.block if fetch is None else self._fetching(fetch)
             places = {name: self._places[path] for name, path in self.description.weights.items()}
-            plan = _remember(self._plans, fetch, Plan(block, places, self._shared_memory()))
+            plan = Plan(reusing(block) if may_reuse else block, places, self._shared_memory())
+            _remember(self._plans, (fetch, may_reuse), plan)
         run = plan.runner(self._thread_count(), sizes)
         is_plain = all(tensor.is_contiguous() for tensor in tensors)
         return run if is_plain else partial(_on_copies, run, plan.changes_inputs)

@@ -32,7 +32,7 @@ def row_dims(description: Description) -> tuple[Dims, Dims]:
             kind = kinds[name]
             if kind is not None and not (isinstance(kind, Rows) and kind.outer == 1 and not kind.numbering):
                 raise Mixes(f"its result {name} does not hold one row after another")
-            results[name] = kind and kind.dim
+            results[name] = kind.dim if kind else None
         if all(dim is None for dim in results.values()):
             raise Mixes("none of its results has rows")
     except Mixes as reason:

@@ -1,0 +1,63 @@
+"""The examples of services and programs, and the benchmark, run as their users run them."""
+
+import contextlib
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from paceline.cli import main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(example, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+        output = capsys.readouterr().out
+        assert float(re.search(r"Largest difference .*: (.*)", output)[1]) < 1e-4
+        return output
+
+    return run
+
+
+def test_matmul(run):
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, EXAMPLES / "matmul.py", "worker"]
+        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        stack.callback(process.kill)
+        address = process.stdout.readline().strip()
+        assert "50 x 50 on 3 workers" in run("matmul.py", "master", *[address] * 3, "--size", 50)
+    with pytest.raises(SystemExit, match=address):
+        run("matmul.py", "master", address, "--size", 2)
+
+
+def test_search_finds_a_passage_by_its_own_words(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    words = ["red", "green", "blue", "fish", "bird", "tree"]
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
+    config = transformers.BertConfig(
+        vocab_size=11, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    passages = [f"{first} {second} " * count for first in words for second in words for count in (1, 3)]
+    (tmp_path / "text").write_text("\n\n".join(passages))
+    output = run("search.py", "green bird", "--model", tmp_path, "--text", tmp_path / "text", "-n", 1)
+    assert output.startswith("72 passages") and output.splitlines()[2] == "1.00  green bird"
+
+
+def test_the_benchmark_reports(tmp_path):
+    options = ["--turns", "2", "--seconds", "0", "--json", tmp_path / "out.json"]
+    result = CliRunner().invoke(main, ["bench", "program", "chain", *options])
+    assert result.exit_code == 0, result.output
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert len(rows) == 3 and all(row["speed"]["eager"] > 0 and row["model"] in result.output for row in rows)
