@@ -58,6 +58,12 @@ class Index:
         _find(self._table, ids.ctypes.data, len(ids), cells.ctypes.data)
         return cells
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's row, or 0."""
+        rows = np.empty(len(ids), np.int64)
+        _find_rows(self._table, ids.ctypes.data, rows)
+        return rows
+
     def enter(
         self, ids: np.ndarray, counts: np.ndarray | None, needed: int, stamps: np.ndarray, restamps: bool
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -136,6 +142,12 @@ def _find(table: Any, ids: int, count: int, found: int) -> None:
     for i in range(count):
         at(found, np.int64)[2 * i + 1] = at(_cell(table, ids, 1, i, count), np.int64)[1]
         at(found, np.int64)[2 * i] = at(ids, np.int64)[i]
+
+
+@kernel
+def _find_rows(table: Any, ids: int, rows: Any) -> None:
+    for i in range(len(rows)):
+        rows[i] = max(at(_cell(table, ids, 1, i, len(rows)), np.int32)[2], 0)
 
 
 @kernel

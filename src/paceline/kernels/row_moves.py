@@ -55,8 +55,8 @@ class Merged(NamedTuple):
 def merge_parts(parts: Sequence[Part], width: int, dtype: torch.dtype, may_repeat: bool = False) -> Merged:
     """Sum each id's rows, in order. It is in a part once, unless it `may_repeat`. The parts stay in use."""
     if len(parts) == 1 and not may_repeat:
-        (ids, rows), nbytes = parts[0], width * dtype.itemsize
-        return Merged(ids, np.arange(len(ids)) * nbytes + address(rows), None)
+        ids, first, nbytes = parts[0][0], address(parts[0][1]), width * dtype.itemsize
+        return Merged(ids, np.arange(first, first + len(ids) * nbytes, nbytes), None)
     ids, places = unique(np.concatenate([ids for ids, _ in parts]))
     sums = new_tensor((min(len(ids), len(places) - len(ids)), width), dtype)
     addresses, done, free = np.zeros(len(ids), np.int64), 0, sums.data_ptr()

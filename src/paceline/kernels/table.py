@@ -26,12 +26,9 @@ class GrowingTable:
 
     def read(self, ids: np.ndarray, target: int) -> None:
         rows, admitted, self._admitted = self.rows, self._admitted, None
-        if admitted and admitted[0] == ids.tobytes():
-            slots = admitted[1]
-        else:
-            slots = np.maximum(self.index.find(ids)["slot"], 0, dtype=np.int64)
+        slots = admitted[1] if admitted and admitted[0] == ids.tobytes() else self.index.rows_of(ids)
         take_rows(target, rows.address, rows.stride, rows.row_bytes, slots)
-        if not slots.all():
+        if np.count_nonzero(slots) < len(slots):
             places = np.flatnonzero(slots == 0)
             draw_rows(target, rows.row_bytes, places, ids[places], rows, self.seed, self.scale)
 
