@@ -392,3 +392,17 @@ def test_a_failed_write_leaves_the_old_record_file(tmp_path):
     with pytest.raises(TypeError, match="of type object"):
         write_records(tmp_path / "f", "things", [2, object()])
     assert (os.listdir(tmp_path), list(read_records(tmp_path / "f", "things"))) == (["f"], [1])
+
+
+def test_the_retry_of_a_refused_change_is_refused_again_after_a_restart(tmp_path):
+    book = Journal(tmp_path / "before", keeper := new_keeper())
+    client = counting(keeper)
+    refused, number = client.push("unknown", ONES, [0])[0], client.number
+    client.init("unknown")
+    book.commit()
+    left = shutil.copytree(tmp_path / "before", tmp_path / "after")
+    book.close()
+    for folder in (left, tmp_path / "before"):  # The log, and the snapshot.
+        with Journal(folder, keeper := new_keeper()):
+            again = Client(keeper, "counter", after=number - 1).push("unknown", ONES, [0])[0]
+            assert isinstance(again, KeyError) and again.args == refused.args

@@ -12,14 +12,15 @@ from paceline.checkpoint.folders import locked, sync_folder
 from paceline.errors import PacelineError
 from paceline.store import records, snapshot
 from paceline.store.keeper import Keeper
-from paceline.store.requests import Change, Hello, Push, PushRows
+from paceline.store.requests import Change, Hello, Refusal, Push, PushRows
 
 NAME = "state"
 KIND = "server state"
 LEAST_LOG_BYTES = 64 << 20  # A shorter log is not worth a new snapshot.
 
 _pack = msgpack.Encoder().encode
-_unpack = msgpack.Decoder(tuple[str, int, Change, bool]).decode  # Client, number, request, whether it raised.
+_Logged = tuple[str, int, Change | Refusal, bool]  # Client, number, request, whether it raised.
+_unpack = msgpack.Decoder(_Logged).decode
 
 
 class Journal:

@@ -121,13 +121,11 @@ class Keeper:
         """A retry ends as the first try did, whose answer may have been lost."""
         if number > member.applied:
             try:
-                member.refusals.pop(number, None)
                 self._check(member, request, ids, data)
                 self.change(member, number, request, ids, data)
             except Exception as error:
-                member.refusals[number] = ask.Failure.of(error)
-                if len(member.refusals) > _MOST_REFUSALS:
-                    del member.refusals[next(iter(member.refusals))]
+                if not member.is_gone:
+                    self.change(member, number, ask.Refusal(ask.Failure.of(error)), NOTHING, NOTHING)
                 raise
         elif number in member.refusals:
             raise member.refusals[number].error()
@@ -205,6 +203,10 @@ class Keeper:
                     del space.shards[request.key]
             case ask.Barrier():
                 member.barriers += 1
+            case ask.Refusal():
+                member.refusals[member.applied] = request.failure
+                if len(member.refusals) > _MOST_REFUSALS:
+                    del member.refusals[next(iter(member.refusals))]
             case ask.Leave():
                 self.roster.dismiss(member, request.failure)
             case ask.Admit() | ask.Fill() | ask.Clear():

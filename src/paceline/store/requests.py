@@ -266,5 +266,11 @@ class Failure(_Plain):
         return PeerError(self.message, self.rank) if kind is PeerError else kind(self.message)
 
 
+class Refusal(_Request):
+    """Only in a journal: the change of this number failed, and so must its retry."""
+
+    failure: Failure
+
+
 Requests = Annotated[list[tuple[Count, Request]], Meta(max_length=MOST_REQUESTS)]
 Answers = list[tuple[Count, Failure | None, Any]]

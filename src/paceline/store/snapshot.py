@@ -56,6 +56,7 @@ class _Member(_Entry):
     is_gone: bool
     failure: str | None
     rules: _Listed
+    refusals: dict[int, Failure] = {}
 
 
 class _Rounds(_Entry):
@@ -98,7 +99,8 @@ def _dump_crew(crew: Crew) -> Iterator[Any]:
     failure = Failure.of(crew.failure) if crew.failure else None
     yield _pack(_Crew(crew.hello, crew.active, crew.rules.listed(), failure))
     for it in crew.members.values():
-        yield _pack(_Member(it.hello, it.applied, it.barriers, it.is_gone, it.failure, it.rules.listed()))
+        rules = it.rules.listed()
+        yield _pack(_Member(it.hello, it.applied, it.barriers, it.is_gone, it.failure, rules, it.refusals))
     for key, rounds in crew.rounds.items():
         if any(rounds.sent) or rounds.open:  # A pull alone makes one, which holds nothing.
             yield _pack(_Rounds(key, rounds.sent, rounds.summed))
@@ -157,7 +159,7 @@ def restore(keeper: Keeper, values: Iterator[Any]) -> None:
                     entry.barriers,
                     rules(entry.rules),
                 )
-                member.is_gone, member.failure = entry.is_gone, entry.failure
+                member.is_gone, member.failure, member.refusals = entry.is_gone, entry.failure, entry.refusals
             case _Rounds():
                 rounds = crew.rounds[entry.key] = Rounds(crew, space.shards[entry.key])
                 rounds.sent, rounds.summed = entry.sent, entry.summed
