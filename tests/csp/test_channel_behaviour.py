@@ -308,8 +308,9 @@ def test_timeouts_that_race_with_partners_lose_and_double_nothing(reach):
                 sent.append(number)
             except TimeoutError:
                 if len(sent) >= 150:
-                    channel.close()
-                    return sent
+                    break
+        channel.close()
+        return sent
 
     channel, got = Channel(), []
     sender = reach.start(insist, channel)

@@ -1,4 +1,4 @@
-"""Runs a function elsewhere: on a thread, in a process of this host, or in one that stands for another host."""
+"""Runs a function elsewhere: on a thread, in a process, or in one that stands for another host."""
 
 import os
 import pickle

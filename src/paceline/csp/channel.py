@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from paceline.csp import kinds, passing
-from paceline.csp.choice import choose, dice
+from paceline.csp.choice import choose, dice, wait_for
 from paceline.csp.holds import MOST_CAPACITY, Case, Hold, Ticket
 from paceline.csp.home import redeem
 from paceline.csp.local import LocalCore
@@ -56,7 +56,7 @@ class Channel:
         core = hold.core
         item = core.wrap(value, move)
         try:
-            if not (core.put(item) or choose([Case(hold, SENDER, item)], [], timeout, Waiter())):
+            if not (core.put(item) or wait_for(hold, SENDER, item, [], timeout)):
                 raise WaitTimeout(f"No receiver or room came within {timeout:g} s. Nothing was sent.")
         except Exception:
             _void(item)
@@ -80,7 +80,7 @@ class Channel:
                 loan[1].end_loan(loan)
 
     def close(self) -> None:
-        """Wake everyone: senders raise `ChannelClosed`, and receivers do once they have drained the buffer."""
+        """Wake everyone: senders raise `ChannelClosed`, and receivers do once the buffer is drained."""
         self._hold.core.close()
 
     def receiving(self) -> Case:
@@ -123,10 +123,8 @@ class Channel:
             check_timeout(timeout)
         hold = self._hold
         try:
-            if not hold.core.take(hand, timeout != 0):
-                choose([Case(hold, RECEIVER)], hand, timeout, Waiter())
-                if not hand:
-                    raise WaitTimeout(f"No value came within {timeout:g} s.")
+            if not (hold.core.take(hand, timeout != 0) or wait_for(hold, RECEIVER, None, hand, timeout)):
+                raise WaitTimeout(f"No value came within {timeout:g} s.")
             item = hand[0]
             if item is CLOSED:
                 raise end("The channel is closed, and has no more values.")
@@ -141,14 +139,14 @@ def select(
 ) -> tuple[int, Any] | tuple[None, None]:
     """Do exactly one of `cases`, chosen at random among those that are ready. Returns its index and value.
 
-    The value is None for a send, and `CLOSED` for a closed and drained channel. A case of None is never ready.
+    The value is None for a send, and `CLOSED` for a closed, drained channel. A case of None is never ready.
     With `default`, nothing ready gives `(None, None)` at once. After a `TimeoutError` nothing happened.
     """
     if timeout is not None:
         check_timeout(timeout)
     own: list[Case] = []
     hand: Hand = []
-    chosen = None
+    chosen, waiter = None, Waiter()
     try:
         for index, case in enumerate(cases):
             if type(case) is Case:
@@ -163,7 +161,7 @@ def select(
             raise ValueError("This select has no case, default or timeout, and would wait for ever.")
         _check_reach(own)
         dice.shuffle(own)
-        if chosen := choose(own, hand, 0 if default else timeout, Waiter()):
+        if chosen := choose(own, hand, 0 if default else timeout, waiter):
             return chosen.index, unpack(hand[0]) if hand else None
         if default:
             return None, None
@@ -172,6 +170,7 @@ def select(
         _put_back(hand, error)
         raise
     finally:
+        waiter.close()
         for case in own:
             if case is not chosen and case.role == SENDER:
                 _void(case.item)

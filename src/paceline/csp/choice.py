@@ -9,19 +9,36 @@ import math
 import random
 import time
 from itertools import groupby
+from typing import Any
 
-from paceline.csp.holds import Case
+from paceline.csp.holds import Case, Hold
+from paceline.csp.local import LocalCore
 from paceline.csp.parcels import Hand, refusal
 from paceline.csp.remote import Moved, Request
 from paceline.csp.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.waiter import NAP_SECONDS, Waiter
+from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
 from paceline.errors import PeerError
 
 GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner who was there in time.
-_GLANCE_SECONDS = 0.001
+_GLANCE_SECONDS, _DAY_SECONDS = 0.001, 86_400
 _FIRST_PAUSE_SECONDS, _MOST_DOUBLINGS = 50e-6, 9
 
 dice = random.Random()  # Not the user's stream, which a select must neither follow nor advance.
+
+
+def wait_for(hold: Hold, role: int, item: Any, hand: Hand, timeout: float | None) -> bool:
+    """One send or receive that could not be done at once. False if its time ran out."""
+    core, waiter = hold.core, Waiter()
+    try:
+        if type(core) is LocalCore and (timeout is None or NAP_SECONDS < timeout < _DAY_SECONDS):
+            start, seat = time.monotonic(), Seat(waiter, core, RECEIVER if role == RECEIVER else OFFER, item)
+            if core.doze(seat, hand, timeout and timeout - _GLANCE_SECONDS):
+                return True
+            timeout = timeout and max(timeout - (time.monotonic() - start), _GLANCE_SECONDS)
+        return choose([Case(hold, role, item)], hand, timeout, waiter) is not None
+    finally:
+        if waiter.seats:
+            waiter.close()
 
 
 def choose(cases: list[Case], hand: Hand, timeout: float | None, waiter: Waiter) -> Case | None:
@@ -129,9 +146,9 @@ def _wait_for_one(case: Case, hand: Hand, clock: _Clock) -> Case | None:
     if not (clock.waits or core.look(case.role, None)):
         return None
     try:
-        seat = waiter.sit(core, role, case.item)
+        seat = waiter.seats[0] if waiter.seats else waiter.sit(core, role, case.item)
         while True:
-            state = core.look(role, waiter, seat)
+            state = seat.core.look(role, waiter, seat)
             if state == ACCEPTED or (state == READY and core.take(hand)):
                 return case
             if state == REFUSED:

@@ -1,10 +1,12 @@
 """This process's hold on a channel, and the tickets with which another process gets one."""
 
 import secrets
+import sys
 import threading
 import time
 import weakref
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -12,6 +14,8 @@ from paceline.csp.kinds import Kinds
 from paceline.csp.parcels import Hand
 from paceline.csp.states import RECEIVER
 from paceline.errors import PeerError
+
+Thing = TypeVar("Thing")
 
 MOST_CAPACITY = (1 << 63) - 1
 _TRAVEL_SECONDS = 30.0  # For so long, a ticket that is on its way counts as a holder.
@@ -41,10 +45,18 @@ class Hold:
         self.home: Any = None
         known[self.name] = self
 
-    def pin(self, ticket: Ticket) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(core := self.core, "retire"):
+            carried = [(hold, n) for n, (hold, carrier) in list(pinned.items()) if carrier == id(core)]
+            if carried and core.survey(at_once=True)[0]:  # Nobody can ever receive these.
+                for hold, number in carried:
+                    hold.unpin(number)
+            core.retire()
+
+    def pin(self, ticket: Ticket, carrier: object = None) -> None:
         """Keep the channel until `ticket` is redeemed."""
         self.issued[ticket.number] = ticket, time.monotonic()
-        pinned[ticket.number] = self
+        pinned[ticket.number] = self, id(carrier)
 
     def unpin(self, number: int) -> None:
         self.issued.pop(number, None)
@@ -77,9 +89,10 @@ class Case:
 
 
 known: "weakref.WeakValueDictionary[str, Hold]" = weakref.WeakValueDictionary()
-pinned: dict[int, Hold] = {}
+pinned: dict[int, tuple[Hold, int]] = {}  # By ticket, with the identity of the core that carries it.
 lock = threading.RLock()  # Around changes to where channels live. A fork waits for it.
 
 
-def every() -> list[Hold]:
-    return [hold for reference in known.valuerefs() if (hold := reference())]
+def alive(things: "weakref.WeakValueDictionary[Any, Thing]") -> list[Thing]:
+    """Its values, whatever other threads do to it."""
+    return [thing for reference in things.valuerefs() if (thing := reference())]

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from queue import Empty
 from typing import Any
 
 from paceline.csp.parcels import CLOSED, Hand, duplicate, refusal
@@ -18,7 +19,7 @@ class LocalCore:
 
     def __init__(self, capacity: int) -> None:
         self.successor: SharedCore | None = None
-        self.is_closed = False
+        self.is_closed = self._was_stirred = False
         self._capacity, self._lock = capacity, threading.RLock()
         self._buffer: deque[Any] = deque()
         self._seats: tuple[list[Seat], list[Seat], list[Seat]] = [], [], []
@@ -31,12 +32,12 @@ class LocalCore:
                 return self.successor.put(item)
             if self.is_closed:
                 raise refusal()
-            if len(self._buffer) >= self._capacity:
+            if (count := len(self._buffer)) >= self._capacity:
                 return False
             try:
                 self._buffer.append(item)
             finally:
-                if self._receivers:
+                if self._receivers and count < len(self._receivers):  # Else all have been woken.
                     self._settle()
             return True
 
@@ -72,6 +73,32 @@ class LocalCore:
                 return self.successor.enter(seat)
             self._seats[seat.role].append(seat)
             return self._settle()
+
+    def doze(self, seat: Seat, hand: Hand, seconds: float | None) -> bool:
+        """The usual wait, cut to what it needs. If that is not enough, the waiter may keep its seat."""
+        waiter, receives = seat.waiter, seat.role == RECEIVER
+        with self._lock:
+            if self._was_stirred or (receives and (self._buffer or self._offers)):
+                return False
+            waiter.seats.append(seat)
+            self._seats[seat.role].append(seat)
+            if self._senders or not receives:
+                self._settle()
+        try:
+            waiter.gate.get(True, seconds)
+        except Empty:
+            return False
+        if receives:
+            with self._lock:
+                if self._was_stirred or not self.take(hand):
+                    return False
+                self._receivers.remove(seat)
+                if self._receivers and (self._buffer or self._offers):
+                    self._settle()
+        elif not seat.is_accepted:
+            return False
+        waiter.seats.clear()
+        return True
 
     def look(self, role: int, waiter: Waiter | None, seat: Seat | None = None) -> int:
         with self._lock:
@@ -111,7 +138,9 @@ class LocalCore:
             return None
 
     def stir(self) -> None:
+        """Have every waiting call look again, and later ones look carefully."""
         with self._lock:
+            self._was_stirred = True
             for seats in self._seats:
                 for seat in seats:
                     seat.waiter.wake()

@@ -54,13 +54,14 @@ from paceline.shm.wait import spin
     PROPOSE,  # seat, message: makes the seat an offer
     TAKE,  # nanoseconds to spin first: a message, 0, or DRAINED
     FREE,  # record
+    KEEP,  # message: it now belongs to no call, only to its holder
     LOOK,  # role, waiter, seat: how it stands
     SWEEP,  # whether to put back what was taken: ACCEPTED if that was done, or an offer was accepted
     CLOSE,
     STIR,
     DESCRIBE,  # holder's record, process, door
     LIST,  # address, room: the number of holders
-) = range(11)
+) = range(12)
 AGAIN, NO_MEMORY, DRAINED = -1, -2, -3  # AGAIN: map the file if it has grown, and repeat the call.
 PROCESS, DOOR = WAITER, MESSAGE  # Of a holder. Its process is 0 once it has said farewell.
 _TAKEN = -1
@@ -217,6 +218,8 @@ def _apply(base: int, descriptor: int, holder: int, verb: int, token: int, a: in
         _move(base, a, OFFERS, False)
     elif verb == FREE:
         free(base, a)
+    elif verb == KEEP:
+        put(base, a + TOKEN, 0)
     elif verb == DESCRIBE:
         put(base, a + PROCESS, b)
         put(base, a + DOOR, c)
@@ -254,7 +257,7 @@ def _operate(
             else:
                 outcome = _apply(base, descriptor, holder, verb, token, a, b, c)
                 commit(base)
-                is_quiet = verb == LOOK or verb == LIST or verb == FREE or (verb == ALLOCATE and b == HELD)
+                is_quiet = verb in (LOOK, LIST, FREE, KEEP) or (verb == ALLOCATE and b == HELD)
                 if is_quiet or (verb == TAKE and outcome <= 0):
                     break
             _settle(base)

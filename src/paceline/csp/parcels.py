@@ -5,13 +5,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from paceline.errors import ChannelClosed
 from paceline.values import codec
-from paceline.values.format import DTYPE_NAMES
-from paceline.values.memory import is_plain
 from paceline.values.recycling import fresh
 
 _IMMUTABLE = frozenset([type(None), bool, int, float, complex, str, bytes])
@@ -87,7 +84,14 @@ def duplicate(value: Any, move: bool) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
-    if kind is Tensor and _is_as_received(value):
+    # Not `is_plain`, which releases the GIL and so costs a switch of threads.
+    if (
+        kind is Tensor
+        and value.layout is strided
+        and value.is_cpu
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+        and value.is_contiguous()
+    ):
         if move:
             return value
         if value.nbytes < _CLONED_BYTES:
@@ -98,11 +102,6 @@ def duplicate(value: Any, move: bool) -> Any:
         return codec.view(header, parts if move else [_copied(part) for part in parts])
     finally:
         journey.staying = None
-
-
-def _is_as_received(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.dtype in DTYPE_NAMES
-    return is_dense and not tensor.requires_grad and is_plain(tensor)
 
 
 def _copied(part: memoryview) -> memoryview:

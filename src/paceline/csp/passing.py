@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from paceline.csp import door, holds, remote
+from paceline.csp import door, holds, keeping, remote, shared
 from paceline.csp.choice import dice
 from paceline.csp.handed import handed_to_child
 from paceline.csp.holds import Hold, Ticket
@@ -25,16 +25,16 @@ _MOST_HEIRS = 8
 
 
 def issue(hold: Hold, carrier: Any = None) -> Ticket:
-    """A ticket, for which the channel is kept. Should this process end first, a `carrier`'s holder keeps it."""
+    """A ticket, for which the channel is kept: if this process ends first, by a holder of `carrier`."""
     number = secrets.randbits(62) + 1
     if type(core := hold.core) is RemoteCore:
         core.tell(Verb.PIN, ticket := msgspec.structs.replace(core.ticket, number=number))
         return ticket
     doors: Sequence[int] = ()
-    if neighbours.is_enabled() and (shared := _share(hold)):
-        heirs = [*(carrier.doors() if type(carrier) is SharedCore else ()), *shared.doors()]
-        doors = shared.door.it.name, *list(dict.fromkeys(heirs))[:_MOST_HEIRS]
-    hold.pin(ticket := hold.ticket(_address(hold), tuple(doors), number))
+    if neighbours.is_enabled() and (near := _share(hold)):
+        heirs = [*(carrier.doors() if type(carrier) is SharedCore else ()), *near.doors()]
+        doors = near.door.it.name, *list(dict.fromkeys(heirs))[:_MOST_HEIRS]
+    hold.pin(ticket := hold.ticket(_address(hold), tuple(doors), number), carrier)
     return ticket
 
 
@@ -47,64 +47,69 @@ def _share(hold: Hold) -> SharedCore | None:
     with holds.lock:
         core = hold.core
         if type(core) is not LocalCore:
-            return core
+            return None if core.address else core
         if not core.successor:
-            shared = SharedCore.create(hold.capacity, door.open_door)
-            shared.join()
-            core.move_into(shared)
-            hold.core = shared
+            successor = SharedCore.create(hold.capacity, door.open_door)
+            successor.join()
+            core.move_into(successor)
+            hold.core = successor
         return core.successor
 
 
 class _Fork:
-    """Any channel may be used by the child, so all become shared. It holds at once those that it was handed."""
+    """The child may use any channel, so all become shared. It holds at once those that it was handed."""
 
     def __init__(self) -> None:
-        self._plan: dict[Hold, Membership | Ticket | None] = {}
+        self._holds: list[Hold] = []
+        self._cores: dict[SharedCore, Membership | None] = {}
+        self._tickets: dict[Hold, Ticket] = {}
+        self._photographs: list[Any] = []
 
     def prepare(self) -> None:
         holds.lock.acquire()
-        if not (every := holds.every()):
-            return
-        handed = handed_to_child(every)
+        self._holds = holds.alive(holds.known)
+        handed = handed_to_child(self._holds) if self._holds else set()
         # A shared channel takes a descriptor. Past a part of the limit, the child connects as a guest would.
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if neighbours.is_enabled() else 0
-        room -= sum(type(hold.core) is SharedCore for hold in every)
-        for hold in sorted(every, key=lambda hold: hold not in handed):
-            if room > 0 and type(hold.core) is LocalCore:
-                room -= 1
+        for hold in sorted(self._holds, key=lambda hold: hold not in handed):
+            if len(shared.every) < room:
                 _share(hold)
             if type(core := hold.core) is SharedCore:
-                self._plan[hold] = core.enrol_child() if hold in handed else None
-            elif hold in handed and (core.address or not neighbours.is_enabled()):
-                self._plan[hold] = issue(hold)
+                if hold in handed:
+                    self._cores[core] = core.enrol_child()
+            elif hold in handed and (core.address or not room):
+                self._tickets[hold] = issue(hold)
             else:
-                self._plan[hold] = core.ticket if core.address else hold.ticket(_address(hold))
+                self._tickets[hold] = core.ticket if core.address else hold.ticket(_address(hold))
+        self._cores = dict.fromkeys(holds.alive(shared.every)) | self._cores
+        self._photographs = keeping.photograph()
 
     def end_in_parent(self) -> None:
-        plan, self._plan = self._plan, {}
-        holds.lock.release()
-        for share in plan.values():
-            if type(share) is tuple:
-                os.close(share[0])
+        for membership in filter(None, self._cores.values()):
+            os.close(membership[0])
+        self._end()
 
     def end_in_child(self) -> None:
-        plan, self._plan = self._plan, {}
+        try:
+            dice.seed()
+            remote.running.clear()
+            holds.pinned.clear()
+            for hold in self._holds:
+                hold.guests, hold.issued, hold.home = [], {}, None
+            for core, membership in self._cores.items():
+                core.inherit(membership)
+            keeping.make_private(self._photographs)
+            for hold, ticket in self._tickets.items():
+                hold.core = RemoteCore(ticket)
+                if ticket.number:
+                    hold.core.tell(Verb.JOIN, ticket)
+            _watch_exit()
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._holds, self._cores, self._tickets, self._photographs = [], {}, {}, []
         holds.lock.release()
-        dice.seed()
-        remote.running.clear()
-        holds.pinned.clear()
-        for hold, share in plan.items():
-            hold.guests, hold.issued, hold.home = [], {}, None
-            if isinstance(share, Ticket):
-                hold.core = RemoteCore(share)
-                if share.number:
-                    hold.core.tell(Verb.JOIN, share)
-            else:
-                hold.core.inherit(share)
-                if share:
-                    hold.core.join()
-        _watch_exit()
 
 
 _kept: list[Hold] = []
@@ -113,7 +118,7 @@ _kept: list[Hold] = []
 def _at_exit() -> None:
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-    _kept.extend(holds.every())  # Being collected from here on would be a farewell.
+    _kept.extend(holds.alive(holds.known))  # Being collected from here on would be a farewell.
     for hold in _kept:
         if type(hold.core) is SharedCore:
             for ticket, _ in list(hold.issued.values()):
@@ -129,7 +134,7 @@ def _at_exit() -> None:
 
 
 def _watch_exit(_: object = None) -> None:
-    """A child of `multiprocessing` runs no `atexit`. This comes after the process's own children have ended."""
+    """A child of `multiprocessing` runs no `atexit`. This comes after its own children have ended."""
     multiprocessing.util.Finalize(None, _at_exit, exitpriority=-1)
 
 

@@ -177,7 +177,7 @@ class Link:
             core = LocalCore(0)
             for value in reversed(self._legacies.pop(hold.name, [])):
                 core.put_back([value])
-            core.is_closed = hold.name in closed
+            core.close() if hold.name in closed else core.stir()
             hold.core, hold.death = core, f"its home, the process at {self.address}, has ended"
         self._stop(self._end)
 
@@ -242,7 +242,7 @@ class RemoteCore:
 
 
 class Request(Question):
-    """A choice among far channels. The first one's home makes it, and reaches the others as any process can."""
+    """A choice among far channels. The first one's home makes it, and reaches the others for itself."""
 
     def __init__(self, cases: list[Case], hand: Hand, timeout: float, waiter: Waiter) -> None:
         self._cores = [case.hold.core for case in cases]

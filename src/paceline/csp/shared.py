@@ -11,11 +11,14 @@ import secrets
 import struct
 import sys
 import time
+import weakref
 from array import array
 from collections.abc import Callable
 from typing import Any
 
-from paceline.csp import heap, holds
+import numpy as np
+
+from paceline.csp import heap, holds, keeping, layout
 from paceline.csp import operations as do
 from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, pack, refusal
 from paceline.csp.states import ACCEPTED, OFFER, REFUSED
@@ -26,8 +29,8 @@ from paceline.values.recycling import fresh
 
 _SPIN_NS = 100_000  # A receiver waits this long before it takes a seat.
 _WITH_GIL_BYTES = 32 << 10  # Shorter copies are not worth releasing it for.
+_RETIRED = -1  # In place of a door.
 _LOCK = struct.Struct("hhqqi4x")
-_COUNTS = struct.Struct("qq")
 _CAPACITY, _IS_CLOSED, _SIZE, _DEAD = (
     at // 8 for at in (heap.CAPACITY, heap.IS_CLOSED, heap.SIZE, heap.DEAD)
 )
@@ -47,10 +50,11 @@ class SharedCore:
         self._mappings: list[Segment] = []  # Another thread may still be at work in an older one.
         self._surveyed, self._is_alone = 0.0, False
         self.door: Any = None
-        self._operate, create, _, _, self._copy = do.kernels()
+        self._operate = do.kernels().operate
         self._map()
+        every[id(self)] = self
         if capacity is not None:
-            create(self._base, capacity)
+            do.kernels().create(self._base, capacity)
 
     @classmethod
     def create(cls, capacity: int, open_door: Callable[[], Any]) -> "SharedCore":
@@ -59,7 +63,7 @@ class SharedCore:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             if self._record and self._process == os.getpid():
-                self.say_farewell()
+                self.retire()
                 self._do(do.SWEEP)
             os.close(self.descriptor)
 
@@ -81,11 +85,8 @@ class SharedCore:
             record = self._do(do.TAKE, id(hand), _SPIN_NS if spins else 0)
             if record == do.DRAINED:
                 hand += CLOSED, self
-            elif type(hand) is Loan and record:
-                hand += self._read(record, False), self
             elif record:
-                hand += self._read(record, True), self
-                self._do(do.FREE, 0, record)
+                self._collect(record, hand)
             return record != 0
         except BaseException:
             if not hand:
@@ -129,13 +130,13 @@ class SharedCore:
                 self._do(do.SWEEP, holder=holder)
                 self.stir()
                 del others[holder]
-            self._surveyed, self._is_alone = now, not others
+            self._surveyed, self._is_alone = now, all(door == _RETIRED for door in others.values())
         dead = self._words[_DEAD]
         return self._is_alone, None if not dead else f"process {dead}" if dead > 0 else "a forked process"
 
     def doors(self) -> list[int]:
         """Those of the other holders."""
-        return list(filter(None, self._others().values()))
+        return [door for door in self._others().values() if door > 0]
 
     def join(self) -> None:
         """Become a holder."""
@@ -150,6 +151,12 @@ class SharedCore:
         if self._record:
             self._do(do.DESCRIBE, 0, self._record)
 
+    def retire(self) -> None:
+        """The channel is no longer held here, although values that were received may keep its memory."""
+        if self._record and self._process == os.getpid():
+            self._do(do.DESCRIBE, 0, self._record, 0, _RETIRED)
+        self.door = None
+
     def enrol_child(self) -> Membership:
         """Before a fork, so that even a child that is killed at once was a holder."""
         descriptor = reopen(self.descriptor)
@@ -160,6 +167,10 @@ class SharedCore:
         inherited, self._process, self.door, self._surveyed = self.descriptor, os.getpid(), None, 0.0
         self.descriptor, self._holder, self._record = membership or (reopen(self.descriptor), 0, 0)
         os.close(inherited)
+        self._mappings, self._size = [], 0  # See `keeping`.
+        self._map()
+        if membership:
+            self.join()
 
     def _enrol(self, descriptor: int) -> tuple[int, int]:
         holder = secrets.randbits(62) + 1
@@ -212,34 +223,35 @@ class SharedCore:
 
     def _write(self, packed: Packed, token: int) -> int:
         """Copy a value into a new record, which nobody else can see yet."""
-        lengths = tuple(map(len, packed.parts))
-        head, starts, nbytes = _layout(packed.header, lengths)
+        head, spans, nbytes = layout.to_write(packed)
         record = self._do(do.ALLOCATE, token, nbytes, heap.HELD)
         memory, base = self._memory, record + heap.RECORD
         memory[base : base + len(head)] = head
-        for part, start, length in zip(packed.parts, starts, lengths, strict=True):
-            if length < _WITH_GIL_BYTES:
-                memory[base + start : base + start + length] = part
-            else:
-                self._copy(memory[base + start :], part)
+        for part, (start, stop) in zip(packed.parts, spans, strict=True):
+            _copy(memory[base + start : base + stop], part)
         return record
 
-    def _read(self, record: int, copies: bool) -> Packed:
-        memory, words, base = self._memory, self._words, record + heap.RECORD
-        first = base // 8 + 2
-        last = first + words[first - 1]
-        header, lengths = bytes(memory[8 * last : 8 * last + words[first - 2]]), tuple(words[first:last])
-        parts = []
-        for start, length in zip(_layout(header, lengths)[1], lengths, strict=True):
-            part = memory[base + start : base + start + length]
-            if copies:
-                source, part = part, fresh(length)
-                if length < _WITH_GIL_BYTES:
-                    part[:] = source
-                else:
-                    self._copy(part, source)
-            parts.append(part)
-        return Packed(header, parts)
+    def _collect(self, record: int, hand: Hand) -> None:
+        """Fill `hand` from a record: lent, kept where it lies, or copied."""
+        memory, base = self._memory, record + heap.RECORD
+        header, spans, nbytes = layout.to_read(memory[base : base + self._words[base // 8]].tobytes())
+        if type(hand) is Loan:
+            hand += Packed(header, [memory[base + start : base + stop] for start, stop in spans]), self
+        elif nbytes >= keeping.LEAST_BYTES and keeping.has_room(nbytes):
+            whole = (view := np.frombuffer(memory, np.uint8, nbytes, base)).data
+            hand += Packed(header, [whole[start:stop] for start, stop in spans]), self
+            self._do(do.KEEP, 0, record)
+            keeping.keep(view, memory.obj, base, functools.partial(self._do, do.FREE, 0, record))
+        else:
+            parts = []
+            for start, stop in spans:
+                parts.append(part := fresh(stop - start))
+                _copy(part, memory[base + start : base + stop])
+            hand += Packed(header, parts), self
+            self._do(do.FREE, 0, record)
+
+
+every: "weakref.WeakValueDictionary[int, SharedCore]" = weakref.WeakValueDictionary()
 
 
 def reopen(descriptor: int) -> int:
@@ -247,18 +259,8 @@ def reopen(descriptor: int) -> int:
     return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
 
 
-def _layout(header: bytes, lengths: tuple[int, ...]) -> tuple[bytes, list[int], int]:
-    """A message's head, where its parts start, and its size."""
-    return (_remembered if len(header) < 256 and lengths else _laid_out)(header, lengths)
-
-
-def _laid_out(header: bytes, lengths: tuple[int, ...]) -> tuple[bytes, list[int], int]:
-    head = _COUNTS.pack(len(header), len(lengths)) + array("q", lengths).tobytes() + header
-    starts, end = [], len(head)
-    for length in lengths:
-        starts.append(segment.aligned(end, 64))
-        end = starts[-1] + length
-    return head, starts, end
-
-
-_remembered = functools.lru_cache(maxsize=256)(_laid_out)
+def _copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < _WITH_GIL_BYTES:
+        target[:] = source
+    else:
+        do.kernels().copy(target, source)

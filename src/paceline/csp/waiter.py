@@ -36,12 +36,12 @@ class Waiter:
     A futex would do for one channel, but before Linux 5.16 not for several.
     """
 
-    __slots__ = ("_bell", "_gate", "_is_idle", "_name", "_words", "is_cancelled", "seats")
+    __slots__ = ("_bell", "_is_idle", "_name", "_words", "gate", "is_cancelled", "seats")
 
     def __init__(self) -> None:
         self.seats: list[Seat] = []
         self.is_cancelled = self._is_idle = False
-        self._gate: SimpleQueue[None] = SimpleQueue()
+        self.gate: SimpleQueue[None] = SimpleQueue()
         self._words: array | None = None
         self._bell: socket.socket | None = None
 
@@ -65,7 +65,7 @@ class Waiter:
 
     def wake(self) -> None:
         """From any thread of this process."""
-        self._gate.put(None)
+        self.gate.put(None)
         if self._words:
             kernels().poke(self._words.buffer_info()[0])
 
@@ -81,11 +81,11 @@ class Waiter:
                 break
         else:
             try:
-                self._gate.get(True, min(seconds, _LONGEST_SLEEP_SECONDS))
+                self.gate.get(True, min(seconds, _LONGEST_SLEEP_SECONDS))
             except Empty:
                 return
-        while not self._gate.empty():
-            self._gate.get()
+        while not self.gate.empty():
+            self.gate.get()
 
     def _watch(self, seconds: float) -> None:
         seats, watch = [seat for seat in self.seats if seat.record], kernels().watch
@@ -95,7 +95,7 @@ class Waiter:
             pairs.extend((seat.address, seat.seen + 1))
         table, awake = pairs.buffer_info()[0], 0 if self._is_idle else int(min(AWAKE_NS, 1e9 * seconds))
         self._is_idle = False
-        if self._gate.empty() and not watch(table, len(seats) + 1, awake, 0) and 1e9 * seconds > awake + 1:
+        if self.gate.empty() and not watch(table, len(seats) + 1, awake, 0) and 1e9 * seconds > awake + 1:
             bell = self._bell or self._hang_bell()
             if not watch(table, len(seats) + 1, 0, self._name):
                 self._is_idle = not self._nap(bell, seconds)

@@ -1,0 +1,42 @@
+"""The contenders between threads in `paceline bench channel`."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import paceline
+from paceline.bench.player import seconds_each
+
+_STREAM_CAPACITY = 128
+
+
+def _line(name: str, capacity: int) -> tuple[Callable[[Any], None], Callable[[], Any]]:
+    if name == "Channel":
+        channel = paceline.Channel(capacity)
+        return partial(channel.send, move=True), channel.recv
+    peer: queue.Queue = queue.Queue(capacity)
+    return partial(peer.put, block=True), peer.get
+
+
+class Player:
+    def time(self, name: str, pattern: str, kind: str, repeats: int) -> float:
+        value, is_stream = 7 if kind == "int" else torch.empty(1 << 18), pattern == "stream"
+        put, get = _line(name, _STREAM_CAPACITY if is_stream else 1)
+        put_back, get_back = _line(name, 1)
+
+        def trip() -> None:
+            put(value)
+            get_back()
+
+        ours, theirs = (get, lambda: put(value)) if is_stream else (trip, lambda: put_back(get()))
+        other = threading.Thread(target=seconds_each, args=(theirs, repeats))
+        start = time.perf_counter()
+        other.start()
+        seconds_each(ours, repeats)
+        other.join()
+        return (time.perf_counter() - start) / repeats

@@ -1,0 +1,237 @@
+"""The ways in which a channel reaches another process."""
+
+import multiprocessing
+import os
+import pickle
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from support.reaches import PATIENCE, await_blocked
+
+import paceline
+from paceline import Channel, Endpoint, PeerError, go, select
+from paceline.csp import keeping
+from paceline.csp.local import LocalCore
+from paceline.values import codec
+
+FORK = multiprocessing.get_context("fork")
+
+
+def test_a_channel_among_threads_stays_a_plain_object():
+    outer, inner, tensor = Channel(2), Channel(), torch.ones(3)
+    outer.send({"reply": inner})
+    outer.send(tensor, move=True)
+    assert outer.recv()["reply"] is inner and outer.recv() is tensor
+    assert type(outer._hold.core) is type(inner._hold.core) is LocalCore and not inner._hold.home
+
+
+def test_values_and_waiting_calls_move_with_a_channel_that_becomes_shared(beside):
+    full, empty, quiet = Channel(2), Channel(), Channel()
+    full.send(torch.ones(2))
+    full.send(full)
+    senders = []
+    for count in range(3):
+        senders.append(go(full.send, count))
+        await_blocked(full, senders=count + 1)
+    receiver, selecting = go(empty.recv), go(select, quiet.receiving(), empty.receiving())
+    await_blocked(empty, receivers=2)
+
+    def other():
+        empty.send("a")
+        empty.send("a")
+        return full.recv().tolist(), full.recv() == full, [full.recv() for _ in range(3)]
+
+    assert beside.start(other).result() == ([1, 1], True, [0, 1, 2])
+    assert (receiver.result(), selecting.result()) == ("a", (1, "a"))
+    assert [sender.result() for sender in senders] == [None] * 3
+
+
+@pytest.mark.parametrize("capacity", [0, 2])
+def test_sharing_in_the_middle_of_traffic_loses_nothing(capacity):
+    def count(channel):
+        for number in range(200):
+            channel.send(number) if number % 2 else select(
+                channel.sending(number), None, Channel().receiving()
+            )
+        channel.close()
+
+    for turn in range(10):
+        channel = Channel(capacity)
+        sender, receiver = go(count, channel), go(list, channel)
+        time.sleep(turn * 2e-4)
+        assert pickle.loads(pickle.dumps(channel)) == channel
+        assert receiver.result(PATIENCE) == list(range(200)) and sender.result() is None
+
+
+def test_a_forked_child_shares_channels_made_before(apart):
+    def parent():
+        handed, hidden = Channel(1), Channel()
+        sys.hidden = hidden
+        handed.send("before")
+        child = FORK.Process(target=lambda: handed.send(sys.hidden.recv() + handed.recv()))
+        child.start()
+        hidden.send("after ")
+        child.join()
+        value = handed.recv(0)
+        with pytest.raises(TimeoutError):
+            handed.recv(0.01)
+        return value
+
+    assert apart.start(parent).result() == "after before"
+
+
+def test_only_a_forked_child_that_was_handed_a_channel_is_missed(beside):
+    def parent():
+        handed, other = Channel(), Channel()
+        child = FORK.Process(target=lambda _: signal.pause(), args=([handed],))
+        child.start()
+        with FORK.Pool(1):
+            child.kill()
+            with pytest.raises(PeerError):
+                handed.recv(PATIENCE)
+        with pytest.raises(TimeoutError):
+            other.recv(0.15)
+
+    beside.start(parent).result()
+
+
+def test_a_fork_with_more_channels_than_descriptors(beside):
+    def parent():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        channels = [Channel(1) for _ in range(150)]
+        child = FORK.Process(target=lambda: [channel.send(n) for n, channel in enumerate(channels)])
+        child.start()
+        return [channel.recv(PATIENCE) for channel in channels]
+
+    assert beside.start(parent).result() == list(range(150))
+
+
+def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
+    def parent():
+        channel, orders = Channel(1), Channel()
+        pickle.loads(pickle.dumps(channel))
+        kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in (1, 2)]
+        assert keeping._bytes > 0
+
+        def child():
+            kept[0].zero_()
+            orders.recv()
+            channel.send(kept[1])
+
+        (forked := FORK.Process(target=child)).start()
+        first, kept[:] = kept[0], ()
+        channel.send(torch.full((100_000,), 3))  # Into the memory that the second had.
+        orders.send("go")
+        got = [channel.recv(PATIENCE).unique().tolist() for _ in range(2)]
+        forked.join()
+        return first.unique().tolist(), got
+
+    assert beside.start(parent).result() == ([1], [[3], [2]])
+
+
+def test_a_receiver_may_keep_more_than_stays_in_shared_memory(monkeypatch):
+    monkeypatch.setattr(keeping, "MOST_BYTES", keeping._bytes + (3 << 20))
+    channel = pickle.loads(pickle.dumps(Channel(1)))
+    kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in range(10)]
+    assert [tensor.unique().tolist() for tensor in kept] == [[n] for n in range(10)]
+    assert 0 < keeping._bytes <= keeping.MOST_BYTES
+
+
+def test_launch_takes_channels():
+    def work(results):
+        results.send(paceline.rank() + jobs.recv())
+
+    jobs, results = Channel(2), Channel(2)
+    jobs.send(10)
+    jobs.send(10)
+    paceline.launch(work, results, workers=2)
+    assert sorted(results.recv(0) for _ in range(2)) == [10, 11]
+    with pytest.raises(TimeoutError):
+        results.recv(0.01)
+
+
+def test_a_channel_travels_over_an_endpoint(apart):
+    def answer(address):
+        with Endpoint() as own:
+            own.send(address, "channel", channel := Channel())
+            return channel.recv(PATIENCE)
+
+    with Endpoint() as endpoint:
+        other = apart.start(answer, endpoint.address)
+        endpoint.recv("channel", PATIENCE).send("through")
+        assert other.result() == "through"
+
+
+def test_a_select_spans_this_host_and_two_processes_of_another(afar, beside):
+    def create(out, value):
+        out.send(own := Channel())
+        own.send(value)
+
+    out, got = Channel(), []
+    others = [afar.start(create, out, 0), afar.start(create, out, 1), beside.start(create, out, 2)]
+    channels = [out.recv(PATIENCE) for _ in others] + [Channel()]
+    go(channels[-1].send, 3)
+    while channels:
+        index, value = select(*(channel.receiving() for channel in channels))
+        got.append(value)
+        del channels[index]
+    assert sorted(got) == [0, 1, 2, 3]
+
+
+def test_a_select_refuses_two_other_hosts():
+    def far(host):
+        channel = Channel()
+        channel._hold.core = paceline.csp.remote.RemoteCore(channel._hold.ticket(f"tcp://{host}:1"))
+        return channel.receiving()
+
+    with pytest.raises(ValueError, match="one other host at most"):
+        select(far("127.0.0.1"), far("127.0.0.2"))
+
+
+@pytest.mark.parametrize("contents", [0, ["x"], ["0" * 32, -1, [], "tcp://127.0.0.1:1", [], 0], None])
+def test_a_malformed_ticket_is_refused(contents):
+    import msgspec
+
+    def node(value):
+        return ["list", *map(node, value)] if isinstance(value, list) else value
+
+    with pytest.raises(codec.CodecError):
+        codec.view(msgspec.msgpack.encode(["channel", node(contents)]), [])
+
+
+HOSTS = """
+import ctypes, multiprocessing, os, pickle, subprocess, paceline, torch
+
+def guest(line):
+    assert not ctypes.CDLL(None).unshare(0x40000000)
+    line.send("apart")
+    channel = pickle.loads(line.recv())
+    assert channel._hold.core.address.startswith("tcp://10.9.0.1:")
+    channel.send(channel.recv() + 1)
+
+ours, theirs = multiprocessing.Pipe()
+(child := multiprocessing.get_context("fork").Process(target=guest, args=(theirs,), daemon=True)).start()
+ours.recv()
+there = f"nsenter -t {child.pid} -n"
+subprocess.run(f'''ip link set lo up && ip link add v0 type veth peer name v1 netns {child.pid} &&
+    ip addr add 10.9.0.1/24 dev v0 && ip link set v0 up &&
+    {there} ip addr add 10.9.0.2/24 dev v1 && {there} ip link set v1 up''', shell=True, check=True)
+os.environ["MASTER_ADDR"] = "10.9.0.2"
+channel = paceline.Channel()
+ours.send(pickle.dumps(channel))
+channel.send(torch.zeros(500_000))
+print(channel.recv(60).sum().item())
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="makes network namespaces")
+def test_between_network_namespaces():
+    assert (
+        subprocess.check_output(["unshare", "--net", sys.executable, "-c", HOSTS], text=True) == "500000.0\n"
+    )
