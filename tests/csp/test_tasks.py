@@ -43,6 +43,10 @@ def test_calls_may_wait_for_each_other_and_results_keep_their_order():
     assert parallel_for([], print) == parallel_do() == []
 
 
+def test_a_long_loop_of_calls_that_compute_shares_a_few_threads():
+    assert len(set(parallel_for(range(5000), lambda _: threading.get_ident()))) < 200
+
+
 def test_nesting():
     def fibonacci(n):
         return n if n < 2 else sum(parallel_do(lambda: fibonacci(n - 1), go(fibonacci, n - 2).result))
@@ -127,7 +131,7 @@ import concurrent.futures, threading, torch, paceline
 def compute():
     while True:
         torch.ones(200, 200) @ torch.ones(200, 200)
-paceline.go(compute), paceline.go(threading.Event().wait)
+paceline.go(paceline.parallel_do, compute, compute), paceline.go(threading.Event().wait)
 concurrent.futures.wait([kept := paceline.go(lambda: 1 / 0)])
 """
 

@@ -83,6 +83,7 @@ INDEPENDENT = {
     "filled": lambda x: x.new_zeros(x.shape[0], 6).scatter(1, x.argsort(1), x) + x.new_ones(6),
     "squeezed": lambda x: torch.einsum("bi,ji->bj", x, TABLE)[:, :1].squeeze(),
     "constant too": lambda x: {"rows": x.topk(2)[0], "same": TABLE.sum()},
+    "distances": lambda x: F.cosine_similarity(torch.cdist(x, TABLE[:2]).repeat_interleave(2, 1), x),
     "sized": lambda x: x + 1 if x.shape[0] > 2 else x,
     "cond": lambda x: torch.cond(TABLE.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)),
 }

@@ -5,10 +5,12 @@ Go, a program ends without waiting for its tasks.
 """
 
 import atexit
+import contextlib
 import contextvars
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -24,6 +26,10 @@ from paceline.errors import PacelineError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_NOTES = 8
+_CREW = 32  # Threads that a loop starts at a time.
+_LOOK_SECONDS, _STALL_SECONDS = 0.005, 1.0
+
+_clock_of = getattr(time, "pthread_getcpuclockid", lambda _: time.CLOCK_PROCESS_CPUTIME_ID)  # Not on macOS.
 
 _failed: "weakref.WeakSet[Task]" = weakref.WeakSet()
 
@@ -94,7 +100,7 @@ def _settle(holder: list[Task], call: Callable[[], Any]) -> None:
 
 
 class _Loop(Generic[Item, Result]):
-    """While items are left, one more thread is on its way: blocked calls get one each, quick ones share."""
+    """Threads take the items in turn. The caller adds a crew of them whenever all that it has are blocked."""
 
     def __init__(self, fn: Callable[[Item], Result], items: Iterable[Item]) -> None:
         self._name, self._fn, self._left = _name_of(fn), fn, deque(enumerate(items))
@@ -102,14 +108,16 @@ class _Loop(Generic[Item, Result]):
         self._failures: dict[int, BaseException] = {}
         self._context, self._modes = contextvars.copy_context(), Modes.current()
         self._lock, self._ended = threading.Lock(), threading.Event()
-        self._unfinished, self._is_helper_coming, self._is_abandoned = len(self._left), True, False
+        self._clocks: dict[int, float] = {}  # Each thread's CPU clock, and its last reading.
+        self._finished: list[int] = []
+        self._is_abandoned = False
 
     def run(self) -> list[Result]:
-        if not self._unfinished:
-            return []
         try:
-            threads.start(self._help)
-            self._ended.wait()
+            self._hire(_CREW)
+            self._oversee()
+            if self._results:
+                self._ended.wait()
         except BaseException:
             with self._lock:
                 self._left.clear()
@@ -117,53 +125,69 @@ class _Loop(Generic[Item, Result]):
                 for failure in self._failures.values():
                     _print_failure(self._name, failure)
             raise
-        if not self._failures:
-            return self._results
-        (_, first), *others = sorted(self._failures.items())
-        for index, failure in others[:_MOST_NOTES]:
-            if failure is not first:
-                first.add_note(f"\nItem {index} failed too:\n{_described(failure)}")
-        if rest := others[_MOST_NOTES:]:
-            lines = {f"{type(failure).__name__}: {failure}": index for index, failure in reversed(rest)}
-            listed = (f"  item {index}: {line}" for line, index in reversed(lines.items()))
-            first.add_note("\n".join([f"\n{len(rest)} more failed. Each different failure:", *listed]))
-        raise first
+        if self._failures:
+            raise _with_notes(self._failures)
+        return self._results
 
-    def _help(self) -> None:
-        self._is_helper_coming = False
-        while True:
-            with self._lock:
-                if not self._left:
-                    return
-                index, item = self._left.popleft()
-                needs_helper = bool(self._left) and not self._is_helper_coming
-                if needs_helper:
-                    self._is_helper_coming = True
-            failure = None
-            try:
-                if needs_helper:
-                    self._call_helper()
-                self._results[index] = self._context.copy().run(self._modes.run, self._fn, item)
-            except BaseException as error:
-                failure = error
-            self._end(index, failure)
+    def _hire(self, count: int) -> None:
+        for _ in range(min(count, len(self._left))):
+            if self._left:
+                threads.start(self._work)
 
-    def _call_helper(self) -> None:
-        try:
-            threads.start(self._help)
-        except RuntimeError:  # This item fails with it: had it blocked, the rest would never start.
-            self._is_helper_coming = False
-            raise
+    def _oversee(self) -> None:
+        """More threads would only slow calls that compute. Even so one may be waiting for a later item."""
+        finished, moved_at = 0, time.monotonic()
+        while self._left and not self._ended.wait(_LOOK_SECONDS):
+            is_blocked = self._cpu_seconds() < _LOOK_SECONDS / 4
+            if finished == len(self._finished):
+                if not is_blocked and time.monotonic() < moved_at + _STALL_SECONDS:
+                    continue
+                self._hire(_CREW if is_blocked else 1)
+            finished, moved_at = len(self._finished), time.monotonic()
 
-    def _end(self, index: int, failure: BaseException | None) -> None:
+    def _cpu_seconds(self) -> float:
+        """Since the last look."""
         with self._lock:
-            if failure is not None:
+            before, self._clocks = self._clocks, {clock: time.clock_gettime(clock) for clock in self._clocks}
+            return sum(self._clocks.values()) - sum(before.values())
+
+    def _work(self) -> None:
+        clock = _clock_of(threading.get_ident())
+        with self._lock:
+            self._clocks[clock] = time.clock_gettime(clock)
+        with contextlib.suppress(IndexError):
+            while True:
+                self._do(*self._left.popleft())
+        with self._lock:
+            self._clocks.pop(clock, None)
+
+    def _do(self, index: int, item: Item) -> None:
+        try:
+            self._results[index] = self._context.copy().run(self._modes.run, self._fn, item)
+        except BaseException as failure:
+            with self._lock:
                 self._failures[index] = failure
                 if self._is_abandoned:
                     _print_failure(self._name, failure)
-            self._unfinished -= 1
-            if not self._unfinished:
-                self._ended.set()
+            if threads.is_exiting():
+                raise
+        self._finished.append(index)
+        if len(self._finished) == len(self._results):
+            self._ended.set()
+
+
+def _with_notes(failures: dict[int, BaseException]) -> BaseException:
+    (_, first), *others = sorted(failures.items())
+    for index, failure in others[:_MOST_NOTES]:
+        if failure is not first:
+            first.add_note(f"\nItem {index} failed too:\n{_described(failure)}")
+    if rest := others[_MOST_NOTES:]:
+        lines: dict[str, int] = {}
+        for index, failure in rest:
+            lines.setdefault(f"{type(failure).__name__}: {failure}", index)
+        listed = (f"  item {index}: {line}" for line, index in lines.items())
+        first.add_note("\n".join([f"\n{len(rest)} more failed. Each different failure:", *listed]))
+    return first
 
 
 def _name_of(fn: Callable[..., Any]) -> str:

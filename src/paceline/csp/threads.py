@@ -16,37 +16,47 @@ _MOST_EXIT_SECONDS = 5.0
 _CALM_SECONDS = 0.01
 
 Job = Callable[[], object]
-_idle: list["SimpleQueue[Job]"] = []  # Each waiting thread's own queue. The latest is the warmest.
-_busy: set[threading.Thread] = set()
+_idle: list["_Thread"] = []  # The latest is the warmest.
+_busy: set["_Thread"] = set()
+_exiting = threading.Event()
+is_exiting = _exiting.is_set
 
 
 def start(job: Job) -> None:
     """Run `job`, which must not raise, on an idle or a new thread. `RuntimeError` if none can start."""
     try:
-        _idle.pop().put(job)
+        thread = _idle.pop()
     except IndexError:
-        jobs: SimpleQueue[Job] = SimpleQueue()
-        jobs.put(job)
-        threading.Thread(target=_work, args=(jobs,), name="paceline-task", daemon=True).start()
+        (thread := _Thread()).start()
+    _busy.add(thread)
+    thread.jobs.put(job)
 
 
-def _work(jobs: "SimpleQueue[Job]") -> None:
-    own = threading.current_thread()
-    while True:
+class _Thread(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="paceline-task", daemon=True)
+        self.jobs: SimpleQueue[Job] = SimpleQueue()
+
+    def run(self) -> None:
+        with contextlib.suppress(SystemExit):
+            while self._do_next():
+                pass
+        _busy.discard(self)
+
+    def _do_next(self) -> bool:
         try:
-            job = jobs.get(timeout=IDLE_SECONDS)
+            job = self.jobs.get(timeout=IDLE_SECONDS)
         except Empty:
             try:
-                return _idle.remove(jobs)
+                _idle.remove(self)
             except ValueError:  # It was just taken, and a job is on its way.
-                continue
-        try:
-            _busy.add(own)
-            job()
-        finally:
-            _busy.discard(own)
+                return True
+            return False
+        job()
         del job
-        _idle.append(jobs)
+        _busy.discard(self)
+        _idle.append(self)
+        return True
 
 
 @atexit.register
@@ -55,20 +65,26 @@ def _stop_computing() -> None:
 
     So every job gets a `SystemExit`, and those that are computing get the time to meet it.
     """
-    for thread in list(_busy):
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-        )
+    _exiting.set()
+    told: set[_Thread] = set()
     began = computed = time.monotonic()
     while _busy and time.monotonic() < min(computed + _CALM_SECONDS, began + _MOST_EXIT_SECONDS):
+        for thread in _busy - told:
+            told.add(thread)
+            ident = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
         time.sleep(_CALM_SECONDS / 5)
-        if any(map(_is_computing, list(_busy))):
+        if _busy - told or _is_any_computing():
             computed = time.monotonic()
 
 
-def _is_computing(thread: threading.Thread) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(thread.native_id).status() == psutil.STATUS_RUNNING
+def _is_any_computing() -> bool:
+    """A job may be asleep while PyTorch's own threads do its work."""
+    unrelated = {thread.native_id for thread in threading.enumerate() if not isinstance(thread, _Thread)}
+    for thread in psutil.Process().threads() if psutil.LINUX else ():  # Elsewhere a thread has no status.
+        with contextlib.suppress(psutil.Error):
+            if thread.id not in unrelated and psutil.Process(thread.id).status() != psutil.STATUS_SLEEPING:
+                return True
     return False
 
 

@@ -38,7 +38,10 @@ Kind = Any  # None for what no batch changes; `Rows`; `BATCH_SIZE`; or a list, f
 
 _SIZES = ("size", "shape", "sizes", "repeats")
 _KEEPS_NUMBERING = operators.RESHAPES | operators.REARRANGEMENTS | words("slice to clone contiguous")
-_ONLY_SHAPED = operators.FACTORIES | operators.REARRANGEMENTS | words("broadcast_tensors stack")
+# These could mix rows only by dropping their dimension or by doubling it, which shapes show.
+_ONLY_SHAPED = operators.REARRANGEMENTS | words("""
+    bilinear broadcast_tensors cdist cosine_similarity outer pairwise_distance stack
+""")
 _SPREADS = words("broadcast_to expand repeat")
 _LOOK_UPS = words("gather index_select take_along_dim")
 _UNKNOWN_RULE = "is not known to keep rows apart"
@@ -136,7 +139,7 @@ class _Rule:
             )
         if name in ("scatter", "scatter_add"):
             return self._rows.keys() >= set(names_in(given)) and self._misses(given["dim"])
-        if name in operators.ALONG_DIMENSIONS:
+        if name in operators.ALONG_DIMENSIONS or self._op == "aten.repeat_interleave.self_int":
             return self._misses(given.get("dim", given.get("dims")))
         if name in _LOOK_UPS:
             if self._has_rows(first):
