@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.cluster import identity
+from paceline.cluster import arrival, identity
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.backend import ProcessGroupPaceline
 from paceline.collectives.group import Group
@@ -27,14 +27,15 @@ _beside: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKey
 
 
 def init() -> None:
-    """Join the job that the launcher describes, or under plain `python` make a job of one.
+    """Join the job that a launcher or an engine describes, or under plain `python` make a job of one.
 
     A default process group that already exists, of any backend, is adopted. Whatever needs a job calls this.
     """
     with _joining:
         register()
         if not dist.is_initialized():
-            if identity.described():
+            if place := identity.described():
+                arrival.arrive(place, _TIMEOUT_SECONDS)
                 dist.init_process_group(NAME)
             else:
                 dist.init_process_group(NAME, store=dist.HashStore(), rank=0, world_size=1)

@@ -1,8 +1,11 @@
 """The entry point through which `import torch` learns of the "paceline" backend."""
 
 import atexit
+import os
 import sys
 from typing import Any
+
+from paceline.cluster import identity, slurm
 
 NAME = "paceline"
 
@@ -14,6 +17,10 @@ def register() -> None:
     if dist.is_available() and NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
         atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
+        if slurm.is_task() or identity.KUBERNETES_VARIABLE in os.environ:
+            from paceline.cluster import arrival
+
+            arrival.expect()
 
 
 def _leave() -> None:
@@ -22,8 +29,12 @@ def _leave() -> None:
 
 
 def _create(options: Any, _backend_options: Any) -> Any:
+    from paceline.cluster import arrival
     from paceline.collectives.backend import ProcessGroupPaceline
 
-    return ProcessGroupPaceline(
+    made = ProcessGroupPaceline(
         options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
     )
+    if arrival.settle(made.group.meeting):
+        made.group.barrier("init")  # The store goes with rank 0, which must not end while others read it.
+    return made

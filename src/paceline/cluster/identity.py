@@ -1,19 +1,46 @@
 """This process's place in a job, as its launcher's environment describes it."""
 
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from paceline.cluster import slurm
+
+KUBERNETES_VARIABLE = "PACELINE_K8S_JOB"
 
 
 class Identity(NamedTuple):
     rank: int
     size: int
+    source: Literal["launcher", "kubernetes", "variables", "slurm"]
 
 
 def described() -> Identity | None:
-    """What `paceline run`, torchrun or their like have set; None under plain `python`."""
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if rank is None or size is None:
-        return None
+    """`RANK` and `WORLD_SIZE` come first, as whoever set them ran inside Slurm's task. None for no job."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        place = _read("RANK", "WORLD_SIZE")
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or "TORCHELASTIC_RUN_ID" in os.environ:
+            return Identity(*place, "launcher")
+        return Identity(*place, "kubernetes" if KUBERNETES_VARIABLE in os.environ else "variables")
+    if slurm.is_task():
+        return Identity(*_read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "slurm")
+    return None
+
+
+def variables(rank: int, size: int, local_rank: int, local_size: int, host: str, port: int) -> dict[str, str]:
+    """What torchrun would set for a rank whose job's store is already open at `host` and `port`."""
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(size),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(local_size),
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+
+
+def _read(rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        raise ValueError(f"RANK={rank!r} and WORLD_SIZE={size!r} do not describe a rank of a job.")
-    return Identity(int(rank), int(size))
+        raise ValueError(f"{rank_name}={rank!r} and {size_name}={size!r} do not describe a rank of a job.")
+    return int(rank), int(size)
