@@ -1,6 +1,7 @@
 """`paceline bench`."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
@@ -205,6 +206,36 @@ def program(cases: tuple[str, ...], turns: int, seconds: float, output: TextIO |
     from paceline.bench.program import run
 
     _report(lambda console: run(cases or PROGRAM_CASES, turns, seconds, console), output)
+
+
+@bench.command()
+@click.argument("layouts", nargs=-1, metavar="[2+2]...")
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 64 MiB.")
+@click.option(
+    "--model", "models", multiple=True, type=click.Choice([*MODELS, "none"]), help="Default: both MLPs."
+)
+@click.option("--gbits", type=click.FloatRange(0.01), help="Limit each link to this many Gbit/s.")
+@_turns
+@_json
+def hosts(
+    layouts: tuple[str, ...],
+    sizes: tuple[int, ...],
+    models: tuple[str, ...],
+    gbits: float | None,
+    turns: int,
+    output: TextIO | None,
+) -> None:
+    """Time all-reduce and a step beside Gloo, on hosts made of network namespaces. Needs root.
+
+    A layout gives each host's number of ranks. By default: 2, 1+1 and 2+2.
+    """
+    from paceline.bench.hosts import run
+
+    if not all(re.fullmatch(r"[1-9]\d?(\+[1-9]\d?){0,63}", layout) for layout in layouts):
+        raise click.BadParameter("write each host's number of ranks, as in 2+1.", param_hint="LAYOUTS")
+    counts = [list(map(int, layout.split("+"))) for layout in layouts or ("2", "1+1", "2+2")]
+    chosen = counts, sizes or SIZES[:-1], [name for name in models or MODELS[:2] if name != "none"]
+    _report(lambda console: run(*chosen, gbits, turns, console), output)
 
 
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
