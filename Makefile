@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test test-cluster lint
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline run examples/gpt.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not cluster' $(ARGS)
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
