@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline import k8s as k8s
     from paceline import kvstore as kvstore
     from paceline.checkpoint import load as load
     from paceline.checkpoint import save as save
@@ -75,12 +76,12 @@ _HOMES = {
     "transpile": "program.transpiler",
     "world_size": "job",
 }
-__all__ = [*_HOMES, "kvstore"]
+__all__ = [*_HOMES, "k8s", "kvstore"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kvstore":
-        return import_module("paceline.kvstore")
+    if name in ("k8s", "kvstore", "ray"):
+        return import_module(f"paceline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     if name in ("Endpoint", "call", "listen_and_do"):

@@ -3,6 +3,8 @@
 import click
 
 from paceline.cli.bench import bench
+from paceline.cli.doctor import doctor
+from paceline.cli.k8s import k8s
 from paceline.cli.run import run
 from paceline.cli.serve import serve
 from paceline.cli.server import server
@@ -10,7 +12,8 @@ from paceline.cli.status import status
 
 
 @click.group(
-    commands=[run, server, serve, status, bench], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, server, serve, status, bench, doctor, k8s],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="paceline")
 def main() -> None:

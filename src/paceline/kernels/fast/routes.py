@@ -36,9 +36,13 @@ def wide_vectors_lie_idle() -> bool:
     return amd and compiled and torch.backends.mkl.is_available()
 
 
+def chosen() -> dict[str, Kernel]:
+    return ANYWHERE | WIDE if wide_vectors_lie_idle() else ANYWHERE
+
+
 @counted
 @contextlib.contextmanager
 def fast_kernels() -> Iterator[None]:
     """Run CPU operators on faster kernels of the same precision, in all threads. Blocks may nest."""
-    with tuned_allocator(), replaced(ANYWHERE | WIDE if wide_vectors_lie_idle() else ANYWHERE):
+    with tuned_allocator(), replaced(chosen()):
         yield

@@ -1,0 +1,29 @@
+"""The names on which a job's manifest and its pods agree."""
+
+import re
+
+from paceline.cluster.identity import KUBERNETES_VARIABLE as JOB_VARIABLE
+
+NAMESPACE_VARIABLE, ADDRESS_VARIABLE = "PACELINE_K8S_NAMESPACE", "PACELINE_K8S_ADDRESS"
+INDEX = "batch.kubernetes.io/job-completion-index"
+
+_LONGEST_JOB = 45  # With "-server", the 52 characters from which a StatefulSet can still label its pods.
+
+__all__ = ["ADDRESS_VARIABLE", "INDEX", "JOB_VARIABLE", "NAMESPACE_VARIABLE", "check", "labels"]
+
+
+def labels(job: str, component: str | None = None) -> dict[str, str]:
+    common = {"app.kubernetes.io/name": "paceline", "app.kubernetes.io/instance": job}
+    return common | {"app.kubernetes.io/component": component} if component else common
+
+
+def check(job: str, namespace: str | None) -> None:
+    if len(job) > _LONGEST_JOB or not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", job):
+        raise ValueError(
+            f"{job!r} cannot name a job. Use up to {_LONGEST_JOB} lower-case letters, digits and hyphens, "
+            "with a letter first and no hyphen last."
+        )
+    if namespace is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
+        raise ValueError(
+            f"{namespace!r} cannot name a namespace. Use up to 63 lower-case letters, digits and inner hyphens."
+        )
