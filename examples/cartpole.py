@@ -85,7 +85,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(options.seed)
 
-    policies, rollouts = paceline.Channel(options.actors), paceline.Channel(options.actors + 1)
+    policies, rollouts = paceline.Channel(options.actors), paceline.Channel(options.actors)
     for number in range(options.actors):
         multiprocessing.Process(target=act, args=(policies, rollouts, options.seed + number)).start()
 

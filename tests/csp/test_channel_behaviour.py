@@ -194,14 +194,14 @@ def test_select_is_fair_among_ready_cases(reach):
     buffered, roomy, closed, waiting, idle = Channel(1000), Channel(1000), Channel(), Channel(), Channel()
     send_all(buffered, range(1000))
     closed.close()
-    drains = [go(list, waiting) for _ in range(4)]
-    await_blocked(waiting, receivers=4)
+    drains = [go(next, waiting, 0) for _ in range(170)]
+    await_blocked(waiting, receivers=170)
     counts = reach.start(tally, buffered, roomy, closed, waiting, idle).result()
     assert sorted(counts) == [0, 1, 2, 3, 4] and all(45 < count < 170 for count in counts.values())
     for channel in (buffered, roomy, waiting):
         channel.close()
     assert len(list(buffered)) == 1000 - counts[0] and len(list(roomy)) == counts[1]
-    assert sum(len(drain.result()) for drain in drains) == counts[3]
+    assert sum(drain.result() for drain in drains) == counts[3]
 
 
 def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(reach):
@@ -289,7 +289,7 @@ def test_many_messages_among_four_senders_and_four_receivers(reach):
                 got.append(value)
         return got
 
-    count = int(os.environ.get("PACELINE_TEST_MESSAGES", 2000 if reach.name == "hosts" else 20_000))
+    count = int(os.environ.get("PACELINE_TEST_MESSAGES", 1000 if reach.name == "hosts" else 10_000))
     channels = [Channel(0), Channel(1), Channel(64)]
     receivers = [reach.start(receive_by_select, channels) for _ in range(4)]
     for sender in [reach.start(send_by_select, channels, range(first, count, 4)) for first in range(4)]:

@@ -1,5 +1,6 @@
 """The ways in which a channel reaches another process."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import msgspec
 import pytest
 import torch
 from support.reaches import PATIENCE, await_blocked
@@ -20,6 +22,7 @@ from paceline.csp import keeping
 from paceline.csp.local import LocalCore
 from paceline.values import codec
 
+CLONE_NEWNET = 0x40000000
 FORK = multiprocessing.get_context("fork")
 
 
@@ -196,8 +199,6 @@ def test_a_select_refuses_two_other_hosts():
 
 @pytest.mark.parametrize("contents", [0, ["x"], ["0" * 32, -1, [], "tcp://127.0.0.1:1", [], 0], None])
 def test_a_malformed_ticket_is_refused(contents):
-    import msgspec
-
     def node(value):
         return ["list", *map(node, value)] if isinstance(value, list) else value
 
@@ -205,33 +206,34 @@ def test_a_malformed_ticket_is_refused(contents):
         codec.view(msgspec.msgpack.encode(["channel", node(contents)]), [])
 
 
-HOSTS = """
-import ctypes, multiprocessing, os, pickle, subprocess, paceline, torch
-
-def guest(line):
-    assert not ctypes.CDLL(None).unshare(0x40000000)
-    line.send("apart")
-    channel = pickle.loads(line.recv())
-    assert channel._hold.core.address.startswith("tcp://10.9.0.1:")
-    channel.send(channel.recv() + 1)
-
-ours, theirs = multiprocessing.Pipe()
-(child := multiprocessing.get_context("fork").Process(target=guest, args=(theirs,), daemon=True)).start()
-ours.recv()
-there = f"nsenter -t {child.pid} -n"
-subprocess.run(f'''ip link set lo up && ip link add v0 type veth peer name v1 netns {child.pid} &&
-    ip addr add 10.9.0.1/24 dev v0 && ip link set v0 up &&
-    {there} ip addr add 10.9.0.2/24 dev v1 && {there} ip link set v1 up''', shell=True, check=True)
-os.environ["MASTER_ADDR"] = "10.9.0.2"
-channel = paceline.Channel()
-ours.send(pickle.dumps(channel))
-channel.send(torch.zeros(500_000))
-print(channel.recv(60).sum().item())
-"""
-
-
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="makes network namespaces")
-def test_between_network_namespaces():
-    assert (
-        subprocess.check_output(["unshare", "--net", sys.executable, "-c", HOSTS], text=True) == "500000.0\n"
-    )
+def test_between_network_namespaces(beside):
+    def leave_the_network():
+        assert not ctypes.CDLL(None).unshare(CLONE_NEWNET)
+
+    def guest(line):
+        leave_the_network()
+        line.send("apart")
+        channel = pickle.loads(line.recv())
+        channel.send((channel.recv() + 1, channel._hold.core.address))
+
+    def home():
+        leave_the_network()
+        ours, theirs = FORK.Pipe()
+        (child := FORK.Process(target=guest, args=(theirs,), daemon=True)).start()
+        ours.recv()
+        for command in (
+            f"ip link add v0 type veth peer name v1 netns {child.pid}",
+            "ip addr add 10.9.0.1/24 dev v0",
+            "ip link set v0 up",
+            f"nsenter -t {child.pid} -n ip addr add 10.9.0.2/24 dev v1",
+            f"nsenter -t {child.pid} -n ip link set v1 up",
+        ):
+            subprocess.run(command.split(), check=True)
+        os.environ["MASTER_ADDR"] = "10.9.0.2"
+        ours.send(pickle.dumps(channel := Channel()))
+        channel.send(torch.zeros(500_000))
+        tensor, address = channel.recv(PATIENCE)
+        return tensor.sum().item(), address.rpartition(":")[0]
+
+    assert beside.start(home).result() == (500_000, "tcp://10.9.0.1")

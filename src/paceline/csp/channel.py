@@ -128,7 +128,7 @@ class Channel:
             item = hand[0]
             if item is CLOSED:
                 raise end("The channel is closed, and has no more values.")
-            return unpack(item) if type(item) is Packed else item
+            return codec.view(item.header, item.parts) if type(item) is Packed else item
         except BaseException as error:
             _put_back(hand, error)
             raise

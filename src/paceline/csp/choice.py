@@ -20,24 +20,32 @@ from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
 from paceline.errors import PeerError
 
 GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner who was there in time.
-_GLANCE_SECONDS, _DAY_SECONDS = 0.001, 86_400
+_LAST_SECONDS, _GLANCE_SECONDS, _DAY_SECONDS = 1e-6, 0.001, 86_400
 _FIRST_PAUSE_SECONDS, _MOST_DOUBLINGS = 50e-6, 9
 
 dice = random.Random()  # Not the user's stream, which a select must neither follow nor advance.
+_spare: Seat | None = None  # Making one is a tenth of a wait between threads.
 
 
 def wait_for(hold: Hold, role: int, item: Any, hand: Hand, timeout: float | None) -> bool:
     """One send or receive that could not be done at once. False if its time ran out."""
-    core, waiter = hold.core, Waiter()
+    global _spare
+    seat, _spare, core = _spare, None, hold.core
+    seat = seat or Seat(Waiter(), core, role)
+    waiter: Any = seat.waiter
     try:
         if type(core) is LocalCore and (timeout is None or NAP_SECONDS < timeout < _DAY_SECONDS):
-            start, seat = time.monotonic(), Seat(waiter, core, RECEIVER if role == RECEIVER else OFFER, item)
-            if core.doze(seat, hand, timeout and timeout - _GLANCE_SECONDS):
+            seat.core, seat.role, seat.item = core, RECEIVER if role == RECEIVER else OFFER, item
+            start = time.monotonic() if timeout else 0.0
+            if core.doze(seat, hand, timeout):
+                if waiter.gate.empty():
+                    seat.core, seat.item, seat.is_accepted = None, None, False
+                    _spare, waiter = seat, None
                 return True
-            timeout = timeout and max(timeout - (time.monotonic() - start), _GLANCE_SECONDS)
+            timeout = timeout and max(timeout + start - time.monotonic(), _LAST_SECONDS)
         return choose([Case(hold, role, item)], hand, timeout, waiter) is not None
     finally:
-        if waiter.seats:
+        if waiter is not None and waiter.seats:
             waiter.close()
 
 
@@ -93,9 +101,11 @@ class _Clock:
         self.waiter.sleep(_GLANCE_SECONDS if is_late else min(most, self.deadline - now))
         return True
 
-    def give_up(self) -> None:
-        if self._desertion and self.waits:
+    def conclude(self, chosen: Case | None) -> Case | None:
+        """The outcome of a call that had to end, once it has withdrawn its stake."""
+        if not chosen and self._desertion and self.waits:
             raise self._desertion
+        return chosen
 
 
 class _Offer:
@@ -154,7 +164,7 @@ def _wait_for_one(case: Case, hand: Hand, clock: _Clock) -> Case | None:
             if state == REFUSED:
                 raise refusal()
             if state != READY and not clock.sleep([case], state == LIKELY):
-                return case if waiter.rise(seat) else clock.give_up()
+                return clock.conclude(case if waiter.rise(seat) else None)
     finally:
         waiter.close()
 
@@ -207,4 +217,4 @@ def _wait_for_any(cases: list[Case], far: list[Case], hand: Hand, clock: _Clock)
                 stake.withdraw()
         finally:
             waiter.close()
-    return (stake.outcome() if stake else None) or clock.give_up()
+    return clock.conclude(stake.outcome() if stake else None)

@@ -23,7 +23,7 @@ def handed_to_child(every: list[Hold]) -> set[Hold]:
         frame = frame.f_back
     if not (frame and isinstance(process := frame.f_locals.get("process_obj"), BaseProcess)):
         return set(every)
-    found, seen, level = set(), set(), [process]
+    found, seen, level = set[Hold](), set[int](), list[Any]([process])
     for _ in range(_DEPTH):
         level, last = [], level
         for thing in last:

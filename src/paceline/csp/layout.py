@@ -43,4 +43,5 @@ def _header(head: bytes) -> Layout:
     return head[start:], *_head(head[start:], *array("q", head[16:start]))[1:]
 
 
-_remembered_head, _remembered_header = map(functools.lru_cache(maxsize=256), (_head, _header))
+_remembered_head = functools.lru_cache(maxsize=256)(_head)
+_remembered_header = functools.lru_cache(maxsize=256)(_header)

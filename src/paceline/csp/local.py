@@ -34,11 +34,9 @@ class LocalCore:
                 raise refusal()
             if (count := len(self._buffer)) >= self._capacity:
                 return False
-            try:
-                self._buffer.append(item)
-            finally:
-                if self._receivers and count < len(self._receivers):  # Else all have been woken.
-                    self._settle()
+            if self._receivers and count < len(self._receivers):  # Those before it have been woken.
+                self._receivers[count].waiter.wake()
+            self._buffer.append(item)
             return True
 
     def take(self, hand: Hand, spins: bool = False) -> bool:

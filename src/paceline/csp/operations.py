@@ -26,6 +26,7 @@ from paceline.csp.heap import (
     POKES,
     QUEUE,
     RECEIVERS,
+    RECORD,
     SENDERS,
     SIZE,
     STATE,
@@ -266,6 +267,24 @@ def _operate(
 
 
 @kernel
+def _send(
+    base: int, mapped: int, descriptor: int, holder: int, head: memoryview, part: memoryview, nbytes: int
+) -> int:
+    """ALLOCATE, fill and PUBLISH a message of one part at most, which ends it.
+
+    ACCEPTED, or what ALLOCATE gave: the caller deals with all that is unusual.
+    """
+    none = np.int64(0)  # Not a literal, for which `_operate` would be compiled again.
+    record = _operate(base, mapped, descriptor, holder, none + ALLOCATE, none, nbytes, none + HELD, none)
+    if record < 0:
+        return record
+    copy(base + record + RECORD, start_of(head), len(head))
+    copy(base + record + RECORD + nbytes - len(part), start_of(part), len(part))
+    outcome = _operate(base, mapped, descriptor, holder, none + PUBLISH, none, record, none, none)
+    return outcome if outcome == ACCEPTED else record
+
+
+@kernel
 def _create(base: int, capacity: int) -> None:
     make_lock(base)
     lay_out(base)
@@ -293,6 +312,7 @@ def _copy(target: memoryview, source: memoryview) -> None:
 
 class Kernels(NamedTuple):
     operate: Callable[..., int]
+    send: Callable[..., int]
     create: Callable[[int, int], None]
     watch: Callable[[int, int, int, int], bool]
     poke: Callable[[int], None]
@@ -301,4 +321,4 @@ class Kernels(NamedTuple):
 
 @functools.cache
 def kernels() -> Kernels:
-    return Kernels(*map(entry, (_operate, _create, _watch, _poke, _copy)))
+    return Kernels(*map(entry, (_operate, _send, _create, _watch, _poke, _copy)))

@@ -62,7 +62,8 @@ def pack(value: Any, carrier: Any = None) -> Packed:
     if type(value) is Packed:
         return value
     if type(value) is Tensor or type(value) in _IMMUTABLE:
-        return Packed(*codec.encode(value))
+        header, parts = codec.encode(value)
+        return Packed(header, parts)
     outer = journey.tickets, journey.carrier  # Sharing a channel packs what it holds.
     try:
         journey.tickets, journey.carrier = tickets, _ = list[Any](), carrier

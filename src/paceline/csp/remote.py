@@ -253,7 +253,7 @@ class Request(Question):
 
     def start(self) -> None:
         values = [None if case.role == RECEIVER else pack(case.item) for case in self._cases]
-        cases = [
+        cases: list[tuple[Ticket, bytes | None, int]] = [
             (core.ticket, value.header, len(value.parts)) if value else (core.ticket, None, 0)
             for core, value in zip(self._cores, values, strict=True)
         ]

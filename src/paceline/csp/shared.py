@@ -14,7 +14,7 @@ import time
 import weakref
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from paceline.csp.states import ACCEPTED, OFFER, REFUSED
 from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
 from paceline.shm import segment
 from paceline.shm.segment import Segment
+from paceline.values.memory import NOTHING
 from paceline.values.recycling import fresh
 
 _SPIN_NS = 100_000  # A receiver waits this long before it takes a seat.
@@ -50,7 +51,7 @@ class SharedCore:
         self._mappings: list[Segment] = []  # Another thread may still be at work in an older one.
         self._surveyed, self._is_alone = 0.0, False
         self.door: Any = None
-        self._operate = do.kernels().operate
+        self._operate, self._send = do.kernels()[:2]
         self._map()
         every[id(self)] = self
         if capacity is not None:
@@ -78,7 +79,17 @@ class SharedCore:
         words = self._words
         if words[_IS_CLOSED]:
             raise refusal()
-        return words[_QUEUED] < words[_CAPACITY] and self._publish(item, False)
+        if words[_QUEUED] >= words[_CAPACITY]:
+            return False
+        if type(item) is Packed and len(parts := item.parts) < 2 and self._holder:
+            head, _, nbytes = layout.to_write(item)
+            part = parts[0] if parts else NOTHING
+            outcome = self._send(self._base, self._size, self.descriptor, self._holder, head, part, nbytes)
+            if outcome == ACCEPTED:
+                return True
+            if outcome > 0:
+                self._do(do.FREE, 0, outcome)
+        return self._publish(item, False)
 
     def take(self, hand: Hand, spins: bool = False) -> bool:
         try:
@@ -241,7 +252,9 @@ class SharedCore:
             whole = (view := np.frombuffer(memory, np.uint8, nbytes, base)).data
             hand += Packed(header, [whole[start:stop] for start, stop in spans]), self
             self._do(do.KEEP, 0, record)
-            keeping.keep(view, memory.obj, base, functools.partial(self._do, do.FREE, 0, record))
+            keeping.keep(
+                view, cast(Segment, memory.obj), base, functools.partial(self._do, do.FREE, 0, record)
+            )
         else:
             parts = []
             for start, stop in spans:
