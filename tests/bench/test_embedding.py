@@ -9,7 +9,7 @@ from paceline.bench import embedding, embedding_peer_player
 from paceline.bench.embedding_cases import Clicks, LookUp
 from paceline.cli import main
 
-SMALL = LookUp(rows=500, count=64, dim=4)
+SMALL = LookUp(rows=500, batch=64, dim=4)
 
 
 def test_every_part_runs(tmp_path, monkeypatch):

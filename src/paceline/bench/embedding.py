@@ -20,7 +20,7 @@ _LOOK_UPS = {
     for is_zipf in (False, True)
 }
 _VARIANTS = {
-    "64 ids": LookUp(count=64),
+    "64 ids": LookUp(batch=64),
     "dim 8": LookUp(dim=8),
     "dim 256": LookUp(dim=256),
     "bags of 16": LookUp(bag=16),

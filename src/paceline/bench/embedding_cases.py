@@ -20,12 +20,12 @@ _ZIPF_EXPONENT = 1.05
 
 
 class LookUp(NamedTuple):
-    """`count` ids among `rows`, summed in bags of `bag`. Only Paceline has the fields from `dtype` on."""
+    """A `batch` of ids among `rows`, summed in bags of `bag`. Peers lack the fields from `dtype` on."""
 
     optimizer: str = "adagrad"
     is_zipf: bool = False
     rows: int = 1_000_000
-    count: int = 16_384
+    batch: int = 16_384
     dim: int = 64
     bag: int = 1
     dtype: torch.dtype = torch.float32
@@ -35,7 +35,7 @@ class LookUp(NamedTuple):
 
     @property
     def is_common(self) -> bool:
-        return self == LookUp(*self[: self._fields.index("dtype")])
+        return self.dtype is torch.float32 and not (self.max_rows or self.is_served)
 
 
 class Clicks(NamedTuple):
@@ -101,8 +101,8 @@ class Worker:
         self._steps: dict[str, Callable[[], object]] = {}
 
     def look_up(self, name: str, case: LookUp) -> None:
-        ids = draw_ids(case.rows, case.is_zipf, _BATCHES, case.count)
-        gradient = torch.randn(case.count // case.bag, case.dim).to(case.dtype)
+        ids = draw_ids(case.rows, case.is_zipf, _BATCHES, case.batch)
+        gradient = torch.randn(case.batch // case.bag, case.dim).to(case.dtype)
         read, train = self.prepare_look_up(case)
         oracle = _Oracle(case.optimizer, ids[:_CHECKED_STEPS].flatten(), read)
         for batch in ids[:_CHECKED_STEPS]:

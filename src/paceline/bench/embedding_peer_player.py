@@ -101,7 +101,7 @@ def _fbgemm(case: LookUp) -> tuple[Callable[..., Tensor], Callable[..., None]]:
     form = case.rows, case.dim, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     table = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([form], **_fused(case.optimizer))
     table.init_embedding_weights_uniform(-_SCALE, _SCALE)
-    offsets = torch.arange(0, case.count + 1, case.bag)
+    offsets = torch.arange(0, case.batch + 1, case.bag)
 
     def train(ids: Tensor, _next: Tensor, gradient: Tensor) -> None:
         table(ids, offsets).backward(gradient)

@@ -102,7 +102,7 @@ class Index:
 
 @helper
 def _segment(key: Any) -> Any:
-    return mix(key) >> np.uint64(59)
+    return np.int64(mix(key) >> np.uint64(59))
 
 
 @helper
@@ -161,7 +161,7 @@ def _enter(table: Any, totals: Any, free: Any, start: int, *given: Any) -> tuple
         if (slot > 0 and restamps) or (slot <= 0 and seen > 0):
             if slot == 0:
                 if table[_segment(key), _ROOM] == 0:
-                    return i, np.int64(_segment(key))
+                    return i, _segment(key)
                 table[_segment(key), _ROOM] -= 1
                 totals[_CANDIDATES] += 1
             if slot <= 0 and seen < needed:
