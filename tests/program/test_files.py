@@ -37,7 +37,7 @@ def rewritten(path, change, **metadata):
     with safetensors.safe_open(FIXTURE, "pt") as file:
         old, tensors = file.metadata(), safetensors.torch.load_file(FIXTURE)
     change(contents := json.loads(old["program"]))
-    text = json.dumps(contents)
+    text = json.dumps(contents, sort_keys=True)
     new = old | {"program": text, "xxh3_64": files._checksum(text, tensors)} | metadata
     safetensors.torch.save_file(tensors, path, new)
     return path

@@ -143,7 +143,7 @@ def test_only_heavy_branches_get_threads_and_they_run_side_by_side(monkeypatch):
     monkeypatch.setattr(
         operators, "function", lambda step: meet if step.name in ("sin", "cos") else real(step)
     )
-    program(torch.zeros(2, 64)), program(torch.zeros(100_000, 64))
+    program(torch.zeros(2, 64)), program(torch.zeros(200_000, 64))
     assert threads[:2] == [threading.current_thread()] * 2 and threads[2] is not threads[3]
 
 

@@ -242,7 +242,7 @@ class Player:
     def __init__(self, kind: str, *arguments: Any) -> None:
         self._rank = int(os.environ["RANK"])
         self._end: End = self.ends[kind](self._rank == 0, *arguments)
-        self._step = self._end.echo if self._rank else self._end.trip
+        self._step: Any = self._end.echo if self._rank else self._end.trip
         self.close = self._end.close
 
     def address(self) -> tuple[int, Any]:

@@ -15,7 +15,7 @@ from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.dial import dial
 from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.endpoint import _where, check_timeout
+from paceline.wire.endpoint import check_timeout, parsed_address
 from paceline.wire.loop import Loop
 
 
@@ -26,7 +26,7 @@ def call(address: str, value: Any, timeout: float | None = None) -> Any:
     the message says whether the handler may have run.
     """
     check_timeout(timeout)
-    where, phone = _where(address), _phone()
+    where, phone = parsed_address(address), _phone()
     phone.driver.progress.refuse_nesting()
     own = _Call(phone.driver, value)
     try:

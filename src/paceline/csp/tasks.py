@@ -4,9 +4,10 @@ A task inherits its starter's context variables, grad mode, inference mode, auto
 Go, a program ends without waiting for its tasks.
 """
 
-import atexit
 import contextlib
 import contextvars
+import functools
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -94,6 +95,7 @@ def _settle(holder: list[Task], call: Callable[[], Any]) -> None:
     except BaseException as failure:
         holder[0]._unseen = failure
         _failed.add(holder[0])
+        _report_at_exit(os.getpid())
         holder.pop().set_exception(failure)
     else:
         holder.pop().set_result(result)
@@ -206,7 +208,12 @@ def _print_failure(name: str, failure: BaseException) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-@atexit.register
+@functools.cache
+def _report_at_exit(process: int) -> None:
+    """Unlike `atexit`, this also runs in a child of `multiprocessing`."""
+    multiprocessing.util.Finalize(None, _report_unseen, exitpriority=0)
+
+
 def _report_unseen() -> None:
     for task in list(_failed):
         task.__del__()

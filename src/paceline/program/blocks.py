@@ -63,7 +63,10 @@ class Step(Struct, forbid_unknown_fields=True, omit_defaults=True):
         return names_in([self.args, self.kwargs])
 
     def __str__(self) -> str:
-        arguments = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
+        arguments = [
+            *map(repr, self.args),
+            *(f"{key}={value!r}" for key, value in sorted(self.kwargs.items())),
+        ]
         return (
             f"{self.name} = {self.op.removeprefix('aten.').removesuffix('.default')}({', '.join(arguments)})"
         )

@@ -62,7 +62,7 @@ def _check_step(step: Step) -> None:
     if step.op in operators.CONTROL:
         _, count, settings = operators.CONTROL[step.op]
         fits = [len(block.inputs) for block in step.blocks] == [len(step.args)] * count
-        fits &= tuple(step.kwargs) == settings and type(step.kwargs.get("carried", 0)) is int
+        fits &= step.kwargs.keys() == set(settings) and type(step.kwargs.get("carried", 0)) is int
     elif step.op in operators.PYTHON:
         fits = not step.blocks and not step.kwargs
     else:

@@ -51,7 +51,8 @@ def write(path: Path, description: Description, weights: Mapping[str, Weight]) -
     _refuse_unstorable(description, weights)
     encoder = trees.Encoder()
     stored = {name: (_kind(weight), encoder.encode(weight.tensor, name)) for name, weight in weights.items()}
-    text = msgspec.json.encode({"description": _converted(description, _encoded), "weights": stored}).decode()
+    contents = msgspec.to_builtins({"description": _converted(description, _encoded), "weights": stored})
+    text = parts.compact(_ordered_as(contents, lambda ordered: list(ordered.items())))
     checksum = _checksum(text, encoder.blobs)
     chunks = parts.whole(
         encoder.blobs, {"format": FORMAT, "version": VERSION, "xxh3_64": checksum, "program": text}
@@ -101,7 +102,7 @@ def read(path: Path) -> tuple[Description, dict[str, Weight]]:
         tensors = parts.views(mapped, start, entries)
         if _checksum(metadata["program"], tensors) != metadata["xxh3_64"]:
             raise ValueError("it does not match its checksum")
-        contents = msgspec.json.decode(metadata["program"], type=_Contents)
+        contents = msgspec.convert(_ordered_as(json.loads(metadata["program"]), _from_pairs), _Contents)
         description, weights = _converted(contents.description, _decoded), _weights(contents, tensors)
         check(description, weights)
         return description, weights
@@ -158,6 +159,20 @@ def _weights(contents: _Contents, tensors: Mapping[str, Tensor]) -> dict[str, We
                 tied[key] = nn.Parameter(tensor, kind == "parameter") if is_parameter else tensor
             weights[path] = Weight(tied[key], kind != "constant")
     return weights
+
+
+def _ordered_as(contents: Any, convert: Callable[[Any], Any]) -> Any:
+    """A JSON object has no order, so arguments and inputs are stored as lists of pairs."""
+    description = contents["description"]
+    description["arguments"], blocks = convert(description["arguments"]), [description["block"]]
+    for block in blocks:
+        block["inputs"] = convert(block["inputs"])
+        blocks.extend(inner for step in block["steps"] for inner in step.get("blocks", ()))
+    return contents
+
+
+def _from_pairs(pairs: Any) -> dict[str, Any]:
+    return dict(msgspec.convert(pairs, list[tuple[str, Any]]))
 
 
 def _converted(description: Description, convert: Callable[[Any], Any]) -> Description:

@@ -24,7 +24,7 @@ from paceline.program.sizes import evaluated
 
 # Rough costs, in microseconds. They decide only whether threads are worth their hand-offs.
 _CALL, _ELEMENT, _MULTIPLY_ADD = 2.0, 5e-4, 4e-5
-_RUN_ON_THREADS, _STRAND = 200.0, 15.0
+_RUN_ON_THREADS, _STRAND = 1000.0, 15.0
 _LEAST_GAIN = 0.1
 _MOST_THREADED_STEPS = 20_000
 _UNKNOWN_SIZE = 16

@@ -57,7 +57,7 @@ class Endpoint:
         After a `TimeoutError` nothing was sent. After an interruption all of it is, or nothing.
         """
         check_timeout(timeout)
-        where, send = _where(address), Send(self._driver, _checked(key), value, blocks=True)
+        where, send = parsed_address(address), Send(self._driver, _checked(key), value, blocks=True)
         lock, is_sent = self._lock(), True
         try:
             self._post(lock, where, send)
@@ -100,7 +100,7 @@ class Endpoint:
     def isend(self, address: str, key: Key, value: Any) -> Work:
         """`send` in the background. The value's tensors and arrays are lent until the work completes."""
         send = Send(self._driver, _checked(key), value, blocks=False)
-        self._post(self._lock(), _where(address), send)
+        self._post(self._lock(), parsed_address(address), send)
         return send
 
     def irecv(self, key: Key) -> Work:
@@ -218,7 +218,7 @@ class Endpoint:
             before = backlogs
 
 
-def _where(address: str) -> Address:
+def parsed_address(address: str) -> Address:
     return _parse(address) if isinstance(address, str) else Address.parse(address)
 
 
