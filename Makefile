@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m 'not cluster' $(ARGS)
 
-test-cluster: $(VENV)/.installed-dev
+test-cluster: $(VENV)/.installed-cluster
 	$(BIN)/python -m pytest -m cluster $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -30,3 +30,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-cluster: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev-cluster]'
+	touch $@ $(VENV)/.installed-dev $(VENV)/.installed

@@ -1,11 +1,10 @@
 """The entry point through which `import torch` learns of the "paceline" backend."""
 
 import atexit
-import os
 import sys
 from typing import Any
 
-from paceline.cluster import identity, slurm
+from paceline.cluster import slurm
 
 NAME = "paceline"
 
@@ -17,7 +16,7 @@ def register() -> None:
     if dist.is_available() and NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
         atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
-        if slurm.is_task() or identity.KUBERNETES_VARIABLE in os.environ:
+        if slurm.is_task():
             from paceline.cluster import arrival
 
             arrival.expect()

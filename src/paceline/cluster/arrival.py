@@ -1,4 +1,4 @@
-"""What a launcher does for its workers, done by ranks that Slurm, Kubernetes or a person started directly."""
+"""What a launcher does for its workers, done by ranks that Slurm or a person started directly."""
 
 import os
 import random
@@ -38,14 +38,13 @@ _GENERATORS = (
         random.getstate, random.getstate, lambda state: random.setstate((state[0], tuple(state[1]), state[2]))
     ),
 )
-_ENGINES = ("slurm", "kubernetes")
 
 _marks: list[Any] = []
 _unsettled: list[identity.Identity] = []
 
 
 def expect() -> None:
-    """As torch loads under an engine. Nothing changes for a program that never makes a process group.
+    """As torch loads in a task of Slurm's. Nothing changes for a program that never makes a process group.
 
     Seeding here would also reach programs that have nothing to do with us, whose tasks must draw apart.
     """
@@ -54,13 +53,13 @@ def expect() -> None:
     _marks[:] = [generator.mark() for generator in _GENERATORS]
     from_variables = handlers["env"]
 
-    def from_engine(url: str, timeout: timedelta = timedelta(minutes=30), **options: Any) -> Any:
+    def from_slurm(url: str, timeout: timedelta = timedelta(minutes=30), **options: Any) -> Any:
         # A query holds a rank that the program has chosen itself.
-        if not urlsplit(url).query and (place := identity.described()) and place.source in _ENGINES:
+        if not urlsplit(url).query and (place := identity.described()) and place.source == "slurm":
             arrive(place, timeout.total_seconds())
         return from_variables(url, timeout=timeout, **options)
 
-    handlers["env"] = from_engine
+    handlers["env"] = from_slurm
 
 
 def arrive(place: identity.Identity, timeout: float) -> None:
@@ -88,7 +87,7 @@ def arrive(place: identity.Identity, timeout: float) -> None:
     if not is_slurm:  # Only whoever started the ranks knows which of them are neighbours.
         del variables["LOCAL_RANK"], variables["LOCAL_WORLD_SIZE"]
     os.environ.update(variables)
-    _unsettled[:] = [place] if place.source in _ENGINES else []
+    _unsettled[:] = [place] if is_slurm else []
 
 
 def settle(meeting: Meeting) -> bool:
@@ -100,8 +99,7 @@ def settle(meeting: Meeting) -> bool:
         return False
     place = _unsettled.pop()
     if "OMP_NUM_THREADS" not in os.environ:
-        granted = [slurm.cpus()] if place.source == "slurm" else []
-        torch.set_num_threads(min(torch.get_num_threads(), cores.usable(), *granted))
+        torch.set_num_threads(min(torch.get_num_threads(), cores.usable(), slurm.cpus()))
     states = meeting.exchange(None if place.rank else [generator.get() for generator in _GENERATORS])[0]
     for generator, mark, state in zip(_GENERATORS, _marks, states, strict=False):
         if generator.mark() == mark:

@@ -86,7 +86,7 @@ def _keep_looking(looks: list[Callable[[], int | None]], where: str, patience: P
             try:
                 if port := look():
                     return port
-            except OSError as error:  # Also a name that does not resolve: a pod's appears only with the pod.
+            except OSError as error:
                 cause = f" ({error.strerror or error})"
         patience.check(f"rank 0 at {where}{cause}")
         time.sleep(pause := min(1.5 * pause, 0.5))

@@ -5,13 +5,11 @@ from typing import Literal, NamedTuple
 
 from paceline.cluster import slurm
 
-KUBERNETES_VARIABLE = "PACELINE_K8S_JOB"
-
 
 class Identity(NamedTuple):
     rank: int
     size: int
-    source: Literal["launcher", "kubernetes", "variables", "slurm"]
+    source: Literal["launcher", "variables", "slurm"]
 
 
 def described() -> Identity | None:
@@ -20,7 +18,7 @@ def described() -> Identity | None:
         place = _read("RANK", "WORLD_SIZE")
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or "TORCHELASTIC_RUN_ID" in os.environ:
             return Identity(*place, "launcher")
-        return Identity(*place, "kubernetes" if KUBERNETES_VARIABLE in os.environ else "variables")
+        return Identity(*place, "variables")
     if slurm.is_task():
         return Identity(*_read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "slurm")
     return None

@@ -11,47 +11,47 @@ import yaml
 from paceline.k8s import names
 from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
 
-STORE_PORT, SERVER_PORT = 29500, 7000
-MOST_PODS, MOST_SERVERS = 10_000, 256
+RENDEZVOUS_PORT, SERVER_PORT = 29400, 7000
+_INDEX_VARIABLE = "PACELINE_K8S_INDEX"
+_LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 Object = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`command` runs in each of the `pods`, which each ask for `cpus` and `memory`."""
+    """`program` is a script, or a module, and its arguments. `cpus` and `memory` are for each pod."""
 
     name: str
     image: str
-    command: Sequence[str]
+    program: Sequence[str]
+    module: bool = False
     pods: int = 1
+    workers: int = 1
     servers: int = 0
+    max_restarts: int = 0
     namespace: str | None = None
-    cpus: int = 1
+    cpus: int | None = None
     memory: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         names.check(self.name, self.namespace)
-        if not (1 <= self.pods <= MOST_PODS and 0 <= self.servers <= MOST_SERVERS and self.cpus >= 1):
-            raise ValueError(
-                f"A job has 1 to {MOST_PODS:,} pods of at least one CPU, and up to {MOST_SERVERS} servers."
-            )
         if not re.fullmatch(r"[!-~]+", self.image):
             raise ValueError(f"{self.image!r} cannot name an image.")
         if self.memory is not None and not re.fullmatch(r"[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)", self.memory):
             raise ValueError(f"{self.memory!r} is not an amount of memory, such as 512Mi or 16Gi.")
-        if not self.command or not self.command[0]:
-            raise ValueError("A job needs a command.")
-        for text in (*self.command, *self.environment.values()):
+        if not self.program[0]:
+            raise ValueError("A job needs a script.")
+        for text in (*self.program, *self.environment.values()):
             if re.search("[\0\ud800-\udfff]", text):
                 raise ValueError(f"{text!r} cannot go into a manifest, which holds only UTF-8 text.")
         taken = {variable["name"] for variable in _own_variables(self)}
         for name in self.environment:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"{name!r} cannot name an environment variable.")
-            if name in taken:
-                raise ValueError(f"The manifest sets {name} itself.")
+            if name in taken or name in _LAUNCHERS_OWN:
+                raise ValueError(f"The job sets {name} itself.")
 
 
 def to_yaml(job: Job) -> str:
@@ -91,19 +91,30 @@ def _object(job: Job, version: str, kind: str, suffix: str = "", **body: Any) ->
 
 
 def _workers(job: Job) -> Object:
-    defaults = {"PYTHONHASHSEED": str(secrets.randbits(32)), "PYTHONUNBUFFERED": "1"}
-    defaults["OMP_NUM_THREADS"] = str(job.cpus)  # A pod without a limit sees all of its node's cores.
+    """Each pod is one host of `paceline run`, so that its workers share memory."""
+    command = [
+        *("paceline", "run", f"--workers={job.workers}", f"--nnodes={job.pods}"),
+        *(f"--node-rank=$({_INDEX_VARIABLE})", f"--rdzv-endpoint={job.name}-0.{job.name}:{RENDEZVOUS_PORT}"),
+        *(f"--rdzv-id={job.name}", f"--max-restarts={job.max_restarts}"),
+        *(["--module"] if job.module else []),
+        "--",
+    ]
+    # Without a limit, the launcher would divide all of the node's cores among its workers.
+    resources = {"cpu": str(job.cpus or job.workers)} | ({"memory": job.memory} if job.memory else {})
     container = {
-        "command": [_literal(word) for word in job.command],
-        "env": [*_own_variables(job), *_variables({**defaults, **job.environment})],
-        "resources": {"requests": {"cpu": str(job.cpus)} | ({"memory": job.memory} if job.memory else {})},
+        "command": command,
+        "args": [_literal(word) for word in job.program],
+        "env": [*_own_variables(job), *_variables(job.environment)],
+        "resources": {"requests": resources, "limits": resources},
     }
     pod = {"restartPolicy": "Never", "subdomain": job.name, "serviceAccountName": job.name}
+    gave_up = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}}
     spec = {
         "completionMode": "Indexed",
         "completions": job.pods,
         "parallelism": job.pods,
-        "backoffLimit": 0,  # A new pod could not join ranks that are already running.
+        "backoffLimit": job.max_restarts,  # Replaces a lost pod, but none whose launcher has given up.
+        "podFailurePolicy": {"rules": [gave_up]},
         "template": _template(job, "worker", container, pod),
     }
     return _object(job, "batch/v1", "Job", spec=spec)
@@ -134,8 +145,7 @@ def _template(job: Job, component: str, container: Object, pod: Object) -> Objec
     }
     return {
         "metadata": {"labels": names.labels(job.name, component)},
-        # A Service that happens to be named "master" would otherwise set MASTER_PORT.
-        "spec": {**pod, "enableServiceLinks": False, "containers": [container]},
+        "spec": {**pod, "containers": [container]},
     }
 
 
@@ -147,21 +157,14 @@ def _common_variables(job: Job) -> list[Object]:
 
 
 def _own_variables(job: Job) -> list[Object]:
-    values = {
-        "WORLD_SIZE": str(job.pods),
-        "MASTER_ADDR": f"{job.name}-0.{job.name}",
-        "MASTER_PORT": str(STORE_PORT),
-        "LOCAL_RANK": "0",
-        "LOCAL_WORLD_SIZE": "1",
-        names.JOB_VARIABLE: job.name,
-    }
+    values = {names.JOB_VARIABLE: job.name}
     if job.servers:
         hosts = (f"{job.name}-server-{index}.{job.name}" for index in range(job.servers))
         values["PACELINE_SERVERS"] = ",".join(f"{host}:{SERVER_PORT}" for host in hosts)
     return [
         *_common_variables(job),
         _field(names.NAMESPACE_VARIABLE, "metadata.namespace"),
-        _field("RANK", f"metadata.annotations['{names.INDEX}']"),
+        _field(_INDEX_VARIABLE, f"metadata.annotations['{names.INDEX}']"),
         *_variables(values),
     ]
 

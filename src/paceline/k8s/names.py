@@ -2,14 +2,12 @@
 
 import re
 
-from paceline.cluster.identity import KUBERNETES_VARIABLE as JOB_VARIABLE
-
-NAMESPACE_VARIABLE, ADDRESS_VARIABLE = "PACELINE_K8S_NAMESPACE", "PACELINE_K8S_ADDRESS"
+JOB_VARIABLE = "PACELINE_K8S_JOB"
+NAMESPACE_VARIABLE = "PACELINE_K8S_NAMESPACE"
+ADDRESS_VARIABLE = "PACELINE_K8S_ADDRESS"
 INDEX = "batch.kubernetes.io/job-completion-index"
 
 _LONGEST_JOB = 45  # With "-server", the 52 characters from which a StatefulSet can still label its pods.
-
-__all__ = ["ADDRESS_VARIABLE", "INDEX", "JOB_VARIABLE", "NAMESPACE_VARIABLE", "check", "labels"]
 
 
 def labels(job: str, component: str | None = None) -> dict[str, str]:
