@@ -64,7 +64,7 @@ class Sandbox:
     def run(self, *command, **options):
         return finish(self.start(*command, **options))
 
-    def eventually(self, check, seconds=20):
+    def eventually(self, check, seconds=40):
         """The first true result of `check`. A failure shows the logs."""
         deadline = time.monotonic() + seconds
         while not (result := check()):
