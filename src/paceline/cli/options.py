@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from paceline.wire.address import Address
+from paceline.wire.address import Address, bind
 
 
 class _AddressType(click.ParamType):
@@ -31,8 +31,6 @@ listen = click.option(
 
 
 def bound_to(address: Address) -> socket.socket:
-    from paceline.wire.listener import bind
-
     try:
         return bind(address)
     except (OSError, UnicodeError) as error:

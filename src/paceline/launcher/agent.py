@@ -1,11 +1,9 @@
-"""Torchelastic's agent for one host: it starts the workers, and stops them all soon after one fails."""
+"""Torchelastic's agent on each host: it starts the workers, and stops them all soon after one fails."""
 
 import contextlib
 import logging
 import os
-import secrets
 import signal
-import socket
 import sys
 import threading
 import time
@@ -13,12 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server import RunResult, Worker, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from paceline.cluster.address import LOOPBACK
+from paceline.launcher.attempts import Attempt, Terms
 from paceline.launcher.desk import Desk
 
 _EXIT_SECONDS = 0.5  # For a worker that has reported a failure to run its exit handlers.
@@ -27,29 +26,35 @@ _PROGRAM = "__import__('importlib').import_module('paceline.launcher.worker').ma
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
+class _Settled(StaticTCPRendezvous):
+    """The hosts have met already."""
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        store = RendezvousStoreInfo(self.master_addr, self.master_port)
+        return RendezvousInfo(dist.HashStore(), self.rank, self.world_size, store)
+
+
 class Agent(LocalElasticAgent):
-    def __init__(self, workers: int, desk: Desk, has_lost_server: Callable[[], bool]) -> None:
-        # Left to itself, a TCPStore listens on every interface, and on a port that another job may have.
-        listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        rendezvous = StaticTCPRendezvous(LOOPBACK, port, 0, 1, secrets.token_hex(8), timeout=60)
-        rendezvous._store = dist.TCPStore(
-            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    """Runs one attempt, and waits for no other host: that one may be gone."""
+
+    def __init__(self, attempt: Attempt, terms: Terms, desk: Desk, must_stop: Callable[[], bool]) -> None:
+        _, host, port = attempt.store
+        settings = (
+            f"PYTHONHASHSEED={attempt.history.hash_seed}",
+            f"TORCHELASTIC_RESTART_COUNT={attempt.history.restarts}",
+            f"TORCHELASTIC_MAX_RESTARTS={terms.max_restarts}",
         )
-        # One order of sets on all ranks: a vocabulary made from one would otherwise differ between them.
-        chosen = os.environ.get("PYTHONHASHSEED", "")
-        hash_seed = chosen if chosen.isdecimal() else secrets.randbits(32)
         spec = WorkerSpec(
             "worker",
-            workers,
-            rendezvous,
+            attempt.host.workers,
+            _Settled(host, port, attempt.position, len(attempt.hosts), terms.name or "none", timeout=0),
             entrypoint="env",
-            args=(f"PYTHONHASHSEED={hash_seed}", sys.executable, "-P", "-c", _PROGRAM, str(desk.port)),
+            args=(*settings, sys.executable, "-P", "-c", _PROGRAM, str(desk.port)),
             max_restarts=0,
             monitor_interval=0.05,
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
-        self._desk, self._has_lost_server = desk, has_lost_server
+        self._attempt, self._desk, self._must_stop = attempt, desk, must_stop
         self.failed = False
         self.exits: dict[int, int] = {}  # The ranks that ended badly by themselves, with their exit codes.
 
@@ -65,6 +70,13 @@ class Agent(LocalElasticAgent):
         signal.raise_signal(received)
         raise KeyboardInterrupt  # The program's own handler returned, but the job is gone.
 
+    def _assign_worker_ranks(self, *_: Any) -> list[Worker]:
+        size = self._attempt.size
+        return [Worker(place, rank, rank, size, size) for place, rank in enumerate(self._attempt.ranks)]
+
+    def _exit_barrier(self) -> None:
+        pass
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         """Torchelastic takes over signals here, even those that `nohup` ignores."""
         ignored = [number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_IGN]
@@ -75,11 +87,12 @@ class Agent(LocalElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         context: Any = self._pcontext
-        processes = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
-        self.exits = {rank: code for rank, process in processes.items() if (code := process.poll())}
+        processes = {place: handler.proc for place, handler in context.subprocess_handlers.items()}
+        ranks = self._attempt.ranks
+        self.exits = {ranks[place]: code for place, each in processes.items() if (code := each.poll())}
         failures = [report.time for report in list(self._desk.reports.values()) if report.failure]
         is_overdue = failures and time.monotonic() > min(failures) + _EXIT_SECONDS
-        if self.exits or is_overdue or self._has_lost_server():
+        if self.exits or is_overdue or self._must_stop():
             self.failed = True
             context.close(signal.SIGTERM, _TERMINATION_SECONDS)
             for process in processes.values():  # Each leads a group, with its data loaders' workers.

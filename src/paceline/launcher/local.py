@@ -1,9 +1,9 @@
-"""Runs a function or a script as a job on this host."""
+"""Runs a function or a script as a job, or as this host's part of one."""
 
 import contextlib
 import pickle
-import secrets
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +14,18 @@ from paceline.cluster import cores
 from paceline.errors import PacelineError, PeerError
 from paceline.launcher import worker
 from paceline.launcher.agent import Agent
+from paceline.launcher.attempts import (
+    DEATH,
+    ERROR,
+    LOST_PEER,
+    Alone,
+    Attempt,
+    Failure,
+    Outcome,
+    Rendezvous,
+    Verdict,
+    tell,
+)
 from paceline.launcher.desk import Desk
 from paceline.launcher.exits import describe_exit
 from paceline.launcher.servers import MOST_SERVERS, Servers
@@ -25,12 +37,13 @@ _DEFAULT_MOST = 8
 
 
 def launch(
-    fn: Callable[..., Result], *args: Any, workers: int | None = None, servers: int = 0
+    fn: Callable[..., Result], *args: Any, workers: int | None = None, servers: int = 0, on: str = "host"
 ) -> list[Result]:
     """Run `fn(*args)` on every rank of a new, initialised job, and return the results by rank.
 
     `fn` may be a closure, or defined in a notebook. A worker's failure ends the job, and is raised as a
     `PeerError` with its rank and traceback. The job's `dist` stores use its `servers`, which end with it.
+    It runs `on` this "host", or on the "ray" cluster that this process is connected to.
     """
     if worker.is_loading:
         raise PacelineError(
@@ -39,54 +52,93 @@ def launch(
         )
     if not callable(fn):
         raise TypeError(f"launch needs a function to run, but got {type(fn).__name__}.")
-    return _run(partial(worker.run_function, fn, args), workers, servers, shows_all_output=False)
+    if on == "ray":
+        from paceline.launcher import ray_launch
+
+        return ray_launch.launch(fn, *args, workers=workers, servers=servers)
+    if on != "host":
+        raise ValueError(f'on must be "host" or "ray", but is {on!r}.')
+    with contextlib.closing(Alone(count_workers(workers))) as rendezvous:
+        return _run(partial(worker.run_function, fn, args), rendezvous, servers, shows_all_output=False)
 
 
 def run_script(
     script: str,
     arguments: Sequence[str],
-    workers: int | None,
+    rendezvous: Rendezvous,
     servers: int,
     as_module: bool,
     shows_all_output: bool,
 ) -> None:
-    _run(partial(worker.run_script, script, list(arguments), as_module), workers, servers, shows_all_output)
+    _run(
+        partial(worker.run_script, script, list(arguments), as_module), rendezvous, servers, shows_all_output
+    )
 
 
-def _run(task: Callable[[], Any], workers: int | None, servers: int, shows_all_output: bool) -> list[Any]:
-    workers = min(cores.usable(), _DEFAULT_MOST) if workers is None else workers
-    _check_count("workers", workers, 1, MOST_WORKERS)
-    _check_count("servers", servers, 0, MOST_SERVERS)
-    pickled, seed = cloudpickle.dumps(task), secrets.randbits(32)
-    with contextlib.ExitStack() as last, contextlib.closing(Servers()) as started:
-        for _ in range(servers):
-            started.start()
-        orders = worker.Orders(
-            pickled, cores.divide(workers), seed, sys.path, started.environment(), shows_all_output
-        )
-        desk = Desk(orders, started.wait_until_ready)
-        last.callback(desk.close)  # After the servers, for which it may be waiting.
-        agent = Agent(workers, desk, started.have_failed)
-        agent.supervise()
-        if failure := started.failure():
-            raise failure
-    if agent.failed:
-        raise _first_failure(desk.reports, agent.exits)
-    reports = [desk.reports.get(rank) for rank in range(workers)]
+def count_workers(asked: int | None, room: int | None = None) -> int:
+    """By default as many as there is `room` for, which on this host is one for each usable core."""
+    workers = min(cores.usable() if room is None else max(room, 1), _DEFAULT_MOST) if asked is None else asked
+    check_count("workers", workers, 1, MOST_WORKERS)
+    return workers
+
+
+def _run(task: Callable[[], Any], rendezvous: Rendezvous, servers: int, shows_all_output: bool) -> list[Any]:
+    check_count("servers", servers, 0, MOST_SERVERS)
+    pickled, reports = cloudpickle.dumps(task), list[worker.Report | None]()
+    while isinstance(news := rendezvous.next_attempt(), Attempt):
+        if news.history.attempts > 1:
+            used, most = news.history.restarts, rendezvous.terms.max_restarts
+            tell(f"starting again with a world size of {news.size}; {used} of {most} restarts used.")
+        news, reports = _attempt(pickled, news, rendezvous, servers, shows_all_output)
+        if news.is_final:
+            break
+        tell(news.failure.text if news.failure else "another host has come.")
+    if news.failure:
+        raise PeerError(news.failure.text, news.failure.rank)
     return [pickle.loads(report.result) if report and report.result else None for report in reports]
 
 
-def _check_count(name: str, count: int, least: int, most: int) -> None:
+def _attempt(
+    task: bytes, attempt: Attempt, rendezvous: Rendezvous, servers: int, shows_all_output: bool
+) -> tuple[Verdict, list[worker.Report | None]]:
+    with contextlib.ExitStack() as last, contextlib.closing(Servers()) as started:
+        for _ in range(servers):
+            started.start(attempt.host.address)
+        started.addresses = rendezvous.pool_servers(started.addresses)
+        if rendezvous.must_stop():
+            return rendezvous.conclude(Outcome(None, is_finished=False), started.failure), []
+        shares, seed = cores.divide(attempt.host.workers), attempt.history.seed
+        orders = worker.Orders(task, shares, seed, sys.path, started.environment(), shows_all_output)
+        desk = Desk(orders, started.wait_until_ready)
+        last.callback(desk.close)  # After the servers, for which it may be waiting.
+        agent = Agent(
+            attempt, rendezvous.terms, desk, lambda: started.have_failed() or rendezvous.must_stop()
+        )
+        agent.supervise()
+        reports, where = dict(desk.reports), f" on {attempt.host}" if len(attempt.hosts) > 1 else ""
+        failure = started.failure() or first_failure(reports, agent.exits, where)
+        verdict = rendezvous.conclude(Outcome(failure, is_finished=not agent.failed), started.failure)
+    return verdict, [reports.get(rank) for rank in attempt.ranks]
+
+
+def check_count(name: str, count: int, least: int, most: int) -> None:
     if not isinstance(count, int) or not least <= count <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, but is {count!r}.")
 
 
-def _first_failure(reports: Mapping[int, worker.Report], exits: Mapping[int, int]) -> PeerError:
+def first_failure(
+    reports: Mapping[int, worker.Report], exits: Mapping[int, int], where: str
+) -> Failure | None:
     """The failure that began it: a rank that died without a word, else the first that blames no other."""
     failures = {rank: report for rank, report in reports.items() if report.failure}
     for rank, code in exits.items():
         if rank not in failures:
-            return PeerError(f"rank {rank} {describe_exit(code)}", rank)
+            return Failure(DEATH, f"rank {rank}{where} {describe_exit(code)}", rank)
+    if not failures:
+        return None
     rank = min(failures, key=lambda rank: (failures[rank].blames is not None, failures[rank].time))
-    culprit = failures[rank].blames
-    return PeerError(f"rank {rank} failed:\n{failures[rank].failure}", rank if culprit is None else culprit)
+    report = failures[rank]
+    kind, culprit = (ERROR, rank) if report.blames is None else (LOST_PEER, report.blames)
+    return Failure(
+        kind, f"rank {rank}{where} failed:\n{report.failure}", culprit, time.monotonic() - report.time
+    )

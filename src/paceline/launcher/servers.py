@@ -11,9 +11,10 @@ import traceback
 from typing import NamedTuple
 
 from paceline.cluster.address import LOOPBACK
-from paceline.errors import PacelineError, PeerError
+from paceline.errors import PacelineError
+from paceline.launcher.attempts import DEATH, Failure
 from paceline.launcher.exits import describe_exit
-from paceline.wire.address import Address
+from paceline.wire.address import Address, bind
 from paceline.wire.stream import private
 
 MOST_SERVERS = 256
@@ -35,11 +36,12 @@ class Servers:
 
     def __init__(self) -> None:
         self._started: list[_Started] = []
+        self.addresses: list[str] = []  # Of the job's servers: these, until other hosts' are added.
 
-    def start(self) -> None:
+    def start(self, host: str = LOOPBACK) -> None:
         """Start one more. Its port is open at once, long before it answers."""
         line, far_end = socket.socketpair()
-        with far_end, socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN) as bound:
+        with far_end, bind(Address("", host, 0)) as bound:
             descriptors = bound.fileno(), far_end.fileno()
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, *map(str, descriptors)],
@@ -48,13 +50,14 @@ class Servers:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # After Ctrl-C, workers may still want to save.
             )
-            self._started.append(_Started(f"{LOOPBACK}:{bound.getsockname()[1]}", process, private(line)))
+            self.addresses.append(str(Address("", host, bound.getsockname()[1])))
+            self._started.append(_Started(self.addresses[-1], process, private(line)))
 
     def environment(self) -> dict[str, str | None]:
         """What workers must set, or unset. Those of a nested job do not get the outer job's servers."""
-        if not self._started and os.environ.get(_VARIABLE) != os.environ.get(_OWNED):
+        if not self.addresses and os.environ.get(_VARIABLE) != os.environ.get(_OWNED):
             return {}
-        return dict.fromkeys((_VARIABLE, _OWNED), ",".join(each.address for each in self._started) or None)
+        return dict.fromkeys((_VARIABLE, _OWNED), ",".join(self.addresses) or None)
 
     def wait_until_ready(self) -> None:
         """Or until they have ended. A slow start must not count against a client's timeout."""
@@ -64,13 +67,13 @@ class Servers:
     def have_failed(self) -> bool:
         return any(each.process.poll() is not None for each in self._started)
 
-    def failure(self) -> PeerError | None:
-        for index, (address, process, line) in enumerate(self._started):
+    def failure(self) -> Failure | None:
+        for address, process, line in self._started:
             if process.poll() is not None:
                 with line.makefile(errors="replace") as said:
                     cause = said.read().removeprefix(_READY.decode())
                 how = f"failed:\n{cause}" if cause else describe_exit(process.returncode)
-                return PeerError(f"server {index} at {address} {how}")
+                return Failure(DEATH, f"server {self.addresses.index(address)} at {address} {how}")
         return None
 
     def close(self) -> None:
@@ -89,7 +92,7 @@ def main() -> None:
     try:
         from paceline.store.server import Server
 
-        server = Server(Address("", *bound.getsockname()), bound=bound)
+        server = Server(Address("", *bound.getsockname()[:2]), bound=bound)
         line.sendall(_READY)
         server.serve()
     except Exception as error:

@@ -23,6 +23,7 @@ from paceline.cluster.cores import Share
 from paceline.errors import PeerError
 
 KEY_VARIABLE = "PACELINE_LAUNCH_KEY"
+_CALLERS = (__name__, "runpy", "paceline.launcher.ray_launch")
 
 
 @dataclass
@@ -72,7 +73,7 @@ def run_function(fn: Callable[..., Any], arguments: tuple) -> Any:
     return fn(*arguments)
 
 
-def _load(task: bytes) -> Callable[[], Any]:
+def load(task: bytes) -> Callable[[], Any]:
     global is_loading
     is_loading = True
     try:
@@ -83,7 +84,7 @@ def _load(task: bytes) -> Callable[[], Any]:
 
 def main() -> None:
     launcher = Client((LOOPBACK, int(sys.argv[1])), authkey=bytes.fromhex(os.environ.pop(KEY_VARIABLE)))
-    rank = int(os.environ["LOCAL_RANK"])
+    rank = int(os.environ["RANK"])
     launcher.send(rank)
     orders: Orders = launcher.recv()
     _settle(orders, rank)
@@ -92,14 +93,13 @@ def main() -> None:
     nods.acquire()
     process = os.getpid()
     try:
-        result = cloudpickle.dumps(_load(orders.task)())
+        result = cloudpickle.dumps(load(orders.task)())
         report, code = Report(time.monotonic(), result), 0
     except BaseException as error:
         if os.getpid() != process or (isinstance(error, SystemExit) and not error.code):
             raise
         sys.last_value = error  # As for any uncaught error: exit handlers can tell that this rank failed.
-        blames = error.rank if isinstance(error, PeerError) else None
-        report, code = Report(time.monotonic(), failure=_traceback(error), blames=blames), 1
+        report, code = report_of(error), 1
     if os.getpid() == process:
         launcher.send(report)
         nods.acquire()
@@ -108,7 +108,7 @@ def main() -> None:
 
 def _settle(orders: Orders, rank: int) -> None:
     """Take this rank's cores and the common seed. Threads are counted when NumPy and torch load."""
-    share = orders.shares[rank]
+    share = orders.shares[int(os.environ["LOCAL_RANK"])]
     if share.cpus:
         os.sched_setaffinity(0, share.cpus)
     os.environ.setdefault("OMP_NUM_THREADS", str(share.threads))
@@ -122,13 +122,16 @@ def _settle(orders: Orders, rank: int) -> None:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
     sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     sys.path[:] = orders.path
+    seed_all(orders.seed)
 
+
+def seed_all(seed: int) -> None:
     import numpy as np
     import torch
 
-    random.seed(orders.seed)
-    np.random.seed(orders.seed)
-    torch.manual_seed(orders.seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def _follow(launcher: Connection, nods: threading.Semaphore) -> None:
@@ -140,11 +143,16 @@ def _follow(launcher: Connection, nods: threading.Semaphore) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def report_of(error: BaseException) -> Report:
+    blames = error.rank if isinstance(error, PeerError) else None
+    return Report(time.monotonic(), failure=_traceback(error), blames=blames)
+
+
 def _traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     if isinstance(error, SystemExit):
         return f"It exited with code {error.code}." if isinstance(error.code, int) else str(error.code)
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames and frames.tb_frame.f_globals.get("__name__") in _CALLERS:
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

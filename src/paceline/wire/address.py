@@ -1,5 +1,6 @@
 """Addresses: `HOST:PORT`, which takes shared memory where it can, `tcp://HOST:PORT` and `grpc://HOST:PORT`."""
 
+import socket
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -32,3 +33,8 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}" if self.scheme else f"{host}:{self.port}"
+
+
+def bind(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return socket.create_server((address.host, address.port), family=family, backlog=socket.SOMAXCONN)

@@ -10,18 +10,13 @@ from collections.abc import Callable
 
 from paceline.shm import neighbours
 from paceline.wire import grpc_calls, handshake
-from paceline.wire.address import Address
+from paceline.wire.address import Address, bind
 from paceline.wire.secret import secret
 from paceline.wire.shared import SharedStream
 from paceline.wire.stream import Stream, private
 from paceline.wire.tcp import SocketStream
 
 MOST_STRANGERS = 256  # Callers that have yet to prove anything. One more is hung up on.
-
-
-def bind(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server((address.host, address.port), family=family, backlog=socket.SOMAXCONN)
 
 
 class Listener:

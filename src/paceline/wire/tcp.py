@@ -1,6 +1,7 @@
 """The socket carrier: gathering writes, and reads straight into the destination."""
 
 import contextlib
+import errno
 import socket
 import struct
 import sys
@@ -16,6 +17,12 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 _LEAST_PROBES = 3
 _TCP_RTO_MAX_MS = 44  # Since Linux 6.15. Without it, probes of a full window grow two minutes apart.
 _TCP_INFO = struct.Struct("2xBB40xI4xII")  # retransmits, probes; last_data_sent, _data_recv and _ack_recv.
+
+
+def is_silence(cause: BaseException) -> bool:
+    """Whether a connection ended for want of any answer, and not because its peer hung up."""
+    unreachable = errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN
+    return isinstance(cause, TimeoutError) or getattr(cause, "errno", None) in unreachable
 
 
 class SocketStream(Stream):
