@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 
 import paceline
 from paceline.collectives import crossing
+from paceline.collectives import hosts as transports
 
 REFERENCE = {
     "SUM": torch.add,
@@ -232,7 +233,7 @@ def test_the_same_values_without_shared_memory(size):
 @pytest.mark.parametrize("hosts", ["aabb", "aab", "abcba"])
 def test_every_operation_across_hosts(hosts):
     def main():
-        crossing._CHUNK_BYTES = 50 << 10
+        crossing._CHUNK_BYTES, transports._LINE_BYTES = 50 << 10, 20 << 10
         every_operation([0, 1, 33, 4097, 70_001], ["plain"])
         every_operation([33, 70_001], ["shared"])
         return dist.group.WORLD.group.transport.topology.hosts

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from paceline.bench.network import enter
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.warm"])
 # The fork server is a new interpreter, which finds modules only through its environment.
@@ -28,6 +30,12 @@ DIED = "died without a result"
 def on_hosts(labels):
     """Environments in which ranks share memory only with those of the same letter."""
     return [{"PACELINE_HOST": label} for label in labels]
+
+
+def on_network(network, counts):
+    """Environments that put so many ranks on each host of a `paceline.bench.network.Network`."""
+    hosts = (host for host, count in zip(network.hosts, counts, strict=True) for _ in range(count))
+    return [{"NAMESPACE": host.namespace, "PACELINE_HOST": ""} for host in hosts]
 
 
 def run(fn, *args, ranks=2, **options):
@@ -74,6 +82,8 @@ def _receive(pipe):
 
 def _rank(task, pipe, rank, size, store, backend, timeout, env):
     os.environ.update(env)
+    if "NAMESPACE" in env:
+        enter(env["NAMESPACE"])
     multiprocessing.set_start_method("fork", force=True)
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)

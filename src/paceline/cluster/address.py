@@ -11,8 +11,9 @@ _learned: list[str] = []
 
 
 def own_address() -> str | None:
-    """Ours on the route to the job's coordinator, if it has one. A host's name often resolves to loopback."""
-    coordinator = os.environ.get("MASTER_ADDR")
+    """Ours on the route to the job's coordinator, if it may span hosts: a name often resolves to loopback."""
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
+    coordinator = None if is_one_host else os.environ.get("MASTER_ADDR")
     return _learned[0] if _learned else route_to(coordinator) if coordinator else None
 
 

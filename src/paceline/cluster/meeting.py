@@ -2,7 +2,7 @@
 
 import copy
 import json
-import os
+import secrets
 import socket
 import time
 import zlib
@@ -15,6 +15,8 @@ from paceline.cluster import address
 from paceline.cluster.patience import Patience
 
 SET_UP = "the set-up of a process group"
+
+_Usher = Callable[[Iterable[int]], None]
 
 
 class Meeting:
@@ -32,10 +34,8 @@ class Meeting:
         lost: Callable[[Iterable[int], str], Exception | None] | None = None,
     ) -> None:
         self.rank, self.size, self.names, self.timeout = rank, len(names), names, timeout
-        # A store outlives restarts and destroyed groups, whose keys must not be taken for this meeting's.
-        restart, members = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0), zlib.crc32(repr(names).encode())
-        series = dist.PrefixStore(f"paceline/{restart}/{members}", store)
-        self.store = dist.PrefixStore(str(series.add(f"meetings/{rank}", 1)), series)
+        self._porch = dist.PrefixStore(f"paceline/{zlib.crc32(repr(names).encode())}", store)
+        self.store = self._porch  # From the first exchange on, a part of it that is this meeting's alone.
         self._exchanges, self._lost, self._root = 0, lost, store
         self.places: list[tuple[str, str]] = []  # Each rank's host name and address, once located.
         self.remote: dict[int, str] = {}  # How messages show where a rank of the job is, if elsewhere.
@@ -63,16 +63,46 @@ class Meeting:
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value, by rank. Polls, because a wait in the store is deaf to Ctrl-C."""
+        patience = self.patience(SET_UP)
+        usher = None if self._exchanges else self._enter(patience)
         self._exchanges += 1
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        missing, pause, patience = dict(zip(self.names, keys, strict=True)), 0.0005, self.patience(SET_UP)
-        while not self.store.check(keys):
+        self._await(dict(enumerate(keys)), patience, usher)
+        return [json.loads(found) for found in self.store.multi_get(keys)]
+
+    def _enter(self, patience: Patience) -> _Usher | None:
+        """Find keys of this meeting's own. On rank 0, returns what shows missing ranks the way there.
+
+        A store outlives restarts and destroyed groups, and torchrun's hosts do not agree on how many there
+        were. So each rank asks under a random name, and believes only an answer to that.
+        """
+        porch, name, answered = self._porch, secrets.token_hex(8), set[str]()
+
+        def usher(ranks: Iterable[int]) -> None:
+            for ask in (f"asks/{rank}" for rank in ranks):
+                if porch.check([ask]) and (asker := porch.get(ask).decode()) not in answered:
+                    porch.set(f"answers/{asker}", name)
+                    answered.add(asker)
+
+        if self.rank:
+            porch.set(f"asks/{self.rank}", name)
+            self._await({0: f"answers/{name}"}, patience, None)
+            name = porch.get(f"answers/{name}").decode()
+        self.store = dist.PrefixStore(name, porch)
+        return None if self.rank else usher
+
+    def _await(self, missing: dict[int, str], patience: Patience, usher: _Usher | None) -> None:
+        """Until these ranks have set these keys."""
+        pause = 0.0005
+        while not self.store.check(list(missing.values())):
             time.sleep(pause)
             pause = min(1.5 * pause, 0.05)
-            loss = self._lost(missing, SET_UP) if self._lost else None
-            if missing := {name: key for name, key in missing.items() if not self.store.check([key])}:
-                if loss:
-                    raise loss
-                patience.check(missing)
-        return [json.loads(self.store.get(key)) for key in keys]
+            loss = self._lost([self.names[rank] for rank in missing], SET_UP) if self._lost else None
+            if not (missing := {rank: key for rank, key in missing.items() if not self.store.check([key])}):
+                return
+            if loss:
+                raise loss
+            if usher:
+                usher(missing)
+            patience.check(self.names[rank] for rank in missing)

@@ -1,6 +1,6 @@
 """Collectives across hosts: shared memory within each, and between them each byte once.
 
-Gloo only moves bytes. Reductions are ours, in the order of the hosts, so every rank gets the same bits.
+Only bytes travel. Reductions are ours, in the order of the hosts, so every rank gets the same bits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,26 +10,29 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.call import Call
-from paceline.collectives.gloo import Parcel, Pending
+from paceline.collectives.gloo import Parcel
 from paceline.collectives.topology import Topology, cut
 from paceline.kernels.fold import fold
 from paceline.values.memory import new_tensor
 
 _CHUNK_BYTES = 1 << 20  # For each rank of a host. One is reduced in the host while others travel.
+_TRADE_BYTES = 1 << 40
 _ONE_PHASE_BYTES = 32 << 10  # Up to here every host reduces all of a chunk itself, to save a round trip.
 
 
 class Crossing:
-    """Buffers are flat. `here` runs a call among this host's ranks, if they are several."""
+    """Buffers are flat. `here` runs a call among this host's ranks, if they are several.
+
+    `post` starts sends and receives, and returns their wait. Waits are called in the order of their posts.
+    """
 
     def __init__(
         self,
         topology: Topology,
         here: Callable[[tuple, Sequence[Tensor]], None],
-        post: Callable[[list[Parcel], list[Parcel]], Pending],
-        wait: Callable[[Pending], None],
+        post: Callable[[list[Parcel], list[Parcel]], Callable[[], None]],
     ) -> None:
-        self._topology, self._here, self._post, self._wait = topology, here, post, wait
+        self._topology, self._here, self._post = topology, here, post
         self._rank, self._size, self._host = topology.rank, topology.size, topology.host
         self._is_alone = len(topology.neighbours) == 1
 
@@ -72,7 +75,11 @@ class Crossing:
 
     def _all_reduce(self, flat: Tensor, op: str, gathers: bool) -> None:
         """Each turn starts a chunk, and takes those before it a stage further."""
-        is_even_trade = len(self._topology.hosts) == 2 and self._partial_dtype(flat.dtype, op) is flat.dtype
+        is_even_trade = (
+            flat.nbytes <= _TRADE_BYTES
+            and len(self._topology.hosts) == 2
+            and self._partial_dtype(flat.dtype, op) is flat.dtype
+        )
         is_one_phase, running = is_even_trade or flat.nbytes <= _ONE_PHASE_BYTES, list[Iterator[bool]]()
         for chunk in flat.split(self._chunk(flat.itemsize)):
             running = [
@@ -103,15 +110,15 @@ class Crossing:
                 if not is_one_phase:
                     shares.append((owners[other], target))
                     rest.append((owners[other], result[pieces[other]]))
-        pending = self._post(sends, receives)
+        wait = self._post(sends, receives)
         yield True
-        self._wait(pending)
+        wait()
         for target, sources in folds:
             self._finish(target, sources, op)
         if not is_one_phase:
-            pending = self._post(shares, rest)
+            wait = self._post(shares, rest)
             yield True
-            self._wait(pending)
+            wait()
         if gathers:
             self._gather_here(chunk)
 
@@ -183,10 +190,10 @@ class Crossing:
 
     def _swap(self, sends: list[Parcel], receives: list[Parcel]) -> None:
         rank = self._rank
-        pending = self._post(*([each for each in side if each[0] != rank] for side in (sends, receives)))
+        wait = self._post(*([each for each in side if each[0] != rank] for side in (sends, receives)))
         if (kept := dict(sends).get(rank)) is not None:
             _copy(dict(receives)[rank], kept)
-        self._wait(pending)
+        wait()
 
     def _partial_dtype(self, dtype: torch.dtype, op: str) -> torch.dtype:
         """A host's result is not the last, so it is kept wide enough to be rounded only once."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -24,10 +24,26 @@ def connect(meeting: Meeting, address: str, name: str = "gloo", is_lazy: bool = 
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = timedelta(seconds=meeting.timeout)
-    options._devices = [gloo.create_device(hostname=address, lazy_init=is_lazy)]
-    if not is_lazy and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
-        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
+    interfaces = "" if is_lazy else os.environ.get("GLOO_SOCKET_IFNAME", "")
+    with _deferential_threads():
+        named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
+        options._devices = named or [gloo.create_device(hostname=address, lazy_init=is_lazy)]
     return gloo(dist.PrefixStore(name, meeting.store), meeting.rank, meeting.size, options)
+
+
+@contextlib.contextmanager
+def _deferential_threads() -> Iterator[None]:
+    """Threads started here do not take the core from a running thread when they wake.
+
+    Gloo's poller spins while a sender holds a connection's lock. Were it to preempt that very sender, it
+    would spin for a whole time slice: on a rank's own core, that doubled the time of an all-reduce.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Not Linux, or a sandbox.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class Broken(Exception):

@@ -1,10 +1,11 @@
 """Collectives among ranks that cannot all share memory: their meeting, and what happens when one is lost."""
 
 import ctypes
+import functools
 import struct
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -24,10 +25,11 @@ from paceline.errors import PeerError, WaitTimeout
 from paceline.jit.buffers import address
 from paceline.kernels.fold import fold_at
 from paceline.shm.neighbours import Neighbours
-from paceline.shm.segment import Segment
+from paceline.shm.segment import Segment, aligned
 
-# Ranks meet with a row each: the call's signature and balance, and its data if that fits.
-_MARKS, _ROW_BYTES = struct.Struct("qq"), 512
+# Ranks meet with a row each: the call's signature and balance, and its data if that fits the row and table.
+_MARKS, _ROW_BYTES, _TABLE_BYTES = struct.Struct("qq"), 512, 64 << 10
+_LINE_BYTES = 256 << 10  # A parcel up to this size takes the line to its peer, if there is one.
 _RIDERS = ("all_reduce", "all_gather", "broadcast")
 _WATCH_SECONDS, _NEWS_SECONDS = 0.2, 1.0
 
@@ -38,6 +40,7 @@ class HostsTransport:
     def __init__(self, meeting: Meeting, hosts: list[list[int]], neighbours: Neighbours | None) -> None:
         self._meeting, self._names, self.topology = meeting, meeting.names, Topology(hosts, meeting.rank)
         topology, own = self.topology, meeting.locate()
+        self._partners = frozenset(topology.partners())
         self._lines = Lines(meeting, own, topology.partners())
         self.local = SharedTransport(meeting.among(topology.neighbours), neighbours) if neighbours else None
         self._courier, self._post_office = (
@@ -47,10 +50,10 @@ class HostsTransport:
             self._post_office.backend,
             gloo.Mailbox(self._post_office, meeting, self._explain),
         )
-        self.crossing = Crossing(topology, self._here, self._courier.post, self._wait)
+        self.crossing = Crossing(topology, self._here, self._post)
         self._leaders = [] if topology.place else [hosts[host][0] for host in topology.others]
         self._positions = np.argsort([rank for ranks in hosts for rank in ranks]).tolist()
-        self._rows = {nbytes: self._make_rows(nbytes) for nbytes in (_ROW_BYTES, DESCRIPTION_BYTES)}
+        self._rows = functools.cache(_make_rows)
         self._call, self._timeout, self.calls = Call(""), meeting.timeout, 0
         self._patience: Patience | None = None
         self._reason: BaseException | None = None
@@ -109,10 +112,12 @@ class HostsTransport:
     def _run(self, call: Call, buffers: list[Tensor]) -> Tensor | None:
         """If the calls differ, their descriptions."""
         rank, size = self._meeting.rank, self._meeting.size
-        sizes = call.parts(size)
-        rides = call.name in _RIDERS and max(sizes) * call.dtype.itemsize <= _ROW_BYTES - _MARKS.size
+        count = call.sizes if isinstance(call.sizes, int) else max(call.sizes)
+        width = _MARKS.size + aligned(count * call.dtype.itemsize, _MARKS.size)
+        rides = call.name in _RIDERS and width <= _ROW_BYTES and width * size <= _TABLE_BYTES
         marks = _MARKS.pack(call.signature(), call.balance(rank))
-        rows = self._meet(marks + _bytes(buffers[0]) if rides else marks, _ROW_BYTES)
+        row = (marks + _bytes(buffers[0])).ljust(width) if rides else marks
+        rows = self._meet(row, _ROW_BYTES)
         signatures, balances = np.ascontiguousarray(rows[:, : _MARKS.size]).view(np.int64).T
         if np.bitwise_xor.reduce(balances) or (signatures != signatures[0]).any():
             rows = self._meet(_bytes(call.description()), DESCRIPTION_BYTES)
@@ -137,36 +142,65 @@ class HostsTransport:
             ctypes.memmove(target.data_ptr(), address(source), target.nbytes)
         return None
 
-    def _make_rows(self, nbytes: int) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
-        """All ranks' rows, host by host; this host's; this rank's; and all as an array."""
-        rows = torch.from_numpy(array := np.zeros((self._meeting.size, nbytes), np.uint8))
-        start, neighbours = self._positions[self.topology.neighbours[0]], self.topology.neighbours
-        return rows, rows[start : start + len(neighbours)], rows[start + self.topology.place], array
-
-    def _meet(self, data: bytes, nbytes: int) -> np.ndarray:
-        (everyone, host, own, rows), topology = self._rows[nbytes], self.topology
-        position, has_neighbours = self._positions[topology.rank], len(topology.neighbours) > 1
-        rows[position].data[: len(data)] = data
+    def _meet(self, row: bytes, room: int) -> np.ndarray:
+        """All ranks' rows, host by host. They are equally long only if the calls agree, but fit in `room`."""
+        topology, width, given = self.topology, len(row), row
+        if has_neighbours := len(topology.neighbours) > 1:
+            host, own, rows = self._rows(len(topology.neighbours), room, topology.place)
+            rows[topology.place].data[:width] = row
+            self._here(("all_gather", torch.uint8, room), [own, host])
+            if room == _ROW_BYTES and len(set(rows.view(np.int64)[:, 0].tolist())) > 1:
+                width = _MARKS.size
+            given = rows[:, :width].tobytes()
+        table, _, rows = self._rows(topology.size, width, -1)
+        if not topology.place:
+            for leader in self._leaders:
+                self._lines.give(leader, given)
+            answers: list[bytes | bytearray] = [*self._take(self._leaders)]
+            answers.insert(topology.host, given)
+            sizes = (len(ranks) * width for ranks in topology.hosts)
+            rows.reshape(-1).data[:] = b"".join(  # Rows of another length show as zeros, which differ too.
+                [answer if len(answer) == n else bytes(n) for answer, n in zip(answers, sizes, strict=True)]
+            )
         if has_neighbours:
-            self._here(("all_gather", torch.uint8, nbytes), [own, host])
-        if self._leaders:
-            given = rows[position : position + len(topology.neighbours)].tobytes()
-            answers = self._lines.exchange(self._leaders, given, self._stalled)
-            for leader, answer in zip(self._leaders, answers, strict=True):
-                rows.reshape(-1).data[self._positions[leader] * nbytes :][: len(answer)] = answer
-            if self._patience and self.local:
-                self.local.presence.note_awaited(None)
-            self._patience = None
-        if has_neighbours:
-            self._here(("broadcast", torch.uint8, rows.size, "", 0), [everyone])
+            self._here(("broadcast", torch.uint8, rows.size, "", 0), [table])
         return rows
+
+    def _take(self, peers: Sequence[int]) -> list[bytearray]:
+        answers = self._lines.take(peers, self._stalled)
+        if self._patience and self.local:
+            self.local.presence.note_awaited(None)
+        self._patience = None
+        return answers
 
     def _here(self, call: tuple, buffers: Sequence[Tensor]) -> None:
         assert self.local
         self.local.run(call, buffers, self._timeout)
 
-    def _wait(self, pending: gloo.Pending) -> None:
-        self._courier.wait(pending, self._timeout)
+    def _post(self, sends: list[gloo.Parcel], receives: list[gloo.Parcel]) -> Callable[[], None]:
+        (small_sends, sends), (small_receives, receives) = self._sort(sends), self._sort(receives)
+        pending = self._courier.post(sends, receives)
+        for peer, flat in small_sends:
+            self._lines.give(peer, _bytes(flat))
+
+        def wait() -> None:
+            if small_sends or small_receives:
+                parts = self._take([peer for peer, _ in small_receives])
+                for (_, flat), part in zip(small_receives, parts, strict=True):
+                    ctypes.memmove(flat.data_ptr(), address(memoryview(part)), min(flat.nbytes, len(part)))
+            if pending:
+                self._courier.wait(pending, self._timeout)
+
+        return wait
+
+    def _sort(self, parcels: list[gloo.Parcel]) -> tuple[list[gloo.Parcel], list[gloo.Parcel]]:
+        """Those for the lines, and those for Gloo."""
+        small, large = list[gloo.Parcel](), list[gloo.Parcel]()
+        for peer, flat in parcels:
+            (small if 0 < flat.nbytes <= _LINE_BYTES and peer in self._partners else large).append(
+                (peer, flat)
+            )
+        return small, large
 
     def _stalled(self, late: list[int]) -> None:
         if self._reason is not None:
@@ -221,6 +255,12 @@ class HostsTransport:
             if busy := [courier for courier in (self._courier, self._post_office) if courier.waiters]:
                 for courier in busy if any(words.fate != LEFT for words in self._gone().values()) else ():
                     courier.break_off()
+
+
+def _make_rows(count: int, width: int, place: int) -> tuple[Tensor, Tensor, np.ndarray]:
+    """As a tensor, its row at `place`, and as an array."""
+    whole = torch.from_numpy(array := np.zeros((count, width), np.uint8))
+    return whole, whole[place], array
 
 
 def _bytes(flat: Tensor) -> bytes:
