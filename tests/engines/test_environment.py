@@ -6,6 +6,7 @@ import socket
 
 import pytest
 from click.testing import CliRunner
+from support import ranks
 
 import paceline
 from paceline.cli import main
@@ -54,6 +55,22 @@ def test_a_task_gets_its_part_of_its_nodes_cpus(given, node, asked, cpus):
     step = {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_CPUS_ON_NODE": "12", "SLURM_LOCALID": "0"}
     given(step | {"SLURM_NODEID": node} | asked)
     assert slurm.cpus() == cpus
+
+
+def test_ranks_started_by_hand_join_or_name_the_missing_one():
+    def join(*_):
+        paceline.job._TIMEOUT_SECONDS = float(os.environ["PATIENCE"])
+        return paceline.once(os.getenv, "RANK"), paceline.world_size()
+
+    def outcomes(numbers, patience):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        env = [job | {"RANK": number, "PATIENCE": patience} for number in numbers]
+        return ranks.outcomes(join, ranks=len(env), backend=None, env=env)
+
+    assert outcomes("10", "60") == [("0", 2)] * 2
+    (error,) = outcomes("1", "0.1")
+    assert isinstance(error, TimeoutError) and "waiting for rank 0 at 127.0.0.1:" in str(error)
 
 
 def test_two_jobs_that_try_the_same_ports_find_their_own_stores(monkeypatch):
@@ -112,8 +129,8 @@ def test_launch_refuses_an_unknown_place():
 
 
 def test_doctor_reports_this_machine(tmp_path):
-    env = TASK | {"MASTER_ADDR": "127.0.0.1", "PACELINE_CACHE": str(tmp_path)}
-    result = CliRunner().invoke(main, ["doctor", "--json"], env=env)
+    env = TASK | {"SLURM_STEP_TASKS_PER_NODE": "3", "PACELINE_CACHE": str(tmp_path)}
+    result = CliRunner().invoke(main, ["doctor", "--json", "--coordinator=127.0.1.1"], env=env)
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and report["problems"] == []
     assert report["cores"]["allowed"] == len(os.sched_getaffinity(0))

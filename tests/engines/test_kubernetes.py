@@ -136,8 +136,8 @@ def test_discovery_lists_ready_pods_over_pages_and_says_what_is_wrong(plane, cro
 
 
 def test_discovery_gives_up_on_a_silent_api_server(plane):
-    silent = "import socket, time; held = socket.create_server(('127.0.0.1', 6444)); print(flush=True); time.sleep(300)"
-    plane.box.start("python", "-c", silent).stdout.readline()
+    silent = "import socket, time; s = socket.create_server(('127.0.0.1', 6444)); print(); time.sleep(300)"
+    plane.box.start("python", "-uc", silent).stdout.readline()
     kubeconfig = plane.kubeconfig("silent", "none", "https://127.0.0.1:6444")
     (error,) = discover(plane, kubeconfig, {"job": "crowd", "namespace": "crowd", "timeout": 0.5})
     assert error.startswith("WaitTimeout") and "6444 did not answer" in error and "timed out" in error

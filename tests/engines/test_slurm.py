@@ -108,6 +108,12 @@ def test_a_launcher_inside_a_task_decides_the_ranks(cluster):
     assert [(rank["rank"], rank["size"], rank["task"]) for rank in ranks] == [(0, 2, "0"), (1, 2, "0")]
 
 
+def test_a_launcher_on_each_node_makes_one_job(cluster):
+    launcher = ["paceline", "run", "-n1", "--nnodes=2", "--rdzv-endpoint=node08", "--all-output"]
+    ranks = reports(cluster.run("srun", "-N2", "--ntasks-per-node=1", *launcher, "join.py"))
+    assert column(ranks, "rank") == [0, 1] and column(ranks, "total") == [3, 3]
+
+
 def test_plain_python_in_a_batch_script_is_a_job_of_one(cluster):
     cluster.run(
         "sbatch", "-n4", "-o", "batch.out", "-e", "batch.err", "--wrap", "python join.py; touch ended"

@@ -1,4 +1,4 @@
-"""Kubernetes' real API server, etcd and controllers in a sandbox, and the little of a kubelet that tests need."""
+"""Kubernetes' real API server, etcd and controllers in a sandbox, and a little of a kubelet's work."""
 
 import base64
 import contextlib

@@ -6,21 +6,23 @@ import os
 import platform
 import socket
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import click
 
-from paceline.cluster import address, cores, identity, slurm
+from paceline.cluster import address, cores, identity
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-def doctor(as_json: bool) -> None:
+@click.option("--coordinator", metavar="HOST", help="Show the address for a job that meets at this host.")
+def doctor(as_json: bool, coordinator: str | None) -> None:
     """Show what a job would find here. The exit code is 1 if something would stop it."""
     problems: list[str] = []
     report: dict[str, Any] = {"version": 1}
-    for name, examine in _EXAMINATIONS.items():
+    for name, examine in (_EXAMINATIONS | {"network": partial(_network, coordinator)}).items():
         try:
             report[name] = examine()
         except (OSError, ValueError) as error:
@@ -92,8 +94,8 @@ def _job() -> dict[str, Any]:
     return place._asdict() if place else {"rank": 0, "size": 1, "source": None}
 
 
-def _network() -> dict[str, Any]:
-    coordinator = os.environ.get("MASTER_ADDR") or (slurm.first_node() if slurm.is_task() else None)
+def _network(coordinator: str | None) -> dict[str, Any]:
+    coordinator = coordinator or identity.coordinator()
     try:
         if coordinator:
             address.route_to(coordinator)
@@ -110,7 +112,6 @@ _EXAMINATIONS = {
     "kernels": _kernels,
     "gpus": _gpus,
     "job": _job,
-    "network": _network,
 }
 
 

@@ -66,10 +66,10 @@ def arrive(place: identity.Identity, timeout: float) -> None:
     """Open or find the job's store, and leave the environment as torchrun would have."""
     if place.source == "launcher":
         return
-    host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    host, port = identity.coordinator() or "", os.environ.get("MASTER_PORT", "")
     patience, is_slurm = Patience(place.rank, SET_UP, timeout), place.source == "slurm"
     if is_slurm and not host:
-        host = slurm.first_node() if len(slurm.tasks_by_node()) > 1 else LOOPBACK
+        host = LOOPBACK
     if is_slurm and not port:
         if place.rank:
             found = coordinator.read_sign(host, slurm.step_name(), patience)

@@ -1,4 +1,4 @@
-"""The store at which ranks first meet, where no launcher keeps one: rank 0 opens it, and the others find it."""
+"""The store at which ranks first meet, where no launcher keeps one: rank 0 opens it, and others find it."""
 
 import contextlib
 import errno

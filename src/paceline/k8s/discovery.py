@@ -29,7 +29,7 @@ def worker_addresses(
     job: str | None = None,
     namespace: str | None = None,
 ) -> list[str]:
-    """The addresses of the job's ready worker pods in the order of their indexes, as `self_address` gives them.
+    """The addresses of the job's ready worker pods by index, as `self_address` gives them.
 
     Waits until `at_least` are ready, and raises `TimeoutError` after `timeout` seconds. Outside the job's
     pods, name its `job` and `namespace`; the cluster is then that of the current kubeconfig.

@@ -23,5 +23,5 @@ def check(job: str, namespace: str | None) -> None:
         )
     if namespace is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
         raise ValueError(
-            f"{namespace!r} cannot name a namespace. Use up to 63 lower-case letters, digits and inner hyphens."
+            f"{namespace!r} cannot name a namespace. Use up to 63 lower-case letters, digits and hyphens."
         )

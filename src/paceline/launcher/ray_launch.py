@@ -54,7 +54,7 @@ def launch(
         if not room.wait(timeout):
             free = {name: ray.available_resources().get(name, 0) for name in bundle}
             raise WaitTimeout(
-                f"Ray found no room in {timeout:g} s for {workers} workers of {bundle} each. Free now: {free}."
+                f"Ray found no room in {timeout:g} s for {workers} workers of {bundle} each. Free: {free}."
             )
         actors = _start(room, bundle, workers)
         crew = stack.enter_context(contextlib.closing(Crew()))
