@@ -41,4 +41,5 @@ def test_a_failure_in_once_reaches_every_rank(fn, kind):
 
 
 def test_every_public_name_loads():
-    assert all(callable(getattr(paceline, name)) for name in paceline.__all__)
+    plain = {name for name in paceline.__all__ if not callable(getattr(paceline, name))}
+    assert plain == {"CLOSED", "k8s", "kvstore"}
