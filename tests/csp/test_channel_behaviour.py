@@ -46,7 +46,14 @@ def test_values_arrive_as_they_were_sent(reach):
     for plain in (None, False, 2**80, -1.5, "é" * 5000, b"", [], {"a": (1, [2.0])}):
         assert (returned := trip(plain)) == plain and type(returned) is type(plain)
     column = torch.arange(12.0).view(3, 4).requires_grad_()[:, 1]
-    for tensor in (column, torch.empty(0, 3), torch.tensor(2), torch.rand(700, 1000).bfloat16()):
+    for tensor in (
+        column,
+        torch.tensor([1 + 2j]).conj(),
+        torch.rand(2, 3)[1],
+        torch.empty(0, 3),
+        torch.tensor(2),
+        torch.rand(700, 1000).bfloat16(),
+    ):
         returned = trip(tensor)
         assert torch.equal(returned, tensor) and returned.is_contiguous() and not returned.requires_grad
     ragged, rows = Ragged.from_lengths(torch.arange(3), [2, 1]), SparseRows([2], torch.ones(1, 2), 3)

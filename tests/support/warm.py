@@ -7,7 +7,7 @@ import paceline.csp.channel
 import paceline.executor.executor
 import paceline.store.server  # noqa: F401
 from paceline import SparseRows, kvstore
-from paceline.csp.operations import kernels
+from paceline.csp.entries import kernels
 from paceline.kernels.fold import fold
 
 torch.set_num_threads(1)

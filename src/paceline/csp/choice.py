@@ -15,6 +15,7 @@ from paceline.csp.holds import Case, Hold
 from paceline.csp.local import LocalCore
 from paceline.csp.parcels import Hand, refusal
 from paceline.csp.remote import Moved, Request
+from paceline.csp.shared import SharedCore
 from paceline.csp.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
 from paceline.errors import PeerError
@@ -30,7 +31,10 @@ _spare: Seat | None = None  # Making one is a tenth of a wait between threads.
 def wait_for(hold: Hold, role: int, item: Any, hand: Hand, timeout: float | None) -> bool:
     """One send or receive that could not be done at once. False if its time ran out."""
     global _spare
-    seat, _spare, core = _spare, None, hold.core
+    core = hold.core
+    if type(core) is SharedCore and role == SENDER and timeout != 0 and core.offer_briefly(item):
+        return True
+    seat, _spare = _spare, None
     seat = seat or Seat(Waiter(), core, role)
     waiter: Any = seat.waiter
     try:

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 import msgspec
 
 from paceline.csp import holds
+from paceline.csp.holder import reopen
 from paceline.csp.holds import Hold, Ticket
 from paceline.csp.kinds import named
 from paceline.csp.leases import Lender
-from paceline.csp.shared import SharedCore, reopen
+from paceline.csp.shared import SharedCore
 from paceline.shm.neighbours import is_same_user
 from paceline.wire.handshake import SECONDS
 from paceline.wire.stream import private

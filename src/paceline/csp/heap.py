@@ -16,6 +16,7 @@ SIZE, TOP, CAPACITY, IS_CLOSED, DEAD, NEEDS_REPAIR, _IDLE_BYTES, _LOGGED = range
 # Lists. The first three hold seats, by role. HELD has all else that belongs to a call under way.
 RECEIVERS, SENDERS, OFFERS, HELD, HOLDERS, QUEUE = range(128, 320, 32)
 LIST_STEP = 32
+SENDER_CORE = 384  # Where the last sender ran. It is only a hint, and is not logged.
 _FREE, _LOG, HEAP = 512, 1024, 4096
 FIRST_BYTES = 64 << 10
 

@@ -5,16 +5,26 @@ The head is 64-bit words and then the codec's header: its own length, the number
 
 import functools
 from array import array
+from collections.abc import Callable
 
-from paceline.csp.parcels import Packed
+import torch
+from msgspec import msgpack
+from torch import Tensor
+
+from paceline.csp.parcels import Packed, pack
 from paceline.shm.segment import aligned
+from paceline.values.format import DTYPES
 
-Layout = tuple[bytes, list[tuple[int, int]], int]  # Bytes, where each part starts and stops, and the size.
-_REMEMBERED_BYTES = 512
+Layout = tuple[bytes, list[tuple[int, int]], int]  # The head, each part's start and stop, and the size.
+# With the codec's header; and if the value is one tensor, how to make an empty one like it.
+Reading = tuple[bytes, list[tuple[int, int]], int, Callable[[], Tensor] | None]
+
+_REMEMBERED, _REMEMBERED_BYTES = 256, 512
+_CPU = torch.device("cpu")
+_tensors: dict[tuple[torch.dtype, torch.Size], tuple[bytes, int, int]] = {}
 
 
 def to_write(packed: Packed) -> Layout:
-    """Its bytes are the head."""
     header, parts = packed.header, packed.parts
     is_usual = (
         parts and len(header) < _REMEMBERED_BYTES
@@ -22,9 +32,18 @@ def to_write(packed: Packed) -> Layout:
     return (_remembered_head if is_usual else _head)(header, *map(len, parts))
 
 
-def to_read(head: bytes) -> Layout:
-    """Its bytes are the codec's header."""
-    return (_remembered_header if head[8] and len(head) < _REMEMBERED_BYTES else _header)(head)
+def to_write_tensor(tensor: Tensor) -> tuple[bytes, int, int]:
+    """The head, and where the elements start and stop. Only the first of its dtype and shape is encoded."""
+    if not (found := _tensors.get(key := (tensor.dtype, tensor.shape))):
+        if len(_tensors) >= _REMEMBERED:
+            _tensors.clear()
+        head, [span], _ = to_write(pack(tensor))
+        found = _tensors[key] = head, *span
+    return found
+
+
+def to_read(head: bytes) -> Reading:
+    return (_remembered_reading if head[8] and len(head) < _REMEMBERED_BYTES else _reading)(head)
 
 
 def _head(header: bytes, *lengths: int) -> Layout:
@@ -36,12 +55,22 @@ def _head(header: bytes, *lengths: int) -> Layout:
     return head, spans, end
 
 
-def _header(head: bytes) -> Layout:
+def _reading(head: bytes) -> Reading:
     start = 16 + 8 * int.from_bytes(head[8:16], "little")
+    header = head[start:]
     if start == 16:
-        return head[start:], [], len(head)
-    return head[start:], *_head(head[start:], *array("q", head[16:start]))[1:]
+        return header, [], len(head), None
+    _, spans, nbytes = _head(header, *array("q", head[16:start]))
+    kind, *details = msgpack.decode(header) if len(header) < _REMEMBERED_BYTES else [None]
+    if kind != "tensor":
+        return header, spans, nbytes, None
+    return (
+        header,
+        spans,
+        nbytes,
+        functools.partial(torch.empty, details[1], dtype=DTYPES[details[0]], device=_CPU),
+    )
 
 
-_remembered_head = functools.lru_cache(maxsize=256)(_head)
-_remembered_header = functools.lru_cache(maxsize=256)(_header)
+_remembered_head = functools.lru_cache(maxsize=_REMEMBERED)(_head)
+_remembered_reading = functools.lru_cache(maxsize=_REMEMBERED)(_reading)

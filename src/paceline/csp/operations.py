@@ -3,14 +3,9 @@
 A record belongs to a holder, which is a process, and to a token, which is one of its calls.
 """
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
 from paceline.csp.heap import (
-    BELL,
     CAPACITY,
     COUNT,
     DEAD,
@@ -26,7 +21,7 @@ from paceline.csp.heap import (
     POKES,
     QUEUE,
     RECEIVERS,
-    RECORD,
+    SENDER_CORE,
     SENDERS,
     SIZE,
     STATE,
@@ -35,17 +30,16 @@ from paceline.csp.heap import (
     allocate,
     commit,
     free,
-    lay_out,
     link,
     put,
     roll_back,
     unlink,
 )
-from paceline.csp.libc import OWNER_DIED, acquire, libc, make_lock, poke
+from paceline.csp.libc import OWNER_DIED, acquire, libc, poke
 from paceline.csp.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.jit.compile import entry, helper, kernel
-from paceline.jit.pointers import address_of, at, copy, scratch, start_of
-from paceline.shm.atomics import load, swap
+from paceline.jit.compile import helper, kernel
+from paceline.jit.pointers import address_of, at, scratch
+from paceline.shm.atomics import SYS_SCHED_YIELD, load, nanoseconds, swap, syscall
 from paceline.shm.wait import spin
 
 # With the three arguments that each takes.
@@ -66,6 +60,7 @@ from paceline.shm.wait import spin
 AGAIN, NO_MEMORY, DRAINED = -1, -2, -3  # AGAIN: map the file if it has grown, and repeat the call.
 PROCESS, DOOR = WAITER, MESSAGE  # Of a holder. Its process is 0 once it has said farewell.
 _TAKEN = -1
+_UNYIELDING_NS = 30_000
 
 
 @helper
@@ -232,15 +227,31 @@ def _apply(base: int, descriptor: int, holder: int, verb: int, token: int, a: in
     return 0
 
 
+@helper
+def _await_value(base: int, limit: int) -> None:
+    """A sender on another core is worth a short wait without yielding. One on this core needs it at once."""
+    watched = scratch(6, np.int64)
+    watched[0], watched[2], watched[4] = base + QUEUE + COUNT, base + OFFERS + COUNT, base + IS_CLOSED
+    watched[1] = watched[3] = watched[5] = 1
+    if spin(address_of(watched), 3, 0):
+        return
+    if libc("sched_getcpu", (0,)) == load(base + SENDER_CORE):
+        syscall(SYS_SCHED_YIELD, 0, 0, 0, 0)
+    else:
+        until = nanoseconds() + _UNYIELDING_NS
+        while nanoseconds() < until and not spin(address_of(watched), 3, 1):
+            pass
+    spin(address_of(watched), 3, limit)
+
+
 @kernel
-def _operate(
+def operate(
     base: int, mapped: int, descriptor: int, holder: int, verb: int, token: int, a: int, b: int, c: int
 ) -> int:
     if verb == TAKE and a:
-        watched = scratch(6, np.int64)
-        watched[0], watched[2], watched[4] = base + QUEUE + COUNT, base + OFFERS + COUNT, base + IS_CLOSED
-        watched[1] = watched[3] = watched[5] = 1
-        spin(address_of(watched), 3, a)
+        _await_value(base, a)
+    elif verb in (PUBLISH, PROPOSE):
+        at(base + SENDER_CORE, np.int64)[0] = libc("sched_getcpu", (0,))
     inherited = acquire(base)
     if inherited == OWNER_DIED:
         swap(base + NEEDS_REPAIR, 1)
@@ -264,61 +275,3 @@ def _operate(
             _settle(base)
     libc("pthread_mutex_unlock", (base,))
     return outcome
-
-
-@kernel
-def _send(
-    base: int, mapped: int, descriptor: int, holder: int, head: memoryview, part: memoryview, nbytes: int
-) -> int:
-    """ALLOCATE, fill and PUBLISH a message of one part at most, which ends it.
-
-    ACCEPTED, or what ALLOCATE gave: the caller deals with all that is unusual.
-    """
-    none = np.int64(0)  # Not a literal, for which `_operate` would be compiled again.
-    record = _operate(base, mapped, descriptor, holder, none + ALLOCATE, none, nbytes, none + HELD, none)
-    if record < 0:
-        return record
-    copy(base + record + RECORD, start_of(head), len(head))
-    copy(base + record + RECORD + nbytes - len(part), start_of(part), len(part))
-    outcome = _operate(base, mapped, descriptor, holder, none + PUBLISH, none, record, none, none)
-    return outcome if outcome == ACCEPTED else record
-
-
-@kernel
-def _create(base: int, capacity: int) -> None:
-    make_lock(base)
-    lay_out(base)
-    swap(base + CAPACITY, capacity)
-
-
-@kernel
-def _watch(pairs: int, count: int, nanoseconds: int, bell: int) -> bool:
-    """Spin on seats' counters. With a `bell`, have the next poke of any ring it."""
-    if bell:
-        for index in range(count):
-            swap(at(pairs, np.int64)[2 * index] + BELL - POKES, bell)
-    return spin(pairs, count, nanoseconds)
-
-
-@kernel
-def _poke(words: int) -> None:
-    poke(words)
-
-
-@kernel
-def _copy(target: memoryview, source: memoryview) -> None:
-    copy(start_of(target), start_of(source), len(source))
-
-
-class Kernels(NamedTuple):
-    operate: Callable[..., int]
-    send: Callable[..., int]
-    create: Callable[[int, int], None]
-    watch: Callable[[int, int, int, int], bool]
-    poke: Callable[[int], None]
-    copy: Callable[[memoryview, memoryview], None]
-
-
-@functools.cache
-def kernels() -> Kernels:
-    return Kernels(*map(entry, (_operate, _send, _create, _watch, _poke, _copy)))

@@ -10,15 +10,16 @@ from typing import Any
 
 import msgspec
 
-from paceline.csp import door, holds, keeping, remote, shared
+from paceline.csp import door, holder, holds, keeping, remote
 from paceline.csp.choice import dice
 from paceline.csp.handed import handed_to_child
+from paceline.csp.holder import Holder, Membership
 from paceline.csp.holds import Hold, Ticket
 from paceline.csp.home import open_home
 from paceline.csp.local import LocalCore
 from paceline.csp.protocol import Verb
 from paceline.csp.remote import RemoteCore
-from paceline.csp.shared import Membership, SharedCore
+from paceline.csp.shared import SharedCore
 from paceline.shm import neighbours
 
 _MOST_HEIRS = 8
@@ -61,7 +62,7 @@ class _Fork:
 
     def __init__(self) -> None:
         self._holds: list[Hold] = []
-        self._cores: dict[SharedCore, Membership | None] = {}
+        self._cores: dict[Holder, Membership | None] = {}
         self._tickets: dict[Hold, Ticket] = {}
         self._photographs: list[Any] = []
 
@@ -72,7 +73,7 @@ class _Fork:
         # A shared channel takes a descriptor. Past a part of the limit, the child connects as a guest would.
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if neighbours.is_enabled() else 0
         for hold in sorted(self._holds, key=lambda hold: hold not in handed):
-            if len(shared.every) < room:
+            if len(holder.every) < room:
                 _share(hold)
             if type(core := hold.core) is SharedCore:
                 if hold in handed:
@@ -81,7 +82,7 @@ class _Fork:
                 self._tickets[hold] = issue(hold)
             else:
                 self._tickets[hold] = core.ticket if core.address else hold.ticket(_address(hold))
-        self._cores = dict.fromkeys(holds.alive(shared.every)) | self._cores
+        self._cores = dict.fromkeys(holds.alive(holder.every)) | self._cores
         self._photographs = keeping.photograph()
 
     def end_in_parent(self) -> None:

@@ -1,95 +1,46 @@
-"""A channel in memory that the processes of a host share. It needs no process but those that use it.
+"""A channel in memory that the processes of a host share. It needs no process but those that use it."""
 
-Each holder locks one byte of the file through a description of its own. The kernel lifts that lock when the
-process ends, however it does, and whoever notices sweeps its records away.
-"""
-
-import fcntl
 import functools
-import os
-import secrets
-import struct
-import sys
-import time
-import weakref
-from array import array
-from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
+from torch import Tensor
 
-from paceline.csp import heap, holds, keeping, layout
+from paceline.csp import heap, keeping, layout
 from paceline.csp import operations as do
-from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, pack, refusal
+from paceline.csp.entries import kernels
+from paceline.csp.holder import Holder
+from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, is_usual, pack, refusal
 from paceline.csp.states import ACCEPTED, OFFER, REFUSED
-from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
-from paceline.shm import segment
+from paceline.csp.waiter import Seat, Waiter
 from paceline.shm.segment import Segment
-from paceline.values.memory import NOTHING
+from paceline.values.memory import is_plain
 from paceline.values.recycling import fresh
 
 _SPIN_NS = 100_000  # A receiver waits this long before it takes a seat.
 _WITH_GIL_BYTES = 32 << 10  # Shorter copies are not worth releasing it for.
-_RETIRED = -1  # In place of a door.
-_LOCK = struct.Struct("hhqqi4x")
-_CAPACITY, _IS_CLOSED, _SIZE, _DEAD = (
-    at // 8 for at in (heap.CAPACITY, heap.IS_CLOSED, heap.SIZE, heap.DEAD)
-)
-_QUEUED = (heap.QUEUE + heap.COUNT) // 8
-
-Membership = tuple[int, int, int]  # A descriptor, the holder whose byte it locks, and that holder's record.
+_CAPACITY, _IS_CLOSED = heap.CAPACITY // 8, heap.IS_CLOSED // 8
+_QUEUED, _OFFERED = ((head + heap.COUNT) // 8 for head in (heap.QUEUE, heap.OFFERS))
 
 
-class SharedCore:
-    """`open_door` gives this process's door, which is open for as long as anything refers to it."""
-
+class SharedCore(Holder):
     address = None
 
-    def __init__(self, descriptor: int, open_door: Callable[[], Any], capacity: int | None = None) -> None:
-        self.descriptor, self._process, self._open_door = descriptor, os.getpid(), open_door
-        self._holder = self._record = self._size = 0
-        self._mappings: list[Segment] = []  # Another thread may still be at work in an older one.
-        self._surveyed, self._is_alone = 0.0, False
-        self.door: Any = None
-        self._operate, self._send = do.kernels()[:2]
-        self._map()
-        every[id(self)] = self
-        if capacity is not None:
-            do.kernels().create(self._base, capacity)
-
-    @classmethod
-    def create(cls, capacity: int, open_door: Callable[[], Any]) -> "SharedCore":
-        return cls(segment.create(heap.FIRST_BYTES), open_door, capacity)
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            if self._record and self._process == os.getpid():
-                self.retire()
-                self._do(do.SWEEP)
-            os.close(self.descriptor)
-
-    @property
-    def is_closed(self) -> bool:
-        return bool(self._words[_IS_CLOSED])
-
-    def wrap(self, value: Any, _move: bool) -> Packed:
-        return pack(value, self)
+    def wrap(self, value: Any, _move: bool) -> Any:
+        return value if type(value) is Tensor and is_usual(value) else pack(value, self)
 
     def put(self, item: Any) -> bool:
         words = self._words
         if words[_IS_CLOSED]:
             raise refusal()
-        if words[_QUEUED] >= words[_CAPACITY]:
-            return False
-        if type(item) is Packed and len(parts := item.parts) < 2 and self._holder:
-            head, _, nbytes = layout.to_write(item)
-            part = parts[0] if parts else NOTHING
-            outcome = self._send(self._base, self._size, self.descriptor, self._holder, head, part, nbytes)
-            if outcome == ACCEPTED:
-                return True
-            if outcome > 0:
-                self._do(do.FREE, 0, outcome)
-        return self._publish(item, False)
+        return words[_QUEUED] < words[_CAPACITY] and (
+            self._send_at_once(item, False) or self._publish(item, False)
+        )
+
+    def offer_briefly(self, item: Any) -> bool:
+        """Whether a small value was accepted within a moment, which saves the cost of a seat."""
+        is_large = type(item) is Tensor and item.nbytes >= keeping.LEAST_BYTES
+        return not (is_large or self._words[_OFFERED]) and self._send_at_once(item, True)
 
     def take(self, hand: Hand, spins: bool = False) -> bool:
         try:
@@ -130,95 +81,32 @@ class SharedCore:
     def close(self) -> None:
         self._do(do.CLOSE)
 
-    def stir(self) -> None:
-        self._do(do.STIR)
-
-    def survey(self, at_once: bool = False) -> tuple[bool, str | None]:
-        """Sweep away the holders that have ended. Whether none is left but this one, and who died."""
-        if (now := time.monotonic()) > self._surveyed + NAP_SECONDS / 2 or at_once or self._is_alone:
-            others = self._others()
-            for holder in [holder for holder in others if not self._is_alive(holder)]:
-                self._do(do.SWEEP, holder=holder)
-                self.stir()
-                del others[holder]
-            self._surveyed, self._is_alone = now, all(door == _RETIRED for door in others.values())
-        dead = self._words[_DEAD]
-        return self._is_alone, None if not dead else f"process {dead}" if dead > 0 else "a forked process"
-
-    def doors(self) -> list[int]:
-        """Those of the other holders."""
-        return [door for door in self._others().values() if door > 0]
-
-    def join(self) -> None:
-        """Become a holder."""
-        with holds.lock:
-            self.door = self._open_door()
-            if not self._holder:
-                self._holder, self._record = self._enrol(self.descriptor)
-            self._do(do.DESCRIBE, 0, self._record, self._process, self.door.it.name)
-
-    def say_farewell(self) -> None:
-        """From now on this process's end is no death."""
-        if self._record:
-            self._do(do.DESCRIBE, 0, self._record)
-
-    def retire(self) -> None:
-        """The channel is no longer held here, although values that were received may keep its memory."""
-        if self._record and self._process == os.getpid():
-            self._do(do.DESCRIBE, 0, self._record, 0, _RETIRED)
-        self.door = None
-
-    def enrol_child(self) -> Membership:
-        """Before a fork, so that even a child that is killed at once was a holder."""
-        descriptor = reopen(self.descriptor)
-        return descriptor, *self._enrol(descriptor)
-
-    def inherit(self, membership: Membership | None) -> None:
-        """In a forked child. With no `membership` it becomes a holder when it first uses the channel."""
-        inherited, self._process, self.door, self._surveyed = self.descriptor, os.getpid(), None, 0.0
-        self.descriptor, self._holder, self._record = membership or (reopen(self.descriptor), 0, 0)
-        os.close(inherited)
-        self._mappings, self._size = [], 0  # See `keeping`.
-        self._map()
-        if membership:
-            self.join()
-
-    def _enrol(self, descriptor: int) -> tuple[int, int]:
-        holder = secrets.randbits(62) + 1
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
-        return holder, self._do(do.ALLOCATE, 0, 0, heap.HOLDERS, -1, holder)
-
-    def _is_alive(self, holder: int) -> bool:
-        found = fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
-        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK
-
-    def _others(self) -> dict[int, int]:
-        room, count = 0, 16
-        while count > room:
-            room, rows = count, array("q", bytes(16 * count))
-            count = self._do(do.LIST, 0, rows.buffer_info()[0], room)
-        return {rows[at]: rows[at + 1] for at in range(0, 2 * count, 2) if rows[at] != self._holder}
-
-    def _do(self, verb: int, token: int = 0, a: int = 0, b: int = 0, c: int = 0, holder: int = 0) -> int:
-        if not (holder or self._holder):
-            self.join()
-        while True:
-            outcome = self._operate(
-                self._base, self._size, self.descriptor, holder or self._holder, verb, token, a, b, c
+    def _send_at_once(self, item: Any, offers: bool) -> bool:
+        """One compiled call, for a tensor or a value with no parts. False, with no effect, if that fails."""
+        if type(item) is Tensor and is_plain(item) and (source := item.data_ptr()):
+            head, start, stop = layout.to_write_tensor(item)
+        elif type(item) is Packed and not item.parts:
+            head, _, stop = layout.to_write(item)
+            start, source = stop, 0
+        else:
+            return False
+        token, is_sent = id(draft := object()), False
+        try:
+            is_sent = self._holder != 0 and self._send(
+                self._base,
+                self._size,
+                self.descriptor,
+                self._holder,
+                token,
+                head,
+                start,
+                stop,
+                source,
+                offers,
             )
-            if outcome >= 0 or outcome == do.DRAINED:
-                return outcome
-            if outcome == do.NO_MEMORY:
-                raise MemoryError(f"A channel's shared memory cannot grow by {a:,} bytes.")
-            if self._words[_SIZE] > self._size:
-                self._map()
-
-    def _map(self) -> None:
-        self._mappings.append(mapping := Segment.take(reopen(self.descriptor)))
-        memory, size = memoryview(mapping), len(mapping)
-        words = memory.cast("q")
-        if size > self._size:
-            self._memory, self._words, self._base, self._size = memory, words, mapping.address, size
+        finally:
+            is_sent = is_sent or self._do(do.SWEEP, id(draft)) == ACCEPTED
+        return is_sent
 
     def _publish(self, item: Any, at_front: bool) -> bool:
         packed, outcome = pack(item, self), None
@@ -245,7 +133,9 @@ class SharedCore:
     def _collect(self, record: int, hand: Hand) -> None:
         """Fill `hand` from a record: lent, kept where it lies, or copied."""
         memory, base = self._memory, record + heap.RECORD
-        header, spans, nbytes = layout.to_read(memory[base : base + self._words[base // 8]].tobytes())
+        header, spans, nbytes, make_tensor = layout.to_read(
+            memory[base : base + self._words[base // 8]].tobytes()
+        )
         if type(hand) is Loan:
             hand += Packed(header, [memory[base + start : base + stop] for start, stop in spans]), self
         elif nbytes >= keeping.LEAST_BYTES and keeping.has_room(nbytes):
@@ -255,6 +145,10 @@ class SharedCore:
             keeping.keep(
                 view, cast(Segment, memory.obj), base, functools.partial(self._do, do.FREE, 0, record)
             )
+        elif make_tensor and nbytes < keeping.LEAST_BYTES:
+            hand += (tensor := make_tensor()), self
+            if self._receive(self._base, self._size, self.descriptor, record, *spans[0], tensor.data_ptr()):
+                self._do(do.FREE, 0, record)
         else:
             parts = []
             for start, stop in spans:
@@ -264,16 +158,8 @@ class SharedCore:
             self._do(do.FREE, 0, record)
 
 
-every: "weakref.WeakValueDictionary[int, SharedCore]" = weakref.WeakValueDictionary()
-
-
-def reopen(descriptor: int) -> int:
-    """Another descriptor of a file, which shares no lock with the first."""
-    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
-
-
 def _copy(target: memoryview, source: memoryview) -> None:
     if len(source) < _WITH_GIL_BYTES:
         target[:] = source
     else:
-        do.kernels().copy(target, source)
+        kernels().copy(target, source)

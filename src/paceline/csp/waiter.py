@@ -7,8 +7,8 @@ from array import array
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from paceline.csp.entries import kernels
 from paceline.csp.libc import BELL_PREFIX
-from paceline.csp.operations import kernels
 from paceline.shm.wait import AWAKE_NS
 from paceline.wire.stream import private
 
