@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -60,30 +61,57 @@ def test_an_all_reduce_crosses_each_way_once(make_network):
     assert all(nbytes <= host.sent() < 1.05 * nbytes for host in network.hosts)  # A flat ring sends 1.5.
 
 
-@pytest.mark.parametrize("moment", ["idle", "in a transfer"])
-def test_a_host_that_is_cut_off_is_named_within_15_seconds(make_network, tmp_path, moment):
+def harmed(network, folder, harm, is_idle, call):
+    """Each rank's error in `call` on 2+2, with how many seconds after the harm it came. Links are slow."""
+
     def main():
         dist.barrier()
-        (tmp_path / str(dist.get_rank())).touch()
-        while moment == "idle" and dist.get_rank() > 1 and not (tmp_path / "cut").exists():
+        (folder / str(dist.get_rank())).write_text(str(os.getpid()))
+        while is_idle and dist.get_rank() > 1 and not (folder / "done").exists():
             time.sleep(0.05)
         with pytest.raises(PeerError) as caught:
-            dist.all_reduce(torch.ones(1 << 24))
-        return time.monotonic(), caught.value.rank, str(caught.value)
+            call(torch.ones(1 << 24))
+        return time.monotonic(), caught.value
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(ranks.outcomes, main, ranks=4, env=ranks.on_network(network, (2, 2)))
+        least = 0 if is_idle else 1 << 20
+        until(lambda: job.done() or (len(os.listdir(folder)) == 4 and network.hosts[0].sent() > least))
+        harm()
+        harmed_at = time.monotonic()
+        (folder / "done").touch()
+        return [(each[0] - harmed_at, each[1]) for each in job.result() if each is not ranks.DIED]
+
+
+@pytest.mark.parametrize("is_idle", [True, False], ids=["idle", "in a transfer"])
+def test_a_host_that_is_cut_off_is_named_within_15_seconds(make_network, tmp_path, is_idle):
+    network = make_network(2, gbits=0.05)
+    errors = harmed(network, tmp_path, lambda: network.cut(network.hosts[1]), is_idle, dist.all_reduce)
+    assert len(errors) == 4
+    for rank, (seconds, error) in enumerate(errors):
+        assert f"({network.hosts[rank < 2].address}) went down or was cut off" in str(error)
+        assert (error.rank < 2) != (rank < 2) and seconds < 15
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "send and recv"])
+def test_a_host_killed_in_the_middle_of_a_message_is_named_within_15_seconds(
+    make_network, tmp_path, operation
+):
+    def kill():
+        for rank in "23":
+            os.kill(int((tmp_path / rank).read_text()), signal.SIGKILL)
+
+    def call(tensor):
+        rank = dist.get_rank()
+        if operation == "all_reduce":
+            return dist.all_reduce(tensor)
+        return (dist.send if rank in (0, 3) else dist.recv)(tensor, rank ^ 2)
 
     network = make_network(2, gbits=0.05)
-    with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(ranks.run, main, ranks=4, env=ranks.on_network(network, (2, 2)))
-        least = 0 if moment == "idle" else 3 << 20
-        until(lambda: job.done() or (len(os.listdir(tmp_path)) == 4 and network.hosts[0].sent() > least))
-        network.cut(network.hosts[1])
-        cut_at = time.monotonic()
-        (tmp_path / "cut").touch()
-        results = job.result()
-    for rank, (noticed_at, culprit, text) in enumerate(results):
-        other = network.hosts[rank < 2]
-        assert f"({other.address}) went down or was cut off" in text and (culprit < 2) != (rank < 2), text
-        assert noticed_at - cut_at < 15
+    errors = harmed(network, tmp_path, kill, False, call)
+    assert len(errors) == 2
+    for seconds, error in errors:
+        assert f"({network.hosts[1].address}) died" in str(error) and error.rank > 1 and seconds < 15
 
 
 def test_a_network_goes_with_its_killed_maker_and_leaves_the_machines_alone(make_network):

@@ -104,7 +104,7 @@ class Network:
                 stack.callback(self.hosts[-1].kill)
             for host in self.hosts:
                 self._plug(host, gbits)
-                self._name(host, folder / host.name)
+                self._name(host, folder)
             self._stack = stack.pop_all()
 
     def cut(self, host: Host) -> None:
@@ -132,11 +132,13 @@ class Network:
             bucket = "tbf", "rate", f"{gbits}gbit", "burst", "256k", "latency", "50ms"
             host.run("tc", "qdisc", "add", "dev", INTERFACE, "root", *bucket)
 
-    def _name(self, host: Host, file: Path) -> None:
+    def _name(self, host: Host, folder: Path) -> None:
         others = (f"{other.address} {other.name}" for other in self.hosts if other is not host)
-        file.write_text("\n".join(["127.0.0.1 localhost", f"127.0.1.1 {host.name}", *others, ""]))
+        names = ["127.0.0.1 localhost", f"127.0.1.1 {host.name}", *others]
         host.run("hostname", host.name)
-        host.run("mount", "--no-mtab", "--bind", file, "/etc/hosts")
+        for name, lines in (("hosts", names), ("nsswitch.conf", ["hosts: files"])):  # There is no DNS here.
+            (file := folder / f"{host.name}-{name}").write_text("\n".join([*lines, ""]))
+            host.run("mount", "--no-mtab", "--bind", file, f"/etc/{name}")
 
 
 def enter(namespace: str) -> None:

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from paceline.work import Work
 
 Parcel = tuple[int, Tensor]  # A peer, and what goes to it or comes from it.
 Pending = list[tuple[int, Any]]
+Ending = Callable[["Broken | None"], None]
 
 
 def connect(meeting: Meeting, address: str, name: str = "gloo", is_lazy: bool = False) -> Any:
@@ -55,12 +58,17 @@ class Broken(Exception):
 
 
 class Courier:
-    """Sends and receives, which pair up in their order. `waiters` counts the threads that wait for any."""
+    """Sends and receives, which pair up in their order.
+
+    Nothing but its timeout ends Gloo's wait for a message that has partly crossed, not even the peer's death.
+    So only threads of ours wait in Gloo, and those who wait for them can be let go.
+    """
 
     def __init__(self, meeting: Meeting, address: str, name: str) -> None:
         self.backend, self._meeting = connect(meeting, address, name), meeting
-        self.waiters = 0
+        self.waiters: dict[Ending, int] = {}  # Each with a peer that it waits for.
         self._is_broken = False
+        self._errands: SimpleQueue[Callable[[], None] | None] | None = None
 
     def post(self, sends: Iterable[Parcel], receives: Iterable[Parcel], tag: int = 0) -> Pending:
         pending, peer = [], ANYONE
@@ -74,22 +82,61 @@ class Courier:
         return pending
 
     def wait(self, pending: Pending, seconds: float) -> None:
-        timeout, peer = timedelta(seconds=max(seconds, 0.001)), ANYONE
-        self.waiters += 1
-        try:
-            for peer, work in pending:  # noqa: B007
-                work.wait(timeout)
-        except RuntimeError as error:
-            raise Broken(peer, error) from None
-        finally:
-            self.waiters -= 1
+        """From one thread at a time."""
+        if not self._errands:
+            self._errands = SimpleQueue()
+            spawn(partial(_run_all, self._errands))
+        answer = SimpleQueue[Broken | None]()
+        self._errands.put(self.errand(pending, seconds, answer.put))
+        if broken := answer.get():
+            raise broken
+
+    def errand(self, pending: Pending, seconds: float, end: Ending) -> Callable[[], None]:
+        """A wait for another thread to do. `end` is called once: by that thread, or by `break_off`."""
+        self.waiters[end] = pending[0][0]
+        if self._is_broken:
+            self._let_go()
+
+        def errand() -> None:
+            broken = _block(pending, seconds)
+            if self.waiters.pop(end, None) is not None:
+                end(broken)
+
+        return errand
 
     def break_off(self) -> None:
-        """From any thread: end all waits, here and at the peers. Gloo does so when any wait times out."""
+        """From any thread: end all waits, and close the connections. Gloo does so when any wait times out."""
         was_broken, self._is_broken = self._is_broken, True
         for peer in () if was_broken else set(range(self._meeting.size)) - {self._meeting.rank}:
             with contextlib.suppress(Broken):
-                self.wait(self.post([], [(peer, torch.empty(1, device="cpu"))], 2**31 - 1), 0)
+                _block(self.post([], [(peer, torch.empty(1, device="cpu"))], 2**31 - 1), 0)
+        self._let_go()
+
+    def close(self) -> None:
+        if self._errands:
+            self._errands.put(None)
+        self.backend.shutdown()
+
+    def _let_go(self) -> None:
+        for end in list(self.waiters):
+            if (peer := self.waiters.pop(end, None)) is not None:
+                spawn(partial(end, Broken(peer, RuntimeError("the group was broken off"))))
+
+
+def _block(pending: Pending, seconds: float) -> Broken | None:
+    timeout = timedelta(seconds=max(seconds, 0.001))
+    for peer, work in pending:
+        try:
+            work.wait(timeout)
+        except RuntimeError as error:
+            return Broken(peer, error)
+    return None
+
+
+def _run_all(errands: SimpleQueue[Callable[[], None] | None]) -> None:
+    while errand := errands.get():
+        errand()
+        del errand  # It holds the program's tensors.
 
 
 class Mailbox:
@@ -118,20 +165,21 @@ class Mailbox:
         except RuntimeError as error:
             raise self._explain(Broken(peer, error), verb) from None
 
-        def advance() -> None:
+        def end(broken: Broken | None) -> None:
             try:
-                self._courier.wait([(peer, pending)], self._meeting.timeout)
+                if broken:
+                    raise self._explain(broken, verb)
                 if verb == "recv":
                     work.source = pending._source_rank()
                 if finish:
                     finish()
             except Exception as error:
-                work.complete(self._explain(error, verb) if isinstance(error, Broken) else error)
+                work.complete(error)
             else:
                 work.complete()
 
         work = Work(None, [tensor])
-        spawn(advance)
+        spawn(self._courier.errand([(peer, pending)], self._meeting.timeout, end))
         return work
 
 

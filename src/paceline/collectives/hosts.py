@@ -18,7 +18,7 @@ from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, misma
 from paceline.collectives.crossing import Crossing
 from paceline.collectives.lines import Lines
 from paceline.collectives.mailbox import ANYONE
-from paceline.collectives.presence import LEFT, Words, refusal
+from paceline.collectives.presence import ABORTED, LEFT, Words, refusal
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.topology import Topology
 from paceline.errors import PeerError, WaitTimeout
@@ -26,6 +26,7 @@ from paceline.jit.buffers import address
 from paceline.kernels.fold import fold_at
 from paceline.shm.neighbours import Neighbours
 from paceline.shm.segment import Segment, aligned
+from paceline.wire.tcp import SILENT_SECONDS
 
 # Ranks meet with a row each: the call's signature and balance, and its data if that fits the row and table.
 _MARKS, _ROW_BYTES, _TABLE_BYTES = struct.Struct("qq"), 512, 64 << 10
@@ -92,11 +93,12 @@ class HostsTransport:
     def leave(self, fate: int | None, reason: BaseException) -> None:
         if self._reason is None:
             self._reason = reason
+            fate = ABORTED if fate == LEFT and self._courier.waiters else fate
             if self.local:
                 self.local.leave(fate, reason)
             if fate is not None:
                 self._lines.tell_last_words(presence.last_words(fate, reason))
-            if fate is not None and (fate != LEFT or self._courier.waiters or self._post_office.waiters):
+            if fate is not None and (fate != LEFT or self._post_office.waiters):
                 self._courier.break_off()
                 self._post_office.break_off()
 
@@ -107,7 +109,7 @@ class HostsTransport:
         if self.local:
             self.local.close()
         for courier in (self._courier, self._post_office):
-            courier.backend.shutdown()
+            courier.close()
 
     def _run(self, call: Call, buffers: list[Tensor]) -> Tensor | None:
         """If the calls differ, their descriptions."""
@@ -251,10 +253,16 @@ class HostsTransport:
 
     def _watch(self) -> None:
         """Gloo would go on waiting for a silent host, or a dead rank whose children hold its sockets."""
+        post_office, left_at = self._post_office, dict[int, float]()
         while not self._is_closed.wait(_WATCH_SECONDS):
-            if busy := [courier for courier in (self._courier, self._post_office) if courier.waiters]:
-                for courier in busy if any(words.fate != LEFT for words in self._gone().values()) else ():
+            if busy := [courier for courier in (self._courier, post_office) if courier.waiters]:
+                gone, now = self._gone(), time.monotonic()
+                for courier in busy if any(words.fate != LEFT for words in gone.values()) else ():
                     courier.break_off()
+                # What a rank sent before it left may be on its way still, or may be half a message.
+                awaited = gone.keys() & post_office.waiters.copy().values()
+                if any(now - left_at.setdefault(peer, now) > SILENT_SECONDS for peer in awaited):
+                    post_office.break_off()
 
 
 def _make_rows(count: int, width: int, place: int) -> tuple[Tensor, Tensor, np.ndarray]:
