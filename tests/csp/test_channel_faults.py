@@ -286,7 +286,7 @@ def test_ctrl_c_in_a_blocked_call_has_no_effect(reach):
 def test_a_receive_that_is_interrupted_at_any_moment_loses_nothing(reach):
     def drain(channel, count):
         def interrupt(_, frame):
-            while frame and frame.f_code is not Channel._receive.__code__:
+            while frame and frame.f_code is not Channel.recv.__code__:
                 frame = frame.f_back
             if frame and armed:
                 armed.clear()

@@ -4,7 +4,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ _STREAM_CAPACITY = 128
 def _line(name: str, capacity: int) -> tuple[Callable[[Any], None], Callable[[], Any]]:
     if name == "Channel":
         channel = paceline.Channel(capacity)
-        return partial(channel.send, move=True), channel.recv
+        return lambda value: channel.send(value, move=True), channel.recv
     peer: queue.Queue = queue.Queue(capacity)
-    return partial(peer.put, block=True), peer.get
+    return lambda value: peer.put(value), peer.get
 
 
 class Player:

@@ -62,19 +62,31 @@ class Channel:
             _void(item)
             raise
 
-    def recv(self, timeout: float | None = None) -> Any:
+    def recv(self, timeout: float | None = None, _loan: Hand | None = None) -> Any:
         """The next value, which is yours. Raises `ChannelClosed` once the channel is closed and drained.
 
         After a `TimeoutError` or an interruption nothing was taken.
         """
-        return self._receive([], timeout)
+        if timeout is not None:
+            check_timeout(timeout)
+        hold, hand = self._hold, [] if _loan is None else _loan
+        try:
+            if not (hold.core.take(hand, timeout != 0) or wait_for(hold, RECEIVER, None, hand, timeout)):
+                raise WaitTimeout(f"No value came within {timeout:g} s.")
+            item = hand[0]
+            if item is CLOSED:
+                raise ChannelClosed("The channel is closed, and has no more values.")
+            return codec.view(item.header, item.parts) if type(item) is Packed else item
+        except BaseException as error:
+            _put_back(hand, error)
+            raise
 
     @contextlib.contextmanager
     def borrow(self, timeout: float | None = None) -> Iterator[Any]:
         """`recv` with no copy out of shared memory. The value's tensors are good only inside the block."""
         loan = Loan()
         try:
-            yield self._receive(loan, timeout)
+            yield self.recv(timeout, loan)
         finally:
             if loan and type(loan[1]) is SharedCore:
                 loan[1].end_loan(loan)
@@ -97,7 +109,10 @@ class Channel:
         return self
 
     def __next__(self) -> Any:
-        return self._receive([], None, StopIteration)
+        try:
+            return self.recv()
+        except ChannelClosed:
+            raise StopIteration from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Channel) and other._hold is self._hold
@@ -117,21 +132,6 @@ class Channel:
 
     def __deepcopy__(self, _: object) -> Self:
         return self
-
-    def _receive(self, hand: Hand, timeout: float | None, end: type[Exception] = ChannelClosed) -> Any:
-        if timeout is not None:
-            check_timeout(timeout)
-        hold = self._hold
-        try:
-            if not (hold.core.take(hand, timeout != 0) or wait_for(hold, RECEIVER, None, hand, timeout)):
-                raise WaitTimeout(f"No value came within {timeout:g} s.")
-            item = hand[0]
-            if item is CLOSED:
-                raise end("The channel is closed, and has no more values.")
-            return codec.view(item.header, item.parts) if type(item) is Packed else item
-        except BaseException as error:
-            _put_back(hand, error)
-            raise
 
 
 def select(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def _send(
     offers: int,
 ) -> bool:
     """Write a message of one part at most, and PUBLISH it or offer it for a moment. If not, SWEEP `token`."""
-    none = np.int64(0)  # Not a literal, for which `operate` would be compiled again.
+    none: Any = np.int64(0)  # Not a literal, for which `operate` would be compiled again.
     record = operate(base, mapped, file, holder, none + ALLOCATE, token, stop, none + HELD, none)
     if record < 0:
         return False
@@ -54,7 +54,7 @@ def _send(
 @kernel
 def _receive(base: int, mapped: int, file: int, record: int, start: int, stop: int, target: int) -> int:
     """Copy out a taken message's one part, and FREE it."""
-    none = np.int64(0)
+    none: Any = np.int64(0)
     copy(target, base + record + RECORD + start, stop - start)
     return operate(base, mapped, file, none, none + FREE, none, record, none, none)
 

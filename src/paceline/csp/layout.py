@@ -61,7 +61,7 @@ def _reading(head: bytes) -> Reading:
     if start == 16:
         return header, [], len(head), None
     _, spans, nbytes = _head(header, *array("q", head[16:start]))
-    kind, *details = msgpack.decode(header) if len(header) < _REMEMBERED_BYTES else [None]
+    kind, *details = msgpack.decode(header) if len(header) < _REMEMBERED_BYTES else [""]
     if kind != "tensor":
         return header, spans, nbytes, None
     return (

@@ -80,22 +80,19 @@ def unpack(item: Any) -> Any:
     return codec.view(item.header, item.parts) if type(item) is Packed else item
 
 
-def is_usual(tensor: Tensor) -> bool:
-    """Whether it is as a receiver gets it. Unlike `is_plain`, this never lets another thread run."""
-    return (
-        tensor.layout is strided
-        and tensor.is_cpu
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-        and tensor.is_contiguous()
-    )
-
-
 def duplicate(value: Any, move: bool) -> Any:
     """What another process would receive. With `move` it shares the value's memory where it can."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
-    if kind is Tensor and is_usual(value):
+    # Not `is_plain`, which releases the GIL and so costs a switch of threads.
+    if (
+        kind is Tensor
+        and value.layout is strided
+        and value.is_cpu
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+        and value.is_contiguous()
+    ):
         if move:
             return value
         if value.nbytes < _CLONED_BYTES:

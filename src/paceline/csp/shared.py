@@ -10,7 +10,7 @@ from paceline.csp import heap, keeping, layout
 from paceline.csp import operations as do
 from paceline.csp.entries import kernels
 from paceline.csp.holder import Holder
-from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, is_usual, pack, refusal
+from paceline.csp.parcels import CLOSED, Hand, Loan, Packed, duplicate, pack, refusal
 from paceline.csp.states import ACCEPTED, OFFER, REFUSED
 from paceline.csp.waiter import Seat, Waiter
 from paceline.shm.segment import Segment
@@ -27,7 +27,7 @@ class SharedCore(Holder):
     address = None
 
     def wrap(self, value: Any, _move: bool) -> Any:
-        return value if type(value) is Tensor and is_usual(value) else pack(value, self)
+        return duplicate(value, True) if type(value) is Tensor else pack(value, self)
 
     def put(self, item: Any) -> bool:
         words = self._words
