@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.cluster import arrival, identity
+from paceline.cluster import arrival, gpus, identity
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.backend import ProcessGroupPaceline
 from paceline.collectives.group import Group
@@ -35,6 +35,7 @@ def init() -> None:
         register()
         if not dist.is_initialized():
             if place := identity.described():
+                gpus.take_own()
                 arrival.arrive(place, _TIMEOUT_SECONDS)
                 dist.init_process_group(NAME)
             else:

@@ -12,9 +12,11 @@ NAME = "paceline"
 def register() -> None:
     """Make `init_process_group("paceline")` work. Nothing heavy loads until a group is made."""
     import torch.distributed as dist
+    from torch.version import cuda
 
     if dist.is_available() and NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        devices = ["cpu", "cuda"] if cuda else ["cpu"]
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
         atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
         if slurm.is_task():
             from paceline.cluster import arrival

@@ -46,7 +46,7 @@ def _timeouts(_context: Any, _option: Any, text: str) -> dict[str, float]:
 @click.option(
     *("-n", "--workers", "--nproc-per-node", "workers"),
     type=click.IntRange(1),
-    help="On this host. Default: one for each usable core, 8 at most.",
+    help="On this host. Default: one for each GPU; without any, one for each usable core, 8 at most.",
 )
 @click.option("--servers", default=0, type=click.IntRange(0), help="Parameter servers to start on this host.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT names a module, as with `python -m`.")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline import gpu
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.meeting import Meeting
 from paceline.collectives import gloo
@@ -50,6 +51,8 @@ class ProcessGroupPaceline(dist.ProcessGroup):
             else gloo.connect(meeting, LOOPBACK, is_lazy=True)
         )
         self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._gloo)
+        if gpu.count():  # PyTorch asks for the backend of a device, though our methods take its calls.
+            self._register_backend(torch.device("cuda"), self.BackendType.GLOO, self._gloo)
         self._set_default_backend(self.BackendType.GLOO)
 
     def getBackendName(self) -> str:
@@ -168,6 +171,10 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         work = self.group.all_reduce(reduced, name, later, root)
         if reduced is tensor or root not in (-1, self.group.rank):
             return work
+        if gpu.holds(tensor):
+            work.wait()
+            tensor.data.copy_(reduced)
+            return self.group.gpus.after_all([tensor])
 
         @torch.inference_mode()
         def copy_back() -> None:
@@ -188,6 +195,8 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         if not opts.asyncOp:
             return DONE
         results = [tensor for part in outputs for tensor in ([part] if isinstance(part, Tensor) else part)]
+        if any(map(gpu.holds, results)):
+            return self.group.gpus.after_all(results)
         return (
             works[0]
             if len(works) == 1

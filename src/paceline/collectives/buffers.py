@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from paceline import gpu
 from paceline.kernels.numbers import FORMATS, dtype_name
 
 _BITWISE, _ARITHMETIC = ("band", "bor", "bxor"), ("sum", "avg", "product", "min", "max")
@@ -36,6 +37,8 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 class Buffers:
     """The buffers of one call. With an `op`, they hold a dtype in which kernels can do that reduction."""
 
+    is_on_gpu = False
+
     def __init__(self, name: str, dtype: torch.dtype, op: str = "") -> None:
         self._name, self._given_dtype, self.dtype, self.op = name, dtype, dtype, op
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -58,7 +61,7 @@ class Buffers:
     def write(self, tensor: torch.Tensor) -> torch.Tensor:
         """A buffer with the tensor's values, whose final contents `finish` puts into the tensor."""
         buffer = self.read(tensor)
-        if buffer is not tensor:
+        if buffer is not tensor and not (self.is_on_gpu and buffer.data_ptr() == tensor.data_ptr()):
             if any(step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
                 raise ValueError(
                     f"{self._name} cannot write to an expanded tensor: its elements share memory."
@@ -85,8 +88,10 @@ class Buffers:
                 tensor.copy_(buffer)
 
     def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cpu:
-            raise TypeError(f"{self._name} takes CPU tensors, but got one on {tensor.device}.")
+        if gpu.holds(tensor):
+            self.is_on_gpu = True
+        elif not tensor.is_cpu:
+            raise TypeError(f"{self._name} takes CUDA or CPU tensors, but got one on {tensor.device}.")
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self._name} takes dense tensors, but got layout {tensor.layout}.")
         if tensor.dtype != self._given_dtype:

@@ -8,15 +8,18 @@ from functools import partial
 
 import torch
 
+from paceline import gpu
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
 from paceline.collectives.hosts import HostsTransport
+from paceline.collectives.nccl import GpuCollectives, stage_for_receiving
 from paceline.collectives.order import Order
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.sparse import sum_sparse
 from paceline.errors import PeerError
 from paceline.shm.neighbours import Neighbours
 from paceline.shm.segment import Segment
+from paceline.values.memory import plain
 from paceline.work import Work
 
 Tensor = torch.Tensor
@@ -46,6 +49,8 @@ class Group:
         self.neighbours = next(ranks for ranks in hosts if self.rank in ranks)  # With this rank.
         self.meeting, self.order = meeting, Order(self.transport)
         self._submit, self.enqueue, self.close = self.order.submit, self.order.enqueue, self.order.close
+        self.gpus = GpuCollectives(self)
+        self._submits = self._submit, self.gpus.submit  # By whether a call's tensors are on a GPU.
         _orders.add(self.order)
         if multiprocessing.parent_process():  # Such a process may end without running `atexit`.
             multiprocessing.util.Finalize(self, self.order.exit, exitpriority=-100)
@@ -56,14 +61,14 @@ class Group:
         if (dtype, op) in NATIVE and is_ready(tensor):
             tensors = [tensor]
             return self._submit((name, dtype, tensor.numel(), op, root), tensors, later, tensors)
-        if tensor.is_sparse and root < 0:
+        if tensor.is_sparse and root < 0 and not gpu.holds(tensor):
             if op != "sum":
                 raise ValueError(f"all_reduce can only sum sparse tensors, not take their {op}.")
             return self.enqueue(partial(sum_sparse, tensor, self.transport.run, self.size), later, [tensor])
         buffers = Buffers(name, dtype, op)
         buffer = buffers.write(tensor)
         call = (name, buffers.dtype, buffer.numel(), buffers.op, root)
-        return self._submit(call, [buffer], later, [tensor], buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [buffer], later, [tensor], buffers.finish)
 
     def reduce_slices(self, flat: Tensor) -> None:
         """Across hosts: sum a flat tensor, but leave the result only in this rank's `slices` of it."""
@@ -80,7 +85,7 @@ class Group:
             return self._submit(call, tensors, later, tensors)
         buffers = Buffers("broadcast", tensor.dtype)
         buffer = buffers.read(tensor) if root == self.rank else buffers.write(tensor)
-        return self._submit(call, [buffer], later, tensors, buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [buffer], later, tensors, buffers.finish)
 
     def all_gather(self, outputs: Parts, tensor: Tensor, later: bool = False, root: int = -1) -> Work:
         """With a `root`, only that rank has `outputs`."""
@@ -88,13 +93,14 @@ class Group:
         buffers = Buffers(name, tensor.dtype)
         given = buffers.read(tensor)
         if root not in (-1, self.rank):
-            return self._submit((name, tensor.dtype, given.numel(), "", root), [given], later, [])
+            submit = self._submits[buffers.is_on_gpu]
+            return submit((name, tensor.dtype, given.numel(), "", root), [given], later, [])
         got, sizes = self._parts(name, buffers, outputs, buffers.write, given, even=root >= 0)
         listed = not isinstance(outputs, Tensor)
         if not listed and self._clashes(got[0], given):
             given = given.clone()
         call = (name, tensor.dtype, sizes, "", root, listed)
-        return self._submit(call, [given, *got], later, _as_list(outputs), buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [given, *got], later, _as_list(outputs), buffers.finish)
 
     def exchange(self, purpose: str, rows: Tensor, own: Tensor) -> None:
         """A blocking all-gather of our own contiguous tensors, which errors show by its `purpose`."""
@@ -110,7 +116,7 @@ class Group:
         if not listed and self._clashes(given[0], got):
             given = [given[0].clone()]
         call = ("reduce_scatter", buffers.dtype, sizes, buffers.op, -1, listed)
-        return self._submit(call, [*given, got], later, [output], buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [*given, got], later, [output], buffers.finish)
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, later: bool = False) -> Work:
         buffers = Buffers("scatter", output.dtype)
@@ -118,7 +124,7 @@ class Group:
         at_root = self.check_rank(root) == self.rank
         given = self._parts("scatter", buffers, inputs, buffers.read, got, even=True)[0] if at_root else []
         call = ("scatter", output.dtype, got.numel(), "", root, True)
-        return self._submit(call, [*given, got], later, [output], buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [*given, got], later, [output], buffers.finish)
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], later: bool = False) -> Work:
         buffers = Buffers("all_to_all", inputs[0].dtype if inputs else torch.uint8)
@@ -128,7 +134,7 @@ class Group:
         )
         gives, gets = tuple([part.numel() for part in given]), tuple([part.numel() for part in got])
         call = ("all_to_all", buffers.dtype, gives, "", -1, True, gets)
-        return self._submit(call, given + got, later, list(outputs), buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, given + got, later, list(outputs), buffers.finish)
 
     def all_to_all_rows(
         self,
@@ -144,7 +150,7 @@ class Group:
         gives, gets = self._row_sizes("input", given, rows_given), self._row_sizes("output", got, rows_got)
         call = ("all_to_all", tensor.dtype, gives, "", -1, False, gets)
         given = given.clone() if overlap(given, got) else given
-        return self._submit(call, [given, got], later, [output], buffers.finish)
+        return self._submits[buffers.is_on_gpu](call, [given, got], later, [output], buffers.finish)
 
     def barrier(self, name: str = "barrier", later: bool = False, timeout: float | None = None) -> Work:
         """Wait for all ranks, which must give the same `name`."""
@@ -153,14 +159,16 @@ class Group:
         return self.enqueue(partial(self.transport.run, (name,), (), timeout), later, [])
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
-        given = tensor if is_ready(tensor) else Buffers("send", tensor.dtype).read(tensor)
+        given = tensor if is_ready(tensor) else plain(Buffers("send", tensor.dtype).read(tensor))
         return self.transport.mailbox.send(given, peer, tag)
 
     def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
         if is_ready(tensor):
             return self.transport.mailbox.receive(tensor, peer, tag, None)
         buffers = Buffers("recv", tensor.dtype)
-        return self.transport.mailbox.receive(buffers.write(tensor), peer, tag, buffers.finish)
+        buffer = buffers.write(tensor)
+        buffer, finish = stage_for_receiving(tensor) if buffers.is_on_gpu else (buffer, buffers.finish)
+        return self.transport.mailbox.receive(buffer, peer, tag, finish)
 
     def allocate(self, purpose: str, nbytes: int, per_rank: bool = False) -> Segment:
         """Zeroed memory that a host's ranks map: `nbytes` in all, or at least that much for each in turn."""

@@ -19,6 +19,7 @@ class Order:
         self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)
         self._turn, self._has_turn = self._progress.turn, self._progress.has_turn
         self._end: BaseException | None = None
+        self.before_leaving: Callable[[bool, bool], None] | None = None  # Hears: aborting? exiting?
 
     def submit(
         self,
@@ -92,6 +93,8 @@ class Order:
     def close(self, abort: bool = False, reason: str = "it was destroyed.") -> None:
         """Leave the group: after the pending collectives, or with `abort` by making them fail."""
         if self._end is None:
+            if self.before_leaving:
+                self.before_leaving(abort, False)
             self._end = PacelineError("it was aborted." if abort else reason)
             if abort:
                 self._transport.leave(ABORTED, self._end)
@@ -103,6 +106,8 @@ class Order:
     def exit(self) -> None:
         """Leave without waiting for peers, which may be waiting for this process to end."""
         if self._end is None:
+            if self.before_leaving:
+                self.before_leaving(False, True)
             self._transport.leave(LEFT, PacelineError("the process is exiting."))
             self.close(reason="the process is exiting.")
 

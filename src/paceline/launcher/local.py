@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from paceline import gpu
 from paceline.cluster import cores
 from paceline.errors import PacelineError, PeerError
 from paceline.launcher import worker
@@ -76,7 +77,9 @@ def run_script(
 
 
 def count_workers(asked: int | None, room: int | None = None) -> int:
-    """By default as many as there is `room` for, which on this host is one for each usable core."""
+    """By default as many as there is `room` for, which on this host is one a GPU, or else one a core."""
+    if asked is None and room is None:
+        asked = gpu.count() or None
     workers = min(cores.usable() if room is None else max(room, 1), _DEFAULT_MOST) if asked is None else asked
     check_count("workers", workers, 1, MOST_WORKERS)
     return workers

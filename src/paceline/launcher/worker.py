@@ -124,6 +124,10 @@ def _settle(orders: Orders, rank: int) -> None:
     sys.path[:] = orders.path
     seed_all(orders.seed)
 
+    from paceline.cluster import gpus  # It loads torch.
+
+    gpus.take_own()
+
 
 def seed_all(seed: int) -> None:
     import numpy as np

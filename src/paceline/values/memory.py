@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline import gpu
 from paceline.values.recycling import fresh
 
 NOTHING = memoryview(bytearray())
@@ -23,6 +24,8 @@ def plain(tensor: Tensor) -> Tensor:
     """A dense tensor itself if it `is_plain`, else a copy that is."""
     if is_plain(tensor):
         return tensor
+    if gpu.holds(tensor):
+        return gpu.pinned(tensor.shape, tensor.dtype).copy_(tensor.detach())
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 

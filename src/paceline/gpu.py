@@ -1,0 +1,119 @@
+"""Every call into CUDA and NCCL. What orders, groups and routes them lies elsewhere, and runs on any device.
+
+Call these as `gpu.name(...)`: tests without a GPU replace them with stand-ins.
+"""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.cuda import nccl
+
+from paceline.errors import PacelineError
+
+
+def count() -> int:
+    """The visible GPUs. Asking does not start CUDA."""
+    return torch.cuda.device_count()
+
+
+def holds(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def index(tensor: Tensor) -> int:
+    """The number of a tensor's GPU, or -1."""
+    return tensor.get_device() if tensor.is_cuda else -1
+
+
+def device(number: int) -> torch.device:
+    return torch.device("cuda", number)
+
+
+def select(number: int) -> None:
+    """Make "cuda" mean this GPU, unless the program has started CUDA and so made its own choice."""
+    if not torch.cuda.is_initialized():
+        torch.cuda.set_device(number)
+
+
+def identity(where: torch.device) -> str:
+    """What NCCL tells one GPU from another by."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    return f"GPU {torch.cuda.get_device_properties(where).uuid} of {host}"
+
+
+def generator() -> torch.Generator | None:
+    """The current GPU's random stream, if CUDA has started."""
+    return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def stream(where: torch.device) -> Any:
+    """This thread's current stream. It has `record_event`, `wait_event`, `wait_stream` and `synchronize`."""
+    return torch.cuda.current_stream(where)
+
+
+def new_stream(where: torch.device) -> Any:
+    """One of high priority, so that communication does not queue behind long computations."""
+    return torch.cuda.Stream(where, priority=-1)
+
+
+@contextlib.contextmanager
+def on(chosen: Any, lent: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Launch on a stream. The memory of `lent` tensors is not reused until it has done with them."""
+    for tensor in lent:
+        tensor.record_stream(chosen)
+    with torch.cuda.stream(chosen):
+        yield
+
+
+def future(where: torch.device) -> torch.futures.Future:
+    """One whose readers' streams wait for the stream on which its result was set."""
+    return torch.futures.Future(devices=[where])
+
+
+def pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Host memory that a GPU copies to and from directly. PyTorch recycles it once such copies have ended."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def upload(tensor: Tensor, where: torch.device) -> Tensor:
+    """A copy of a host tensor, for which the host does not wait."""
+    return pinned(tensor.shape, tensor.dtype).copy_(tensor).to(where, non_blocking=True)
+
+
+def read_later(scalar: Tensor) -> Callable[[], float]:
+    """Start copying a number. The function waits for that alone, not for what is launched meanwhile."""
+    copy = pinned(scalar.shape, scalar.dtype).copy_(scalar.detach(), non_blocking=True)
+    copied = stream(scalar.device).record_event()
+
+    def read() -> float:
+        copied.synchronize()
+        return copy.item()
+
+    return read
+
+
+def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) -> Any:
+    """NCCL between processes. It makes its communicator in the first collective."""
+    if not dist.is_nccl_available():
+        raise PacelineError("Collectives on CUDA tensors need NCCL, and this PyTorch was built without it.")
+    backend: Any = dist.ProcessGroupNCCL
+    options = backend.Options()
+    options._timeout, options.global_ranks_in_group = timedelta(seconds=seconds), list(names)
+    return backend(store, rank, len(names), options)
+
+
+def reduce_to_first(flats: Sequence[Tensor]) -> None:
+    """NCCL within a process: one grouped launch on the current streams, with a tensor on each GPU."""
+    nccl.reduce(flats, root=0)
+
+
+def broadcast_from_first(flats: Sequence[Tensor]) -> None:
+    """The root is always the first: PyTorch's binding checks its `root`, and then passes NCCL a zero."""
+    nccl.broadcast(flats, root=0)
