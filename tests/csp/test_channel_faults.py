@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import multiprocessing
 import os
 import pickle
 import random
@@ -105,6 +106,17 @@ def test_an_exception_that_ends_a_holder_is_a_death(apart):
     apart.start(lambda _: 1 / 0, channel)
     with pytest.raises(PeerError):
         channel.recv(PATIENCE)
+
+
+def test_a_parent_that_fails_does_not_wait_for_ever_for_a_child_that_waits_for_it(apart):
+    def parent():
+        channel = Channel()
+        multiprocessing.get_context("fork").Process(target=list, args=(channel,)).start()
+        channel.send("first")
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        apart.start(parent).result()
 
 
 def test_a_lost_or_silent_home_is_a_peer_error(afar, monkeypatch):

@@ -68,7 +68,7 @@ def fetch(ticket: Ticket) -> Hold | None:
 def bequeath(ticket: Ticket, core: SharedCore) -> None:
     """Before this process ends, leave an unredeemed ticket's memory with another of its doors."""
     for door in ticket.doors:
-        if door != core.door.it.name:
+        if not core.door or door != core.door.it.name:
             with contextlib.suppress(OSError), _knock(door, ticket, [core.descriptor]):
                 return
 

@@ -87,6 +87,12 @@ class Holder:
         if self._record:
             self._do(do.DESCRIBE, 0, self._record)
 
+    def admit_failure(self) -> None:
+        """Count as dead from now on: this process may yet wait for children that wait for it."""
+        if self._record:
+            self._words[_DEAD] = self._process
+            self.retire()
+
     def retire(self) -> None:
         """The channel is no longer held here, although values that were received may keep its memory."""
         if self._record and self._process == os.getpid():

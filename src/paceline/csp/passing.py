@@ -116,27 +116,29 @@ class _Fork:
 _kept: list[Hold] = []
 
 
-def _at_exit() -> None:
+def _at_exit(if_clean: bool) -> None:
     error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+    if is_clean != if_clean:
+        return
     _kept.extend(holds.alive(holds.known))  # Being collected from here on would be a farewell.
-    for hold in _kept:
-        if type(hold.core) is SharedCore:
-            for ticket, _ in list(hold.issued.values()):
-                door.bequeath(ticket, hold.core)
+    near = [hold for hold in _kept if type(hold.core) is SharedCore]
+    for hold in near:
+        for ticket, _ in list(hold.issued.values()):
+            door.bequeath(ticket, hold.core)
     for home in {hold.home.it for hold in _kept if hold.home}:
         home.leave()
+    for hold in near:
+        hold.core.say_farewell() if is_clean else hold.core.admit_failure()
     if is_clean:
-        for hold in _kept:
-            if type(hold.core) is SharedCore:
-                hold.core.say_farewell()
         for link in list(remote.running):
             link.finish()
 
 
 def _watch_exit(_: object = None) -> None:
-    """A child of `multiprocessing` runs no `atexit`. This comes after its own children have ended."""
-    multiprocessing.util.Finalize(None, _at_exit, exitpriority=-1)
+    """A child of `multiprocessing` runs no `atexit`. Between these two, it waits for its own children."""
+    multiprocessing.util.Finalize(None, _at_exit, (False,), exitpriority=0)
+    multiprocessing.util.Finalize(None, _at_exit, (True,), exitpriority=-1)
 
 
 _fork = _Fork()
