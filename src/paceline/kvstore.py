@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
+from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.store import joining, states
 from paceline.store.calls import RULES, Call
@@ -63,11 +63,15 @@ def create(
         raise ValueError(
             f"A {kind} store lives in one process: servers, rank and num_workers are for dist types."
         )
-    if kind == "nccl" and not torch.cuda.is_available():
+    if kind != "nccl":
+        return KVStore(kind, joining.alone(True, timeout))
+    if not gpu.count():
         raise PacelineError(
             'The nccl store needs CUDA, and PyTorch sees no GPU here. Use "local" or "device".'
         )
-    return KVStore(kind, joining.alone(True, timeout))
+    from paceline.nccl_store import NcclStore
+
+    return NcclStore(joining.alone(True, timeout))
 
 
 class KVStore(Savable):
@@ -81,6 +85,7 @@ class KVStore(Savable):
         self.type, self.rank, self.num_workers = type, client.place.rank, client.place.size
         self._client, self._keys, self._optimizers = client, Keys(client), Optimizers(client)
         self._compressor, self._initialised = None, set[Key]()
+        self._sums_on_gpu = "device" in type
         self._ruled: dict[Key | None, Any] = {}  # The servers' optimizers, when this worker last asked.
         weakref.finalize(self, client.close_soon).atexit = False
 
@@ -94,7 +99,7 @@ class KVStore(Savable):
 
     def push(self, key: Any, value: Any, priority: int = 0, *, async_op: bool = False) -> Any:
         """Sum over devices, and in sync types over workers. An optimizer takes the sum, or it is stored."""
-        transfer, pushes = Transfer(), self._paired(key, value, may_be_sparse=True)
+        transfer, pushes = Transfer(self._sums_on_gpu), self._paired(key, value, may_be_sparse=True)
         self._check_push(pushes, priority)
         for entry, values in pushes.items():
             transfer.push(entry, values, None, self._compressor)
@@ -104,9 +109,7 @@ class KVStore(Savable):
     def pull(self, key: Any, out: Any = None, priority: int = 0, *, async_op: bool = False) -> Any:
         """The value after this worker's earlier pushes."""
         if out is None:
-            entries = map(self._keys.find, key if _is_list(key) else [key])
-            made = [new_tensor(entry.shape, entry.dtype) for entry in entries]
-            out = made if _is_list(key) else made[0]
+            out = self._new_outs(key)
         transfer, pulls = Transfer(), self._outs(key, out)
         _check_priority(priority)
         for entry, outs in pulls.items():
@@ -117,7 +120,10 @@ class KVStore(Savable):
         self, key: Any, value: Any, out: Any = None, priority: int = 0, *, async_op: bool = False
     ) -> Any:
         """Push and pull in one exchange. Without `out`, the result overwrites `value`."""
-        transfer, pushes = Transfer(), self._paired(key, value, may_be_sparse=out is not None)
+        transfer, pushes = (
+            Transfer(self._sums_on_gpu),
+            self._paired(key, value, may_be_sparse=out is not None),
+        )
         pulls, out = (_all_writable(pushes), value) if out is None else (self._outs(key, out), out)
         self._check_push(pushes, priority)
         users = _users(pushes) if len(pushes) > 1 else {}
@@ -226,6 +232,11 @@ class KVStore(Savable):
             for one in per_device(given):
                 values.append(fitting(entry, one, may_be_sparse))
         return paired
+
+    def _new_outs(self, key: Any) -> Any:
+        entries = map(self._keys.find, key if _is_list(key) else [key])
+        made = [new_tensor(entry.shape, entry.dtype) for entry in entries]
+        return made if _is_list(key) else made[0]
 
     def _outs(self, key: Any, out: Any) -> dict[Entry, list[Tensor]]:
         return _all_writable(self._paired(key, out, may_be_sparse=False))

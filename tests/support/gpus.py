@@ -1,7 +1,7 @@
 """GPUs for tests: real ones, or a stand-in for `paceline.gpu` under which the rest of the code is unchanged.
 
-The stand-in takes CPU tensors of float32 or less to be on a GPU, and moves them with Gloo for NCCL. Its streams
-run everything at once, and `LOG` notes what was asked of them.
+The stand-in takes CPU tensors of float32 or less to be on a GPU, and moves them with Gloo for NCCL. Its
+streams run everything at once, and `LOG` notes what was asked of them.
 """
 
 import contextlib

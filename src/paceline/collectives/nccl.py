@@ -91,7 +91,7 @@ class GpuCollectives:
             raise self._failure
 
     def _leave(self, abort: bool, is_exiting: bool) -> None:
-        """A host is ahead of its GPU, so calls that seemed to end may be under way. A failure ends the wait."""
+        """A host is ahead of its GPU, so its last calls may still be under way. A failure ends the wait."""
         abort |= is_exiting and hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # An uncaught error.
         if not abort:
             _poll(lambda: self._ended.is_set() or self._compared == self._launched, math.inf)

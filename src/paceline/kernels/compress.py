@@ -43,6 +43,8 @@ def encode(gradient: torch.Tensor, residual: torch.Tensor, threshold: float) -> 
 
     A value that is not finite is sent as NaN and leaves the residual alone, so that it is seen, once.
     """
+    if gradient.is_cuda:
+        return _on_gpus().encode(gradient, residual, threshold)
     codes = torch.empty(-(-gradient.numel() // 4), dtype=torch.uint8)
     addresses = codes.data_ptr(), gradient.data_ptr(), residual.data_ptr()
     _kernels(gradient.dtype)[0](len(codes), _GRAIN, 4 * _RUN, *addresses, gradient.numel(), threshold)
@@ -51,8 +53,16 @@ def encode(gradient: torch.Tensor, residual: torch.Tensor, threshold: float) -> 
 
 def decode_sum(total: torch.Tensor, codes: torch.Tensor, threshold: float) -> None:
     """Write into a contiguous tensor the sum of what the rows of `codes`, one for each sender, stand for."""
+    if total.is_cuda:
+        return _on_gpus().decode_sum(total, codes, threshold)
     arguments = total.data_ptr(), codes.data_ptr(), total.numel(), *codes.shape, threshold
-    _kernels(total.dtype)[1](codes.shape[1], _GRAIN, 20 * _RUN, *arguments)
+    return _kernels(total.dtype)[1](codes.shape[1], _GRAIN, 20 * _RUN, *arguments)
+
+
+def _on_gpus() -> Any:
+    from paceline.kernels import compress_triton  # Triton comes only with PyTorch's CUDA builds.
+
+    return compress_triton
 
 
 @functools.cache

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from paceline import gpu
 from paceline.kernels import compress
 from paceline.kernels.fold import fold
 from paceline.kernels.row_moves import merge_repeats
+from paceline.kernels.row_updates import working_dtype
 from paceline.store import requests as ask
 from paceline.store.calls import Ask
 from paceline.store.keys import Entry
@@ -63,18 +65,33 @@ class Compressor:
             blocks.append(bytes_of(codes[0] if len(codes) == 1 else torch.cat(codes)))
         return ask.Coding(self._type, self._threshold, len(values)), blocks
 
+    def sum_on(self, root: torch.device, entry: Entry, values: Sequence[Tensor]) -> Tensor:
+        """What a server would make of these values. Only their codes leave their devices."""
+        flat, whole = [value.detach().reshape(-1) for value in values], slice(None)
+        codes = [self._encode(entry.key, place, each, whole).to(root) for place, each in enumerate(flat)]
+        if self._dtype:
+            return _sum_on(root, codes, working_dtype(entry.dtype)).to(entry.dtype).view(entry.shape)
+        total = torch.empty(entry.shape, dtype=entry.dtype, device=root)
+        compress.decode_sum(total, torch.stack(codes), self._threshold)
+        return total
+
     def _encode(self, key: Key, device: int, gradient: Tensor, span: slice) -> Tensor:
         if self._dtype:
             return gradient[span].to(self._dtype)
-        if (key, device) not in self.residuals:
-            self.residuals[key, device] = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
-        return compress.encode(plain(gradient[span]), self.residuals[key, device][span], self._threshold)
+        residual = self.residuals.get((key, device))
+        if residual is None or residual.device != gradient.device:  # A checkpoint's are on the host.
+            with torch.inference_mode(False):
+                residual = gradient.new_zeros(gradient.shape) if residual is None else residual
+                residual = self.residuals[key, device] = residual.to(gradient.device)
+        given = gradient[span].resolve_neg().contiguous()
+        return compress.encode(given, residual[span], self._threshold)
 
 
 class Transfer:
     """The requests of one call. `finish` brings what was pulled to tensors that could not take it."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_on_gpu: bool = False) -> None:
+        self._sums_on_gpu = sums_on_gpu
         self.asks: list[Ask] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
 
@@ -113,7 +130,7 @@ class Transfer:
         if compressor and entry.dtype.is_floating_point:
             coding, blocks = compressor.encode(entry, values)
         else:
-            data = bytes_of(plain(values[0]) if len(values) == 1 else _sum(entry, values))
+            data = bytes_of(plain(values[0]) if len(values) == 1 else self._sum(entry, values))
             blocks = [data[at] for _, _, at in entry.blocks]
         for (server, block, at), data in zip(entry.blocks, blocks, strict=True):
             self.asks.append(
@@ -153,10 +170,19 @@ class Transfer:
                 push = ask.PushRows(entry.key, stop == last)
                 self.asks.append(Ask(server, push, part, None, _raw(distinct[start:stop])))
 
+    def _sum(self, entry: Entry, values: list[Tensor]) -> Tensor:
+        if self._sums_on_gpu and entry.dtype.is_floating_point and gpu.holds(values[0]):
+            return plain(_sum_on(values[0].device, values, working_dtype(entry.dtype)).to(entry.dtype))
+        total = new_tensor(entry.shape, entry.dtype)
+        fold(total, list(map(plain, values)), entry.dtype, entry.addition)
+        return total
 
-def _sum(entry: Entry, values: list[Tensor]) -> Tensor:
-    total = new_tensor(entry.shape, entry.dtype)
-    fold(total, list(map(plain, values)), entry.dtype, entry.addition)
+
+def _sum_on(device: torch.device, values: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """In the order and the precision of the host's sum. PyTorch joins the streams of a copy between GPUs."""
+    total = values[0].detach().to(device, dtype, copy=True)
+    for value in values[1:]:
+        total += value.detach().to(device)
     return total
 
 

@@ -1,0 +1,96 @@
+"""Two-bit compression on a GPU, with the same bits as `compress` gives on a CPU."""
+
+# Triton reads annotations as its own types, so a kernel's other arguments have none.
+# mypy: disable-error-code="no-untyped-def"
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BYTES = 512  # Of codes, for each program.
+
+
+def encode(gradient: Tensor, residual: Tensor, threshold: float) -> Tensor:
+    codes = gradient.new_empty(-(-gradient.numel() // 4), dtype=torch.uint8)
+    _launch(_encode, len(codes), gradient, threshold, codes, _words(gradient), _words(residual))
+    return codes
+
+
+def decode_sum(total: Tensor, codes: Tensor, threshold: float) -> None:
+    _launch(_decode, codes.shape[1], total, threshold, _words(total), codes, SENDERS=len(codes))
+
+
+def _launch(
+    kernel, nbytes: int, values: Tensor, threshold: float, *tensors: Tensor, **constants: int
+) -> None:
+    """The threshold is a constant, since an argument would be rounded to float32."""
+    wide = tl.float64 if values.dtype is torch.float64 else tl.float32
+    if nbytes:
+        with torch.cuda.device_of(values):  # Triton launches on the current GPU, wherever the tensors are.
+            kernel[(triton.cdiv(nbytes, _BYTES),)](
+                *tensors, values.numel(), nbytes, THRESHOLD=threshold, WIDE=wide, BYTES=_BYTES, **constants
+            )
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """We round bfloat16 ourselves, so that Triton's interpreter rounds as a GPU does."""
+    return tensor.detach().view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor.detach()
+
+
+@triton.jit
+def _widen(stored, WIDE: tl.constexpr):
+    if stored.dtype == tl.int16:
+        wide = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = stored.to(WIDE)
+    return wide
+
+
+@triton.jit
+def _narrow(wide, STORED: tl.constexpr):
+    if tl.int16 == STORED:
+        bits = wide.to(tl.int32, bitcast=True)
+        stored = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
+    else:
+        stored = wide.to(STORED)
+    return stored
+
+
+@triton.jit
+def _encode(
+    codes, gradient, residual, count, nbytes, THRESHOLD: tl.constexpr, WIDE: tl.constexpr, BYTES: tl.constexpr
+):
+    byte, lane = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES), tl.arange(0, 4)[None, :]
+    at = 4 * byte[:, None] + lane
+    inside = at < count
+    before = tl.load(residual + at, inside, other=0)
+    value = _widen(before, WIDE) + _widen(tl.load(gradient + at, inside, other=0), WIDE)
+    step, zero = tl.full((BYTES, 4), THRESHOLD, WIDE), tl.zeros((BYTES, 4), WIDE)
+    up, down, is_finite = value >= step, value <= -step, tl.abs(value) < float("inf")
+    after = _narrow(value - tl.where(up, step, zero) + tl.where(down, step, zero), before.dtype)
+    tl.store(residual + at, after, inside & is_finite)
+    code = tl.where(is_finite, up.to(tl.int32) + 2 * down.to(tl.int32), 3)
+    tl.store(codes + byte, tl.sum(tl.where(inside, code, 0) << (2 * lane), 1).to(tl.uint8), byte < nbytes)
+
+
+@triton.jit
+def _decode(
+    total,
+    codes,
+    count,
+    nbytes,
+    THRESHOLD: tl.constexpr,
+    WIDE: tl.constexpr,
+    BYTES: tl.constexpr,
+    SENDERS: tl.constexpr,
+):
+    byte, lane = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES), tl.arange(0, 4)[None, :]
+    steps, row = tl.zeros((BYTES, 4), tl.float32), codes + byte
+    for _ in range(SENDERS):
+        code = (tl.load(row, byte < nbytes, other=0).to(tl.int32)[:, None] >> (2 * lane)) & 3
+        steps += tl.where(code == 3, float("nan"), ((code & 1) - (code >> 1)).to(tl.float32))
+        row += nbytes
+    sums = steps.to(WIDE) * tl.full((BYTES, 4), THRESHOLD, WIDE)
+    at = 4 * byte[:, None] + lane
+    tl.store(total + at, _narrow(sums, total.dtype.element_ty), at < count)
