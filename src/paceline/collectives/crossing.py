@@ -15,8 +15,8 @@ from paceline.collectives.topology import Topology, cut
 from paceline.kernels.fold import fold
 from paceline.values.memory import new_tensor
 
-_CHUNK_BYTES = 1 << 20  # For each rank of a host. One is reduced in the host while others travel.
-_TRADE_BYTES = 1 << 40
+# For each rank of a host, and for all. One chunk is reduced in the host while others travel.
+_CHUNK_BYTES, _MOST_CHUNK_BYTES = 4 << 20, 32 << 20
 _ONE_PHASE_BYTES = 32 << 10  # Up to here every host reduces all of a chunk itself, to save a round trip.
 
 
@@ -71,15 +71,11 @@ class Crossing:
         return [slice(start + own.start, start + own.stop) for start, own in owns]
 
     def _chunk(self, itemsize: int) -> int:
-        return _CHUNK_BYTES * self._topology.widest // itemsize
+        return min(_CHUNK_BYTES * self._topology.widest, _MOST_CHUNK_BYTES) // itemsize
 
     def _all_reduce(self, flat: Tensor, op: str, gathers: bool) -> None:
         """Each turn starts a chunk, and takes those before it a stage further."""
-        is_even_trade = (
-            flat.nbytes <= _TRADE_BYTES
-            and len(self._topology.hosts) == 2
-            and self._partial_dtype(flat.dtype, op) is flat.dtype
-        )
+        is_even_trade = len(self._topology.hosts) == 2 and self._partial_dtype(flat.dtype, op) is flat.dtype
         is_one_phase, running = is_even_trade or flat.nbytes <= _ONE_PHASE_BYTES, list[Iterator[bool]]()
         for chunk in flat.split(self._chunk(flat.itemsize)):
             running = [
