@@ -303,3 +303,17 @@ def test_bad_options_are_refused(kind, message, options):
             EmbeddingBag(**{"name": "t", "dim": 3, "store": store} | options)
         with pytest.raises(KeyError, match="no table 't'"):
             Embedding.open("t", store)
+
+
+def test_a_gradient_that_the_program_changes_before_the_step_is_refused():
+    table, gradient = paceline.Embedding("lent", 2, optimizer="sgd", lr=1.0), torch.ones(3, 2)
+    ids = torch.tensor([5, 6, 5])
+    before = table(ids)
+    before.backward(gradient)
+    gradient.zero_()
+    with pytest.raises(paceline.PacelineError, match="has changed before the table's step"):
+        table.step()
+    table.zero_grad()
+    table(ids).backward(torch.ones(3, 2))
+    table.step()
+    torch.testing.assert_close(table(ids), before - torch.tensor([[2.0], [1.0], [2.0]]))

@@ -15,6 +15,7 @@ from paceline.jit.compile import helper, kernel, variant
 
 _START = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _START_ADDRESS = ctypes.cast(_START or 0, ctypes.c_void_p).value or 0
+_NO_MEMORY = torch.UntypedStorage(0)
 _TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 
 
@@ -79,7 +80,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
         threads = torch.get_num_threads() if _START_ADDRESS and count >= 2 * grain else 1
         parts = min(threads, count // (grain or 1)) or 1
         workspace = (workspace + 63) & -64
-        memory = torch.UntypedStorage(parts * workspace)
+        memory = torch.UntypedStorage(parts * workspace) if workspace else _NO_MEMORY
         # A smaller team would make OpenMP end the spare threads, and start them again for the next operator.
         compiled(
             _START_ADDRESS, threads if parts > 1 else 1, parts, count, memory.data_ptr(), workspace, arguments

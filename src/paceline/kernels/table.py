@@ -22,15 +22,22 @@ class GrowingTable:
         self.index, self.rows, self.initial = Index(), TableRows(width, dtype, 0), 0.0
         self.clock = self._evicted_at = self._written_at = 0
         self._victims = {True: np.zeros(0, CELL), False: np.zeros(0, CELL)}  # Rows, and candidates.
-        self._admitted: tuple[bytes, np.ndarray] | None = None  # Spares the read that follows its probes.
+        self._found: tuple[bytes, np.ndarray] | None = None  # Ids and their rows, until the index changes.
 
     def read(self, ids: np.ndarray, target: int) -> None:
-        rows, admitted, self._admitted = self.rows, self._admitted, None
-        slots = admitted[1] if admitted and admitted[0] == ids.tobytes() else self.index.rows_of(ids)
+        rows, raw = self.rows, ids.tobytes()
+        slots = self._found[1] if self._found and self._found[0] == raw else self.index.rows_of(ids)
+        self._found = raw, slots
         take_rows(target, rows.address, rows.stride, rows.row_bytes, slots)
         if np.count_nonzero(slots) < len(slots):
             places = np.flatnonzero(slots == 0)
             draw_rows(target, rows.row_bytes, places, ids[places], rows, self.seed, self.scale)
+
+    def rows_last_read(self, ids: np.ndarray) -> np.ndarray | None:
+        """The rows of the ids that were just read, if all have one and no stamp or count is needed."""
+        if self._found and self.limit is None and self.min_count == 1 and self._found[0] == ids.tobytes():
+            return self._found[1] if np.count_nonzero(self._found[1]) == len(ids) else None
+        return None
 
     def changed(self, ids: np.ndarray, since: int) -> np.ndarray:
         """The places of the ids that may read otherwise than when the clock showed `since`."""
@@ -50,7 +57,7 @@ class GrowingTable:
 
     def admit_to_read(self, ids: np.ndarray, counts: np.ndarray | None) -> None:
         slots = self.admit(ids, counts, restamps=self.limit is not None)
-        self._admitted = ids.tobytes(), slots
+        self._found = ids.tobytes(), slots
 
     def place(self, ids: np.ndarray, counts: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """`admit` for rows that are about to be written. It leaves their ages comparable between calls."""
@@ -79,12 +86,12 @@ class GrowingTable:
                 if not len(victims := self._victims[is_row]):
                     victims = self._oldest(is_row, excess)
                 self._victims[is_row] = victims[self.index.remove(victims, excess) :]
-                self._evicted_at, self._admitted = self.clock, None
+                self._evicted_at, self._found = self.clock, None
 
     def _enter(
         self, ids: np.ndarray, counts: np.ndarray | None, stamps: np.ndarray, restamps: bool
     ) -> np.ndarray:
-        rows, self._admitted = self.rows, None
+        rows, self._found = self.rows, None
         rows.reserve(self.index.last_row + 1 + len(ids))
         slots, fresh = self.index.enter(ids, counts, self.min_count, stamps, restamps)
         if len(fresh):

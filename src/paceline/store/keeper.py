@@ -18,7 +18,7 @@ from paceline.kernels import compress
 from paceline.store import requests as ask
 from paceline.store.crews import Caller, Member, Space
 from paceline.store.figures import Figures
-from paceline.store.layout import Layout
+from paceline.store.layout import WHOLE, Layout
 from paceline.store.roster import Roster
 from paceline.store.rounds import Rounds
 from paceline.store.rules import Custom, Updater
@@ -97,7 +97,7 @@ class Keeper:
         if isinstance(key, tuple) != (form.growth is not None):
             raise ValueError(f"Key {key!r} cannot be {form}.")
         if form.growth:
-            return TableShard(key, form, space.index, space.servers)
+            return TableShard(key, form, space.index, space.servers, self.block_bytes == WHOLE)
         return Shard(Layout(key, form, space.servers, self.block_bytes), space.index)
 
     def _greet(self, caller: Caller, number: int, hello: ask.Hello) -> None:

@@ -30,12 +30,13 @@ def check_form(form: Form) -> None:
 class TableShard:
     """It takes sparse pushes and pulls as a `Shard` of one block does.
 
-    Where ids must be counted, a pushed row has one more number: how often its id was seen.
+    Where ids must be counted, a pushed row has one more number: how often its id was seen. A shard that
+    `is_private` has one client, in this process, who never prefetches and may repeat ids in a push.
     """
 
     blocks = 1
 
-    def __init__(self, key: Key, form: Form, server: int, servers: int) -> None:
+    def __init__(self, key: Key, form: Form, server: int, servers: int, is_private: bool) -> None:
         check_form(form)
         assert form.growth
         self.key, self.form, self.dtype = key, form, dtype_of(form.dtype)
@@ -44,6 +45,7 @@ class TableShard:
         self.table = GrowingTable(self._width, self.dtype, growth.seed, growth.scale, limit, growth.min_count)
         self.row_bytes, self.gradient_dtype = self.table.rows.row_bytes, working_dtype(self.dtype)
         self.gradient_bytes = (self._width + (growth.min_count > 1)) * self.gradient_dtype.itemsize
+        self._is_private = is_private
         self.filler: object = None
         self.pushes = self._step = 0
         self._optimizer: str | None = None
@@ -69,8 +71,15 @@ class TableShard:
     def update_rows(self, parts: list[Part], updater: Updater, step: int) -> None:
         self._adopt(updater)
         table, size = self.table, self.gradient_dtype.itemsize
-        ids, gradients, _sums = merge_parts(parts, self.gradient_bytes // size, self.gradient_dtype)
-        if table.min_count == 1:
+        width, known = (
+            self.gradient_bytes // size,
+            table.rows_last_read(parts[0][0]) if self._is_private else None,
+        )
+        parts = parts if known is None else [(known, parts[0][1])]
+        ids, gradients, _sums = merge_parts(parts, width, self.gradient_dtype, may_repeat=self._is_private)
+        if known is not None:
+            slots = ids
+        elif table.min_count == 1:
             slots = table.admit(ids, None, restamps=True)
         else:
             counts = np.empty(len(ids), table.rows.number)

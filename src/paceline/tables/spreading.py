@@ -76,12 +76,16 @@ class _Spread(Function):
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
         table, route, inputs, grows, scales, rows = context.given
+        is_simple = grows and inputs.bags is None and not route.is_merged and gradient.dtype is table.working
+        if is_simple and not table.gradients and is_plain(gradient):
+            if _is_heard(table):
+                table.gradients.borrow(route, gradient)
+            return None, None, None
         gradient = gradient.to(table.working).reshape(-1, table.width)
         if not is_plain(gradient[:1]):  # That of `cat` or `stack` has only gaps between its rows.
             gradient = plain(gradient)
         if context.needs_input_grad[0] and _is_heard(table):
             route = route if route.is_merged else Route.of(route.ids, table.servers)
-            # Always a copy: a parameter's `.grad` may share the memory, and be clipped before the step.
             summed = sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
             counts = grows and table.growth.min_count > 1 and table.admits_late
             if not grows:

@@ -101,7 +101,7 @@ class Table:
 
     def pushing(self) -> list[Ask]:
         """Every server gets the push, even with no rows: it is a round, and a step unless all are idle."""
-        is_idle, (route, rows, counts) = not self.gradients, self.gradient()
+        is_idle, (route, rows, counts) = not self.gradients, self.gradients.unmerged() or self.gradient()
         if self.growth.min_count > 1:
             seen = rows.new_zeros(len(rows)) if counts is None else torch.from_numpy(counts).to(rows.dtype)
             rows = torch.cat([rows, seen[:, None]], 1)
