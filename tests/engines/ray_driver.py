@@ -1,4 +1,4 @@
-"""The program that test_ray.py runs inside its sandbox. It writes what it saw to seen.json."""
+"""The program that test_ray.py runs inside its sandbox. It writes a file for each case."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import ray
 import torch
 from ray.cluster_utils import Cluster
@@ -64,26 +65,37 @@ def when_rank_1(does):
     )
 
 
-seen = {"unconnected": failure_of(paceline.launch, work, on="ray")}
+def kill_the_server():
+    port = int(os.environ["PACELINE_SERVERS"].rpartition(":")[2])
+    (pid,) = [each.pid for each in psutil.net_connections() if each.laddr.port == port and not each.raddr]
+    os.kill(pid, signal.SIGKILL)
+    time.sleep(300)
+
+
+def record(case, seen):
+    (FOLDER / "draft").write_text(json.dumps(seen))
+    (FOLDER / "draft").rename(FOLDER / f"{case}.json")
+
+
+record("unconnected", failure_of(paceline.launch, work, on="ray"))
 node = {"object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
 cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False, **node})
 cluster.add_node(num_cpus=1, **node)
 ray.init(cluster.address)
-seen["launch"] = paceline.launch(work, servers=1, on="ray")
-seen["raises"] = when_rank_1(raises)
-seen["dies"] = when_rank_1(lambda: signal.raise_signal(signal.SIGKILL))
-seen["leaves"] = when_rank_1(lambda: None)
-seen["no room"] = failure_of(paceline.ray.launch, work, workers=4, timeout=1)
 TorchTrainer(
     train,
     torch_config=PacelineConfig(servers=1),
     scaling_config=ScalingConfig(num_workers=2),
     run_config=RunConfig(storage_path=str(FOLDER / "results")),
 ).fit()
-seen["train"] = [json.loads((FOLDER / f"train-{rank}.json").read_text()) for rank in range(2)]
+record("train", [json.loads((FOLDER / f"train-{rank}.json").read_text()) for rank in range(2)])
+record("launch", paceline.launch(work, servers=1, on="ray"))
+record("raises", when_rank_1(raises))
+record("dies", when_rank_1(lambda: signal.raise_signal(signal.SIGKILL)))
+record("leaves", when_rank_1(lambda: None))
+record("server dies", failure_of(paceline.launch, kill_the_server, workers=1, servers=1, on="ray"))
+record("no room", failure_of(paceline.ray.launch, work, workers=2, resources={"CPU": 2}, timeout=1))
 deadline = time.monotonic() + 30
 while (free := ray.available_resources().get("CPU")) != 3 and time.monotonic() < deadline:
     time.sleep(0.2)
-(FOLDER / "seen.json").write_text(json.dumps(seen | {"free CPUs": free}))
-ray.shutdown()
-cluster.shutdown()
+record("free CPUs", free)
