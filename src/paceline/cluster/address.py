@@ -5,6 +5,8 @@ import os
 import socket
 from collections.abc import Iterable
 
+from paceline.cluster import identity
+
 LOOPBACK = "127.0.0.1"
 
 _learned: list[str] = []
@@ -13,7 +15,7 @@ _learned: list[str] = []
 def own_address() -> str | None:
     """Ours on the route to the job's coordinator, if it may span hosts: a name often resolves to loopback."""
     is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
-    coordinator = None if is_one_host else os.environ.get("MASTER_ADDR")
+    coordinator = None if is_one_host else identity.coordinator()
     return _learned[0] if _learned else route_to(coordinator) if coordinator else None
 
 
