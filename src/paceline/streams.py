@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paceline import gpu
 from paceline.collectives.group import Group
 from paceline.collectives.objects import broadcast_object, gather_json
 
@@ -50,12 +51,14 @@ class RankStreams:
         self._own: Streams | None = None  # Between loops.
         self._apart: Streams | None = None  # What this rank had before the loop, if that was not common.
         self._left_at = ""  # The digest of the common streams when the last loop ended.
+        self._on_gpu: tuple[torch.Generator, torch.Tensor] | None = None  # Its common state, in a loop.
 
     @contextlib.contextmanager
     def own(self, group: Group) -> Iterator[None]:
         """Called by all ranks around a loop. Loops may nest and overlap."""
         if not self._loops:
             self._enter(group)
+            self._part_on_gpu()
         self._loops += 1
         try:
             yield
@@ -109,7 +112,16 @@ class RankStreams:
         np.random.seed(seeds[1:3] if common.numpy_state["bit_generator"] == "MT19937" else int(seeds[1]))
         random.seed(seeds[3:].tobytes())
 
+    def _part_on_gpu(self) -> None:
+        """The GPU's stream is seeded from this rank's own, so a checkpoint needs nothing more."""
+        if (generator := gpu.generator()) is not None:
+            self._on_gpu = generator, generator.get_state()
+            generator.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
+
     def _leave(self) -> None:
+        if self._on_gpu:
+            self._on_gpu[0].set_state(self._on_gpu[1])
+            self._on_gpu = None
         common, self._own = self.snapshot()
         self._common = None
         self.restore(common, self._own)

@@ -7,6 +7,7 @@ streams run everything at once, and `LOG` notes what was asked of them.
 import contextlib
 import os
 import sys
+import traceback
 
 import cloudpickle
 import pytest
@@ -136,4 +137,8 @@ def _rank(fn, device):
         torch.backends.cudnn.allow_tf32 = False
     else:
         stand_in()
-    return fn(device)
+    try:
+        return fn(device)
+    except BaseException:
+        traceback.print_exc()  # Only the first rank's failure is shown, and that may be of a lost peer.
+        raise

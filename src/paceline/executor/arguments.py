@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline.executor.optimizers import obstacle
+from paceline import gpu
+from paceline.executor.optimizers import obstacle, parameters_of
+from paceline.kernels.compress import Compression
 from paceline.tables.modules import tables_in
 
 
@@ -36,6 +39,30 @@ def check_arguments(
         raise ValueError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
     if strategy == "reduce" and (reason := next(filter(None, map(obstacle, optimizers)), None)):
         raise ValueError(f'strategy="reduce" cannot be used, because {reason}. Use "auto" or "all_reduce".')
+
+
+def gpu_of(optimizers: list[Any], strategy: str) -> torch.device | None:
+    """The GPU that the trained parameters are on, if they are on one."""
+    parameters = parameters_of(optimizers)
+    if not any(map(gpu.holds, parameters)):
+        return None
+    if len(devices := {parameter.device for parameter in parameters}) > 1:
+        raise ValueError(f"A rank trains on one device, not on {' and '.join(sorted(map(str, devices)))}.")
+    if strategy in ("reduce", "parameter_server"):
+        raise ValueError(f'strategy="{strategy}" is for CPUs. On a GPU use "auto" or "all_reduce".')
+    return devices.pop()
+
+
+def check_scaler(scaler: object, model: nn.Module, strategy: str, compression: Compression | None) -> None:
+    if not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}.")
+    for has_it, feature in (
+        (strategy in ("reduce", "parameter_server"), f'strategy="{strategy}"'),
+        (compression and compression.dtype is None, "two-bit compression"),
+        (tables_in(model), "embedding tables"),
+    ):
+        if has_it and scaler.is_enabled():
+            raise ValueError(f"A scaler cannot be used with {feature}. Autocast to bfloat16 needs none.")
 
 
 def check_timing(strategy: str, synchronous: object, staleness: object) -> None:

@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._dynamo import trace_rules
 
-from paceline import job
+from paceline import gpu, job
 from paceline.collectives.group import Group
 from paceline.errors import MismatchError
 from paceline.executor import turns
+from paceline.executor.gpu_moments import join_on_gpus
 from paceline.executor.joint import joint_sum
 from paceline.kernels.fast.batch_norm import input_gradient, moments, normalise
 from paceline.kernels.overrides import counted
@@ -99,9 +100,10 @@ def _joint_moments(
     group: Group, x: Tensor, count: int, number: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, int]:
     """Each channel's mean and biased variance over all ranks, and the number of values behind them."""
-    own, ranks = np.zeros((2, 1 + x.shape[1])), np.empty((group.size, 2, 1 + x.shape[1]))
+    width = 1 if gpu.holds(x) else 1 + x.shape[1]
+    own, ranks = np.zeros((2, width)), np.empty((group.size, 2, width))
     own[:, 0] = count, number
-    if count:
+    if count and width > 1:
         own[:, 1:] = [moment.double().numpy() for moment in moments(x, dtype)]
     group.exchange("batch norm over the joint batch", torch.from_numpy(ranks), torch.from_numpy(own))
     counts, numbers, means, variances = ranks[:, 0, :1], ranks[:, 1, 0], ranks[:, 0, 1:], ranks[:, 1, 1:]
@@ -113,6 +115,8 @@ def _joint_moments(
         raise ValueError(
             f"Batch norm needs more than 1 value per channel to train; the joint batch has {total}."
         )
+    if width == 1:
+        return *join_on_gpus(group, x, counts[:, 0].tolist(), dtype), total
     mean = (counts * means).sum(0) / total
     variance = (counts * (variances + (means - mean) ** 2)).sum(0) / total
     return torch.from_numpy(mean).to(dtype), torch.from_numpy(variance).to(dtype), total
@@ -124,13 +128,17 @@ class _JointBatchNorm(torch.autograd.Function):
         running_mean, running_var, number, momentum, eps = rest
         group, count = job.group(), 0 if turns.is_filler() else x.numel() // x.shape[1]
         dtype = next(given.dtype for given in (weight, running_mean, x) if given is not None)
-        mean, variance, total = _joint_moments(group, x, count, number, dtype)
+        # CUDA's kernels keep the statistics of half-width floats in float32.
+        wide = torch.promote_types(dtype, torch.float32) if gpu.holds(x) else dtype
+        mean, variance, total = _joint_moments(group, x, count, number, wide)
         if running_mean is not None and running_var is not None:
-            running_mean.data.lerp_(mean, momentum)
-            running_var.data.lerp_(variance * (total / (total - 1)), momentum)
+            running_mean.data.lerp_(mean.type_as(running_mean), momentum)
+            running_var.data.lerp_((variance * (total / (total - 1))).type_as(running_var), momentum)
         context.save_for_backward(x, weight, mean, variance)
         context.group, context.count, context.total, context.eps = group, count, total, eps
         turns.entangled |= context.needs_input_grad[0]
+        if wide is not dtype:
+            weight, bias = (given if given is None else given.to(wide) for given in (weight, bias))
         return normalise(x, weight, bias, mean, variance, eps)
 
     @staticmethod

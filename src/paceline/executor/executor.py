@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,16 +16,17 @@ from paceline import job
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
 from paceline.executor import joint, replicas, report, turns
-from paceline.executor.arguments import check_arguments, check_timing
+from paceline.executor.arguments import check_arguments, check_scaler, check_timing, gpu_of
 from paceline.executor.batch_norm import joint_statistics
 from paceline.executor.batches import Batches
 from paceline.executor.losses import Loss, Weight
 from paceline.executor.optimizers import parameters_of
 from paceline.executor.remote import CHANGED, Serving
+from paceline.executor.scaling import Scaling
 from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Setup, Step
 from paceline.executor.tables import Tables
-from paceline.executor.term_values import remembering
+from paceline.executor.term_values import remembering, remembering_on_gpus
 from paceline.executor.vigil import NOTES
 from paceline.executor.weights import Scales
 from paceline.graph.ssa import Graph
@@ -52,6 +54,7 @@ class ParallelExecutor:
         compression: `{"type": "fp16"}`, `{"type": "bf16"}` or `{"type": "2bit", "threshold": 0.5}`.
         synchronous: If False, a parameter server applies each rank's gradient as it comes, and no step waits.
         staleness: How many asynchronous steps a rank may be ahead of the slowest. None sets no bound.
+        scaler: Scales the loss for float16. `step` scales, unscales, steps and updates it.
     """
 
     state_is_per_rank = True
@@ -71,18 +74,24 @@ class ParallelExecutor:
         compression: Mapping[str, Any] | None = None,
         synchronous: bool = True,
         staleness: int | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [each for each in optimizers if not isinstance(each, TableOptimizer | None)]
         check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
         check_timing(strategy, synchronous, staleness)
         compressed = None if compression is None else Compression.parse(compression)
+        if scaler is not None:
+            check_scaler(scaler, model, strategy, compressed)
+        device, scaler = gpu_of(optimizers, strategy), scaler if scaler and scaler.is_enabled() else None
         self._group = group = job.group()
         options = repr(
             (strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)
         )
         subject = "(strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)"
-        agree_on_items(group, {subject: options}, "Every rank must make the same executor.")
+        items = {subject: options, "Training on a GPU": str(bool(device))}
+        items["The loss scale"] = str(scaler and scaler.get_scale())
+        agree_on_items(group, items, "Every rank must make the same executor.")
         replicas.equalise(model, parameters_of(optimizers), group)
         for other in list(_open):
             if any(each in other._setup.optimizers for each in optimizers):
@@ -97,7 +106,7 @@ class ParallelExecutor:
             elif strategy == "parameter_server":  # To clip, the ranks sum by themselves, and compress that.
                 serving = Serving(group, False, 1, None, None if max_grad_norm else compression)
                 compressed = compressed if max_grad_norm else None
-            elif group.size > 1 and not group.shares_memory:
+            elif group.size > 1 and not group.shares_memory and not device:
                 wire = stack.enter_context(contextlib.closing(job.another_group()))
             tables = Tables(tables_in(model), group, stepping, serving.rate if serving else 1)
             stack.callback(tables.close)
@@ -105,16 +114,19 @@ class ParallelExecutor:
             self._setup = Setup(
                 model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving, tables
             )
+            self._setup.gpu = device
+            self._setup.scaling = scaler and Scaling(scaler, optimizers, device or torch.device("cpu"))
             is_stuck = not group.has_memory or would_strand_views(parameters_of(optimizers))
             can_move = not any(gather_json(group, is_stuck))
             self._asked = strategy
-            self._fuses = strategy in ("auto", "reduce") and can_move
+            self._fuses = strategy in ("auto", "reduce") and can_move and not (device or scaler)
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
-            if kernels:
+            if kernels and not device:
                 stack.enter_context(fast_kernels())
             if group.size > 1:
-                stack.enter_context(remembering())
+                is_cuda = device and device.type == "cuda"
+                stack.enter_context(remembering_on_gpus() if is_cuda else remembering())
             if stepping.size > 1 and batch_norm == "global":
                 stack.enter_context(joint_statistics(model))
             self._close = weakref.finalize(self, stack.pop_all().close)
@@ -163,6 +175,11 @@ class ParallelExecutor:
         if self._asked in ("reduce", "parameter_server"):
             raise PacelineError(
                 f'backward leaves the update to you, which strategy="{self._asked}" cannot. Use "auto".'
+            )
+        if self._setup.scaling:
+            raise PacelineError(
+                "backward leaves the update to you, and so the scaler too: make the executor without it, and "
+                "call executor.backward(scaler.scale(loss))."
             )
         self._prepare()
         if self._fuses:
@@ -213,7 +230,7 @@ class ParallelExecutor:
     @property
     def grad_norm(self) -> float | None:
         """With `max_grad_norm`, the last joint gradient's norm before it was clipped."""
-        return self._step.grad_norm
+        return None if self._step.grad_norm is None else float(self._step.grad_norm)
 
     @property
     def graph(self) -> Graph:
@@ -251,7 +268,8 @@ class ParallelExecutor:
         self.close()
 
     def _measure(self, loss: Tensor, weight: Weight) -> Loss:
-        return Loss(loss, weight, self._is_sum)
+        scaling = self._setup.scaling
+        return Loss(loss, weight, self._is_sum, scaling.scale if scaling else None)
 
     def _measure_last(self, loss: Tensor | None, weight: Weight) -> Loss | None:
         if loss is None and not self._setup.scales.is_accumulating:

@@ -22,10 +22,14 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 class Gradients:
     """Between backward passes `.grad` is None, so that nothing but the executor adds to a step."""
 
-    def __init__(self, layout: Layout, group: Group) -> None:
+    def __init__(self, layout: Layout, group: Group, gpu: torch.device | None = None) -> None:
         self.layout, self.parameters = layout, layout.parameters
-        self.memory = group.shared_empty([layout.nbytes], torch.uint8)
-        if not group.shares_memory:
+        self.memory = (
+            torch.empty(layout.nbytes, dtype=torch.uint8, device=gpu)
+            if gpu
+            else group.shared_empty([layout.nbytes], torch.uint8)
+        )
+        if gpu or not group.shares_memory:
             self.memory.zero_()
         self.slots = {index: self.slot_in(self.memory, index) for index in layout.offsets}
         self._addresses = {index: slot.data_ptr() for index, slot in self.slots.items()}

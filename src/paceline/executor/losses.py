@@ -1,12 +1,15 @@
 """One rank's loss, and how its backward pass is seeded to make it the right part of the joint loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
+from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, _engine_run_backward
 
+from paceline import gpu
 from paceline.executor import terms, turns
 from paceline.executor.term_values import value_of
 from paceline.executor.terms import Term, Unreadable
@@ -17,16 +20,15 @@ Weight = float | torch.Tensor | str | None
 class Loss:
     """`counts` has, for each of the loss's terms, how many things it is a mean over on this rank."""
 
-    def __init__(self, tensor: torch.Tensor, weight: Weight, is_sum: bool) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, weight: Weight, is_sum: bool, scale: Callable[..., Any] | None = None
+    ) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"The loss must be a tensor, not {type(tensor).__name__}.")
         if tensor.numel() != 1:
             raise ValueError(f"The loss must be one number, but has shape {list(tensor.shape)}.")
-        self._tensor, self.is_filler, self.value = (
-            tensor,
-            turns.use_for_loss(weight is not None),
-            tensor.item(),
-        )
+        self._tensor, self._scale, self.is_filler = tensor, scale, turns.use_for_loss(weight is not None)
+        self._read = gpu.read_later(tensor) if gpu.holds(tensor) else partial(float, tensor.item())
         stated = 0.0 if self.is_filler else _stated(weight)
         if tensor.grad_fn is None and stated != 0:
             raise ValueError("The loss has no gradient: was it computed under torch.no_grad(), or detached?")
@@ -40,6 +42,11 @@ class Loss:
         self.factors = [term.factor for term in self._terms] or [1.0]
         if not all(0 <= count < math.inf for count in self.counts):
             raise Unreadable(f"its count is {self.counts}")
+
+    @property
+    def value(self) -> float:
+        """On a GPU this waits for the forward pass, so it is best read once the backward pass is launched."""
+        return self._read()
 
     def numbers(self) -> tuple[float, int, int, bool]:
         """What may show a false count: a number that divides a sum, the values summed, this rank's samples,
@@ -63,7 +70,7 @@ class Loss:
         if tensor.grad_fn is None:
             return
         if not self._terms or (all(self.counts) and are_equal(shares)):
-            _run_backward([tensor], [torch.full_like(tensor, shares[0])])
+            _run_backward([tensor], [torch.full_like(tensor, shares[0])], self._scale)
             return
         edges, seeds = [], []
         for share, term in zip(shares, self._terms, strict=True):
@@ -71,8 +78,8 @@ class Loss:
             output = term.edge[0]._input_metadata[term.edge[1]]
             seed = share and share * term.factor / term.divisor
             edges.append(GradientEdge(*term.edge))
-            seeds.append(torch.full(output.shape, seed, dtype=output.dtype))
-        _run_backward(edges, seeds)
+            seeds.append(torch.full(output.shape, seed, dtype=output.dtype, device=output.device))
+        _run_backward(edges, seeds, self._scale)
 
     def part(self, shares: Sequence[float]) -> float:
         """What this rank adds to the joint loss."""
@@ -93,8 +100,14 @@ class Loss:
         return part + (unknown or shares)[0] * rest if all(self.counts) else part
 
 
-def _run_backward(roots: Sequence[torch.Tensor | GradientEdge], seeds: Sequence[torch.Tensor]) -> None:
+def _run_backward(
+    roots: Sequence[torch.Tensor | GradientEdge],
+    seeds: Sequence[torch.Tensor],
+    scale: Callable[..., Any] | None,
+) -> None:
     """`torch.autograd.backward` without its checks of the seeds, which cost a small model 2% of its step."""
+    if scale:
+        seeds = [scale(seed).to(seed.dtype) for seed in seeds]
     _engine_run_backward(
         tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
     )

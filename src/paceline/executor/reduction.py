@@ -68,7 +68,7 @@ class Reduction:
 
     def _join_sparse(self, own: Tensor | None, parameter: Tensor, depth: int) -> Tensor:
         """All ranks' entries, not yet coalesced, as one process's backward pass would leave them."""
-        indices = torch.empty(0, depth, dtype=torch.int64) if own is None else own._indices().t()
+        indices = parameter.new_empty(0, depth, dtype=torch.int64) if own is None else own._indices().t()
         values = parameter.new_empty(0, *parameter.shape[depth:]) if own is None else own._values()
         indices, values = (gather_rows(self._group, rows)[0] for rows in (indices, values))
         return torch.sparse_coo_tensor(indices.t(), values, parameter.shape, check_invariants=False)

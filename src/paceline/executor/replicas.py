@@ -7,6 +7,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+from paceline import gpu
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import MismatchError
@@ -29,15 +30,16 @@ def equalise(model: nn.Module, others: Sequence[Tensor], group: Group) -> None:
     for name, tensor in named.items():
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is not initialised: run one batch through the lazy modules first.")
-        if not tensor.is_cpu:
-            raise ValueError(f"This release trains on CPUs, but {name} is on {tensor.device}.")
+        if not (tensor.is_cpu or gpu.holds(tensor)):
+            raise ValueError(f"Models train on CPUs and on CUDA GPUs, but {name} is on {tensor.device}.")
     forms = {
         name: f"{_form(tensor)}, strides {list(tensor.stride())}"
         for name, tensor in named.items()
         if _is_strided(tensor)
     }
     agree_on_items(group, forms, "Every rank must build the same model.")
-    _broadcast(list(filter(_is_strided, named.values())), group, 0)
+    if group.size > 1:
+        _broadcast(list(filter(_is_strided, named.values())), group, 0)
 
 
 class Buffers:
@@ -78,10 +80,10 @@ def _form(tensor: Tensor) -> str:
 
 
 def _broadcast(tensors: Sequence[Tensor], group: Group, source: int) -> None:
-    small: dict[torch.dtype, list[Tensor]] = {}
+    small: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.nbytes < _ALONE_BYTES and tensor.is_contiguous():
-            small.setdefault(tensor.dtype, []).append(tensor.data.view(-1))
+            small.setdefault((tensor.dtype, tensor.is_cpu), []).append(tensor.data.view(-1))
         else:  # Of an expanded tensor, such as position ids, only what it stores.
             group.broadcast(
                 tensor.data[tuple(slice(None) if step else slice(1) for step in tensor.stride())], source

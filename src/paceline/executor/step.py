@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
-from paceline.executor import strategies
+from paceline.executor import strategies, turns
 from paceline.executor.fused import FusedUpdate
+from paceline.executor.gpu_buckets import BucketStream
 from paceline.executor.gradients import ASIDE, IN_SLOT, Gradients
 from paceline.executor.layout import Bucket, Layout
 from paceline.executor.losses import Loss
@@ -22,6 +23,7 @@ from paceline.executor.optimizers import Settings
 from paceline.executor.reduction import Reduction
 from paceline.executor.remote import RemoteUpdate, Serving
 from paceline.executor.replicas import Buffers
+from paceline.executor.scaling import Scaling
 from paceline.executor.sparse_update import update_tables
 from paceline.executor.tables import Tables
 from paceline.executor.vigil import Vigil
@@ -50,6 +52,8 @@ class Setup:
     tables: Tables
     timeline: Timeline = field(default_factory=Timeline)
     trained: set[Tensor] = field(default_factory=set)
+    gpu: torch.device | None = None
+    scaling: Scaling | None = None
 
 
 class Step:
@@ -60,8 +64,10 @@ class Step:
         forms = {"The parameters": f"{count}, of which {len(layout.fused)} fused"}
         forms |= {f"Parameter {index} from the end": f"at byte {at}" for index, at in layout.offsets.items()}
         agree_on_items(group, forms, "Every rank must train the same parameters with the same optimizers.")
-        self.gradients, self.buffers = Gradients(layout, setup.wire), Buffers(setup.model, group)
+        self.gradients, self.buffers = Gradients(layout, setup.wire, setup.gpu), Buffers(setup.model, group)
         self.reduction = Reduction(self.gradients, group, setup.wire, setup.compression)
+        summed = layout.buckets if group.size > 1 or setup.compression else []
+        self._stream = setup.gpu and BucketStream(setup.gpu, summed, self.reduction.reduce_bucket)
         self.tables = setup.tables
         self.max_grad_norm = setup.max_grad_norm
         self.sums_first = (
@@ -85,7 +91,7 @@ class Step:
         )
         self._vigil = Vigil(layout.parameters, Settings(setup.optimizers), self._fused or self.remote, group)
         self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
-        self.grad_norm: float | None = None
+        self.grad_norm: float | Tensor | None = None
         # Of the run under way.
         self._loss: Loss | None = None
         self._weighing = Weighing([], 0.0, True, 0, [])
@@ -108,6 +114,8 @@ class Step:
             raise
         finally:
             self._loss = None
+            if self._stream:
+                self._stream.join()
             self.gradients.clear()
             self._setup.scales.reset()
             if updates:
@@ -161,10 +169,16 @@ class Step:
             self.gradients.scale(weighing.unit)
             self.tables.scale(weighing.unit)
         if loss:
-            self._told_figures[0] += loss.part(weighing.shares)
             ready = self._release if self._overlaps else None
+            # Collectives inside the pass would fall between the buckets differently on each rank.
+            if self._stream and self._group.size > 1 and not turns.entangled:
+                ready = self._stream.release
             with self.tables.hearing(matters := loss.matters(weighing.is_empty)):
                 self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready)
+        if self._stream:
+            self._stream.release(*self.layout.buckets)
+        if loss:
+            self._told_figures[0] += loss.part(weighing.shares)
 
     def meet(self) -> None:
         seconds = self._setup.timeline.seconds
@@ -175,7 +189,9 @@ class Step:
         self._group.exchange("the end of a backward pass", self._heard, self._told)
 
     def reduce(self, bucket: Bucket) -> None:
-        if self._overlaps or (self._marks[:, bucket.members] & IN_SLOT).any():
+        if self._stream:
+            self._stream.join()
+        elif self._overlaps or (self._marks[:, bucket.members] & IN_SLOT).any():
             self.reduction.reduce_bucket(bucket)
 
     def join(self) -> None:
@@ -205,8 +221,14 @@ class Step:
 
     def clip(self) -> None:
         assert self.max_grad_norm is not None
+        if self._setup.scaling:
+            self._setup.scaling.unscale()
         gradients = [parameter.grad for parameter in self._joint if parameter.grad is not None]
         values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        if self._stream and values and not self.tables:  # The norm stays on the GPU, so the host goes on.
+            self.grad_norm = norm = nn.utils.get_total_norm(values)
+            nn.utils.clip_grads_with_norm_(self._joint, self.max_grad_norm, norm)
+            return
         squares = nn.utils.get_total_norm(values).item() ** 2 + (
             self._fused.sum_of_squares() if self._fused else 0
         )
@@ -225,6 +247,9 @@ class Step:
 
     def optimize(self) -> None:
         """Fused parameters have no `.grad`, so their optimizer's own step passes over them."""
+        if self._setup.scaling:
+            self._setup.scaling.step()
+            return
         with self._fused.guard.opened() if self._fused else contextlib.nullcontext():
             for optimizer in self._setup.optimizers:
                 if self._fuses:

@@ -17,7 +17,7 @@ _REDUCTIONS = (
 _KEPT = 4096
 
 # By the sequence number of the autograd node, which is made just before its kernel runs.
-_values: OrderedDict[int, float] = OrderedDict()
+_values: OrderedDict[int, float | torch.Tensor] = OrderedDict()
 
 
 @counted
@@ -27,15 +27,24 @@ def remembering() -> Iterator[None]:
         yield
 
 
+@counted
+@contextlib.contextmanager
+def remembering_on_gpus() -> Iterator[None]:
+    with replaced(dict.fromkeys(_REDUCTIONS, _remember), "CUDA"):
+        yield
+
+
 def value_of(node: Any) -> float | None:
-    return _values.get(node._sequence_nr())
+    value = _values.get(node._sequence_nr())
+    return None if value is None else float(value)
 
 
 def _remember(original: Callable[..., Any], tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     result = original(tensor, *arguments, **options)
     output = result[0] if isinstance(result, tuple) else result
     if tensor.requires_grad and torch.is_grad_enabled() and output.dim() == 0:
-        _values[torch.autograd._get_sequence_nr() - 1] = output.item()
+        number = torch.autograd._get_sequence_nr() - 1
+        _values[number] = output.item() if output.is_cpu else output.detach().clone()  # Read only if needed.
         if len(_values) > _KEPT:
             _values.popitem(last=False)
     return result

@@ -25,9 +25,9 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 class _Operator:
     """One operator's replacements. They share one registration, so that they can end in any order."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._original = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+    def __init__(self, name: str, device: str) -> None:
+        self._name, self._device = name, device
+        self._original = torch.library.get_kernel(f"aten::{name}", device).call_boxed
         self._replacements: tuple[tuple[object, Kernel], ...] = ()
 
     def run(self, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
@@ -42,9 +42,9 @@ class _Operator:
             self._library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                self._library.impl(self._name, self.run, "CPU", with_keyset=True)
+                self._library.impl(self._name, self.run, self._device, with_keyset=True)
             # Keeps the registered kernel alive for a thread that is inside it when it is removed.
-            self._registered = torch.library.get_kernel(f"aten::{self._name}", "CPU")
+            self._registered = torch.library.get_kernel(f"aten::{self._name}", self._device)
         self._replacements += ((owner, replacement),)
 
     def remove(self, owner: object) -> None:
@@ -61,8 +61,8 @@ _operator = functools.cache(_Operator)
 
 
 @contextlib.contextmanager
-def replaced(kernels: Mapping[str, Kernel]) -> Iterator[None]:
-    """Run `kernels[name](original, *arguments, **options)` in place of each named CPU kernel.
+def replaced(kernels: Mapping[str, Kernel], device: str = "CPU") -> Iterator[None]:
+    """Run `kernels[name](original, *arguments, **options)` in place of each named kernel of a device.
 
     A name is an overload, such as "mm" or "sum.dim_IntList". Trailing arguments at their defaults are left
     out of a call. Where two blocks replace one kernel, the later one's `original` is the earlier one.
@@ -76,8 +76,8 @@ def replaced(kernels: Mapping[str, Kernel]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with _lock:
             for name, replacement in kernels.items():
-                _operator(name).add(owner, replacement)
-                stack.callback(restore, _operator(name))
+                _operator(name, device).add(owner, replacement)
+                stack.callback(restore, _operator(name, device))
         yield
 
 

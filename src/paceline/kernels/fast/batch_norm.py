@@ -151,7 +151,7 @@ def _backward_from_means(start: int, stop: int, _work: int, sizes: Sizes, *addre
 
 
 def _sizes(x: Tensor, *vectors: Tensor | None) -> Sizes | None:
-    if not large(x) or x.dim() < 3 or not floats(*vectors):
+    if not large(x) or x.dim() < 3 or not floats(*vectors) or not x.is_cpu:
         return None
     count, channels = x.shape[:2]
     area = x.numel() // (count * channels)
