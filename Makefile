@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-cluster test-gpu test-triton lint
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline run examples/gpt.py $(ARGS)
@@ -13,6 +13,15 @@ test: $(VENV)/.installed-dev
 
 test-cluster: $(VENV)/.installed-cluster
 	$(BIN)/python -m pytest -m cluster $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+	$(BIN)/paceline bench gpu
+
+# Triton lies apart, since PyTorch imports it wherever it can be found.
+test-triton: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/triton 'triton~=3.7.0'
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest -m triton tests/gpu $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -117,3 +117,10 @@ def reduce_to_first(flats: Sequence[Tensor]) -> None:
 def broadcast_from_first(flats: Sequence[Tensor]) -> None:
     """The root is always the first: PyTorch's binding checks its `root`, and then passes NCCL a zero."""
     nccl.broadcast(flats, root=0)
+
+
+def graphed(module: torch.nn.Module, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """Record both passes. Later inputs are copied into `examples`; a replay overwrites earlier results."""
+    with torch.cuda.device(examples[0].device):
+        made: Any = torch.cuda.make_graphed_callables(module, tuple(examples), allow_unused_input=True)
+    return made

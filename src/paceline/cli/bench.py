@@ -238,6 +238,17 @@ def hosts(
     _report(lambda console: run(*chosen, gbits, turns, console), output)
 
 
+@bench.command()
+@click.argument("models", nargs=-1, type=click.Choice(MODELS))
+@_turns
+@_json
+def gpu(models: tuple[str, ...], turns: int, output: TextIO | None) -> None:
+    """Time a step beside DDP on NCCL, CUDA graphs, the nccl store and compression, on all visible GPUs."""
+    from paceline.bench.gpus import run
+
+    _report(lambda console: run(models or MODELS, turns, console), output)
+
+
 def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
     from rich.console import Console
 

@@ -16,6 +16,7 @@ from paceline.cluster import cores
 from paceline.graph.ssa import Graph
 from paceline.program import files, operators
 from paceline.program.blocks import NUMBER, Block, Description, Ref, Step
+from paceline.program.cuda_graph import CudaGraph
 from paceline.program.hazards import Hazards
 from paceline.program.plans import Plan, graph_of
 from paceline.program.reuse import reusing
@@ -83,6 +84,10 @@ class Program(nn.Module):
             run = _remember(self._runners, known, self._runner(wanted, may_reuse, tensors))
         return run(*tensors)
 
+    def cuda_graph(self, *args: Any, **kwargs: Any) -> CudaGraph:
+        """Record this program for inputs like these, in the present grad mode, to replay in one launch."""
+        return CudaGraph(self, args, kwargs)
+
     @property
     def names(self) -> list[str]:
         """What can be fetched: each value, and each submodule that gave one tensor."""
@@ -139,14 +144,16 @@ class Program(nn.Module):
             self._has_parameters or torch._C._any_requires_grad(tensors)
         )
 
-    def _runner(self, fetch: Fetch, may_reuse: bool, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    def _runner(
+        self, fetch: Fetch, may_reuse: bool, tensors: Sequence[Tensor], threads: int = 0
+    ) -> Callable[..., Any]:
         sizes = self.signature.sizes(tensors)
         if (plan := self._plans.get((fetch, may_reuse))) is None:
             block = self.description.block if fetch is None else self._fetching(fetch)
             places = {name: self._places[path] for name, path in self.description.weights.items()}
             plan = Plan(reusing(block) if may_reuse else block, places, self._shared_memory())
             _remember(self._plans, (fetch, may_reuse), plan)
-        run = plan.runner(self._thread_count(), sizes)
+        run = plan.runner(threads or self._thread_count(), sizes)
         is_plain = all(tensor.is_contiguous() for tensor in tensors)
         return run if is_plain else partial(_on_copies, run, plan.changes_inputs)
 

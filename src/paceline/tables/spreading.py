@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.kernels.row_moves import sum_rows, take_rows
 from paceline.tables import contents
@@ -70,7 +71,8 @@ class _Spread(Function):
                 table.width * rows.itemsize,
             )
             take_rows(rows.data_ptr(), distinct.data_ptr(), nbytes, nbytes, route.places)
-        return rows.view(*inputs.shape, table.width).detach().to(inputs.device)
+        rows = rows.view(*inputs.shape, table.width).detach()
+        return gpu.upload(rows, inputs.device) if inputs.device.type == "cuda" else rows.to(inputs.device)
 
     @staticmethod
     @once_differentiable
