@@ -51,7 +51,18 @@ def test_a_graph_trains_as_its_module_and_refuses_what_it_cannot_replay(device):
         graph(x)
 
 
-class Branching(nn.Module):
+class Nested(nn.Module):
+    def forward(self, x):
+        return {"twice": (y := 2 * x), "more": [y + 1, y], "nothing": None}
+
+
+def test_a_graph_gives_the_modules_structure(device):
+    x = torch.ones(3, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(Program.capture(Nested(), x).cuda_graph(x)(3 * x), Nested()(3 * x))
+
+
+class Reading(nn.Module):
     def forward(self, x):
         return x * x.sum().item()
 
@@ -59,7 +70,7 @@ class Branching(nn.Module):
 def test_a_step_that_the_host_waits_for_is_refused(device):
     x = torch.ones(3, device=device)
     with pytest.raises(ValueError, match="host must wait"):
-        Program.capture(Branching(), x).cuda_graph(x)
+        Program.capture(Reading(), x).cuda_graph(x)
 
 
 def test_without_a_gpu_graphs_and_the_benchmark_are_refused(monkeypatch):

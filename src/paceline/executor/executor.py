@@ -115,7 +115,8 @@ class ParallelExecutor:
                 model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving, tables
             )
             self._setup.gpu = device
-            self._setup.scaling = scaler and Scaling(scaler, optimizers, device or torch.device("cpu"))
+            if scaler:
+                self._setup.scaling = Scaling(scaler, optimizers, device or torch.device("cpu"))
             is_stuck = not group.has_memory or would_strand_views(parameters_of(optimizers))
             can_move = not any(gather_json(group, is_stuck))
             self._asked = strategy

@@ -52,11 +52,16 @@ class Gradients:
         return (self.marks & IN_SLOT).nonzero()[0].tolist()
 
     def collect(
-        self, backward: Callable[[], None], matters: bool, ready: Callable[[Bucket], None] | None = None
+        self,
+        backward: Callable[[], None],
+        matters: bool,
+        ready: Callable[[Bucket], None] | None = None,
+        moved: Callable[[], None] | None = None,
     ) -> None:
         """Run a backward pass, and add its gradients to the step's if it `matters`.
 
         `ready` hears of a bucket as soon as all its gradients are in. One that comes after that is set aside.
+        Before that, `moved` is called after each of them has been put in its slot.
         """
         sealed: set[int] = set()
         with self._hooks_withheld(), contextlib.ExitStack() as stack:
@@ -64,7 +69,7 @@ class Gradients:
                 for index in self.held():
                     self.parameters[index].grad = self.slots[index]
                 if ready:
-                    self._watch(stack, self.slots, self._sealer(sealed, ready))
+                    self._watch(stack, self.slots, self._sealer(sealed, ready, moved))
                 else:
                     # A slot that a kernel took may hold a part that autograd has yet to add.
                     free = stack.enter_context(gradients_into(self._offers))
@@ -140,7 +145,9 @@ class Gradients:
         if gradient is not None and not gradient.is_sparse and gradient.data_ptr() != self._addresses[index]:
             parameter.grad = self.slots[index].copy_(gradient)
 
-    def _sealer(self, sealed: set[int], ready: Callable[[Bucket], None]) -> Callable[[int, Tensor], None]:
+    def _sealer(
+        self, sealed: set[int], ready: Callable[[Bucket], None], moved: Callable[[], None] | None
+    ) -> Callable[[int, Tensor], None]:
         missing = {
             bucket: sum(self.parameters[i].requires_grad for i in bucket.members)
             for bucket in self.layout.buckets
@@ -154,6 +161,8 @@ class Gradients:
             parameter.grad = None
             self.marks[index] |= IN_SLOT
             sealed.add(index)
+            if moved:
+                moved()
             missing[buckets[index]] -= 1
             if not missing[buckets[index]]:
                 ready(buckets[index])

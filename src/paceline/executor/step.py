@@ -169,12 +169,12 @@ class Step:
             self.gradients.scale(weighing.unit)
             self.tables.scale(weighing.unit)
         if loss:
-            ready = self._release if self._overlaps else None
+            ready, moved = self._release if self._overlaps else None, None
             # Collectives inside the pass would fall between the buckets differently on each rank.
             if self._stream and self._group.size > 1 and not turns.entangled:
-                ready = self._stream.release
+                ready, moved = self._release, self._stream.note_source
             with self.tables.hearing(matters := loss.matters(weighing.is_empty)):
-                self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready)
+                self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready, moved)
         if self._stream:
             self._stream.release(*self.layout.buckets)
         if loss:
@@ -286,7 +286,10 @@ class Step:
         self._group.barrier("the end of the gradients' hooks")  # They may read what the update writes.
 
     def _release(self, bucket: Bucket) -> None:
-        self.schedulers[self._updates].release(strategies.variable(self, bucket))
+        if self._stream:
+            self._stream.release(bucket)
+        else:
+            self.schedulers[self._updates].release(strategies.variable(self, bucket))
 
     def _schedule(self, updates: bool) -> Scheduler:
         graph = strategies.all_reduce(self, updates)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.program import operators
+from paceline.program.blocks import NUMBER, filled, matched, names_in
 
 if TYPE_CHECKING:
     from paceline.program.program import Program
@@ -25,6 +25,8 @@ class CudaGraph:
         _check(program, tensors)
         self._program, self._calls = program, 0
         self._homes, self._parameters = list(program._places.values()), list(program.parameters())
+        self._results = program.description.block.results
+        self._names = names_in(self._results)
         self._recorded = self._conditions(tensors)
         examples = [
             tensor.detach().contiguous().clone().requires_grad_(tensor.requires_grad) for tensor in tensors
@@ -48,11 +50,12 @@ class CudaGraph:
             if parameter.grad is not None:  # It may be the graph's own memory, which a replay overwrites.
                 parameter.grad = parameter.grad.clone()
         self._calls += 1
-        result = self._replay(*tensors)
-        for output in tree_leaves(result):
+        outputs = self._replay(*tensors)
+        for output in outputs:
             if output.requires_grad:
                 output.register_hook(partial(self._require_latest, self._calls))
-        return tree_map_only(Tensor, Tensor.clone, result)
+        copies = {name: output.clone() for name, output in zip(self._names, outputs, strict=True)}
+        return filled(self._results, copies.__getitem__)
 
     def _conditions(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         return {
@@ -69,21 +72,27 @@ class CudaGraph:
 
 
 class _InOrder(nn.Module):
-    """The program as a function of its tensors, on one thread."""
+    """The program as a function from tensors to tensors, on one thread."""
 
     def __init__(self, program: "Program", examples: Sequence[Tensor]) -> None:
         super().__init__()
         self.program, self._run = program, program._runner(None, False, examples, threads=1)
 
     def forward(self, *tensors: Tensor) -> Any:
-        return self._run(*tensors)
+        return tuple(matched(self.program.description.block.results, self._run(*tensors), "the result"))
 
 
 def _check(program: "Program", tensors: Sequence[Tensor]) -> None:
     if not tensors or not all(map(gpu.holds, tensors)):
         raise ValueError("A CUDA graph needs inputs that are all on a GPU.")
+    if torch.is_inference_mode_enabled():
+        raise ValueError("Record a CUDA graph under torch.no_grad(), not in inference mode.")
+    block = program.description.block
+    forms = block.forms()
+    if any([form.dtype != NUMBER for form in forms[name]] != [True] for name in names_in(block.results)):
+        raise ValueError("A CUDA graph gives only tensors, and this program computes another result.")
     is_shared = dist.is_initialized() and dist.get_world_size() > 1
-    for step in program.description.block.all_steps():
+    for step in block.all_steps():
         family = operators.family(step.op)
         if step.op in ("cond", "while_loop") or family in ("item", "_local_scalar_dense", "nonzero"):
             raise ValueError(f"A CUDA graph cannot hold a step that the host must wait for: {step}")
