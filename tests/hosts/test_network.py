@@ -83,29 +83,31 @@ def harmed(network, folder, harm, is_idle, call):
         return [(each[0] - harmed_at, each[1]) for each in job.result() if each is not ranks.DIED]
 
 
-@pytest.mark.parametrize("is_idle", [True, False], ids=["idle", "in a transfer"])
-def test_a_host_that_is_cut_off_is_named_within_15_seconds(make_network, tmp_path, is_idle):
+def through_gloo(tensor):
+    dist.all_to_all_single(torch.empty_like(tensor), tensor)
+
+
+def send_and_recv(tensor):
+    (dist.send if dist.get_rank() in (0, 3) else dist.recv)(tensor, dist.get_rank() ^ 2)
+
+
+@pytest.mark.parametrize(
+    ("is_idle", "call"), [(True, dist.all_reduce), (False, dist.all_reduce), (False, through_gloo)]
+)
+def test_a_host_that_is_cut_off_is_named_within_15_seconds(make_network, tmp_path, is_idle, call):
     network = make_network(2, gbits=0.05)
-    errors = harmed(network, tmp_path, lambda: network.cut(network.hosts[1]), is_idle, dist.all_reduce)
+    errors = harmed(network, tmp_path, lambda: network.cut(network.hosts[1]), is_idle, call)
     assert len(errors) == 4
     for rank, (seconds, error) in enumerate(errors):
         assert f"({network.hosts[rank < 2].address}) went down or was cut off" in str(error)
         assert (error.rank < 2) != (rank < 2) and seconds < 15
 
 
-@pytest.mark.parametrize("operation", ["all_reduce", "send and recv"])
-def test_a_host_killed_in_the_middle_of_a_message_is_named_within_15_seconds(
-    make_network, tmp_path, operation
-):
+@pytest.mark.parametrize("call", [dist.all_reduce, through_gloo, send_and_recv])
+def test_a_host_killed_in_the_middle_of_a_message_is_named_within_15_seconds(make_network, tmp_path, call):
     def kill():
         for rank in "23":
             os.kill(int((tmp_path / rank).read_text()), signal.SIGKILL)
-
-    def call(tensor):
-        rank = dist.get_rank()
-        if operation == "all_reduce":
-            return dist.all_reduce(tensor)
-        return (dist.send if rank in (0, 3) else dist.recv)(tensor, rank ^ 2)
 
     network = make_network(2, gbits=0.05)
     errors = harmed(network, tmp_path, kill, False, call)

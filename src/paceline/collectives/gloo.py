@@ -1,4 +1,4 @@
-"""Gloo, which moves tensors between hosts."""
+"""Gloo, which moves between hosts what the lines do not: large parcels, and a program's own messages."""
 
 import contextlib
 import os

@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from paceline.cluster.patience import Patience
 from paceline.collectives import gloo, presence
 from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, mismatch
 from paceline.collectives.crossing import Crossing
-from paceline.collectives.lines import Lines
+from paceline.collectives.lines import Lines, Parcels
 from paceline.collectives.mailbox import ANYONE
 from paceline.collectives.presence import ABORTED, LEFT, Words, refusal
 from paceline.collectives.shared import SharedTransport
@@ -30,7 +31,8 @@ from paceline.wire.tcp import SILENT_SECONDS
 
 # Ranks meet with a row each: the call's signature and balance, and its data if that fits the row and table.
 _MARKS, _ROW_BYTES, _TABLE_BYTES = struct.Struct("qq"), 512, 64 << 10
-_LINE_BYTES = 256 << 10  # A parcel up to this size takes the line to its peer, if there is one.
+# A parcel up to this size takes the line to its peer, if there is one. One that comes early is held aside.
+_LINE_BYTES = 4 << 20
 _RIDERS = ("all_reduce", "all_gather", "broadcast")
 _WATCH_SECONDS, _NEWS_SECONDS = 0.2, 1.0
 
@@ -74,6 +76,7 @@ class HostsTransport:
         try:
             descriptions = self._run(self._call, [b.data.as_strided([b.numel()], [1]) for b in buffers])
         except BaseException as error:
+            self._lines.abandon()
             reason = self._explain(error, str(self._call)) if isinstance(error, gloo.Broken) else error
             self.leave(presence.fate_after(reason), reason)
             raise reason from None
@@ -156,9 +159,8 @@ class HostsTransport:
             given = rows[:, :width].tobytes()
         table, _, rows = self._rows(topology.size, width, -1)
         if not topology.place:
-            for leader in self._leaders:
-                self._lines.give(leader, given)
-            answers: list[bytes | bytearray] = [*self._take(self._leaders)]
+            answers: list[bytes | memoryview] = [*self._lines.exchange(self._leaders, given, self._stalled)]
+            self._end_stall()
             answers.insert(topology.host, given)
             sizes = (len(ranks) * width for ranks in topology.hosts)
             rows.reshape(-1).data[:] = b"".join(  # Rows of another length show as zeros, which differ too.
@@ -168,40 +170,36 @@ class HostsTransport:
             self._here(("broadcast", torch.uint8, rows.size, "", 0), [table])
         return rows
 
-    def _take(self, peers: Sequence[int]) -> list[bytearray]:
-        answers = self._lines.take(peers, self._stalled)
+    def _end_stall(self) -> None:
         if self._patience and self.local:
             self.local.presence.note_awaited(None)
         self._patience = None
-        return answers
 
     def _here(self, call: tuple, buffers: Sequence[Tensor]) -> None:
         assert self.local
         self.local.run(call, buffers, self._timeout)
 
     def _post(self, sends: list[gloo.Parcel], receives: list[gloo.Parcel]) -> Callable[[], None]:
-        (small_sends, sends), (small_receives, receives) = self._sort(sends), self._sort(receives)
-        pending = self._courier.post(sends, receives)
-        for peer, flat in small_sends:
-            self._lines.give(peer, _bytes(flat))
+        (small_sends, large_sends), (small_receives, large_receives) = self._sort(sends), self._sort(receives)
+        pending = self._courier.post(large_sends, large_receives)
+        wait_for_lines = self._lines.post(small_sends, small_receives, self._stalled)
 
         def wait() -> None:
-            if small_sends or small_receives:
-                parts = self._take([peer for peer, _ in small_receives])
-                for (_, flat), part in zip(small_receives, parts, strict=True):
-                    ctypes.memmove(flat.data_ptr(), address(memoryview(part)), min(flat.nbytes, len(part)))
+            wait_for_lines()
+            self._end_stall()
             if pending:
                 self._courier.wait(pending, self._timeout)
 
         return wait
 
-    def _sort(self, parcels: list[gloo.Parcel]) -> tuple[list[gloo.Parcel], list[gloo.Parcel]]:
+    def _sort(self, parcels: list[gloo.Parcel]) -> tuple[Parcels, list[gloo.Parcel]]:
         """Those for the lines, and those for Gloo."""
-        small, large = list[gloo.Parcel](), list[gloo.Parcel]()
+        small, large = [], []
         for peer, flat in parcels:
-            (small if 0 < flat.nbytes <= _LINE_BYTES and peer in self._partners else large).append(
-                (peer, flat)
-            )
+            if 0 < flat.nbytes <= _LINE_BYTES and peer in self._partners:
+                small.append((peer, _view(flat)))
+            else:
+                large.append((peer, flat))
         return small, large
 
     def _stalled(self, late: list[int]) -> None:
@@ -269,6 +267,12 @@ def _make_rows(count: int, width: int, place: int) -> tuple[Tensor, Tensor, np.n
     """As a tensor, its row at `place`, and as an array."""
     whole = torch.from_numpy(array := np.zeros((count, width), np.uint8))
     return whole, whole[place], array
+
+
+def _view(flat: Tensor) -> memoryview:
+    memory: Any = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    memory.owner = flat
+    return memoryview(memory).cast("B")
 
 
 def _bytes(flat: Tensor) -> bytes:
