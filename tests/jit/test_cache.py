@@ -58,3 +58,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(start, tmp_path):
     entry.write_bytes(entry.read_bytes()[:100])
     assert output(start(2)) == "[14] 1"
     assert output(start(2, cache="/proc/no/such/folder")) == "[14] 1"
+
+
+def test_a_process_that_outlives_an_upgrade_leaves_no_old_code_under_the_new_name(start, tmp_path):
+    upgrade = f"time.sleep(0.02); pathlib.Path('paceline/callee.py').write_text({CALLEE.format(5)!r})"
+    program = f"import pathlib, time; from paceline.caller import times; {upgrade}; print(times(2)())"
+    env = os.environ | {"PACELINE_CACHE": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env).strip() == b"14"
+    assert output(start(2)) == "[10] 1"

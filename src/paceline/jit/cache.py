@@ -12,6 +12,7 @@ import os
 import pickle
 import re
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -22,22 +23,31 @@ import platformdirs
 from numba.core import caching, compiler, serialize
 
 _PACKAGE = Path(__file__).parent.parent
+_IMPORTED_AT = time.time()
 
 
 def folder() -> Path:
     return Path(os.environ.get("PACELINE_CACHE") or platformdirs.user_cache_dir("paceline"))
 
 
+def _read(path: Path) -> bytes:
+    """A file that has changed under this process may not be the code that it runs: that is not cached."""
+    source = path.read_bytes()
+    if path.stat().st_ctime > _IMPORTED_AT:
+        raise OSError(f"{path} has changed.")
+    return source
+
+
 @functools.cache
 def _source_digest(path: Path) -> str:
     """A digest of a file and of all the files of this package that it imports, directly or not."""
-    source = path.read_bytes()
+    source = _read(path)
     digest = hashlib.sha256(source)
     for module in re.findall(rb"^from paceline\.([\w.]+) import", source, re.MULTILINE):
         imported = _PACKAGE.joinpath(*module.decode().split("."))
         files = sorted(imported.glob("*.py")) if imported.is_dir() else [imported.with_suffix(".py")]
         for file in files:
-            digest.update(file.read_bytes() if imported.is_dir() else _source_digest(file).encode())
+            digest.update(_read(file) if imported.is_dir() else _source_digest(file).encode())
     return digest.hexdigest()
 
 
@@ -63,9 +73,9 @@ class KernelCache(caching.NullCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:
             raise TypeError(f"{self._function.__name__} holds an address of this process; pass it instead")
-        path = self._path(signature, compiled.codegen)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
         with contextlib.suppress(OSError):
+            path = self._path(signature, compiled.codegen)
+            draft = path.with_suffix(f".{uuid.uuid4().hex}")
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
                 draft.write_bytes(serialize.dumps(compiled._reduce()))
