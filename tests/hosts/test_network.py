@@ -136,10 +136,10 @@ time.sleep(1000)
 
 def test_the_benchmark(make_network, tmp_path):
     make_network(1)
-    options = "--bytes", "4", "--bytes", "1048576", "--model", "small-mlp", "--turns", "2"
+    options = "--bytes", "1024", "--bytes", "1048576", "--model", "small-mlp", "--turns", "2"
     result = CliRunner().invoke(main, ["bench", "hosts", "1+1", *options, "--json", tmp_path / "out.json"])
     assert result.exit_code == 0 and "Fit of time on 1+1" in result.output, result.output
     _, large, fit, step = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert all(sent == pytest.approx(2 << 20, rel=0.05) for sent in large["sent"].values())
-    call, byte, _ = fit["fit"]["seconds"]
-    assert call + byte * 2**20 == pytest.approx(large["seconds"]["Paceline"]) and step["model"] == "small-mlp"
+    call, mib, _, _ = fit["fit"]["seconds"]
+    assert call + mib == pytest.approx(large["seconds"]["Paceline"]) and step["model"] == "small-mlp"

@@ -16,6 +16,8 @@ from paceline.bench.tables import table
 
 OURS, GLOO = "Paceline", "Gloo"
 _TURN_SECONDS = 0.05
+_CACHED_MIB = 4
+_LEAST_FITTED_BYTES = 512  # Smaller calls take a short cut.
 _HEADINGS = (f"{OURS} µs", f"{GLOO} µs", "speed", "CPU", "switches", "bytes between hosts", "load")
 
 Row = dict[str, Any]
@@ -46,19 +48,24 @@ def run(
         cells = [(f"{row['bytes']:,}", *_cells(row)) for row in reductions]
         console.print(table(f"{name} ranks: all-reduce of float32", ("bytes", *_HEADINGS), cells))
         yield from reductions
-        if len({row["bytes"] for row in reductions}) > 1:
-            yield _show_fit(name, reductions, console)
+        if len(fitted := [row for row in reductions if row["bytes"] >= _LEAST_FITTED_BYTES]) > 1:
+            yield _show_fit(name, fitted, console)
         if steps:
             cells = [(row["model"], *_cells(row)) for row in steps]
             console.print(table(f"{name} ranks: a step, beside DDP", ("model", *_HEADINGS), cells))
         yield from steps
 
 
-def fit(sizes: Sequence[int], seconds: Sequence[float]) -> tuple[float, float, float]:
-    """Seconds a call and seconds a byte, by least relative squares; and the worst relative error."""
-    terms = np.array([(1 / time, size / time) for size, time in zip(sizes, seconds, strict=True)])
+def fit(sizes: Sequence[int], seconds: Sequence[float]) -> list[float]:
+    """Seconds for a call, for each MiB that fits the caches and for each further one; and the worst error.
+
+    Errors are relative, and their squares least.
+    """
+    mibs = np.array(sizes) / 2**20
+    cached = np.minimum(mibs, _CACHED_MIB)
+    terms = np.stack([np.ones_like(mibs), cached, mibs - cached], 1) / np.array(seconds)[:, None]
     solution = np.linalg.lstsq(terms, np.ones(len(terms)), rcond=None)[0]
-    return float(solution[0]), float(solution[1]), float(abs(terms @ solution - 1).max())
+    return [*solution.tolist(), float(abs(terms @ solution - 1).max())]
 
 
 def _race(players: Contender, network: Network, turns: int) -> Row:
@@ -101,8 +108,10 @@ def _cells(row: Row) -> list[str]:
 def _show_fit(name: str, rows: Sequence[Row], console: Console) -> Row:
     sizes, fits = [row["bytes"] for row in rows], {}
     for key, label in (("seconds", "time"), ("cpu_seconds", "CPU time of a rank")):
-        call, byte, error = fits[key] = fit(sizes, [row[key][OURS] for row in rows])
-        terms = f"{1e6 * call:,.0f} µs + {1e6 * byte * 2**20:,.0f} µs a MiB"
+        call, near, far, error = fits[key] = fit(sizes, [row[key][OURS] for row in rows])
+        terms = f"{1e6 * call:,.0f} µs + {1e6 * near:,.0f} µs a MiB"
+        if max(sizes) > _CACHED_MIB << 20:
+            terms += f" up to {_CACHED_MIB} MiB and {1e6 * far:,.0f} beyond"
         console.print(f"Fit of {label} on {name}: {terms}, at worst {error:.0%} off", highlight=False)
     console.print()
     return {"hosts": name, "fit": fits}
