@@ -26,6 +26,7 @@ Tensor = torch.Tensor
 Parts = Tensor | Sequence[Tensor]  # A part for each rank: one flat tensor, or a list.
 
 _orders: "weakref.WeakSet[Order]" = weakref.WeakSet()
+_inherited: list[Order] = []  # Never freed in a forked child: Gloo would join threads that are not there.
 
 
 class Group:
@@ -251,6 +252,7 @@ def leave_all() -> None:
 def _disown_all() -> None:
     for order in _orders:
         order.disown()
+        _inherited.append(order)
 
 
 os.register_at_fork(after_in_child=_disown_all)
