@@ -1,6 +1,8 @@
 """How launchers and ranks of several hosts find each other, on loopback."""
 
 import contextlib
+import gc
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from click.testing import CliRunner
 from support import ranks
 
-from paceline import PeerError
+from paceline import PeerError, job
 from paceline.cli import main
 from paceline.cluster import address
 from paceline.cluster.meeting import Meeting
@@ -57,8 +59,8 @@ def member(monkeypatch):
         endpoint = Address("tcp", *probe.getsockname())
     with contextlib.ExitStack() as stack:
 
-        def member(name, least, most, restarts=0, workers=1, number=None, job="job", **deadlines):
-            terms, host = Terms(job, least, most, restarts), Host(workers, name, number=number)
+        def member(name, least, most, restarts=0, workers=1, number=None, rdzv_id="job", **deadlines):
+            terms, host = Terms(rdzv_id, least, most, restarts), Host(workers, name, number=number)
             made = Member(endpoint, terms, host, Deadlines(**{"last_call_timeout": 0} | deadlines))
             return stack.enter_context(contextlib.closing(made))
 
@@ -142,7 +144,7 @@ def test_a_host_that_never_comes_is_named_at_the_deadline(member):
 def test_strangers_are_told_why_and_the_job_goes_on(member, monkeypatch):
     a = member("a", 1, 2, number=0)
     begin(a)
-    assert "--rdzv-id 'other'" in member("b", 1, 2, job="other").next_attempt().failure.text
+    assert "--rdzv-id 'other'" in member("b", 1, 2, rdzv_id="other").next_attempt().failure.text
     assert "on a has --node-rank 0 already" in member("b", 1, 2, number=0).next_attempt().failure.text
     monkeypatch.setenv("PACELINE_TOKEN", "theirs")
     with pytest.raises(PeerError, match=r"Give both the same PACELINE_TOKEN.*share a home folder"):
@@ -208,6 +210,20 @@ def test_ranks_with_different_secrets_are_all_told():
     env = [{"PACELINE_HOST": token, "PACELINE_TOKEN": token} for token in "aab"]
     for error in ranks.outcomes(os.getpid, ranks=3, env=env):
         assert isinstance(error, PeerError) and "Give both the same PACELINE_TOKEN" in str(error)
+
+
+def test_a_forked_child_can_collect_garbage_that_holds_a_closed_group():
+    def main():
+        gc.disable()
+        job.another_group().close()
+        child = multiprocessing.Process(target=gc.collect)
+        child.start()
+        child.join(30)
+        code = child.exitcode
+        child.kill()
+        return code
+
+    assert ranks.run(main, env=ranks.on_hosts("ab")) == [0, 0]
 
 
 def test_a_job_of_one_host_has_no_address_beyond_loopback(monkeypatch):

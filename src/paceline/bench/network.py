@@ -92,7 +92,6 @@ class Network:
             raise ValueError(f"A network has from 1 to {MOST_HOSTS} hosts, not {hosts}.")
         self.hosts: list[Host] = []
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-network-")))
             try:
                 self._switch = _Machine()
             except FileNotFoundError:
@@ -104,7 +103,7 @@ class Network:
                 stack.callback(self.hosts[-1].kill)
             for host in self.hosts:
                 self._plug(host, gbits)
-                self._name(host, folder)
+                self._name(host)
             self._stack = stack.pop_all()
 
     def cut(self, host: Host) -> None:
@@ -132,13 +131,14 @@ class Network:
             bucket = "tbf", "rate", f"{gbits}gbit", "burst", "256k", "latency", "50ms"
             host.run("tc", "qdisc", "add", "dev", INTERFACE, "root", *bucket)
 
-    def _name(self, host: Host, folder: Path) -> None:
+    def _name(self, host: Host) -> None:
         others = (f"{other.address} {other.name}" for other in self.hosts if other is not host)
         names = ["127.0.0.1 localhost", f"127.0.1.1 {host.name}", *others]
         host.run("hostname", host.name)
         for name, lines in (("hosts", names), ("nsswitch.conf", ["hosts: files"])):  # There is no DNS here.
-            (file := folder / f"{host.name}-{name}").write_text("\n".join([*lines, ""]))
-            host.run("mount", "--no-mtab", "--bind", file, f"/etc/{name}")
+            with tempfile.NamedTemporaryFile("w") as file:  # The mount outlasts its name.
+                print(*lines, sep="\n", file=file, flush=True)
+                host.run("mount", "--no-mtab", "--bind", file.name, f"/etc/{name}")
 
 
 def enter(namespace: str) -> None:

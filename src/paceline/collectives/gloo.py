@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import partial
@@ -21,6 +22,11 @@ Parcel = tuple[int, Tensor]  # A peer, and what goes to it or comes from it.
 Pending = list[tuple[int, Any]]
 Ending = Callable[["Broken | None"], None]
 
+# A backend's destructor joins its threads, which a forked child lacks. So there none may become garbage.
+_backends: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_held: list[Any] = []
+os.register_at_fork(before=lambda: _held.extend(_backends), after_in_parent=_held.clear)
+
 
 def connect(meeting: Meeting, address: str, name: str = "gloo", is_lazy: bool = False) -> Any:
     """A Gloo backend that listens on `address`. A lazy one connects to a peer only on first use."""
@@ -31,7 +37,9 @@ def connect(meeting: Meeting, address: str, name: str = "gloo", is_lazy: bool = 
     with _deferential_threads():
         named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
         options._devices = named or [gloo.create_device(hostname=address, lazy_init=is_lazy)]
-    return gloo(dist.PrefixStore(name, meeting.store), meeting.rank, meeting.size, options)
+    backend = gloo(dist.PrefixStore(name, meeting.store), meeting.rank, meeting.size, options)
+    _backends.add(backend)
+    return backend
 
 
 @contextlib.contextmanager
