@@ -1,10 +1,9 @@
 """The entry point through which `import torch` learns of the "paceline" backend."""
 
 import atexit
+import os
 import sys
 from typing import Any
-
-from paceline.cluster import slurm
 
 NAME = "paceline"
 
@@ -18,10 +17,11 @@ def register() -> None:
         devices = ["cpu", "cuda"] if cuda else ["cpu"]
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
         atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
-        if slurm.is_task():
-            from paceline.cluster import arrival
+        if "SLURM_STEP_ID" in os.environ:
+            from paceline.cluster import arrival, slurm
 
-            arrival.expect()
+            if slurm.is_task():
+                arrival.expect()
 
 
 def _leave() -> None:
