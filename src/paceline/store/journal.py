@@ -12,7 +12,7 @@ from paceline.checkpoint.folders import locked, sync_folder
 from paceline.errors import PacelineError
 from paceline.store import records, snapshot
 from paceline.store.keeper import Keeper
-from paceline.store.requests import Change, Hello, Refusal, Push, PushRows
+from paceline.store.requests import Change, Hello, Push, PushRows, Refusal
 
 NAME = "state"
 KIND = "server state"
