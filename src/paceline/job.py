@@ -35,8 +35,8 @@ def init() -> None:
         register()
         if not dist.is_initialized():
             if place := identity.described():
-                gpus.take_own()
                 arrival.arrive(place, _TIMEOUT_SECONDS)
+                gpus.take_own()  # Only now does a task of Slurm's know how many share its node.
                 dist.init_process_group(NAME)
             else:
                 dist.init_process_group(NAME, store=dist.HashStore(), rank=0, world_size=1)

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 
+import psutil
 import pytest
 from click.testing import CliRunner
 from support import ranks
@@ -71,6 +72,26 @@ def test_ranks_started_by_hand_join_or_name_the_missing_one():
     assert outcomes("10", "60") == [("0", 2)] * 2
     (error,) = outcomes("1", "0.1")
     assert isinstance(error, TimeoutError) and "waiting for rank 0 at 127.0.0.1:" in str(error)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "localhost"])
+def test_a_store_at_any_loopback_address_listens_only_there(host):
+    port = coordinator.open_store(host)
+    lines = psutil.Process().net_connections()
+    listening = {each.laddr.ip for each in lines if each.status == "LISTEN" and each.laddr.port == port}
+    assert listening == {host.replace("localhost", "127.0.0.1")}
+
+
+def test_a_step_on_one_node_keeps_nccl_on_loopback():
+    def join(*_):
+        os.environ.pop("NCCL_SOCKET_IFNAME", None)
+        paceline.gpu.count, paceline.gpu.select = lambda: 1, lambda number: None
+        paceline.init()
+        return os.environ.get("NCCL_SOCKET_IFNAME")
+
+    step = TASK | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0", "MASTER_PORT": "0"}
+    step |= {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1", "SLURM_CPUS_ON_NODE": "1"}
+    assert ranks.outcomes(join, ranks=1, backend=None, env=[step]) == ["lo"]
 
 
 def test_two_jobs_that_try_the_same_ports_find_their_own_stores(monkeypatch):

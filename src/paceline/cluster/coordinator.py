@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import random
 import socket
 import threading
@@ -28,7 +29,7 @@ def open_store(host: str, port: int = 0) -> int:
         raise PacelineError(
             f"rank 0 cannot listen on port {port} ({error}). Give this job a MASTER_PORT of its own."
         ) from None
-    port, near = listener.getsockname()[1], "::1" if host == "::1" else LOOPBACK
+    port, near = listener.getsockname()[1], _loopback(host) or LOOPBACK
     _stores.append(
         dist.TCPStore(near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     )
@@ -96,14 +97,20 @@ def _sign_ports(job: str) -> list[int]:
     return random.Random(job).sample(_SIGN_PORTS, _SIGNS)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _loopback(host: str) -> str:
     """A host's name may resolve to loopback here and not elsewhere, so only a literal loopback is trusted."""
-    if host in (LOOPBACK, "localhost"):
-        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
-    is_dual = socket.has_dualstack_ipv6()
+    try:
+        return host if ipaddress.ip_address(host).is_loopback else ""
+    except ValueError:
+        return LOOPBACK if host == "localhost" else ""
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    near = _loopback(host)
+    is_dual = not near and socket.has_dualstack_ipv6()
     return socket.create_server(
-        (host if host == "::1" else "", port),
-        family=socket.AF_INET6 if is_dual else socket.AF_INET,
+        (near, port),
+        family=socket.AF_INET6 if is_dual or ":" in near else socket.AF_INET,
         backlog=socket.SOMAXCONN,
         dualstack_ipv6=is_dual,
     )
