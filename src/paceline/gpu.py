@@ -6,6 +6,7 @@ Call these as `gpu.name(...)`: tests without a GPU replace them with stand-ins.
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,9 @@ from torch import Tensor
 from torch.cuda import nccl
 
 from paceline.errors import PacelineError
+
+# PyTorch keeps one set of communicators for a list of GPUs, and only one thread at a time may use them.
+_within_process = threading.Lock()
 
 
 def count() -> int:
@@ -68,7 +72,8 @@ def on(chosen: Any, lent: Iterable[Tensor] = ()) -> Iterator[None]:
     """Launch on a stream. The memory of `lent` tensors is not reused until it has done with them."""
     for tensor in lent:
         tensor.record_stream(chosen)
-    with torch.cuda.stream(chosen):
+    # Alone, the second would end by selecting a new thread's GPU 0, which makes a context there.
+    with torch.cuda.device(chosen.device), torch.cuda.stream(chosen):
         yield
 
 
@@ -111,16 +116,23 @@ def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) 
 
 def reduce_to_first(flats: Sequence[Tensor]) -> None:
     """NCCL within a process: one grouped launch on the current streams, with a tensor on each GPU."""
-    nccl.reduce(flats, root=0)
+    with _within_process:
+        nccl.reduce(flats, root=0)
 
 
 def broadcast_from_first(flats: Sequence[Tensor]) -> None:
     """The root is always the first: PyTorch's binding checks its `root`, and then passes NCCL a zero."""
-    nccl.broadcast(flats, root=0)
+    with _within_process:
+        nccl.broadcast(flats, root=0)
 
 
 def graphed(module: torch.nn.Module, examples: Sequence[Tensor]) -> Callable[..., Any]:
     """Record both passes. Later inputs are copied into `examples`; a replay overwrites earlier results."""
-    with torch.cuda.device(examples[0].device):
-        made: Any = torch.cuda.make_graphed_callables(module, tuple(examples), allow_unused_input=True)
+    # PyTorch keeps the stream of its first recording, which would record nothing of another GPU.
+    kept, torch.cuda.graph.default_capture_stream = torch.cuda.graph.default_capture_stream, None
+    try:
+        with torch.cuda.device(examples[0].device):
+            made: Any = torch.cuda.make_graphed_callables(module, tuple(examples), allow_unused_input=True)
+    finally:
+        torch.cuda.graph.default_capture_stream = kept
     return made

@@ -51,6 +51,22 @@ def test_a_graph_trains_as_its_module_and_refuses_what_it_cannot_replay(device):
         graph(x)
 
 
+def test_an_inputs_gradient_outlives_the_next_replay(device, monkeypatch):
+    if device == "cpu":  # As a replay does, give every gradient in the same memory.
+        memory = torch.zeros(3)
+
+        def replay(x):
+            (x := x.view_as(x)).register_hook(lambda gradient: memory.copy_(gradient).detach())
+            return (x.tanh(),)
+
+        monkeypatch.setattr(gpu, "graphed", lambda *_: replay)
+    inputs = [torch.full([3], value, device=device, requires_grad=True) for value in (0.0, 1.0)]
+    graph = Program.capture(nn.Tanh(), inputs[0]).cuda_graph(inputs[0])
+    for x in inputs:
+        graph(x).sum().backward()
+    torch.testing.assert_close([x.grad for x in inputs], [1 - x.tanh().square() for x in inputs])
+
+
 class Nested(nn.Module):
     def forward(self, x):
         return {"twice": (y := 2 * x), "more": [y + 1, y], "nothing": None}

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +31,7 @@ _MOST_AHEAD = 1024  # Calls that are launched and not yet compared.
 
 
 class GpuCollectives:
-    """Nothing of NCCL exists until the first call, which waits for all ranks. No later one makes a host wait.
+    """Nothing of NCCL exists until the first call, which waits for all ranks. Later ones only launch.
 
     Each comparison takes the call's place in the group's order. One that fails aborts NCCL, which frees any
     thread that is waiting for the GPU, and every later call of the group raises.
@@ -204,14 +204,25 @@ class GpuWork(Work):
 
 
 def stage_for_receiving(tensor: Tensor) -> tuple[Tensor, Callable[[], None]]:
-    """Pinned memory to receive into, and what any thread then calls to fill the tensor in stream order."""
-    staged, stream = gpu.pinned(tensor.shape, tensor.dtype), gpu.stream(tensor.device)
+    """Pinned memory to receive into, and what any thread then calls to fill the tensor.
+
+    That waits only for what was launched before now. A later collective may be waiting for the sender.
+    """
+    staged, stream = gpu.pinned(tensor.shape, tensor.dtype), _receiving_stream(tensor.device)
+    posted = gpu.stream(tensor.device).record_event()
 
     def finish() -> None:
         with gpu.on(stream), torch.inference_mode():
-            tensor.data.copy_(staged)
+            posted.synchronize()
+            tensor.data.copy_(staged, non_blocking=True)
+            stream.synchronize()
 
     return staged, finish
+
+
+@cache
+def _receiving_stream(device: torch.device) -> Any:
+    return gpu.new_stream(device)
 
 
 def _compared(call: Call) -> Call:

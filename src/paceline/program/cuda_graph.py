@@ -50,7 +50,7 @@ class CudaGraph:
             if parameter.grad is not None:  # It may be the graph's own memory, which a replay overwrites.
                 parameter.grad = parameter.grad.clone()
         self._calls += 1
-        outputs = self._replay(*tensors)
+        outputs = self._replay(*map(_with_own_gradient, tensors))
         for output in outputs:
             if output.requires_grad:
                 output.register_hook(partial(self._require_latest, self._calls))
@@ -80,6 +80,14 @@ class _InOrder(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Any:
         return tuple(matched(self.program.description.block.results, self._run(*tensors), "the result"))
+
+
+def _with_own_gradient(tensor: Tensor) -> Tensor:
+    """Autograd would keep the graph's memory as an input's `.grad`, and the next replay overwrite it."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(lambda gradient: None if gradient is None else gradient.clone())
+    return tensor
 
 
 def _check(program: "Program", tensors: Sequence[Tensor]) -> None:
