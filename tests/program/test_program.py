@@ -235,6 +235,22 @@ def test_a_branch_on_a_size_is_never_taken_wrongly():
             program(torch.zeros(rows))
 
 
+@pytest.mark.parametrize(
+    ("fn", "free_dims", "shapes"),
+    [
+        (torch.sin, (0,), [(1, 4), (5, 4)]),
+        (torch.sin, (), [(1, 4)]),
+        (torch.sin, (1,), [(1, 4), (1, 7)]),
+        (lambda x: x.view(4) * 2, (0,), [(1, 4)]),
+        (lambda x: x + 1 if x.shape[0] % 2 else x, (0,), [(1, 4)]),
+    ],
+)
+def test_a_program_captured_on_one_row_takes_its_own_example(fn, free_dims, shapes):
+    program = Program.capture(Function(lambda _, x: fn(x)), torch.randn(shapes[0]), free_dims=free_dims)
+    for x in map(torch.randn, shapes):
+        assert_close(program(x), fn(x))
+
+
 def test_strided_inputs_and_failing_steps():
     def fn(x, ids):
         return x.add_(1).contiguous().view(-1)[ids]

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from paceline.program import operators
 from paceline.program.blocks import NUMBER, Block, Description, Form, Record, Ref, Step
+from paceline.program.signature import Signature
 from paceline.program.sizes import BATCH, UNKNOWN, Expression, from_sympy, mentioned
 from paceline.program.weights import Weight
 from paceline.values.format import DTYPE_NAMES
@@ -44,28 +45,33 @@ def capture(
     kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     positional = [each for each in declared.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names = [positional[at].name if at < len(positional) else f"args[{at}]" for at in range(len(args))]
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.dim()]
+    if 0 in free_dims and tensors and len(tensors[0]) == 1:  # Tracing takes a size of 1 for a constant.
+        with contextlib.suppress(Exception):  # If two rows cannot stand for one, the batch is fixed at one.
+            description, weights = _traced(module, (args, kwargs), names, free_dims, doubles=True)
+            signature = Signature(description)
+            signature.sizes(signature.tensors(args, kwargs))
+            return description, weights
+    return _traced(module, (args, kwargs), names, free_dims, doubles=False)
+
+
+def _traced(
+    module: nn.Module, examples: Any, names: list[str], free_dims: Sequence[int], doubles: bool
+) -> tuple[Description, dict[str, Weight]]:
+    def stand_in(tensor: Tensor) -> Tensor:
+        if doubles and tensor.shape[:1] == (1,):
+            tensor = torch.cat([tensor, tensor])
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # Of every nn.LSTM.
-        args, kwargs = _stand_ins((args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, stand_in, examples)
         exported = _export(module, args, kwargs, free_dims, strict=False)
         if 0 in free_dims and not _has_free_batch(exported):
             with contextlib.suppress(Exception):  # Only Dynamo keeps `len(x)` free, but it traces less.
                 second = _export(module, args, kwargs, free_dims, strict=True)
                 exported = second if _has_free_batch(second) else exported
     return _described(exported, names, module.training), _weights(exported)
-
-
-def _stand_ins(examples: Any) -> Any:
-    """Plain, separate tensors. Tracing takes a size of 1 for a constant, so a batch of one is doubled."""
-    tensors = [leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, Tensor) and leaf.dim()]
-    is_single = bool(tensors) and len(tensors[0]) == 1
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        if is_single and tensor.shape[:1] == (1,):
-            tensor = torch.cat([tensor, tensor])
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-    return pytree.tree_map_only(Tensor, stand_in, examples)
 
 
 def _export(module: nn.Module, args: Any, kwargs: Any, free: Sequence[int], strict: bool) -> ExportedProgram:
