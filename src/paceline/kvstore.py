@@ -11,9 +11,18 @@ from torch import Tensor
 from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.store import joining, states
+from paceline.store.arguments import (
+    all_writable,
+    check_priority,
+    check_writable,
+    is_list,
+    paired_up,
+    users_of,
+    variables_of,
+)
 from paceline.store.calls import RULES, Call
 from paceline.store.client import Client
-from paceline.store.keys import Entry, Keys, checked, form_of
+from paceline.store.keys import Entry, Keys, form_of
 from paceline.store.optimizers import UPDATER, Optimizers
 from paceline.store.requests import NO_OPTIMIZER, Barrier, Key
 from paceline.store.rules import TORCH_OPTIMIZERS
@@ -21,6 +30,7 @@ from paceline.store.saving import Savable
 from paceline.store.states import State
 from paceline.store.transfers import Compressor, Transfer, fitting, per_device
 from paceline.values.memory import new_tensor
+from paceline.wire.keyed import checked_key
 
 __all__ = ["KVStore", "State", "create"]
 
@@ -103,7 +113,7 @@ class KVStore(Savable):
         self._check_push(pushes, priority)
         for entry, values in pushes.items():
             transfer.push(entry, values, None, self._compressor)
-        call = Call(self._client, "push", transfer.asks, _variables(pushes), RULES, (), priority, [])
+        call = Call(self._client, "push", transfer.asks, variables_of(pushes), RULES, (), priority, [])
         return self._post(call) if async_op else self._client.run(call, waits_for_others=False)
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, *, async_op: bool = False) -> Any:
@@ -111,7 +121,7 @@ class KVStore(Savable):
         if out is None:
             out = self._new_outs(key)
         transfer, pulls = Transfer(), self._outs(key, out)
-        _check_priority(priority)
+        check_priority(priority)
         for entry, outs in pulls.items():
             transfer.pull(entry, transfer.target(entry, outs))
         return self._receive("pull", transfer, {}, pulls, priority, out, async_op)
@@ -124,9 +134,9 @@ class KVStore(Savable):
             Transfer(self._sums_on_gpu),
             self._paired(key, value, may_be_sparse=out is not None),
         )
-        pulls, out = (_all_writable(pushes), value) if out is None else (self._outs(key, out), out)
+        pulls, out = (all_writable(pushes), value) if out is None else (self._outs(key, out), out)
         self._check_push(pushes, priority)
-        users = _users(pushes) if len(pushes) > 1 else {}
+        users = users_of(pushes) if len(pushes) > 1 else {}
         for entry, values in pushes.items():
             outs = pulls[entry]
             is_shared = bool(users) and users.get(outs[0].data_ptr(), entry) is not entry
@@ -137,21 +147,21 @@ class KVStore(Savable):
         self, key: Any, value: Any, out: Any = None, priority: int = 0, *, async_op: bool = False
     ) -> Any:
         """`init`, and then `pull`. Without `out`, the result overwrites `value`."""
-        _check_priority(priority)
+        check_priority(priority)
         values = self._initial(key, value)
-        for each, outs in _pairs(key, out := value if out is None else out):
-            entry = Entry(each := checked(each), form_of(values[each]), self._client)
+        for each, outs in paired_up(key, out := value if out is None else out):
+            entry = Entry(each := checked_key(each), form_of(values[each]), self._client)
             for tensor in per_device(outs):
-                _writable(fitting(entry, tensor, may_be_sparse=False))
+                check_writable(fitting(entry, tensor, may_be_sparse=False))
         self.init(key, value)
         return self.pull(key, out, priority, async_op=async_op)
 
     def row_sparse_pull(self, key: Any, row_ids: Any, priority: int = 0, *, async_op: bool = False) -> Any:
         """These rows, as `SparseRows` whose ids are sorted and distinct."""
-        _check_priority(priority)
-        transfer, wanted = Transfer(), [(self._keys.find(each), ids) for each, ids in _pairs(key, row_ids)]
+        check_priority(priority)
+        transfer, wanted = Transfer(), [(self._keys.find(each), ids) for each, ids in paired_up(key, row_ids)]
         rows = [transfer.pull_rows(entry, ids) for entry, ids in wanted]
-        out = rows if _is_list(key) else rows[0]
+        out = rows if is_list(key) else rows[0]
         return self._receive("row_sparse_pull", transfer, {}, dict(wanted), priority, out, async_op)
 
     def set_optimizer(self, name: str | None, *, keys: Any = None, **hyperparameters: Any) -> None:
@@ -162,7 +172,7 @@ class KVStore(Savable):
         """
         if name == "" or name == UPDATER:
             raise ValueError(f"There is no optimizer {name!r}.")
-        keys = None if keys is None else list(map(checked, keys if _is_list(keys) else [keys]))
+        keys = None if keys is None else list(map(checked_key, keys if is_list(keys) else [keys]))
         self._optimizers.change(name, hyperparameters, keys)
 
     def set_updater(self, fn: Callable[[Any, Tensor, Tensor], object]) -> None:
@@ -216,8 +226,8 @@ class KVStore(Savable):
 
     def _initial(self, key: Any, value: Any) -> dict[Key, Tensor]:
         values: dict[Key, Tensor] = {}
-        for each, given in _pairs(key, value):
-            if (each := checked(each)) in values:
+        for each, given in paired_up(key, value):
+            if (each := checked_key(each)) in values:
                 raise ValueError(f"Key {each!r} is initialised twice.")
             first: Any = per_device(given)[0]
             if not hasattr(first, "to_dense"):
@@ -227,22 +237,22 @@ class KVStore(Savable):
 
     def _paired(self, key: Any, value: Any, may_be_sparse: bool) -> dict[Entry, list[Any]]:
         paired: dict[Entry, list[Any]] = {}
-        for each, given in _pairs(key, value):
+        for each, given in paired_up(key, value):
             values = paired.setdefault(entry := self._keys.find(each), [])
             for one in per_device(given):
                 values.append(fitting(entry, one, may_be_sparse))
         return paired
 
     def _new_outs(self, key: Any) -> Any:
-        entries = map(self._keys.find, key if _is_list(key) else [key])
+        entries = map(self._keys.find, key if is_list(key) else [key])
         made = [new_tensor(entry.shape, entry.dtype) for entry in entries]
-        return made if _is_list(key) else made[0]
+        return made if is_list(key) else made[0]
 
     def _outs(self, key: Any, out: Any) -> dict[Entry, list[Tensor]]:
-        return _all_writable(self._paired(key, out, may_be_sparse=False))
+        return all_writable(self._paired(key, out, may_be_sparse=False))
 
     def _check_push(self, pushes: Mapping[Entry, Any], priority: int) -> None:
-        _check_priority(priority)
+        check_priority(priority)
         for entry in pushes:
             if self.type == "dist_async" and not self._optimizers.of(entry.key):
                 self._require_optimizer(entry.key)
@@ -260,8 +270,8 @@ class KVStore(Savable):
     def _receive(
         self, name: str, transfer: Transfer, pushes: Any, pulls: Any, priority: int, out: Any, async_op: bool
     ) -> Any:
-        writes, outputs = _variables(pushes), list(out) if _is_list(out) else [out]
-        pulled, reads = writes or _variables(pulls), RULES if writes else ()
+        writes, outputs = variables_of(pushes), list(out) if is_list(out) else [out]
+        pulled, reads = writes or variables_of(pulls), RULES if writes else ()
         call = Call(
             self._client, name, transfer.asks, writes, reads, pulled, priority, outputs, transfer.finish
         )
@@ -273,47 +283,3 @@ class KVStore(Savable):
     def _post(self, call: Call) -> Call:
         call.owner = self
         return self._client.post(call)
-
-
-def _is_list(given: Any) -> bool:
-    return isinstance(given, list | tuple | range)
-
-
-def _pairs(key: Any, value: Any) -> Any:
-    if not _is_list(key):
-        return ((key, value),)
-    if not _is_list(value) or len(value) != len(key):
-        found = len(value) if _is_list(value) else f"a {type(value).__name__}"
-        raise ValueError(f"{len(key)} keys need a list of {len(key)} values, not {found}.")
-    return zip(key, value, strict=True)
-
-
-def _variables(entries: Mapping[Entry, Any]) -> list[str]:
-    return [entry.variable for entry in entries]
-
-
-def _users(pushes: Mapping[Entry, list[Any]]) -> dict[int, Entry]:
-    """The key that each tensor is pushed to, or None for several."""
-    users: dict[int, Any] = {}
-    for entry, values in pushes.items():
-        for value in values:
-            start = (value if isinstance(value, Tensor) else value.values).data_ptr()
-            users[start] = entry if users.get(start, entry) is entry else None
-    return users
-
-
-def _all_writable(paired: dict[Entry, list[Tensor]]) -> dict[Entry, list[Tensor]]:
-    for outs in paired.values():
-        for tensor in outs:
-            _writable(tensor)
-    return paired
-
-
-def _writable(out: Tensor) -> None:
-    if not out.is_contiguous() and any(n > 1 and not s for n, s in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError("A result cannot be written to an expanded tensor, whose elements share memory.")
-
-
-def _check_priority(priority: int) -> None:
-    if type(priority) is not int and not isinstance(priority, numbers.Integral):
-        raise TypeError(f"A priority is an int, not {type(priority).__name__}.")

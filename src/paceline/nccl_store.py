@@ -9,8 +9,13 @@ from torch import Tensor
 
 from paceline import gpu
 from paceline.kernels.updates import ROWWISE
-from paceline.kvstore import KVStore, _all_writable, _is_list, _users
+from paceline.kvstore import KVStore
 from paceline.store import states
+from paceline.store.arguments import (
+    all_writable,
+    is_list,
+    users_of,
+)
 from paceline.store.client import Client
 from paceline.store.keys import Entry
 from paceline.store.launches import Item, Launches
@@ -63,7 +68,7 @@ class NcclStore(KVStore):
         self, key: Any, value: Any, out: Any = None, priority: int = 0, *, async_op: bool = False
     ) -> Any:
         pushes = self._paired(key, value, may_be_sparse=out is not None)
-        pulls = _all_writable(pushes) if out is None else self._outs(key, out)
+        pulls = all_writable(pushes) if out is None else self._outs(key, out)
         if not self._admit(pushes, pulls, priority):
             return super().pushpull(key, value, out, priority, async_op=async_op)
         if out is not None and _feeds_another(pushes, pulls):  # An earlier group would overwrite it.
@@ -71,7 +76,7 @@ class NcclStore(KVStore):
         return self._launch(pushes, pulls, priority, value if out is None else out, async_op)
 
     def row_sparse_pull(self, key: Any, row_ids: Any, priority: int = 0, *, async_op: bool = False) -> Any:
-        self._to_host(map(self._keys.find, key if _is_list(key) else [key]))
+        self._to_host(map(self._keys.find, key if is_list(key) else [key]))
         return super().row_sparse_pull(key, row_ids, priority, async_op=async_op)
 
     def read_state(self, key: Any) -> State:
@@ -158,7 +163,7 @@ class NcclStore(KVStore):
                     updaters[id(rule)] = Updater(rule, self._client.keeper.customs)
                 item.updater = updaters[id(rule)]
             item.compressor = self._compressor if entry.dtype.is_floating_point else None
-        outputs = [] if out is None else list(out) if _is_list(out) else [out]
+        outputs = [] if out is None else list(out) if is_list(out) else [out]
         call = self._launches.post(items, int(priority), outputs)
         self._launches.progress.post()
         if async_op:
@@ -183,7 +188,7 @@ class NcclStore(KVStore):
 
 def _feeds_another(pushes: Paired, pulls: Paired) -> bool:
     """Whether a key is pulled into a tensor that another key is pushed from."""
-    users = _users(pushes)
+    users = users_of(pushes)
     return any(users.get(out.data_ptr(), entry) is not entry for entry, outs in pulls.items() for out in outs)
 
 

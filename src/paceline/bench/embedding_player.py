@@ -25,8 +25,8 @@ from paceline.bench.embedding_cases import (
 )
 from paceline.bench.joining import join
 from paceline.bench.player import seconds_each
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.launcher.servers import Servers
-from paceline.store.joining import SERVERS_VARIABLE
 
 _FILL_IDS = 16_384
 

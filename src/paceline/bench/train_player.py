@@ -12,9 +12,9 @@ import paceline
 from paceline.bench.joining import join
 from paceline.bench.models import MODELS
 from paceline.bench.player import seconds_each
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.launcher.servers import Servers
-from paceline.store.joining import SERVERS_VARIABLE
 
 _WARM_UP_STEPS = 10
 

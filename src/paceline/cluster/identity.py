@@ -1,9 +1,12 @@
 """This process's place in a job, as its launcher's environment describes it."""
 
 import os
+import secrets
 from typing import Literal, NamedTuple
 
 from paceline.cluster import slurm
+
+SERVERS_VARIABLE = "PACELINE_SERVERS"
 
 
 class Identity(NamedTuple):
@@ -49,3 +52,9 @@ def _read(rank_name: str, size_name: str) -> tuple[int, int]:
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
         raise ValueError(f"{rank_name}={rank!r} and {size_name}={size!r} do not describe a rank of a job.")
     return int(rank), int(size)
+
+
+def hash_seed() -> int:
+    """One order of sets on all ranks: a vocabulary made from one would otherwise differ between them."""
+    chosen = os.environ.get("PYTHONHASHSEED", "")
+    return int(chosen) if chosen.isdecimal() else secrets.randbits(32)

@@ -4,12 +4,12 @@ import multiprocessing.util
 import os
 import resource
 import secrets
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
+from paceline.cluster import exits
 from paceline.csp import door, holder, holds, keeping, remote
 from paceline.csp.choice import dice
 from paceline.csp.handed import handed_to_child
@@ -117,8 +117,7 @@ _kept: list[Hold] = []
 
 
 def _at_exit(if_clean: bool) -> None:
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+    is_clean = exits.is_clean(exits.uncaught())
     if is_clean != if_clean:
         return
     _kept.extend(holds.alive(holds.known))  # Being collected from here on would be a farewell.

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.k8s import names
 from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
 
@@ -160,7 +161,7 @@ def _own_variables(job: Job) -> list[Object]:
     values = {names.JOB_VARIABLE: job.name}
     if job.servers:
         hosts = (f"{job.name}-server-{index}.{job.name}" for index in range(job.servers))
-        values["PACELINE_SERVERS"] = ",".join(f"{host}:{SERVER_PORT}" for host in hosts)
+        values[SERVERS_VARIABLE] = ",".join(f"{host}:{SERVER_PORT}" for host in hosts)
     return [
         *_common_variables(job),
         _field(names.NAMESPACE_VARIABLE, "metadata.namespace"),

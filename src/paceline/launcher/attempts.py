@@ -1,6 +1,5 @@
 """A job is a series of attempts, each with new workers, servers and ports. What launchers say about them."""
 
-import os
 import secrets
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Protocol
 import torch.distributed as dist
 from msgspec import Struct, field
 
+from paceline.cluster import identity
 from paceline.cluster.address import LOOPBACK
 from paceline.wire.address import Address, bind
 
@@ -37,17 +37,11 @@ class Terms(Struct):
         return f"--rdzv-id {self.name!r} --nnodes {self.least}:{self.most} --max-restarts {self.max_restarts}"
 
 
-def _hash_seed() -> int:
-    """One order of sets on all ranks: a vocabulary made from one would otherwise differ between them."""
-    chosen = os.environ.get("PYTHONHASHSEED", "")
-    return int(chosen) if chosen.isdecimal() else secrets.randbits(32)
-
-
 class History(Struct):
     """What outlasts an attempt. The seeds do, so that a resumed job splits its data as before."""
 
     seed: int = field(default_factory=lambda: secrets.randbits(32))
-    hash_seed: int = field(default_factory=_hash_seed)
+    hash_seed: int = field(default_factory=identity.hash_seed)
     attempts: int = 0
     restarts: int = 0
 

@@ -11,8 +11,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from paceline.cluster import identity
+from paceline.cluster import gpus, identity
 from paceline.cluster.address import LOOPBACK
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.launcher.worker import seed_all
 from paceline.register import NAME, register
 from paceline.wire.address import Address
@@ -66,7 +67,7 @@ class Crew:
         addresses = ray.get(opening)
         for index, (server, address) in enumerate(zip(self._servers, addresses, strict=True)):
             self.serving[server.serve.remote()] = f"server {index} at {address}"
-        return {"PACELINE_SERVERS": ",".join(addresses)} if addresses else {}
+        return {SERVERS_VARIABLE: ",".join(addresses)} if addresses else {}
 
 
 class _Server:
@@ -99,6 +100,7 @@ def _join(variables: dict[str, str], seed: int, timeout: float) -> None:
     import torch.distributed as dist
 
     os.environ.update(variables)
+    gpus.keep_on_loopback()
     seed_all(seed)
     register()
     dist.init_process_group(NAME, timeout=timedelta(seconds=timeout))

@@ -1,9 +1,7 @@
 """Runs a function as a job whose workers are Ray's actors."""
 
 import contextlib
-import os
 import pickle
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,6 +12,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from paceline.cluster.exits import is_clean
+from paceline.cluster.identity import hash_seed
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.launcher import local, worker
 from paceline.launcher.ray_crew import TIMEOUT_SECONDS, Crew, locate
@@ -70,13 +70,11 @@ class _Worker:
         try:
             return worker.Report(0, cloudpickle.dumps(worker.load(task)()))
         except BaseException as error:
-            is_clean_exit = isinstance(error, SystemExit) and not error.code
-            return worker.Report(0) if is_clean_exit else worker.report_of(error)
+            return worker.Report(0) if is_clean(error) else worker.report_of(error)
 
 
 def _start(room: Any, bundle: dict[str, float], workers: int) -> list[Any]:
     """The actors in the order of ranks, those of a node side by side."""
-    chosen = os.environ.get("PYTHONHASHSEED", "")
     others = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")}
     kind = ray.remote(_Worker).options(
         num_cpus=bundle["CPU"],
@@ -84,9 +82,7 @@ def _start(room: Any, bundle: dict[str, float], workers: int) -> list[Any]:
         memory=bundle.get("memory"),
         resources=others,
         scheduling_strategy=PlacementGroupSchedulingStrategy(room),
-        runtime_env={
-            "env_vars": {"PYTHONHASHSEED": chosen if chosen.isdecimal() else str(secrets.randbits(32))}
-        },
+        runtime_env={"env_vars": {"PYTHONHASHSEED": str(hash_seed())}},
     )
     actors = [kind.remote() for _ in range(workers)]
     places = ray.get([actor.call.remote(locate) for actor in actors])

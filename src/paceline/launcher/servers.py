@@ -11,6 +11,7 @@ import traceback
 from typing import NamedTuple
 
 from paceline.cluster.address import LOOPBACK
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.errors import PacelineError
 from paceline.launcher.attempts import DEATH, Failure
 from paceline.launcher.exits import describe_exit
@@ -18,7 +19,6 @@ from paceline.wire.address import Address, bind
 from paceline.wire.stream import private
 
 MOST_SERVERS = 256
-_VARIABLE = "PACELINE_SERVERS"
 _OWNED = "PACELINE_LAUNCH_SERVERS"  # Equal to it where a launcher set it, and not the user.
 _PROGRAM = "import paceline.launcher.servers as servers; servers.main()"
 _MOST_CAUSE_BYTES = 8192  # The line holds that much unread.
@@ -55,9 +55,9 @@ class Servers:
 
     def environment(self) -> dict[str, str | None]:
         """What workers must set, or unset. Those of a nested job do not get the outer job's servers."""
-        if not self.addresses and os.environ.get(_VARIABLE) != os.environ.get(_OWNED):
+        if not self.addresses and os.environ.get(SERVERS_VARIABLE) != os.environ.get(_OWNED):
             return {}
-        return dict.fromkeys((_VARIABLE, _OWNED), ",".join(self.addresses) or None)
+        return dict.fromkeys((SERVERS_VARIABLE, _OWNED), ",".join(self.addresses) or None)
 
     def wait_until_ready(self) -> None:
         """Or until they have ended. A slow start must not count against a client's timeout."""

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from paceline.cluster import exits
 from paceline.cluster.patience import Patience
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.store import requests as ask
@@ -152,7 +153,7 @@ class Client:
         """Deliver what was pushed, and leave. A share that this worker hosts stays until all have left."""
         if self._loop and self._loop.is_forked():
             return
-        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        is_clean = exits.is_clean(error)
         with self._lock:
             if not self._is_open:
                 return
@@ -276,7 +277,5 @@ class Client:
         self._stopped.set()
 
     def _exit(self) -> None:
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self.close(error := sys.exception() or uncaught)
-        is_clean = error is None or isinstance(error, SystemExit)
-        self._stopped.wait(None if is_clean else _FAREWELL_SECONDS)
+        self.close(error := exits.uncaught())
+        self._stopped.wait(None if exits.is_clean(error) else _FAREWELL_SECONDS)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paceline import job
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.store.client import Client, Place
 from paceline.store.remote_link import BRIEF_SECONDS, PATIENT_SECONDS
@@ -15,7 +16,6 @@ from paceline.store.requests import MOST_WORKERS
 from paceline.store.roster import SHARED_SPACE
 from paceline.wire.address import Address
 
-SERVERS_VARIABLE = "PACELINE_SERVERS"
 MOST_SERVERS = 1024
 
 

@@ -1,7 +1,6 @@
 """The keys that a client knows: how it declares new ones, and learns of others'."""
 
 import contextlib
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,8 @@ from paceline.store.client import Client
 from paceline.store.layout import Layout
 from paceline.store.requests import Form, Key, Rule
 from paceline.values.memory import bytes_of, plain
+from paceline.wire.keyed import checked_key
 
-MOST_KEY_BYTES = 4096
 _BATCH = 256  # Keys that are declared in one frame, so that two jobs cannot each hold what the other needs.
 
 _Catalog = tuple[list[tuple[Key, Form]], list[tuple[Key | None, Rule | None]]]
@@ -36,18 +35,6 @@ class Entry(Layout):
         ]
 
 
-def checked(key: Any) -> int | str:
-    if isinstance(key, str):
-        if len(encoded := key.encode()) > MOST_KEY_BYTES:
-            raise ValueError(f"A key has at most {MOST_KEY_BYTES} bytes, not {len(encoded)}.")
-        return encoded.decode()
-    if isinstance(key, bool) or not hasattr(key, "__index__"):
-        raise TypeError(f"A key is an int or a string, not {type(key).__name__}.")
-    if not -(1 << 63) <= (number := operator.index(key)) < 1 << 63:
-        raise ValueError(f"An int key must fit in 64 bits, and {number} does not.")
-    return number
-
-
 def form_of(value: Tensor) -> Form:
     if value.is_meta:
         raise ValueError("A tensor on the meta device has no values to store.")
@@ -63,7 +50,7 @@ class Keys:
         self._client, self._entries = client, dict[Key, Entry]()
 
     def find(self, key: Any) -> Entry:
-        key = key if type(key) in (int, str) and key in self._entries else checked(key)
+        key = key if type(key) in (int, str) and key in self._entries else checked_key(key)
         if key not in self._entries and not self.catalog([key])[0]:
             raise KeyError(f"Key {key!r} has not been initialised.")
         return self._entries[key]
@@ -82,7 +69,7 @@ class Keys:
         ]
 
     def table(self, name: str) -> tuple[Form, Rule | None]:
-        forms, rules = self._ask([key := (str(checked(name)),)])
+        forms, rules = self._ask([key := (str(checked_key(name)),)])
         if not forms:
             raise KeyError(f"The store has no table {name!r}.")
         return forms[0][1], dict(rules).get(key)

@@ -5,11 +5,11 @@ import weakref
 from collections import Counter
 
 from paceline import job, kvstore
+from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.store import requests as ask
 from paceline.store.calls import RULES, Call
-from paceline.store.joining import SERVERS_VARIABLE
 from paceline.tables.table import Table
 
 _EMPTY = ask.Head(0, 0, 0, 0.0, None, 0, 0.0, 0)

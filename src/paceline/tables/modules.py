@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from paceline.kernels.numbers import dtype_name
 from paceline.kvstore import KVStore
 from paceline.store import requests as ask
-from paceline.store.keys import checked
 from paceline.store.table_shard import check_form
 from paceline.tables import homes, inputs, readings
 from paceline.tables.inputs import Inputs
 from paceline.tables.saving import SavableTable
 from paceline.tables.spreading import spread
 from paceline.tables.table import Table, checked_rule, step
+from paceline.wire.keyed import checked_key
 
 
 def _eagerly(method: Callable[..., Any]) -> Any:
@@ -72,7 +72,7 @@ class TableModule(SavableTable):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
         if not isinstance(init_scale, numbers.Real) or not 0 <= init_scale < math.inf:
             raise ValueError(f"init_scale must be a number that is not negative, not {init_scale!r}.")
-        self.name, self.dim, self.dtype = str(checked(name)), _whole("dim", dim, 1, ask.MOST_WIDTH), dtype
+        self.name, self.dim, self.dtype = str(checked_key(name)), _whole("dim", dim, 1, ask.MOST_WIDTH), dtype
         limit = None if max_rows is None else _whole("max_rows", max_rows, 1, 2**63 - 1)
         seed = (_whole("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
         growth = ask.Growth(seed, float(init_scale), limit, _whole("min_count", min_count, 1, ask.MOST_COUNT))

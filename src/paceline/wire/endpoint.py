@@ -5,23 +5,21 @@ import contextlib
 import functools
 import multiprocessing.util
 import numbers
-import operator
-import sys
 import warnings
 from typing import Any, Self
 
+from paceline.cluster import exits
 from paceline.errors import PacelineError, WaitTimeout
 from paceline.wire.address import Address
 from paceline.wire.driver import DrivenWork, Driver
 from paceline.wire.inbox import Inbox, Inlet, Receive
-from paceline.wire.keyed import SERVICE, Goodbye, Hello, Key
+from paceline.wire.keyed import SERVICE, Goodbye, Hello, Key, checked_key
 from paceline.wire.listener import Listener
 from paceline.wire.loop import Loop
 from paceline.wire.outlet import Outlet, Send
 from paceline.wire.stream import Stream
 from paceline.work import Work
 
-MOST_KEY_BYTES = 4096
 LINGER_SECONDS = 10.0
 
 _parse = functools.lru_cache(maxsize=4096)(Address.parse)
@@ -57,7 +55,7 @@ class Endpoint:
         After a `TimeoutError` nothing was sent. After an interruption all of it is, or nothing.
         """
         check_timeout(timeout)
-        where, send = parsed_address(address), Send(self._driver, _checked(key), value, blocks=True)
+        where, send = parsed_address(address), Send(self._driver, checked_key(key), value, blocks=True)
         lock, is_sent = self._lock(), True
         try:
             self._post(lock, where, send)
@@ -80,7 +78,7 @@ class Endpoint:
         Raises `PeerError`, once, when all peers are gone and one of them died.
         """
         check_timeout(timeout)
-        lock, receive = self._lock(), Receive(self._driver, _checked(key))
+        lock, receive = self._lock(), Receive(self._driver, checked_key(key))
         try:
             self._expect(lock, receive)
             if not receive.done and not self._driver.wait(receive, timeout):
@@ -99,13 +97,13 @@ class Endpoint:
 
     def isend(self, address: str, key: Key, value: Any) -> Work:
         """`send` in the background. The value's tensors and arrays are lent until the work completes."""
-        send = Send(self._driver, _checked(key), value, blocks=False)
+        send = Send(self._driver, checked_key(key), value, blocks=False)
         self._post(self._lock(), parsed_address(address), send)
         return send
 
     def irecv(self, key: Key) -> Work:
         """`recv` in the background. The work's `result()` waits, and gives the value."""
-        receive = Receive(self._driver, _checked(key))
+        receive = Receive(self._driver, checked_key(key))
         self._expect(self._lock(), receive)
         return receive
 
@@ -167,14 +165,13 @@ class Endpoint:
             self._flushed.complete()
 
     def _close_at_exit(self) -> None:
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self._close(sys.exception() or uncaught)
+        self._close(exits.uncaught())
 
     def _close(self, error: BaseException | None) -> None:
         """Peers are told of an `error` that ends the owner: they may be waiting for it."""
         if self._loop.is_forked():
             return
-        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        is_clean = exits.is_clean(error)
         goodbye = Goodbye(None if is_clean else f"it ended with {error!a:.300}")
         with self._lock():
             if not self._is_open:
@@ -220,18 +217,6 @@ class Endpoint:
 
 def parsed_address(address: str) -> Address:
     return _parse(address) if isinstance(address, str) else Address.parse(address)
-
-
-def _checked(key: Any) -> Key:
-    if isinstance(key, str):
-        if (length := len(encoded := key.encode())) > MOST_KEY_BYTES:
-            raise ValueError(f"A key has at most {MOST_KEY_BYTES} bytes, not {length}.")
-        return encoded.decode()  # Of no subclass.
-    if isinstance(key, bool) or not hasattr(key, "__index__"):
-        raise TypeError(f"A key is an int or a string, not {type(key).__name__}.")
-    if not -(1 << 63) <= (number := operator.index(key)) < 1 << 63:
-        raise ValueError(f"An int key must fit in 64 bits, and {number} does not.")
-    return number
 
 
 def check_timeout(timeout: float | None) -> None:

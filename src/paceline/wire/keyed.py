@@ -5,8 +5,10 @@ sent while its key has less than `WINDOW` outstanding: so one value of any size 
 never has to stop reading. The receiver returns the cost as `Credit` once its user has taken the value.
 """
 
+import operator
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +16,7 @@ Key = int | str
 SERVICE = "endpoint"
 WINDOW = 16 << 20
 OVERHEAD = 16 << 10
+MOST_KEY_BYTES = 4096
 
 
 class Hello(Struct, array_like=True, tag=0):
@@ -76,3 +79,15 @@ class Peers:
         dead, self._dead, self._lost_a_sender = self._dead, {}, False
         self._reported.extend(dead)
         return "; ".join(f"{address} was lost ({failure})" for address, failure in list(dead.items())[-8:])
+
+
+def checked_key(key: Any) -> Key:
+    if isinstance(key, str):
+        if (length := len(encoded := key.encode())) > MOST_KEY_BYTES:
+            raise ValueError(f"A key has at most {MOST_KEY_BYTES} bytes, not {length}.")
+        return encoded.decode()  # Of no subclass.
+    if isinstance(key, bool) or not hasattr(key, "__index__"):
+        raise TypeError(f"A key is an int or a string, not {type(key).__name__}.")
+    if not -(1 << 63) <= (number := operator.index(key)) < 1 << 63:
+        raise ValueError(f"An int key must fit in 64 bits, and {number} does not.")
+    return number
