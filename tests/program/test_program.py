@@ -185,6 +185,16 @@ def test_memory_is_reused_only_where_nothing_else_sees_it():
         assert_close(program(x, fetch=["relu", "add"])["relu"], module.layer(x).relu())
 
 
+@pytest.mark.parametrize(("dims", "reuses"), [((), False), ((0,), False), (((0, 1),), False), ((-1,), True)])
+def test_memory_is_not_reused_after_a_squeeze_that_may_drop_the_batch(dims, reuses):
+    def fn(x):
+        return x.squeeze(*dims).sin() + (x if dims == (0,) else x[:, 0])
+
+    program, x = captured(fn, torch.randn(4, 1)), torch.randn(1, 1)
+    assert_close(program(x), fn(x))
+    assert (reusing(program.description.block) != program.description.block) == reuses
+
+
 def test_fetch_gives_values_as_they_were_made():
     module, x = branches().eval(), torch.randn(50, 4)
     program = Program.capture(module, x)

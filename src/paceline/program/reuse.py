@@ -21,6 +21,8 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 def reusing(block: Block) -> Block:
     """Under autocast the recorded dtypes do not hold, and neither does this."""
+    if _may_drop_a_free_size(block):
+        return block
     uses = Counter([*(name for step in block.steps for name in step.operands()), *names_in(block.results)])
     spare = {
         step.name: step.forms
@@ -37,6 +39,19 @@ def reusing(block: Block) -> Block:
 
     steps = [replace(step, op=_IN_PLACE[step.op]) if fits(step) else step for step in block.steps]
     return replace(block, steps=steps)
+
+
+def _may_drop_a_free_size(block: Block) -> bool:
+    """Where `squeeze` finds that size to be 1, the recorded shapes of later steps do not hold."""
+    forms = block.forms()
+    for step in block.steps:
+        if family(step.op) == "squeeze":
+            given = operators.arguments(step)
+            shape = forms[given["self"].name][0].shape
+            dims = given.get("dim", range(len(shape)))
+            if shape and any(type(shape[dim]) is not int for dim in ([dims] if type(dims) is int else dims)):
+                return True
+    return any(_may_drop_a_free_size(inner) for step in block.steps for inner in step.blocks)
 
 
 def _is_new(step: Step) -> bool:
