@@ -1,18 +1,20 @@
 """`listen_and_do` and `call`."""
 
+import gc
 import os
 import pickle
 import signal
 import socket
 import threading
 import time
+import weakref
 from queue import SimpleQueue
 
 import pytest
 import torch
 from support.endpoints import CARRIERS, child, eventually
 
-from paceline import Endpoint, PeerError, RemoteError, call, go, listen_and_do, parallel_for
+from paceline import Channel, Endpoint, PeerError, RemoteError, call, go, listen_and_do, parallel_for
 from paceline.csp import calling, requests
 from paceline.values import codec
 from paceline.wire.address import Address
@@ -81,6 +83,18 @@ def test_a_dead_service_is_named_and_its_successor_is_reached(carrier):
         process.join()
     with listen_and_do(abs, address):
         assert call(address, -1) == 1
+
+
+def test_a_channel_in_a_request_that_was_not_sent_is_let_go():
+    with listen_and_do(abs) as service:
+        pass
+    replies = Channel(1)
+    hold = weakref.ref(replies._hold)
+    with pytest.raises(PeerError, match="was not sent"):
+        call(service.address, {"replies": replies})
+    del replies
+    gc.collect()
+    assert hold() is None
 
 
 def test_what_is_no_service_is_named():

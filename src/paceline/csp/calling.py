@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.csp import requests
+from paceline.csp.parcels import pack
 from paceline.csp.requests import SERVICE, Answer, Closing, Failure, Request, incoming, remote_error
 from paceline.errors import PeerError, WaitTimeout
-from paceline.values import codec
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.dial import dial
@@ -37,6 +37,8 @@ def call(address: str, value: Any, timeout: float | None = None) -> Any:
             with phone.loop.lock:
                 if not own.done and where in phone.lines:
                     phone.lines[where].abandon(own)
+        for void in () if own.is_sent else own.tickets:  # Else its channels would be kept for ever.
+            void()
     if not own.done:
         raise WaitTimeout(f"The service at {where} did not answer within {timeout:g} s. {own.fate()}")
     own.wait()
@@ -46,7 +48,8 @@ def call(address: str, value: Any, timeout: float | None = None) -> Any:
 class _Call(DrivenWork):
     def __init__(self, driver: Driver, value: Any) -> None:
         super().__init__(driver)
-        self.header, self.parts = codec.encode(value)
+        packed = pack(value)
+        self.header, self.parts, self.tickets = packed.header, packed.parts, packed.tickets
         self.size, self.is_sent = len(self.header) + sum(map(len, self.parts)), False
         self.answer: Callable[[], Any] | None = None
 
