@@ -300,3 +300,21 @@ def test_each_binding_computes_what_its_operator_does():
                 assert_close(function(*copy.deepcopy(args)), expected, equal_nan=True, msg=op)
                 compared += 1
     assert compared > 200
+
+
+def test_a_branch_on_a_batch_of_one_is_never_silently_the_other():
+    class Branching(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x):
+            return x * self.factor if x.shape[0] == 1 else x + x
+
+    row, rows = torch.ones(1, 3), torch.ones(4, 3)
+    assert torch.equal(Program.capture(Branching(2), rows)(row), 2 * row)
+    assert torch.equal(Program.capture(Branching(3), row)(row), 3 * row)
+    program = Program.capture(Branching(3), rows)
+    assert torch.equal(program(rows[:2]), 2 * rows[:2])
+    with pytest.raises(ValueError, match="holds only while"):
+        program(row)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from paceline.program import operators
+from paceline.program import one_row, operators
 from paceline.program.blocks import NUMBER, Block, Description, Form, Record, Ref, Step
 from paceline.program.signature import Signature
 from paceline.program.sizes import BATCH, UNKNOWN, Expression, from_sympy, mentioned
@@ -26,9 +26,13 @@ _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _IMPLIED_BY_THE_INPUTS = "aten._assert_tensor_metadata.default"
 
 
+Captured = tuple[Description, dict[str, Weight]]
+
+
 def capture(
-    module: nn.Module, example: Any, free_dims: Sequence[int]
-) -> tuple[Description, dict[str, Weight]]:
+    module: nn.Module, example: Any, free_dims: Sequence[int], make: Callable[..., nn.Module]
+) -> Captured:
+    """`make` turns what is captured into something to run."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"A program is captured from a torch.nn.Module, not {type(module).__name__}.")
     if not isinstance(example, Tensor | tuple | list | Mapping):
@@ -46,18 +50,27 @@ def capture(
     positional = [each for each in declared.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names = [positional[at].name if at < len(positional) else f"args[{at}]" for at in range(len(args))]
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.dim()]
+
+    def traced(doubles: bool) -> Captured:
+        with one_row.questions() as asked:
+            description, weights = _traced(module, (args, kwargs), names, free_dims, doubles)
+        has_batch = any(form.shape[:1] == [BATCH] for form in description.block.inputs.values())
+        if asked and has_batch and not one_row.agree(module, make(description, weights), args, kwargs):
+            description.conditions.append(["Unequality", BATCH, 1])
+        return description, weights
+
     if 0 in free_dims and tensors and len(tensors[0]) == 1:  # Tracing takes a size of 1 for a constant.
         with contextlib.suppress(Exception):  # If two rows cannot stand for one, the batch is fixed at one.
-            description, weights = _traced(module, (args, kwargs), names, free_dims, doubles=True)
+            description, weights = traced(doubles=True)
             signature = Signature(description)
             signature.sizes(signature.tensors(args, kwargs))
             return description, weights
-    return _traced(module, (args, kwargs), names, free_dims, doubles=False)
+    return traced(doubles=False)
 
 
 def _traced(
     module: nn.Module, examples: Any, names: list[str], free_dims: Sequence[int], doubles: bool
-) -> tuple[Description, dict[str, Weight]]:
+) -> Captured:
     def stand_in(tensor: Tensor) -> Tensor:
         if doubles and tensor.shape[:1] == (1,):
             tensor = torch.cat([tensor, tensor])

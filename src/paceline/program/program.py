@@ -61,7 +61,7 @@ class Program(nn.Module):
         """
         from paceline.program.capture import capture  # A process that only loads programs needs no tracer.
 
-        return cls(*capture(module, example_inputs, free_dims), threads)
+        return cls(*capture(module, example_inputs, free_dims, partial(cls, threads=1)), threads)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int | None = None) -> Self:
