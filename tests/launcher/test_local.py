@@ -185,7 +185,7 @@ assert "torch" not in sys.modules
 
 
 def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
-    handler = signal.getsignal(signal.SIGINT)
+    handler, sockets = signal.getsignal(signal.SIGINT), set(psutil.Process().net_connections())
 
     def job(offset):
         def main(scale):
@@ -202,7 +202,8 @@ def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
     ]
     for (_, cpus, threads), share in zip(results, cores.divide(2), strict=True):
         assert cpus == set(share.cpus or cores.allowed()) and threads == share.threads
-    assert signal.getsignal(signal.SIGINT) is handler and not psutil.Process().net_connections()
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert set(psutil.Process().net_connections()) <= sockets
 
 
 @pytest.mark.parametrize(
