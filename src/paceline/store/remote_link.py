@@ -1,5 +1,6 @@
 """A link over the wire. After a lost connection it dials again, and repeats what was not answered."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -23,6 +24,9 @@ from paceline.wire.stream import Stream
 
 # How long a server is dialled: one that should be there, and one that may be starting or reading its files.
 BRIEF_SECONDS, PATIENT_SECONDS = 10.0, 300.0
+# Bytes that wait in sockets fall out of the caches, which halves the speed. So only this many are left
+# unanswered, or as many as a link of this rate carries in the shortest round trip seen.
+_WINDOW_BYTES, _BYTES_A_SECOND = 2 << 20, 10e9
 _GREETING = 0  # The number of the `Hello` that follows a lost connection.
 
 
@@ -51,6 +55,7 @@ class RemoteLink(Link):
         self._address, self._rank, self._loop, self._timeout = address, rank, loop, timeout
         self._hello: ask.Hello | None = None  # Once the server has accepted it.
         self._is_durable, self._acknowledged = False, 0
+        self._flying, self._sent_at, self._round_trip = 0, 0.0, math.inf
         self._repeats: deque[tuple[int, Ask]] = deque()
         self._filling: Ask | None = None  # Whose answer is on its way in.
         self._connection = Connection(stream, loop, self, ask.Answers)
@@ -88,7 +93,11 @@ class RemoteLink(Link):
                     self._hello, self._is_durable = own.request, bool(result)
                 elif number > self._acknowledged:
                     self._acknowledged = number
+            self._flying -= len(own.data)
             self._settle(number, failure.error() if failure else None, result)
+        self._round_trip = min(self._round_trip, time.monotonic() - self._sent_at)
+        if self._queue:
+            self._pump_soon()
         return None
 
     def drained(self) -> None:
@@ -103,13 +112,28 @@ class RemoteLink(Link):
     def _send(self) -> None:
         connection = self._connection
         while connection.is_open and not connection.outbox:
-            if not (frame := [self._repeats.popleft()] if self._repeats else self._take()):
+            if not (frame := [self._repeats.popleft()] if self._repeats else self._next_frame()):
                 return
             message, parts = [], list[memoryview]()
             for number, own in frame:
                 message.append((number, own.request))
                 parts += own.ids, own.data
             connection.send(message, parts)
+
+    def _next_frame(self) -> list[tuple[int, Ask]]:
+        if self._flying >= max(_WINDOW_BYTES, self._round_trip * _BYTES_A_SECOND) and self._is_prompt():
+            return []
+        if not self.unanswered:
+            self._sent_at = time.monotonic()
+        frame = self._take()
+        self._flying += sum([len(own.data) for _, own in frame])
+        return frame
+
+    def _is_prompt(self) -> bool:
+        """Whether pushes are answered as they come, with no wait for other workers, a disk or gRPC."""
+        hello = self._hello
+        is_free = hello is not None and (hello.size == 1 or (not hello.is_sync and hello.staleness is None))
+        return is_free and not self._is_durable and self._connection.stream.carrier == "tcp"
 
     def _redial(self) -> None:
         may_return = self._is_durable or not self._hello
