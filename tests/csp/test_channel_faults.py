@@ -60,6 +60,26 @@ def test_values_outlive_the_channel_s_creator(apart, closes):
         theirs.recv(0.01)
 
 
+def test_a_send_that_outlives_the_channel_s_home_still_delivers_a_copy(afar, monkeypatch):
+    monkeypatch.setattr(holds.Hold, "check_company", lambda _: None)  # As if a receiver came within the nap.
+
+    def create(out):
+        own = Channel(1)
+        own.send("first")
+        out.send(own)
+        await_blocked(own, senders=1)
+
+    out, value = Channel(), torch.ones(3)
+    creator, theirs = afar.start(create, out), out.recv(PATIENCE)
+    sending = go(theirs.send, value)
+    creator.result()
+    assert theirs.recv(PATIENCE) == "first"
+    received = theirs.recv(PATIENCE)
+    sending.result(PATIENCE)
+    value.zero_()
+    assert received.tolist() == [1, 1, 1]
+
+
 def test_a_channel_on_its_way_outlives_its_creator(beside):
     def create(out):
         own = Channel(1)

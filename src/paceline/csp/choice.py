@@ -13,7 +13,7 @@ from typing import Any
 
 from paceline.csp.holds import Case, Hold
 from paceline.csp.local import LocalCore
-from paceline.csp.parcels import Hand, refusal
+from paceline.csp.parcels import Hand, Packed, detach, refusal
 from paceline.csp.remote import Moved, Request
 from paceline.csp.shared import SharedCore
 from paceline.csp.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
@@ -40,6 +40,8 @@ def wait_for(hold: Hold, role: int, item: Any, hand: Hand, timeout: float | None
     try:
         if type(core) is LocalCore and (timeout is None or NAP_SECONDS < timeout < _DAY_SECONDS):
             seat.core, seat.role, seat.item = core, RECEIVER if role == RECEIVER else OFFER, item
+            if type(item) is Packed:  # Its home has just left the channel to this process.
+                detach(item)
             start = time.monotonic() if timeout else 0.0
             if core.doze(seat, hand, timeout):
                 if waiter.gate.empty():
@@ -67,7 +69,8 @@ def choose(cases: list[Case], hand: Hand, timeout: float | None, waiter: Waiter)
                 return chosen
             return _wait_for_any(cases, far, hand, clock)
         except Moved:
-            continue
+            for case in cases:
+                detach(case.item)
 
 
 class _Clock:

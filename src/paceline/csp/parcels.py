@@ -80,6 +80,12 @@ def unpack(item: Any) -> Any:
     return codec.view(item.header, item.parts) if type(item) is Packed else item
 
 
+def detach(item: Any) -> None:
+    """For a value that was packed to be copied on its way, and now stays in this process."""
+    if type(item) is Packed:
+        item.parts = [_copied(part) for part in item.parts]
+
+
 def duplicate(value: Any, move: bool) -> Any:
     """What another process would receive. With `move` it shares the value's memory where it can."""
     kind = type(value)
