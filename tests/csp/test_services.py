@@ -93,8 +93,7 @@ def test_a_channel_in_a_request_that_was_not_sent_is_let_go():
     with pytest.raises(PeerError, match="was not sent"):
         call(service.address, {"replies": replies})
     del replies
-    gc.collect()
-    assert hold() is None
+    eventually(lambda: gc.collect() >= 0 and hold() is None)  # The thread that dialled may still hold it.
 
 
 def test_what_is_no_service_is_named():
