@@ -21,6 +21,12 @@ _HUGE_PAGE = 2 << 20
 _IS_LINUX = sys.platform == "linux"
 
 
+def state_offset(width: int, dtype: torch.dtype) -> int:
+    """Where a row's state begins: after its values, on a whole number of the state's dtype."""
+    size = working_dtype(dtype).itemsize
+    return -(-width * dtype.itemsize // size) * size
+
+
 class TableRows:
     """A row has `width` values and `states` numbers of state. Pages cost nothing until a row lies on them."""
 
@@ -28,7 +34,7 @@ class TableRows:
         self.width, self.dtype, self.states, self.working = width, dtype, states, working_dtype(dtype)
         self.number = np.dtype(dtype_name(self.working))
         self.row_bytes, size = width * dtype.itemsize, self.working.itemsize
-        self.state_offset = -(-self.row_bytes // size) * size
+        self.state_offset = state_offset(width, dtype)
         self.stride = self.state_offset + states * size
         self._memory = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         self.address = 0

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from paceline.kernels.hash_index import CELL, SEGMENTS
 from paceline.kernels.ids import owners
+from paceline.kernels.table_rows import state_offset
 from paceline.store import requests as ask
 from paceline.store.calls import Ask
 from paceline.store.layout import BLOCK_BYTES
@@ -69,7 +70,7 @@ def have_rows(table: Table, route: Route) -> np.ndarray:
 
 def _piece(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
     cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.width * table.dtype.itemsize
-    cells, offset = cells[cells["slot"] != 0], _state_offset(table)
+    cells, offset = cells[cells["slot"] != 0], state_offset(table.width, table.dtype)
     rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working.itemsize)
     return {
         "ids": torch.from_numpy(cells["id"].copy()),
@@ -90,7 +91,7 @@ def write(table: Table, piece: Piece) -> None:
     )
     rows = _raw(piece["weight"])
     if has_state:
-        padding = np.zeros((len(rows), _state_offset(table) - rows.shape[1]), np.uint8)
+        padding = np.zeros((len(rows), state_offset(table.width, table.dtype) - rows.shape[1]), np.uint8)
         rows = np.concatenate([rows, padding, _raw(piece["state"])], 1)
     servers, asks = owners(ids, table.servers), table.ruling()
     for server in np.unique(servers).tolist():
@@ -131,10 +132,6 @@ def joined(table: Table, each: list[Head], with_state: bool) -> Piece:
     return {
         name: total.pop(name)[row_order if name in ("weight", "state") else order] for name in list(total)
     }
-
-
-def _state_offset(table: Table) -> int:
-    return -(-table.width * table.dtype.itemsize // table.working.itemsize) * table.working.itemsize
 
 
 def _typed(rows: np.ndarray, dtype: torch.dtype) -> Tensor:
