@@ -71,14 +71,10 @@ class Emitter:
     def fma(self, first: Any, second: Any, third: Any) -> Any:
         return self.call("fmuladd.v16f32", FLOATS, first, second, third)
 
-    def prefetch(self, pointer: Any) -> None:
-        """Ask for a line in the second-level cache. Any address will do."""
-        self.call(
-            "prefetch.p0",
-            ir.VoidType(),
-            self.builder.bitcast(pointer, cgutils.voidptr_t),
-            *map(_INT, (0, 2, 1)),
-        )
+    def prefetch(self, pointer: Any, level: int = 2) -> None:
+        """Ask for a line in the cache of this level. Any address will do."""
+        line = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("prefetch.p0", ir.VoidType(), line, *map(_INT, (0, 4 - level, 1)))
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -119,6 +115,11 @@ def store(emit: Emitter, address: Any, value: Any, count: Any) -> None:
 @operation(types.void, types.int64)
 def prefetch(emit: Emitter, address: Any) -> None:
     emit.prefetch(emit.pointer(address))
+
+
+@operation(types.void, types.int64)
+def prefetch_near(emit: Emitter, address: Any) -> None:
+    emit.prefetch(emit.pointer(address), level=1)
 
 
 @operation(types.int64, types.int64, types.int64, types.int64)

@@ -11,13 +11,13 @@ import numpy as np
 from paceline.jit.buffers import allocate
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
-from paceline.jit.vectors import find_pair, prefetch
+from paceline.jit.vectors import find_pair, prefetch_near
 from paceline.kernels.ids import mix
 
 # A slot is 0 in an empty cell, a row's number, or minus the count of a candidate, which has no row yet.
 CELL = np.dtype([("id", np.int64), ("slot", np.int32), ("stamp", np.uint32)])
 SEGMENTS, MOST_ROWS = 32, 2**31 - 2
-_GROWTH, _FIRST_CELLS, _AHEAD = 1.5, 32, 24
+_GROWTH, _FIRST_CELLS, _AHEAD = 1.5, 32, 32
 _ADDRESS, _CELLS, _SALT, _ROOM = range(4)  # Of a segment.
 _ROWS, _CANDIDATES, _FREE, _FRESH = range(4)  # Counts.
 
@@ -61,7 +61,7 @@ class Index:
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         """Each id's row, or 0."""
         rows = np.empty(len(ids), np.int64)
-        _find_rows(self._table, ids.ctypes.data, rows)
+        _find_rows(self._table, ids.ctypes.data, rows, np.empty(len(ids), np.int64))
         return rows
 
     def enter(
@@ -113,6 +113,11 @@ def _home(table: Any, key: Any) -> Any:
 
 
 @helper
+def _line(table: Any, key: Any) -> Any:
+    return table[_segment(key), _ADDRESS] + 16 * _home(table, key)
+
+
+@helper
 def _probe(table: Any, key: Any) -> Any:
     """The address of the key's cell, or of the empty one where it belongs."""
     start, place = table[_segment(key), _ADDRESS], _home(table, key)
@@ -125,10 +130,9 @@ def _probe(table: Any, key: Any) -> Any:
 
 @helper
 def _cell(table: Any, keys: Any, stride: Any, index: Any, count: Any) -> Any:
-    ahead = at(keys, np.int64)[stride * min(index + _AHEAD, count - 1)]
-    home = table[_segment(ahead), _ADDRESS] + 16 * _home(table, ahead)
-    prefetch(home)
-    prefetch(home + 64)
+    home = _line(table, at(keys, np.int64)[stride * min(index + _AHEAD, count - 1)])
+    prefetch_near(home)
+    prefetch_near(home + 64)
     return _probe(table, at(keys, np.int64)[stride * index])
 
 
@@ -145,9 +149,19 @@ def _find(table: Any, ids: int, count: int, found: int) -> None:
 
 
 @kernel
-def _find_rows(table: Any, ids: int, rows: Any) -> None:
+def _find_rows(table: Any, ids: int, rows: Any, late: Any) -> None:
+    """The few ids that are not on their first line are put off, so that no branch waits for memory."""
+    keys, last, count = at(ids, np.int64), len(rows) - 1, 0
     for i in range(len(rows)):
-        rows[i] = max(at(_cell(table, ids, 1, i, len(rows)), np.int32)[2], 0)
+        rows[i] = _line(table, keys[i])
+    for i in range(len(rows)):
+        prefetch_near(rows[min(i + 2 * _AHEAD, last)])
+        within = find_pair(rows[i], keys[i], 0)
+        rows[i], late[count] = max(at(rows[i] + 16 * (within & 3), np.int32)[2], 0), i
+        count += within >> 2
+    for i in range(count):
+        prefetch_near(_line(table, keys[late[min(i + _AHEAD, count - 1)]]) + 64)
+        rows[late[i]] = max(at(_probe(table, keys[late[i]]), np.int32)[2], 0)
 
 
 @kernel

@@ -19,22 +19,22 @@ def mix(word: Any) -> Any:
 
 def unique(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ones of contiguous int64 ids, in order of appearance, and each id's place among them."""
-    distinct, places = np.empty_like(ids), np.empty_like(ids)
+    distinct, places = np.empty(len(ids) + 1, np.int64), np.empty_like(ids)
     table = np.zeros(1 << (3 * len(ids)).bit_length(), np.uint32)
-    return distinct[: _unique(ids, distinct, places, table.ctypes.data, len(table) - 1)], places
+    return distinct[1 : 1 + _unique(ids, distinct, places, table.ctypes.data, len(table) - 1)], places
 
 
 @kernel
 def _unique(ids: Any, distinct: Any, places: Any, table: int, mask: int) -> int:
+    """Ids are numbered from 1. Whether one is new cannot be foreseen, so no branch depends on it."""
     numbers, count = at(table, np.uint32), 0
     for index in range(len(ids)):
-        cell = np.int64(mix(ids[index]) >> np.uint64(1)) & mask
-        while numbers[cell] and distinct[numbers[cell] - 1] != ids[index]:
+        cell, key = np.int64(mix(ids[index]) >> np.uint64(1)) & mask, ids[index]
+        while min(np.uint64(numbers[cell]), np.uint64(distinct[numbers[cell]] ^ key)):
             cell = (cell + 1) & mask
-        if not numbers[cell]:
-            distinct[count] = ids[index]
-            count += 1
-            numbers[cell] = count
+        is_new, distinct[count + 1] = numbers[cell] == 0, key
+        count += is_new
+        numbers[cell] += count * is_new
         places[index] = numbers[cell] - 1
     return count
 

@@ -12,12 +12,12 @@ from paceline.jit.buffers import address
 from paceline.jit.compile import helper, kernel, variant
 from paceline.jit.pointers import at, copy
 from paceline.jit.team import parallel
-from paceline.jit.vectors import prefetch
+from paceline.jit.vectors import prefetch_near
 from paceline.kernels.ids import unique
 from paceline.kernels.numbers import dtype_name
 from paceline.values.memory import new_tensor
 
-AHEAD = 16  # Rows are fetched this many entries early.
+AHEAD = 24  # Rows are fetched this many entries early.
 GRAIN = 4096
 
 Part = tuple[np.ndarray, memoryview]  # Ids, and a row for each.
@@ -26,7 +26,7 @@ Part = tuple[np.ndarray, memoryview]  # Ids, and a row for each.
 @helper
 def fetch_row(start: int, nbytes: int) -> None:
     for line in range(start & -64, start + min(nbytes, 1024), 64):
-        prefetch(line)
+        prefetch_near(line)
 
 
 def take_rows(target: int, source: int, stride: int, nbytes: int, indices: np.ndarray) -> None:
@@ -54,36 +54,45 @@ class Merged(NamedTuple):
 
 def merge_parts(parts: Sequence[Part], width: int, dtype: torch.dtype, may_repeat: bool = False) -> Merged:
     """Sum each id's rows, in order. It is in a part once, unless it `may_repeat`. The parts stay in use."""
-    if len(parts) == 1 and not may_repeat:
-        ids, first, nbytes = parts[0][0], address(parts[0][1]), width * dtype.itemsize
-        return Merged(ids, np.arange(first, first + len(ids) * nbytes, nbytes), None)
-    ids, places = unique(np.concatenate([ids for ids, _ in parts]))
+    nbytes, (ids, _) = width * dtype.itemsize, parts[0]
+    each = [np.arange(start := address(rows), start + len(own) * nbytes, nbytes) for own, rows in parts]
+    if len(parts) > 1:
+        ids, each = np.concatenate([own for own, _ in parts]), [np.concatenate(each)]
+    elif not may_repeat:
+        return Merged(ids, each[0], None)
+    ids, places = unique(ids)
+    if len(ids) == len(places):
+        return Merged(ids, each[0], None)
     sums = new_tensor((min(len(ids), len(places) - len(ids)), width), dtype)
-    addresses, done, free = np.zeros(len(ids), np.int64), 0, sums.data_ptr()
-    for own, rows in parts:
-        own_places, done = places[done : done + len(own)], done + len(own)
-        free = _merger(dtype)(addresses, own_places, address(rows), width, sums.data_ptr(), free)
+    _merger(dtype)(addresses := np.zeros(len(ids), np.int64), places, each[0], width, sums.data_ptr())
     return Merged(ids, addresses, sums)
 
 
 @functools.cache
-def _merger(dtype: torch.dtype) -> Callable[..., int]:
+def _merger(dtype: torch.dtype) -> Callable[..., None]:
     real, itemsize = getattr(np, dtype_name(dtype)), dtype.itemsize
 
-    def merge(addresses: Any, places: Any, rows: int, width: int, sums: int, free: int) -> int:
+    def merge(addresses: Any, places: Any, given: Any, width: int, sums: int) -> None:
+        """It spoils `places` and `given`, to list the repeats in them."""
+        nbytes, count, free = width * itemsize, 0, sums
         for i in range(len(places)):
-            row, earlier = rows + i * width * itemsize, addresses[places[i]]
-            if not earlier:
-                addresses[places[i]] = row
-            elif sums <= earlier < free:
+            place, row = places[i], given[i]
+            is_repeat = addresses[place] != 0
+            addresses[place] += row * (not is_repeat)
+            places[count], given[count] = place, row
+            count += is_repeat
+        for i in range(count):
+            ahead, earlier, row = min(i + AHEAD, count - 1), addresses[places[i]], at(given[i], real)
+            fetch_row(given[ahead], nbytes)
+            fetch_row(addresses[places[ahead]], nbytes)
+            if sums <= earlier < free:
                 for k in range(width):
-                    at(earlier, real)[k] += at(row, real)[k]
+                    at(earlier, real)[k] += row[k]
             else:
                 for k in range(width):
-                    at(free, real)[k] = at(earlier, real)[k] + at(row, real)[k]
+                    at(free, real)[k] = at(earlier, real)[k] + row[k]
                 addresses[places[i]] = free
-                free += width * itemsize
-        return free
+                free += nbytes
 
     return kernel(variant(merge, dtype_name(dtype)))
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from paceline.jit.compile import helper, variant
-from paceline.jit.pointers import at, call
+from paceline.jit.pointers import address_of, at, scratch
 from paceline.jit.team import parallel
 from paceline.kernels.numbers import FORMATS, dtype_name
 from paceline.kernels.row_moves import AHEAD, fetch_row
-from paceline.kernels.updates import Update
+from paceline.kernels.updates import MOST_SETTINGS, Update
 
 _ROWS_GRAIN, _RUN_GRAIN, _BLOCK = 2048, 1 << 19, 2048
 
@@ -37,50 +37,52 @@ def update_rows(
     update: Update, step: int, dtype: torch.dtype, rows: Rows, indices: np.ndarray, gradients: np.ndarray
 ) -> None:
     """`indices` are distinct and within the rows. `gradients` has the address of a row for each."""
-    settings, working = np.array(update.settings), working_dtype(dtype)
-    rule = update.routine(working), settings.ctypes.data, step, len(update.planes)
-    workspace = 0 if dtype is working else rows.width * working.itemsize
-    lists = indices.ctypes.data, gradients.ctypes.data
-    _kernels(dtype)[0](len(indices), _ROWS_GRAIN, workspace, *rule, *lists, *rows)
+    working = working_dtype(dtype)
+    settings, workspace = _settings(update), 0 if dtype is working else rows.width * working.itemsize
+    given = settings.ctypes.data, step, len(update.planes), indices.ctypes.data, gradients.ctypes.data
+    _kernels(update.function(working), dtype)[0](len(indices), _ROWS_GRAIN, workspace, *given, *rows)
 
 
 def run_updater(update: Update, dtype: torch.dtype) -> Callable[[int, int, int, int, int, int], None]:
     """Gives `apply(values, gradients, state, plane, count, step)`, for values that lie one after another."""
-    settings, working = np.array(update.settings), working_dtype(dtype)
-    run, workspace = _kernels(dtype)[1], 0 if dtype is working else _BLOCK * working.itemsize
-    rule, address = update.routine(working), settings.ctypes.data
+    settings, working = _settings(update), working_dtype(dtype)
+    run, address = _kernels(update.function(working), dtype)[1], settings.ctypes.data
+    workspace = 0 if dtype is working else _BLOCK * working.itemsize
 
     def apply(
         values: int, gradients: int, state: int, plane: int, count: int, step: int, _: object = settings
     ) -> None:
-        run(count, _RUN_GRAIN, workspace, rule, address, step, values, gradients, state, plane)
+        run(count, _RUN_GRAIN, workspace, address, step, values, gradients, state, plane)
 
     return apply
 
 
+def _settings(update: Update) -> np.ndarray:
+    return np.array(update.settings + (0.0,) * (MOST_SETTINGS - len(update.settings)))
+
+
 @functools.cache
-def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., None]]:
+def _kernels(source: Callable[..., None], dtype: torch.dtype) -> tuple[Callable[..., None], ...]:
     stored, wide, widen, narrow = FORMATS[dtype]
     itemsize, size = dtype.itemsize, working_dtype(dtype).itemsize
+    rule, labels = helper(source), (source.__name__, dtype_name(dtype))
 
-    def one(work: int, rule: int, settings: int, step: int, where: tuple, count: int) -> None:
+    def one(work: int, settings: int, step: int, where: tuple, count: int) -> None:
         values, gradients, state, plane = where
-        if itemsize == size:
-            call(rule, (values, gradients, state, plane, count, settings, step))
-            return
-        for k in range(count):
+        for k in range(0 if itemsize == size else count):
             at(work, wide)[k] = widen(at(values, stored)[k])
-        call(rule, (work, gradients, state, plane, count, settings, step))
-        for k in range(count):
+        rule(values if itemsize == size else work, gradients, state, plane, count, settings, step)
+        for k in range(0 if itemsize == size else count):
             at(values, stored)[k] = narrow(at(work, wide)[k])
 
-    apply = helper(variant(one, dtype_name(dtype)))
+    apply = helper(variant(one, *labels))
 
     def rows(start: int, stop: int, work: int, *shared: int) -> None:
-        rule, settings, step, planes, indices, gradients, values, stride, state, spacing, plane, width = (
-            shared
-        )
+        given, step, planes, indices, gradients, values, stride, state, spacing, plane, width = shared
         index, gradient = at(indices, np.int64), at(gradients, np.int64)
+        settings = scratch(MOST_SETTINGS, np.float64)  # No row can change these, so they are worked out once.
+        for k in range(MOST_SETTINGS):
+            settings[k] = at(given, np.float64)[k]
         for i in range(start, stop):
             ahead, row = index[min(i + AHEAD, stop - 1)], index[i]
             fetch_row(values + ahead * stride, width * itemsize)
@@ -88,12 +90,12 @@ def _kernels(dtype: torch.dtype) -> tuple[Callable[..., None], Callable[..., Non
             for k in range(planes):
                 fetch_row(state + ahead * spacing + k * plane, min(abs(plane) or spacing, width * size))
             where = values + row * stride, gradient[i], state + row * spacing, plane
-            apply(work, rule, settings, step, where, width)
+            apply(work, address_of(settings), step, where, width)
 
     def run(start: int, stop: int, work: int, *shared: int) -> None:
-        rule, settings, step, values, gradients, state, plane = shared
+        settings, step, values, gradients, state, plane = shared
         for i in range(start, stop, _BLOCK):
             where = values + i * itemsize, gradients + i * size, state + i * size, plane
-            apply(work, rule, settings, step, where, min(_BLOCK, stop - i))
+            apply(work, settings, step, where, min(_BLOCK, stop - i))
 
-    return parallel(variant(rows, dtype_name(dtype))), parallel(variant(run, dtype_name(dtype)))
+    return parallel(variant(rows, *labels)), parallel(variant(run, *labels))

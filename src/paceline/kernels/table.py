@@ -24,14 +24,16 @@ class GrowingTable:
         self._victims = {True: np.zeros(0, CELL), False: np.zeros(0, CELL)}  # Rows, and candidates.
         self._found: tuple[bytes, np.ndarray] | None = None  # Ids and their rows, until the index changes.
 
-    def read(self, ids: np.ndarray, target: int) -> None:
-        rows, raw = self.rows, ids.tobytes()
-        slots = self._found[1] if self._found and self._found[0] == raw else self.index.rows_of(ids)
-        self._found = raw, slots
+    def read(self, ids: np.ndarray, target: int) -> bool:
+        """Returns whether all have a row."""
+        rows, slots = self.rows, self.index.rows_of(ids)
         take_rows(target, rows.address, rows.stride, rows.row_bytes, slots)
-        if np.count_nonzero(slots) < len(slots):
-            places = np.flatnonzero(slots == 0)
-            draw_rows(target, rows.row_bytes, places, ids[places], rows, self.seed, self.scale)
+        self._found = ids.tobytes(), slots
+        if np.count_nonzero(slots) == len(slots):
+            return True
+        places = np.flatnonzero(slots == 0)
+        draw_rows(target, rows.row_bytes, places, ids[places], rows, self.seed, self.scale)
+        return False
 
     def rows_last_read(self, ids: np.ndarray) -> np.ndarray | None:
         """The rows of the ids that were just read, if all have one and no stamp or count is needed."""
@@ -54,10 +56,6 @@ class GrowingTable:
         """Count the ids, and return each one's row or 0. Call `evict` once the rows have been used."""
         self.clock += 1
         return self._enter(ids, counts, np.array([self.clock & 0xFFFFFFFF], np.uint32), restamps)
-
-    def admit_to_read(self, ids: np.ndarray, counts: np.ndarray | None) -> None:
-        slots = self.admit(ids, counts, restamps=self.limit is not None)
-        self._found = ids.tobytes(), slots
 
     def place(self, ids: np.ndarray, counts: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """`admit` for rows that are about to be written. It leaves their ages comparable between calls."""

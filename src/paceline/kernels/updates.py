@@ -37,8 +37,12 @@ class Update(NamedTuple):
         """`states`, up to the last one in use."""
         return self.states[: max((index + 1 for index, name in enumerate(self.states) if name), default=0)]
 
+    def function(self, dtype: torch.dtype) -> Callable[..., None]:
+        """The routine's source, for a kernel to take in. Equal rules give the same object."""
+        return _function(self.rule, dtype, tuple(name is not None for name in self.states))
+
     def routine(self, dtype: torch.dtype) -> int:
-        return _compile(self.rule, dtype, tuple(name is not None for name in self.states))
+        return _routine(self.function(dtype))
 
 
 def describe(name: str, group: Mapping[str, Any]) -> Update:
@@ -56,8 +60,11 @@ def describe_lazy(name: str, group: Mapping[str, Any], step: int) -> Update:
 
 
 @functools.cache
-def _compile(rule: Callable[..., Callable[..., None]], dtype: torch.dtype, planes: tuple[bool, ...]) -> int:
-    return routine(variant(rule(FORMATS[dtype].stored, *planes), dtype_name(dtype), *map(int, planes)))
+def _function(rule: Callable[..., Any], dtype: torch.dtype, planes: tuple[bool, ...]) -> Callable[..., None]:
+    return variant(rule(FORMATS[dtype].stored, *planes), dtype_name(dtype), *map(int, planes))
+
+
+_routine = functools.cache(routine)
 
 
 @helper

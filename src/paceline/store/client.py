@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from paceline.cluster import exits
 from paceline.cluster.patience import Patience
 from paceline.errors import PacelineError, PeerError, WaitTimeout
@@ -89,6 +91,12 @@ class Client:
     def require_open(self) -> None:
         if not self._is_open:
             raise PacelineError("This store is closed.")
+
+    def read_own(self, key: ask.Key, ids: np.ndarray, target: int) -> bool:
+        """Of a store that is not networked: copy a table's rows, and return whether all ids have one."""
+        with self._lock:
+            self.require_open()
+            return self.keeper.table(self.links[0].member, key).table.read(ids, target)  # type: ignore
 
     def run(self, call: Call, waits_for_others: bool = True) -> None:
         """Begin a call and wait for it. If it is interrupted it goes on, without the caller's tensors.

@@ -130,7 +130,7 @@ class Keeper:
         elif number in member.refusals:
             raise member.refusals[number].error()
 
-    def _table(self, member: Member, key: ask.Key) -> TableShard:
+    def table(self, member: Member, key: ask.Key) -> TableShard:
         if not isinstance(shard := self.rounds(member, key).shard, TableShard):
             raise ValueError(f"Key {key!r} is not a table.")
         return shard
@@ -146,7 +146,7 @@ class Keeper:
             case ask.SetRule(rule=ask.Rule() as rule):
                 Updater(rule, self.customs)
             case ask.Admit() | ask.Fill() | ask.Clear():
-                self._table(member, request.key).check(request, ids, data)
+                self.table(member, request.key).check(request, ids, data)
 
     def _check_push(
         self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview
@@ -211,7 +211,7 @@ class Keeper:
                 self.roster.dismiss(member, request.failure)
             case ask.Admit() | ask.Fill() | ask.Clear():
                 updater = self.rounds(member, request.key).updater_for(member)
-                self._table(member, request.key).apply(request, ids, data, updater)
+                self.table(member, request.key).apply(request, ids, data, updater)
 
     def _answer(self, caller: Caller, member: Member, number: int, request: Any, ids: memoryview) -> None:
         produce: Producer
@@ -233,7 +233,7 @@ class Keeper:
                 rounds.when_fresh(caller, number, member, partial(_take, rounds.shard, wanted))
             case ask.Describe() | ask.Refresh() | ask.Census() | ask.Dump():
                 wanted = self._wanted(rounds := self.rounds(member, request.key), ids)
-                produce = partial(self._table(member, request.key).produce, request, wanted)
+                produce = partial(self.table(member, request.key).produce, request, wanted)
                 if isinstance(request, ask.Census | ask.Dump):
                     caller.answer(number, produce)
                 else:

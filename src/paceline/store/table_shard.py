@@ -120,7 +120,7 @@ class TableShard:
             self._adopt(updater)  # Rows are then laid out only once.
         if isinstance(change, ask.Admit):
             counts = np.frombuffer(data, np.int64) if data else None
-            table.admit_to_read(np.frombuffer(ids, np.int64), counts)
+            table.admit(np.frombuffer(ids, np.int64), counts, restamps=table.limit is not None)
         else:
             self._fill(np.frombuffer(ids, CELL), data, change.has_state)
         return None if has_state else table.evict()

@@ -46,7 +46,7 @@ def read(table: Table, each: list[Head], rank: int = 0, size: int = 1) -> Iterat
     for number in range(rank, len(each) * SEGMENTS, size):
         (server, segment), head = divmod(number, SEGMENTS), each[number // SEGMENTS]
         parts = (head.rows + head.candidates) // (SEGMENTS * _CENSUS_IDS) + 1
-        count = max(1, _PIECE_BYTES // (table.width * table.dtype.itemsize + 8 * head.states + CELL.itemsize))
+        count = max(1, _PIECE_BYTES // (table.row_bytes + 8 * head.states + CELL.itemsize))
         for part in range(parts if head.rows + head.candidates else 0):
             (census,) = table.query("read", [Ask(server, ask.Census(table.key, segment, part, parts))])
             ids = census.into or memoryview(b"")
@@ -69,7 +69,7 @@ def have_rows(table: Table, route: Route) -> np.ndarray:
 
 
 def _piece(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
-    cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.width * table.dtype.itemsize
+    cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.row_bytes
     cells, offset = cells[cells["slot"] != 0], state_offset(table.width, table.dtype)
     rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working.itemsize)
     return {

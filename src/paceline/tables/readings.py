@@ -22,38 +22,45 @@ class Reading:
         self.version = table.version
         self.rows = new_tensor((len(self.route.ids), table.width), table.dtype)
         self.prefetch: tuple[np.ndarray, Call] | None = None
-        memory, nbytes, pull = (
-            bytes_of(self.rows),
-            table.width * table.dtype.itemsize,
-            ask.PullRows(table.key),
-        )
-        self._chunks = list(self.route.chunks(table.chunk))
-        self.pulls = [
+        self._pulls: list[Ask] = []
+        self._refreshes: list[tuple[int, Ask]] = []
+
+    def pulling(self, table: Table) -> list[Ask]:
+        memory, nbytes, pull = bytes_of(self.rows), table.row_bytes, ask.PullRows(table.key)
+        self._pulls = [
             Ask(server, pull, NOTHING, memory[start * nbytes : stop * nbytes], self.route.raw(start, stop))
-            for server, start, stop in self._chunks
+            for server, start, stop in self.route.chunks(table.chunk)
         ]
-        self._refreshes: list[Ask] = []
+        return self._pulls
 
     def admitting(self, table: Table) -> list[Ask]:
-        counts = self.route.counts() if table.growth.min_count > 1 else np.zeros(0, np.int64)
+        route, admit = self.route, ask.Admit(table.key)
+        counts = route.counts() if table.growth.min_count > 1 else np.zeros(0, np.int64)
         return table.ruling() + [
-            Ask(pull.server, ask.Admit(table.key), counts[start:stop].view(np.uint8).data, None, pull.ids)
-            for pull, (_, start, stop) in zip(self.pulls, self._chunks, strict=True)
+            Ask(server, admit, counts[start:stop].view(np.uint8).data, None, route.raw(start, stop))
+            for server, start, stop in route.chunks(table.chunk)
         ]
 
-    def asking(self, table: Table) -> list[Ask]:
+    def asking(self, table: Table, admits: bool) -> list[Ask]:
         """What is still to be asked. In async mode without a bound, a prefetched row is fresh enough."""
+        if not table.client.progress and not table.is_choosy:  # Admission then changes nothing that is read.
+            is_whole = table.client.read_own(table.key, self.route.ids, self.rows.data_ptr())
+            return self.admitting(table) if admits and not is_whole else []
+        asks = self.admitting(table) if admits else []
         if not self.prefetch:
-            return self.pulls
+            return asks + self.pulling(table)
         self.prefetch[1].wait()
         place = table.client.place
         if table.version != self.version and (place.is_sync or place.staleness is not None):
-            self._refreshes = [Ask(p.server, ask.Refresh(table.key, p.result), ids=p.ids) for p in self.pulls]
-        return self._refreshes
+            self._refreshes = [
+                (start, Ask(pull.server, ask.Refresh(table.key, pull.result), ids=pull.ids))
+                for pull, (_, start, _) in zip(self._pulls, self.route.chunks(table.chunk), strict=True)
+            ]
+        return asks + [refresh for _, refresh in self._refreshes]
 
     def finish(self) -> None:
         rows = self.rows
-        for answer, (_, start, _) in zip(self._refreshes, self._chunks, strict=False):
+        for start, answer in self._refreshes:
             if data := answer.into:
                 split = len(data) // (8 + rows[0].nbytes) * 8
                 changed = tensor_of(data[split:], rows.dtype).view(-1, rows.shape[1])
@@ -65,17 +72,14 @@ def read(wanted: Sequence[tuple[Table, np.ndarray, bool]]) -> list[Reading]:
     readings = [_prefetched(table, ids) or Reading(table, ids) for table, ids, _ in wanted]
     calls: dict[Client, tuple[list[Ask], list[str], list[str]]] = {}
     for reading, (table, _, admits) in zip(readings, wanted, strict=True):
-        asks, writes, pulls = calls.setdefault(table.client, ([], [], []))
         table.version += admits and table.growth.max_rows is not None  # It may evict prefetched rows.
-        asking = reading.asking(table)
-        if admits:
-            asks += reading.admitting(table)
-            writes.append(table.variable)
-        asks += asking
-        pulls.append(table.variable)
+        if asking := reading.asking(table, admits):
+            asks, writes, pulls = calls.setdefault(table.client, ([], [], []))
+            asks += asking
+            writes += [table.variable] * admits
+            pulls.append(table.variable)
     for client, (asks, writes, pulls) in calls.items():
-        if asks:
-            client.run(Call(client, "look-up", asks, writes, RULES if writes else (), pulls))
+        client.run(Call(client, "look-up", asks, writes, RULES if writes else (), pulls))
     for reading in readings:
         reading.finish()
     return readings
@@ -86,8 +90,8 @@ def prefetch(wanted: Sequence[tuple[Table, np.ndarray]]) -> None:
     remote = [(table, ids, Reading(table, ids)) for table, ids in wanted if table.client.progress]
     for client in dict.fromkeys(table.client for table, _, _ in remote):
         own = [each for each in remote if each[0].client is client]
-        asks, pulls = [pull for *_, reading in own for pull in reading.pulls], [t.variable for t, *_ in own]
-        call = client.post(Call(client, "prefetch", asks, pulls=pulls))
+        asks = [pull for table, _, reading in own for pull in reading.pulling(table)]
+        call = client.post(Call(client, "prefetch", asks, pulls=[table.variable for table, *_ in own]))
         for table, ids, reading in own:
             reading.prefetch = ids.copy(), call
             table.prefetched.append(reading)

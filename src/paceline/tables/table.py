@@ -47,7 +47,8 @@ class Table:
         self.store, self.client, self.key, self.variable = store, store._client, (name,), repr((name,))
         self.form, self.growth, self.width = form, form.growth, form.shape[0]
         self.dtype, self.servers = dtype_of(form.dtype), len(self.client.links)
-        self.working = working_dtype(self.dtype)
+        self.working, self.row_bytes = working_dtype(self.dtype), self.width * self.dtype.itemsize
+        self.is_choosy = self.growth.max_rows is not None or self.growth.min_count > 1
         self.chunk = max(1, self.client.block_bytes // ((self.width + 3) * self.working.itemsize))
         self.gradients, self.prefetched = Gradients(self.servers), deque["Reading"](maxlen=MOST_PREFETCHED)
         self.version = self.managers = 0  # The version counts this worker's changes of rows.
@@ -62,8 +63,8 @@ class Table:
 
         A filler's must not count, and a look-up must not change what the others of its round read or update.
         """
-        place, is_choosy = self.client.place, self.growth.max_rows is not None or self.growth.min_count > 1
-        return bool(self.managers) or (is_choosy and place.is_sync and place.size > 1)
+        place = self.client.place
+        return bool(self.managers) or (self.is_choosy and place.is_sync and place.size > 1)
 
     def rule(self) -> ask.Rule:
         settings = {label: self.group[label] for label in self._rule.settings}

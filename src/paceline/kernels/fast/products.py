@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.jit.compile import helper
 from paceline.jit.team import parallel
+from paceline.jit.vectors import prefetch
 from paceline.kernels.fast.gemm import COLUMNS, ROWS, WORKSPACE, gemm, gemm_routines
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, apart, empty
 from paceline.kernels.overrides import Kernel
 
 _LEAST_MULTIPLICATIONS = 1 << 20
+_SMALL_BYTES = 64 << 10  # A product this small ends before the processor learns to read ahead of it.
+
+
+@helper
+def _fetch(start: int, nbytes: int) -> None:
+    for line in range(start, start + nbytes, 64):
+        prefetch(line)
 
 
 @parallel
@@ -28,6 +37,10 @@ def _blocks(first: int, last: int, work: int, routines: tuple[int, int], alpha: 
         result = c + item * c_batch + i * c_row + 4 * j, c_row
         so_far = start + item * start_batch + i * start_row + 4 * j if start else 0, start_row
         for term in range(item, item + terms):
+            if 0 < a_batch + b_batch + c_batch <= _SMALL_BYTES:
+                _fetch(a + (term + 1) * a_batch, a_batch)
+                _fetch(b + (term + 1) * b_batch, b_batch * (a != b))
+                _fetch(c + (item + 1) * c_batch, c_batch)
             left = a + term * a_batch + i * a_row, a_row, a_column
             right = b + term * b_batch + j * b_column, b_row, b_column
             gemm(engine, result, left, right, min(height, m - i), min(width, n - j), k, alpha, so_far)
