@@ -96,7 +96,9 @@ class Client:
         """Of a store that is not networked: copy a table's rows, and return whether all ids have one."""
         with self._lock:
             self.require_open()
-            return self.keeper.table(self.links[0].member, key).table.read(ids, target)  # type: ignore
+            link = self.links[0]
+            assert isinstance(link, DirectLink) and link.member
+            return link.keeper.table(link.member, key).table.read(ids, target)
 
     def run(self, call: Call, waits_for_others: bool = True) -> None:
         """Begin a call and wait for it. If it is interrupted it goes on, without the caller's tensors.
