@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from paceline import imports
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
 
@@ -93,8 +94,9 @@ def run(
     if (node_rank or 0) >= most:
         raise click.BadParameter(f"there is no host {node_rank} among {most}.", param_hint="--node-rank")
 
-    from paceline.launcher.attempts import Alone, Host, Terms
-    from paceline.launcher.local import count_workers, run_script
+    with imports.lasting():
+        from paceline.launcher.attempts import Alone, Host, Terms
+        from paceline.launcher.local import count_workers, run_script
 
     try:
         rendezvous: Any = Alone(count := count_workers(workers), max_restarts)

@@ -21,6 +21,7 @@ from typing import Any
 import numba
 import platformdirs
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 _PACKAGE = Path(__file__).parent.parent
 _IMPORTED_AT = time.time()
@@ -63,7 +64,7 @@ class KernelCache(caching.NullCache):
         return folder() / f"{self._function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # All that loaded code needs. Numba's `refresh` imports its whole compiler.
         try:
             entry = pickle.loads(self._path(signature, context.codegen()).read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError):

@@ -10,6 +10,7 @@ import threading
 import traceback
 from typing import NamedTuple
 
+from paceline import imports
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.errors import PacelineError
@@ -90,7 +91,8 @@ def main() -> None:
     bound, line = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
     threading.Thread(target=_follow, args=(line,), name="paceline-launcher", daemon=True).start()
     try:
-        from paceline.store.server import Server
+        with imports.lasting():
+            from paceline.store.server import Server
 
         server = Server(Address("", *bound.getsockname()[:2]), bound=bound)
         line.sendall(_READY)

@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from paceline import imports
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.cores import Share
 from paceline.errors import PeerError
@@ -87,7 +88,8 @@ def main() -> None:
     rank = int(os.environ["RANK"])
     launcher.send(rank)
     orders: Orders = launcher.recv()
-    _settle(orders, rank)
+    with imports.lasting():
+        _settle(orders, rank)
     nods = threading.Semaphore(0)  # One once the job's servers answer, and one for the report.
     threading.Thread(target=_follow, args=(launcher, nods), name="paceline-launcher", daemon=True).start()
     nods.acquire()
