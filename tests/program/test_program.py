@@ -1,6 +1,7 @@
 """Captured programs against the modules that they came from."""
 
 import copy
+import itertools
 import pickle
 import random
 import threading
@@ -272,6 +273,22 @@ def test_strided_inputs_and_failing_steps():
     assert "In the program's step index = index.Tensor(view, [" in raised.value.__notes__[0]
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: (x.contiguous().add_(1), x.reshape(-1).mul_(2), x.flatten().neg_()),
+        lambda x, y: (x.contiguous(), x.add_(1), y * 2),
+        lambda x, y: x.contiguous().add_(1).view(len(x), -1),
+    ],
+)
+def test_a_strided_input_is_changed_only_where_the_module_changes_it(fn):
+    def outcome(run):
+        x = torch.arange(10.0).view(2, 5).t()
+        return run(x, x), x
+
+    assert_close(outcome(captured(fn, torch.zeros(3, 2), torch.zeros(3, 2))), outcome(fn))
+
+
 def test_each_binding_computes_what_its_operator_does():
     x, y, compared = torch.rand(3, 3), torch.rand(3, 3), 0
     samples = {"Tensor": y, "Optional[Tensor]": y, "number": 0.25, "Optional[number]": 0.25, "int": 1}
@@ -318,3 +335,30 @@ def test_a_branch_on_a_batch_of_one_is_never_silently_the_other():
     assert torch.equal(program(rows[:2]), 2 * rows[:2])
     with pytest.raises(ValueError, match="holds only while"):
         program(row)
+
+
+SMALL = list(itertools.product(range(3), repeat=2))
+
+
+@pytest.mark.parametrize(
+    ("fn", "accepted"),
+    [
+        (lambda x: x * 3 if x.shape[1] == 1 else x, {(0, 0), (0, 2), (1, 0), (1, 2), (2, 0), (2, 2)}),
+        (lambda x: x * 3 if x.shape == (1, 1) else x, set(SMALL) - {(1, 1)}),
+        (lambda x: x.cumsum(1) if x.shape[1] > 1 else x, {(1, 1), (1, 2), (2, 1), (2, 2)}),
+        (lambda x: x.mean() if x.numel() else x.sum(), {(1, 1), (1, 2), (2, 1), (2, 2)}),
+        (lambda x: x.mean(1) if x.shape[1] > 0 else x.sum(1), {(1, 1), (1, 2), (2, 1), (2, 2)}),
+        (lambda x: x * 3 if len(x) == 1 else x * 2, {(0, 0), (0, 1), (0, 2), (2, 0), (2, 1), (2, 2)}),
+        (lambda x: x.mean(0) if len(x) else x.sum(0), {(1, 1), (1, 2), (2, 1), (2, 2)}),
+        (lambda x: x.softmax(1).view(x.shape), set(SMALL)),
+    ],
+)
+def test_sizes_of_zero_and_one_give_the_modules_result_or_are_refused(fn, accepted):
+    program = Program.capture(Function(lambda _, x: fn(x)), torch.zeros(4, 5), free_dims=(0, 1))
+    for shape in SMALL:
+        x = torch.randn(shape)
+        if shape in accepted:
+            assert_close(program(x), fn(x))
+        else:
+            with pytest.raises(ValueError, match="holds only while"):
+                program(x)

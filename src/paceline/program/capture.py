@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,7 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from paceline.program import one_row, operators
+from paceline.program import operators, small_sizes
 from paceline.program.blocks import NUMBER, Block, Description, Form, Record, Ref, Step
 from paceline.program.signature import Signature
 from paceline.program.sizes import BATCH, UNKNOWN, Expression, from_sympy, mentioned
@@ -24,6 +25,7 @@ from paceline.values.format import DTYPE_NAMES
 _PYTHON_NAMES = {function: name for name, function in operators.PYTHON.items()}
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _IMPLIED_BY_THE_INPUTS = "aten._assert_tensor_metadata.default"
+_ALIAS, _CONTIGUOUS = torch.ops.aten.alias.default, torch.ops.aten.contiguous.default
 
 
 Captured = tuple[Description, dict[str, Weight]]
@@ -52,11 +54,10 @@ def capture(
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.dim()]
 
     def traced(doubles: bool) -> Captured:
-        with one_row.questions() as asked:
+        with small_sizes.questions() as doubted:
             description, weights = _traced(module, (args, kwargs), names, free_dims, doubles)
-        has_batch = any(form.shape[:1] == [BATCH] for form in description.block.inputs.values())
-        if asked and has_batch and not one_row.agree(module, make(description, weights), args, kwargs):
-            description.conditions.append(["Unequality", BATCH, 1])
+        if doubted:
+            small_sizes.rule_out(doubted, description, module, make(description, weights), (args, kwargs))
         return description, weights
 
     if 0 in free_dims and tensors and len(tensors[0]) == 1:  # Tracing takes a size of 1 for a constant.
@@ -92,7 +93,16 @@ def _export(module: nn.Module, args: Any, kwargs: Any, free: Sequence[int], stri
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, Tensor):
             shapes[leaf] = {dim: Dim.AUTO for dim in free if dim < leaf.dim()}
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=strict)
+    with mock.patch.object(Tensor, "contiguous", _contiguous):
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=strict)
+
+
+def _contiguous(tensor: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """The method leaves no step where the example is contiguous, and the program's input may not be.
+
+    Without the alias, which `_block` drops, tracing would take every later use of `tensor` for the result's.
+    """
+    return _CONTIGUOUS(_ALIAS(tensor), memory_format=memory_format)
 
 
 def _given(exported: ExportedProgram) -> list[fx.Node]:
@@ -182,6 +192,10 @@ def _weights(exported: ExportedProgram) -> dict[str, Weight]:
 
 
 def _block(module: Any, sizes: _Sizes) -> Block:
+    for alias in module.graph.find_nodes(op="call_function", target=_ALIAS):
+        if [user.target for user in alias.users] == [_CONTIGUOUS]:
+            alias.replace_all_uses_with(alias.args[0])
+            module.graph.erase_node(alias)
     block = Block({}, [], None)
     for node in module.graph.nodes:
         if node.op == "placeholder":

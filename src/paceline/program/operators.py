@@ -128,8 +128,8 @@ _STORABLE = _OTHERS.union(
 
 # Their Python bindings take their schemas' arguments, and parse them sooner than `torch.ops` does.
 _BOUND = BOUND_POINTWISE.union(PRODUCTS, LAYERS.keys() & {"conv1d", "conv2d", "conv3d"}) | words("""
-    cat chunk clone dropout embedding expand flatten.using_ints layer_norm log_softmax.int mean.dim permute
-    reshape scaled_dot_product_attention select.int softmax.int split.Tensor squeeze.dim stack
+    cat chunk clone contiguous dropout embedding expand flatten.using_ints layer_norm log_softmax.int mean.dim
+    permute reshape scaled_dot_product_attention select.int softmax.int split.Tensor squeeze.dim stack
     sum.dim_IntList t transpose.int unbind.int unsqueeze view.default
 """)
 _BINDINGS = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)

@@ -154,8 +154,8 @@ class Program(nn.Module):
             plan = Plan(reusing(block) if may_reuse else block, places, self._shared_memory())
             _remember(self._plans, (fetch, may_reuse), plan)
         run = plan.runner(threads or self._thread_count(), sizes)
-        is_plain = all(tensor.is_contiguous() for tensor in tensors)
-        return run if is_plain else partial(_on_copies, run, plan.changes_inputs)
+        is_direct = plan.changes_inputs or all(tensor.is_contiguous() for tensor in tensors)
+        return run if is_direct else partial(_on_copies, run)
 
     def _shared_memory(self) -> dict[str, str]:
         shared = dict.fromkeys(self.signature.forms if len(self.signature.forms) > 1 else (), _INPUTS)
@@ -194,15 +194,9 @@ class Program(nn.Module):
         )
 
 
-def _on_copies(run: Callable[..., Any], changes_inputs: bool, *tensors: Tensor) -> Any:
-    """Tracing saw contiguous inputs, and left out each `contiguous()` that they did not need."""
-    copies = [tensor.contiguous() for tensor in tensors]
-    versions = [copy.is_inference() or copy._version for copy in copies]
-    result = run(*copies)
-    for tensor, copy, version in zip(tensors, copies, versions, strict=True):
-        if changes_inputs and copy is not tensor and (version is True or copy._version != version):
-            tensor.copy_(copy)
-    return result
+def _on_copies(run: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Tracing saw contiguous inputs, and the module may have asked about their strides."""
+    return run(*[tensor.contiguous() for tensor in tensors])
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
