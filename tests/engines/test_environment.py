@@ -32,7 +32,7 @@ def given(monkeypatch):
         (TASK | {"RANK": "5", "WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "none"}, (5, 8, "launcher")),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "9"}, None),
         (TASK | {"SLURM_STEP_ID": "4294967290"}, None),
-        (TASK | {"SLURM_PTY_PORT": "40000"}, None),
+        (TASK | {"SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": str(os.getpid())}, (2, 3, "slurm")),
     ],
 )
 def test_precedence(given, variables, expected):
@@ -50,11 +50,10 @@ def test_the_first_node_of_a_list(given, nodes, first):
 
 
 @pytest.mark.parametrize(
-    ("node", "asked", "cpus"), [("2", {}, 6), ("3", {}, 12), ("0", {"SLURM_CPUS_PER_TASK": "4"}, 4)]
+    ("tasks", "asked", "cpus"), [("4,15", {}, 6), ("16", {}, 12), ("0,1", {"SLURM_CPUS_PER_TASK": "4"}, 4)]
 )
-def test_a_task_gets_its_part_of_its_nodes_cpus(given, node, asked, cpus):
-    step = {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_CPUS_ON_NODE": "12", "SLURM_LOCALID": "0"}
-    given(step | {"SLURM_NODEID": node} | asked)
+def test_a_task_gets_its_part_of_its_nodes_cpus(given, tasks, asked, cpus):
+    given({"SLURM_GTIDS": tasks, "SLURM_CPUS_ON_NODE": "12", "SLURM_LOCALID": "0"} | asked)
     assert slurm.cpus() == cpus
 
 
@@ -89,8 +88,8 @@ def test_a_step_on_one_node_keeps_nccl_on_loopback():
         paceline.init()
         return os.environ.get("NCCL_SOCKET_IFNAME")
 
-    step = TASK | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0", "MASTER_PORT": "0"}
-    step |= {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1", "SLURM_CPUS_ON_NODE": "1"}
+    step = TASK | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_GTIDS": "0", "MASTER_PORT": "0"}
+    step |= {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1", "SLURM_CPUS_ON_NODE": "1"}
     assert ranks.outcomes(join, ranks=1, backend=None, env=[step]) == ["lo"]
 
 
@@ -150,7 +149,7 @@ def test_launch_refuses_an_unknown_place():
 
 
 def test_doctor_reports_this_machine(tmp_path):
-    env = TASK | {"SLURM_STEP_TASKS_PER_NODE": "3", "PACELINE_CACHE": str(tmp_path)}
+    env = TASK | {"SLURM_STEP_NUM_NODES": "1", "PACELINE_CACHE": str(tmp_path), "PACELINE_SHM": None}
     result = CliRunner().invoke(main, ["doctor", "--json", "--coordinator=127.0.1.1"], env=env)
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and report["problems"] == []
@@ -166,5 +165,5 @@ def test_doctor_names_each_problem(tmp_path):
     env = {"RANK": "4", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "none0", "PACELINE_SHM": "0"}
     result = CliRunner().invoke(main, ["doctor"], env=env | {"PACELINE_CACHE": str(tmp_path / "file/cache")})
     assert result.exit_code == 1
-    for finding in ("RANK='4'", "'none0'", "ranks use Gloo: PACELINE_SHM=0", "cannot be written"):
+    for finding in ("RANK='4'", "'none0'", "ranks use TCP: PACELINE_SHM=0", "cannot be written"):
         assert finding in result.stdout

@@ -26,7 +26,7 @@ MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 MessageTimeout=60
 NodeName=node08 NodeAddr=127.0.0.1 Port=6808 CPUs=8
@@ -44,6 +44,7 @@ facts = dict(
     rank=dist.get_rank(), size=dist.get_world_size(), total=total.item(), threads=torch.get_num_threads(),
     draws=[torch.rand(1).item(), numpy.random.rand(), random.random()], weights=globals().get("weights"),
     task=os.environ["SLURM_PROCID"], coordinator=os.environ.get("MASTER_ADDR"), listening=listening,
+    here=os.environ.get("LOCAL_WORLD_SIZE"),
 )
 os.write(1, (json.dumps(facts) + "\\n").encode())
 """
@@ -121,6 +122,22 @@ def test_plain_python_in_a_batch_script_is_a_job_of_one(cluster):
     cluster.eventually((cluster.folder / "ended").exists)
     ranks = reports((cluster.folder / "batch.out").read_text())
     assert column(ranks, "size") == [1], (cluster.folder / "batch.err").read_text()
+
+
+def test_a_heterogeneous_job_whose_rank_0_is_not_on_the_first_node(cluster):
+    parts = "-w node09 -n2 python join.py : -w node08 -n1 python join.py"
+    ranks = reports(cluster.run("srun", *parts.split()))
+    assert column(ranks, "total") == [6] * 3 and column(ranks, "here") == ["2", "2", "1"]
+
+
+def test_an_interactive_shell_is_no_task_but_a_step_started_from_it_is(cluster):
+    require("script")
+    cluster.write("size.py", "from paceline.cluster.identity import described\nprint(described())")
+    typed = "python size.py > shell.out; srun --overlap -n2 python size.py > step.out"
+    cluster.write("typed.sh", f"if [ $SLURM_PROCID = 0 ]; then {typed}; fi")
+    cluster.run("script", "-qec", "srun -n2 --pty sh typed.sh", "/dev/null")
+    assert (cluster.folder / "shell.out").read_text() == "None\n"
+    assert (cluster.folder / "step.out").read_text().count("size=2") == 2
 
 
 def test_a_task_that_never_arrives_is_named(cluster):

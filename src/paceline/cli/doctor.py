@@ -124,7 +124,7 @@ def _describe(report: dict[str, Any]) -> str:
         lines += [("quota", f"{counts['quota']:g} cores" if counts["quota"] else "none")]
     if memory := report["shared_memory"]:
         lines += [
-            ("shared memory", "works" if memory["works"] else f"off, so ranks use Gloo: {memory['cause']}")
+            ("shared memory", "works" if memory["works"] else f"off, so ranks use TCP: {memory['cause']}")
         ]
     if kernels := report["kernels"]:
         operators = dict.fromkeys(name.split(".")[0] for name in kernels["rerouted"])

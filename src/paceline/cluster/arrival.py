@@ -68,16 +68,17 @@ def arrive(place: identity.Identity, timeout: float) -> None:
         return
     host, port = identity.coordinator() or "", os.environ.get("MASTER_PORT", "")
     patience, is_slurm = Patience(place.rank, SET_UP, timeout), place.source == "slurm"
+    opens = slurm.leads_first_node() if is_slurm and not os.environ.get("MASTER_ADDR") else not place.rank
     if is_slurm and not host:
         host = LOOPBACK
     if is_slurm and not port:
-        if place.rank:
+        if not opens:
             found = coordinator.read_sign(host, slurm.step_name(), patience)
         else:
             coordinator.put_up_sign(host, slurm.step_name(), found := coordinator.open_store(host))
     elif not (host and port.isdecimal() and int(port) < 2**16):
         raise ValueError(f"MASTER_ADDR={host!r} and MASTER_PORT={port!r} do not tell where rank 0 listens.")
-    elif place.rank:
+    elif not opens:
         found = coordinator.await_store(host, int(port), patience)
     else:
         found = coordinator.open_store(host, int(port))

@@ -31,7 +31,7 @@ def coordinator() -> str | None:
     """The host at which the job's ranks meet, if one is named or Slurm has spread them over several."""
     if named := os.environ.get("MASTER_ADDR"):
         return named
-    return slurm.first_node() if slurm.is_task() and len(slurm.tasks_by_node()) > 1 else None
+    return slurm.first_node() if slurm.is_task() and slurm.spans_nodes() else None
 
 
 def variables(rank: int, size: int, local_rank: int, local_size: int, host: str, port: int) -> dict[str, str]:

@@ -9,7 +9,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # From here on: the batch script, salloc's shell, a
 def is_task() -> bool:
     """A batch script and an interactive shell also have a rank and a size, but no peers."""
     step = os.environ.get("SLURM_STEP_ID", "")
-    return step.isdecimal() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in os.environ
+    return step.isdecimal() and int(step) < _SPECIAL_STEPS and not _is_in_a_shell()
 
 
 def step_name() -> str:
@@ -19,19 +19,22 @@ def step_name() -> str:
 
 
 def first_node() -> str:
-    """Task 0's. The list is compressed, as in `rack[1-2]-node[08-11,15],login`."""
+    """The list is compressed, as in `rack[1-2]-node[08-11,15],login`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ["SLURM_STEP_NODELIST"]).split(",")[0]
 
 
-def tasks_by_node() -> list[int]:
-    """`2(x3),1` stands for 2, 2, 2, 1."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
-    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+def spans_nodes() -> bool:
+    return os.environ["SLURM_STEP_NUM_NODES"] != "1"
+
+
+def leads_first_node() -> bool:
+    """Usually task 0, but a heterogeneous job or a host file may put that on any node."""
+    return local_place()[0] == 0 and (not spans_nodes() or os.environ["SLURMD_NODENAME"] == first_node())
 
 
 def local_place() -> tuple[int, int]:
     """This task's number on its node, and how many are there."""
-    return int(os.environ["SLURM_LOCALID"]), tasks_by_node()[int(os.environ["SLURM_NODEID"])]
+    return int(os.environ["SLURM_LOCALID"]), len(os.environ["SLURM_GTIDS"].split(","))
 
 
 def cpus() -> int:
@@ -39,3 +42,14 @@ def cpus() -> int:
     asked = os.environ.get("SLURM_CPUS_PER_TASK")
     share = max(1, int(os.environ["SLURM_CPUS_ON_NODE"]) // local_place()[1])
     return min(int(asked), share) if asked else share
+
+
+def _is_in_a_shell() -> bool:
+    """That of `srun --pty`. Steps that are started from it inherit its variable, but have no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
