@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, interleave
+from paceline.bench.contest import Contender, interleave, summary, versus
 from paceline.bench.tables import table
 from paceline.bench.wire import Ends, Rivals, compare
 
@@ -49,20 +49,16 @@ def run(
 
 def _between_threads(turns: int, console: Console) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    with contextlib.closing(Contender("paceline.bench.channel_thread_player", (), 1)) as player:
+    with Contender("paceline.bench.channel_thread_player", (), 1) as player:
         for case in _THREAD_CASES:
-            timers = {name: partial(_time, player, name, *case) for name in ("Channel", "queue.Queue")}
+            timers = {name: partial(player.time, name, *case) for name in ("Channel", "queue.Queue")}
             timings = interleave(timers, turns, _TURN_SECONDS)
-            seconds = {name: timing.median for name, timing in timings.items()}
-            speed = timings["Channel"].speed_over(timings["queue.Queue"])
-            rows.append({"case": ", ".join(case), "seconds": seconds, "speed": speed})
+            label = ", ".join(case)
+            (lead,) = versus(f"threads, {label}", timings, *timers)
+            rows.append({"case": label, **summary(timings), "speed": lead["speed"], "comparisons": [lead]})
     cells = [
         (row["case"], *(f"{1e6 * each:.2f}" for each in row["seconds"].values()), f"{row['speed']:.2f}x")
         for row in rows
     ]
     console.print(table("Between two threads, microseconds", ("", "Channel", "queue.Queue", "speed"), cells))
     return rows
-
-
-def _time(player: Contender, *arguments: Any) -> float:
-    return player.ask("time", *arguments)[0]

@@ -1,14 +1,13 @@
 """`paceline bench checkpoint`: saving over an earlier checkpoint, and loading from the page cache."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, interleave
+from paceline.bench.contest import Contender, interleave, scratch_folder, summary, versus
 from paceline.bench.tables import table
 
 OURS, TORCH = "Paceline", "torch"
@@ -20,33 +19,33 @@ def run(models: Sequence[str], ranks: int, folder: str, turns: int, console: Con
     """Print the table, and yield its rows."""
     rows: list[dict[str, Any]] = []
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-bench-", dir=folder))
+        scratch = stack.enter_context(scratch_folder(folder))
         contenders = {}
         for name in (OURS, TORCH):
             arguments = name == OURS, f"{scratch}/{name}"
-            contenders[name] = Contender("paceline.bench.checkpoint_player", arguments, ranks)
-            stack.callback(contenders[name].close)
+            contenders[name] = stack.enter_context(
+                Contender("paceline.bench.checkpoint_player", arguments, ranks)
+            )
         for model in models:
             for contender in contenders.values():
                 contender.ask("prepare", *MODELS[model])
             for verb in ("save", "load"):
                 with console.status(f"Timing a {verb} of {model}"):
-                    timers = {name: partial(_slowest, each, verb) for name, each in contenders.items()}
+                    timers = {name: partial(each.time, verb) for name, each in contenders.items()}
                     timings = interleave(timers, turns, _TURN_SECONDS)
-                seconds = {name: timing.median for name, timing in timings.items()}
-                ratio = timings[OURS].speed_over(timings[TORCH])
-                rows.append({"model": model, "call": verb, "seconds": seconds, "over_torch": ratio})
+                (lead,) = versus(f"{verb}, {_described(model)}", timings, OURS, TORCH)
+                figures = summary(timings) | {"over_torch": lead["speed"], "comparisons": [lead]}
+                rows.append({"model": model, "call": verb, **figures})
     console.print(
         table(f"{ranks} ranks, milliseconds", ("model", "call", OURS, TORCH, "over torch"), map(_cells, rows))
     )
     yield from rows
 
 
-def _slowest(contender: Contender, verb: str, repeats: int) -> float:
-    return max(contender.ask("time", verb, repeats))
+def _described(model: str) -> str:
+    return "{:,} tensors of {:,} bytes".format(*MODELS[model])
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    model = "{:,} tensors of {:,} bytes".format(*MODELS[row["model"]])
     times = (f"{1e3 * seconds:,.1f}" for seconds in row["seconds"].values())
-    return [model, row["call"], *times, f"{row['over_torch']:.2f}x"]
+    return [_described(row["model"]), row["call"], *times, f"{row['over_torch']:.2f}x"]

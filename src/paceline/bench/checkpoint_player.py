@@ -1,7 +1,9 @@
 """One rank of a contender in `paceline bench checkpoint`."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,15 @@ from torch import nn
 import paceline
 from paceline.bench.joining import join
 from paceline.bench.player import seconds_each
+
+
+def save_durably(value: Any, path: str | Path, save: Callable[[Any, Any], None] = torch.save) -> None:
+    """As a careful user of PyTorch does: with an fsync and a rename."""
+    with open(f"{path}.new", "wb") as file:
+        save(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
 
 
 class Player:
@@ -33,11 +44,7 @@ class Player:
             paceline.save(self._path, model=self._model)
             return
         if not dist.get_rank():
-            with open(self._path.with_suffix(".new"), "wb") as file:
-                torch.save(self._model.state_dict(), file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, self._path)
+            save_durably(self._model.state_dict(), self._path)
         dist.barrier()
 
     def load(self) -> None:

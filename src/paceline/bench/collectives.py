@@ -4,13 +4,12 @@ import contextlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, Timing, interleave
-from paceline.bench.tables import table
+from paceline.bench.contest import Contender, Timing, interleave, joined, speeds, summary, versus
+from paceline.bench.tables import in_bytes, table
 
 OURS, SHARED, GLOO, IDLE, MEMCPY = "Paceline", "shared_empty", "Gloo", "idle backend", "memcpy"
 _ITEMSIZES = {"float32": 4, "bfloat16": 2}
@@ -33,9 +32,7 @@ def run(
     with contextlib.ExitStack() as stack:
 
         def start(module: str, arguments: tuple, ranks: int, python: str | None = None) -> Contender:
-            return stack.enter_context(
-                contextlib.closing(Contender(f"paceline.bench.{module}", arguments, ranks, python))
-            )
+            return stack.enter_context(Contender(f"paceline.bench.{module}", arguments, ranks, python))
 
         backends = {OURS: "paceline", SHARED: "paceline", GLOO: "gloo", IDLE: "idle", MEMCPY: "idle"}
         contenders = {
@@ -63,7 +60,7 @@ def run(
                     for name, contender in racing.items():
                         contender.ask("prepare", "memcpy" if name == MEMCPY else operation, count, dtype)
                     timings = interleave(
-                        {name: partial(_time, each) for name, each in racing.items()}, turns, _TURN_SECONDS
+                        {name: each.time for name, each in racing.items()}, turns, _TURN_SECONDS
                     )
                 rows.append(_row(operation, count * _ITEMSIZES[dtype], timings, list(named_mpis)))
             ratios = [name for name in rows[0] if "over" in name]
@@ -80,18 +77,17 @@ def run(
             yield from rows
 
 
-def _time(contender: Contender, repeats: int) -> float:
-    return max(contender.ask("time", repeats))
-
-
 def _row(operation: str, nbytes: int, timings: dict[str, Timing], mpis: Sequence[str]) -> dict[str, Any]:
-    row = {
+    case = operation if operation == "barrier" else f"{operation}, {in_bytes(nbytes)}"
+    leads = {
+        "over_Gloo": versus(case, timings, OURS, GLOO),
+        "over_MPI": versus(case, timings, OURS, *mpis),
+        "shared_over_MPI": versus(f"{case}, {SHARED}", timings, SHARED, *mpis),
+    }
+    return {
         "operation": operation,
         "bytes": nbytes,
-        "seconds": {name: timing.median for name, timing in timings.items()},
-        "spread": {name: timing.spread for name, timing in timings.items()},
-        "over_Gloo": timings[OURS].speed_over(timings[GLOO]),
+        **summary(timings),
+        **speeds(leads),
+        "comparisons": joined(leads),
     }
-    for key, name in (("over_MPI", OURS), ("shared_over_MPI", SHARED)) if mpis else ():
-        row[key] = min(timings[name].speed_over(timings[mpi]) for mpi in mpis)
-    return row

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import psutil
 
@@ -19,9 +20,16 @@ from paceline.cluster import cores
 
 _PLAYER = ("-P", "-m", "paceline.bench.player")
 
+Row = dict[str, Any]
+Sample = TypeVar("Sample")
+
 
 class Unavailable(Exception):
     """A contender cannot do this here."""
+
+
+class NoSuchCase(Exception):
+    """A word picks nothing."""
 
 
 class Contender:
@@ -43,7 +51,7 @@ class Contender:
         self._processes: list[subprocess.Popen] = []
         self._lines: list[Connection] = []
         with self._stack as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-bench-")))
+            folder = Path(stack.enter_context(scratch_folder()))
             listener = stack.enter_context(
                 socket.create_server(str(folder / "referee"), family=socket.AF_UNIX)
             )
@@ -66,11 +74,18 @@ class Contender:
         """Call a method of every rank's player."""
         return self._exchange((method, arguments))
 
+    def time(self, *arguments: Any) -> float:
+        """What the slowest rank's player says that a call takes."""
+        return max(self.ask("time", *arguments))
+
     def memory(self) -> int:
         """The proportional set size of all ranks, in which memory that they share counts once."""
         return sum(psutil.Process(process.pid).memory_full_info().pss for process in self._processes)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def _start(self, folder: Path, ranks: int, python: str | None, given: Mapping[str, object]) -> None:
@@ -166,8 +181,56 @@ def interleave(timers: Mapping[str, Callable[[int], float]], turns: int, seconds
         repeats[name] = 1
         for _ in range(2):
             repeats[name] = max(1, min(round(seconds / timer(repeats[name])), 300 * repeats[name]))
-    samples: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(turns):
-        for name in reversed(list(timers)) if turn % 2 else timers:
-            samples[name].append(timers[name](repeats[name]))
+    samples = take_turns({name: partial(timer, repeats[name]) for name, timer in timers.items()}, turns)
     return {name: Timing(times) for name, times in samples.items()}
+
+
+def take_turns(runs: Mapping[str, Callable[[], Sample]], turns: int) -> dict[str, list[Sample]]:
+    """Every other turn is in reverse order, so that none always follows the same one."""
+    samples: dict[str, list[Sample]] = {name: [] for name in runs}
+    for turn in range(turns):
+        for name in reversed(list(runs)) if turn % 2 else runs:
+            samples[name].append(runs[name]())
+    return samples
+
+
+def summary(timings: Mapping[str, Timing]) -> Row:
+    """A row's `seconds` and `spread`, by contender."""
+    return {
+        "seconds": {name: timing.median for name, timing in timings.items()},
+        "spread": {name: timing.spread for name, timing in timings.items()},
+    }
+
+
+def versus(case: str, timings: Mapping[str, Timing], ours: str, *peers: str) -> list[Row]:
+    """An entry for a row's `comparisons`: our speed over the fastest of `peers`. None unless both raced."""
+    speeds = {peer: timings[ours].speed_over(timings[peer]) for peer in peers if {ours, peer} <= set(timings)}
+    return [
+        {"case": case, "peer": peer, "speed": speeds[peer]}
+        for peer in sorted(speeds, key=speeds.__getitem__)[:1]
+    ]
+
+
+def speeds(leads: Mapping[str, list[Row]]) -> dict[str, float]:
+    """Of named results of `versus`."""
+    return {name: lead["speed"] for name, found in leads.items() for lead in found}
+
+
+def joined(leads: Mapping[str, list[Row]]) -> list[Row]:
+    """Named results of `versus` as a row's `comparisons`. Several may have found the same peer."""
+    return list({(lead["case"], lead["peer"]): lead for found in leads.values() for lead in found}.values())
+
+
+def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="paceline-bench-", dir=parent)
+
+
+def picked(cases: Mapping[str, Sample], words: Sequence[str]) -> dict[str, Sample]:
+    """The cases that have one of `words` in their names, or with no words all."""
+    if unknown := [word for word in words if not any(is_named(name, [word]) for name in cases)]:
+        raise NoSuchCase("\n  ".join([f"No case has {unknown[0]!r} in its name. There are:", *cases]))
+    return {name: case for name, case in cases.items() if not words or is_named(name, words)}
+
+
+def is_named(name: str, words: Sequence[str]) -> bool:
+    return any(word.lower() in name.lower() for word in words)

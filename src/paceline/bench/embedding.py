@@ -1,7 +1,6 @@
 """`paceline bench embedding`: tables beside PyTorch's sparse embeddings, FBGEMM and TorchRec."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,10 +8,20 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from paceline.bench.contest import Contender, interleave
+from paceline.bench.contest import (
+    Contender,
+    Row,
+    interleave,
+    is_named,
+    joined,
+    scratch_folder,
+    speeds,
+    summary,
+    versus,
+)
 from paceline.bench.embedding_cases import Clicks, LookUp
 from paceline.bench.footprint import KEEPS
-from paceline.bench.tables import table
+from paceline.bench.tables import in_milliseconds, table
 
 _LOOK_UPS = {
     f"{optimizer}, {'Zipf' if is_zipf else 'uniform'}": LookUp(optimizer, is_zipf)
@@ -41,7 +50,6 @@ _TUNED = KEEPS | {"THP_MEM_ALLOC_ENABLE": "1"}  # Peers' tables lie on huge page
 _TURN_SECONDS, _STEPS_SECONDS = 0.06, 0.2
 
 Contenders = Mapping[str, Contender]
-Row = dict[str, Any]
 
 
 def run(
@@ -61,7 +69,7 @@ def run(
         return {kind: partial(Contender, _PEER, arguments, ranks, python=python, settings=_TUNED)}
 
     def kept(named: Mapping[str, Any]) -> dict[str, Any]:
-        return {n: each for n, each in named.items() if not any(w.lower() in n.lower() for w in skip)}
+        return {n: each for n, each in named.items() if not is_named(n, skip)}
 
     alone = {"Paceline": partial(Contender, _OURS, (True, threads), 1)}
     if cases := (_LOOK_UPS if "lookup" in parts else {}) | (_VARIANTS if "variants" in parts else {}):
@@ -87,7 +95,7 @@ def run(
 @contextlib.contextmanager
 def _started(starters: Mapping[str, partial[Contender]], console: Console) -> Iterator[Contenders]:
     with contextlib.ExitStack() as stack, console.status("Measuring"):
-        yield {name: stack.enter_context(contextlib.closing(start())) for name, start in starters.items()}
+        yield {name: stack.enter_context(start()) for name, start in starters.items()}
 
 
 def _can(name: str, case: LookUp | Clicks) -> bool:
@@ -101,39 +109,29 @@ def _race(contenders: Contenders, turns: int, label: str, case: LookUp | Clicks)
     able = {name: each for name, each in contenders.items() if _can(name, case)}
     for contender in able.values():
         contender.ask(method, label, case)
-    timed = interleave({name: partial(_time, each, label) for name, each in able.items()}, turns, seconds)
+    timed = interleave({name: partial(each.time, label) for name, each in able.items()}, turns, seconds)
     for contender in able.values():
         contender.ask("forget")
-    ours = timed.get("Paceline")
-    return {
-        "case": label,
-        "seconds": {name: timing.median for name, timing in timed.items()},
-        "spread": {name: timing.spread for name, timing in timed.items()},
-        "speed_over": {
-            name: ours.speed_over(each) for name, each in timed.items() if ours and each is not ours
-        },
-    }
-
-
-def _time(contender: Contender, label: str, repeats: int) -> float:
-    return max(contender.ask("time", label, repeats))
+    title = f"{'DLRM' if isinstance(case, Clicks) else 'look-up and update'}, {label}"
+    leads = {name: versus(title, timed, "Paceline", name) for name in timed if name != "Paceline"}
+    return {"case": label, **summary(timed), "speed_over": speeds(leads), "comparisons": joined(leads)}
 
 
 def _scale(contender: Contender, folder: str, turns: int) -> Row:
-    with tempfile.TemporaryDirectory(prefix="paceline-bench-", dir=folder) as scratch:
+    with scratch_folder(folder) as scratch:
         (figures,) = contender.ask("grow", _LARGE, f"{scratch}/table")
     contender.ask("forget")
     cases = {"small": _SMALL, "large": _LARGE}
     for label, case in cases.items():
         contender.ask("look_up", label, case)
-    timed = interleave({label: partial(_time, contender, label) for label in cases}, turns, _TURN_SECONDS)
+    timed = interleave({label: partial(contender.time, label) for label in cases}, turns, _TURN_SECONDS)
     return {"case": "scale", "time": timed["small"].speed_over(timed["large"]), **figures}
 
 
 def _printed(title: str, rows: list[Row], console: Console) -> list[Row]:
     def cell(row: Row, name: str) -> str:
         speed = f" ({row['speed_over'][name]:.2f}x)" if name in row["speed_over"] else ""
-        return f"{1e3 * row['seconds'][name]:#.3g}".rstrip(".") + speed if name in row["seconds"] else ""
+        return in_milliseconds(row["seconds"][name]) + speed if name in row["seconds"] else ""
 
     names = list(dict.fromkeys(name for row in rows for name in row["seconds"]))
     cells = [(row["case"], *(cell(row, name) for name in names)) for row in rows]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paceline.bench.models.networks import mlp
 from paceline.bench.player import seconds_each
 
 RATE, EPSILON = 0.01, 1e-6
@@ -67,8 +68,8 @@ class Head(nn.Module):
         torch.manual_seed(0)
         first, second = torch.tril_indices(FEATURES + 1, FEATURES + 1, -1)
         self.pairs = first * (FEATURES + 1) + second
-        self.bottom = _mlp(NUMBERS, *case.bottom, case.dim)
-        self.top = _mlp(case.dim + len(self.pairs), *case.top, 1)[:-1]
+        self.bottom = mlp(NUMBERS, *case.bottom, case.dim).append(nn.ReLU())
+        self.top = mlp(case.dim + len(self.pairs), *case.top, 1)
 
     def forward(self, rows: Sequence[Tensor], numbers: Tensor, clicks: Tensor) -> Tensor:
         """`rows` has the features' rows side by side, in any number of pieces."""
@@ -196,7 +197,3 @@ class _Oracle:
     def _distinct(self, read: Callable[[Tensor], Tensor]) -> Tensor:
         rows = read(self._given).float()
         return rows.new_empty(len(self._ids), rows.shape[1]).index_copy_(0, self._places, rows)
-
-
-def _mlp(*widths: int) -> Any:
-    return nn.Sequential(*(m for pair in itertools.pairwise(widths) for m in (nn.Linear(*pair), nn.ReLU())))

@@ -20,6 +20,7 @@ from paceline.bench.embedding_cases import (
     one_by_one,
 )
 from paceline.bench.joining import join
+from paceline.bench.models import step_plainly
 
 _NAMES = [f"f{number}" for number in range(FEATURES)]
 _SCALE = 0.05
@@ -39,14 +40,7 @@ class Player(Worker):
 
     def prepare_clicks(self, case: Clicks) -> tuple[Recommender, Callable[[tuple], object]]:
         model, wrapped, optimizers = _torchrec(case) if self._kind == "TorchRec" else _ddp(case)
-
-        def finish(batch: tuple) -> None:
-            wrapped(*batch).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-
-        return model, finish
+        return model, lambda batch: step_plainly(optimizers, wrapped(*batch))
 
     def arrange(self, ids: Tensor) -> Any:
         if self._kind != "TorchRec":

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import paceline
 from paceline import gpu, kvstore
-from paceline.bench.contest import Timing, Unavailable, interleave
-from paceline.bench.models import MODELS
+from paceline.bench.contest import Timing, Unavailable, interleave, versus
+from paceline.bench.models import MODELS, step_plainly
 from paceline.bench.store_cases import resnet_50
 from paceline.bench.tables import table
 from paceline.kernels import compress
@@ -37,11 +37,12 @@ def run(models: Sequence[str], turns: int, console: Console) -> Iterator[dict[st
     }
     lines = []
     for case, (target, measure) in cases.items():
-        (_, ours), (peer, theirs) = measure(turns).items()
-        ratio = ours.speed_over(theirs)
+        (_, ours), (peer, theirs) = (timings := measure(turns)).items()
+        (lead,) = versus(case, timings, *timings)
         times = [f"{1e3 * timing.median:.3f} ms" for timing in (ours, theirs)]
-        lines.append([case, *times, peer, f"{ratio:.2f}x", f"{target}x"])
-        yield {"case": case, "peer": peer, "ours": ours.turns, "theirs": theirs.turns, "target": target}
+        lines.append([case, *times, peer, f"{lead['speed']:.2f}x", f"{target}x"])
+        figures = {"ours": ours.turns, "theirs": theirs.turns, "target": target, "comparisons": [lead]}
+        yield {"case": case, "peer": peer, **figures}
     title = f"{gpu.count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
     console.print(table(title, ["", "Paceline", "Peer", "Which is", "Speed", "Target"], lines))
 
@@ -76,10 +77,7 @@ def _train(name: str, turns: int) -> Timings:
     ddp = DistributedDataParallel(theirs.model, process_group=nccl, gradient_as_bucket_view=True)
 
     def step_ddp() -> float:
-        (loss := theirs.loss(ddp, batch)).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_plainly(optimizers, loss := theirs.loss(ddp, batch))
         return loss.item()
 
     def time_steps(step: Callable[[], float], steps: int) -> float:

@@ -1,26 +1,22 @@
 """`paceline bench hosts`: all-reduce and a training step across hosts, beside flat Gloo."""
 
-import contextlib
 import os
 import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from paceline.bench.contest import Contender, interleave
+from paceline.bench.contest import Contender, Row, interleave, summary, versus
 from paceline.bench.network import Network
-from paceline.bench.tables import table
+from paceline.bench.tables import in_bytes, table
 
 OURS, GLOO = "Paceline", "Gloo"
 _TURN_SECONDS = 0.05
 _CACHED_MIB = 4
 _LEAST_FITTED_BYTES = 512  # Smaller calls take a short cut.
 _HEADINGS = (f"{OURS} µs", f"{GLOO} µs", "speed", "CPU", "switches", "bytes between hosts", "load")
-
-Row = dict[str, Any]
 
 
 def run(
@@ -37,14 +33,18 @@ def run(
         with Network(len(layout), gbits) as network:
             places = [host.namespace for host, n in zip(network.hosts, layout, strict=True) for _ in range(n)]
             players = Contender("paceline.bench.hosts_player", (places,), len(places))
-            with contextlib.closing(players), console.status(f"Timing {name}"):
+            with players, console.status(f"Timing {name}"):
                 reductions, steps = [], []
                 for count in (max(1, size // 4) for size in sizes):
                     players.ask("prepare_all_reduce", count)
-                    reductions.append({"hosts": name, "bytes": 4 * count, **_race(players, network, turns)})
+                    figures = _race(
+                        f"{name} ranks, all_reduce, {in_bytes(4 * count)}", players, network, turns
+                    )
+                    reductions.append({"hosts": name, "bytes": 4 * count, **figures})
                 for model in models if len(layout) > 1 else ():
                     players.ask("prepare_step", model)
-                    steps.append({"hosts": name, "model": model, **_race(players, network, turns)})
+                    figures = _race(f"{name} ranks, a step of {model}", players, network, turns)
+                    steps.append({"hosts": name, "model": model, **figures})
         cells = [(f"{row['bytes']:,}", *_cells(row)) for row in reductions]
         console.print(table(f"{name} ranks: all-reduce of float32", ("bytes", *_HEADINGS), cells))
         yield from reductions
@@ -68,7 +68,7 @@ def fit(sizes: Sequence[int], seconds: Sequence[float]) -> list[float]:
     return [*solution.tolist(), float(abs(terms @ solution - 1).max())]
 
 
-def _race(players: Contender, network: Network, turns: int) -> Row:
+def _race(case: str, players: Contender, network: Network, turns: int) -> Row:
     """CPU seconds and switches are a rank's mean; bytes are those of all hosts."""
     costs: dict[str, list[tuple[float, float, float]]] = {OURS: [], GLOO: []}
 
@@ -82,9 +82,11 @@ def _race(players: Contender, network: Network, turns: int) -> Row:
     for name in costs:
         time(name, 2)
     timings = interleave({name: partial(time, name) for name in costs}, turns, _TURN_SECONDS)
+    (lead,) = versus(case, timings, OURS, GLOO)
     return {
-        "seconds": {name: timing.median for name, timing in timings.items()},
-        "over_Gloo": timings[OURS].speed_over(timings[GLOO]),
+        **summary(timings),
+        "over_Gloo": lead["speed"],
+        "comparisons": [lead],
         "load": os.getloadavg()[0],
     } | {
         key: {name: statistics.median(turn[index] for turn in costs[name][-turns:]) for name in costs}

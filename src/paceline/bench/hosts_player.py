@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import paceline
 from paceline.bench import network
 from paceline.bench.joining import join
-from paceline.bench.models import MODELS
+from paceline.bench.models import MODELS, step_plainly
 from paceline.bench.player import seconds_each
 from paceline.kernels.fast.allocator import tuned_allocator
 
@@ -50,14 +50,10 @@ class Player:
             ours.model, ours.optimizers(fused=True), kernels=False, batch_norm="local"
         )
         self._training.enter_context(executor)
-
-        def plain_step() -> None:
-            theirs.loss(model, batch).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-
-        self._calls = [plain_step, lambda: executor.step(ours.loss(ours.model, batch))]
+        self._calls = [
+            lambda: step_plainly(optimizers, theirs.loss(model, batch)),
+            lambda: executor.step(ours.loss(ours.model, batch)),
+        ]
 
     def time(self, is_ours: bool, repeats: int) -> tuple[float, float, float]:
         """For a call: seconds, and this process's CPU seconds and context switches."""

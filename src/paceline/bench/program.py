@@ -3,7 +3,6 @@
 import contextlib
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from paceline.bench.contest import interleave
+from paceline.bench.contest import interleave, scratch_folder, summary, versus
 from paceline.bench.models import networks
 from paceline.bench.player import seconds_each
 from paceline.bench.tables import table
@@ -68,7 +67,7 @@ def _small(make: Callable[[], nn.Module], _: contextlib.ExitStack) -> tuple[Tens
 def _transpiled(stack: contextlib.ExitStack) -> tuple[Tensor, Contenders]:
     module, x = networks.ViT(32, 4, 192, 3, 6, 10).eval(), torch.randn(32, 3, 32, 32)
     master, worker = transpile(Program.capture(module, x))
-    worker.save(file := f"{stack.enter_context(tempfile.TemporaryDirectory())}/program")
+    worker.save(file := f"{stack.enter_context(scratch_folder())}/program")
     command, outputs = [sys.executable, "-m", "paceline", "serve", file, "--threads", "1"], list[Any]()
     for _ in range(2):
         process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
@@ -115,11 +114,9 @@ def run(cases: Sequence[str], turns: int, seconds: float, console: Console) -> I
             for name, timing in timings.items()
         ]
         console.print(table(title, ("", "microseconds", "spread", "speed of the last"), cells))
-        yield {
-            "model": title,
-            "seconds": {name: each.median for name, each in timings.items()},
-            "speed": speed,
-        }
+        peers = [name for name in timings if name.startswith(("eager", "torch"))]
+        comparisons = versus(title, timings, last, *peers)
+        yield {"model": title, **summary(timings), "speed": speed, "comparisons": comparisons}
 
 
 def _time(function: Callable[[Tensor], Tensor], threads: int, x: Tensor, repeats: int) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,17 @@ from typing import Any
 from rich.console import Console
 
 from paceline.bench import footprint
-from paceline.bench.contest import Contender, Timing, interleave
+from paceline.bench.contest import (
+    Contender,
+    Timing,
+    interleave,
+    is_named,
+    joined,
+    scratch_folder,
+    speeds,
+    summary,
+    versus,
+)
 from paceline.bench.store_cases import resnet_50, size
 from paceline.bench.tables import table
 
@@ -40,11 +49,11 @@ def run(
     """Print the tables, and yield a row for each case."""
     rows: list[dict[str, Any]] = []
     with contextlib.ExitStack() as stack, console.status("Measuring"):
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-bench-", dir=folder))
+        scratch = stack.enter_context(scratch_folder(folder))
         contenders = {}
         for name, start in _starters(mxnet, scratch).items():
-            if not any(word.lower() in name.lower() for word in skip):
-                contenders[name] = stack.enter_context(contextlib.closing(start()))
+            if not is_named(name, skip):
+                contenders[name] = stack.enter_context(start())
         # First, while no server has freed memory to use again.
         memory = {name: _memory(each) for name, each in contenders.items() if "memory" in cases}
         for nbytes in sizes if "dense" in cases else ():
@@ -84,7 +93,7 @@ def _race(contenders: Contenders, turns: int, cases: Mapping[str, tuple]) -> lis
     for name, contender in contenders.items():
         for case, (method, *arguments) in cases.items():
             contender.ask(method, case, *arguments)
-            timers[f"{case}/{name}"] = partial(_time, contender, case)
+            timers[f"{case}/{name}"] = partial(contender.time, case)
     timed = interleave(timers, turns, _TURN_SECONDS)
     rows = {case: _row(case, {name: timed[f"{case}/{name}"] for name in contenders}) for case in cases}
     if _MANY in rows:
@@ -93,23 +102,13 @@ def _race(contenders: Contenders, turns: int, cases: Mapping[str, tuple]) -> lis
     return list(rows.values())
 
 
-def _time(contender: Contender, case: str, repeats: int) -> float:
-    return contender.ask("time", case, repeats)[0]
-
-
 def _row(case: str, timings: Mapping[str, Timing]) -> dict[str, Any]:
     """Each of ours is held against MXNet's fastest setting. Its Unix sockets do not reach other hosts."""
-    speeds = {}
-    for name in filter(timings.__contains__, _OURS):
-        rivals = [each for each in timings.keys() & _MXNET if not (_OURS[name] and "ipc" in each)]
-        if rivals:
-            speeds[name] = min(timings[name].speed_over(timings[each]) for each in rivals)
-    return {
-        "case": case,
-        "seconds": {name: timing.median for name, timing in timings.items()},
-        "spread": {name: timing.spread for name, timing in timings.items()},
-        "over_mxnet": speeds,
-    }
+    leads = {}
+    for name, scheme in _OURS.items():
+        rivals = [each for each in _MXNET if not (scheme and "ipc" in each)]
+        leads[name] = versus(f"{name.removeprefix('Paceline ')}, {case}", timings, name, *rivals)
+    return {"case": case, **summary(timings), "over_mxnet": speeds(leads), "comparisons": joined(leads)}
 
 
 def _memory(contender: Contender) -> float:

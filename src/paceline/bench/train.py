@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, Timing, Unavailable, interleave
+from paceline.bench.contest import Contender, Timing, Unavailable, interleave, is_named, versus
 from paceline.bench.tables import table
 from paceline.bench.train_player import Way
 
@@ -32,7 +31,7 @@ def run(
     models: Sequence[str], workers: int, turns: int, seconds: float, skipped: Sequence[str], console: Console
 ) -> Iterator[dict[str, Any]]:
     """Print a table for each model, and yield its rows."""
-    names = [name for name in WAYS if name in (OURS, DDP) or not any(word in name for word in skipped)]
+    names = [name for name in WAYS if name in (OURS, DDP) or not is_named(name, skipped)]
     with (
         console.status("Measuring memory on a tiny model"),
         _contenders(names, "tiny", workers, console) as idle,
@@ -40,9 +39,7 @@ def run(
         baseline = {name: contender.memory() for name, contender in idle.items()}
     for model in models:
         with console.status(f"Timing {model}"), _contenders(names, model, workers, console) as contenders:
-            timings = interleave(
-                {name: partial(_time, each) for name, each in contenders.items()}, turns, seconds
-            )
+            timings = interleave({name: each.time for name, each in contenders.items()}, turns, seconds)
             memory = {
                 name: each.memory() - baseline.get(name, baseline[OURS]) for name, each in contenders.items()
             }
@@ -87,22 +84,22 @@ def _contenders(
                     f"{name} cannot run {model}: {str(reason).strip().splitlines()[-1]}", markup=False
                 )
             else:
-                contenders[name] = stack.enter_context(contextlib.closing(contender))
+                contenders[name] = stack.enter_context(contender)
         yield contenders
-
-
-def _time(contender: Contender, steps: int) -> float:
-    return max(contender.ask("time", steps))
 
 
 def _row(model: str, name: str, timings: dict[str, Timing], memory: int) -> dict[str, Any]:
     timing = timings[name]
-    over_ddp = min(timing.speed_over(timings[peer]) for peer in (DDP, COMPILED) if peer in timings)
+    (lead,) = versus(
+        model if name == OURS else f"{model}, {name.removeprefix(f'{OURS}, ')}", timings, name, DDP, COMPILED
+    )
+    is_ours = WAYS[name].kernels or WAYS[name].backend == "paceline"
     return {
         "model": model,
         "contender": name,
         "seconds": timing.median,
         "spread": timing.spread,
-        "over_ddp": over_ddp,
+        "over_ddp": lead["speed"],
         "memory": memory,
+        "comparisons": [lead] if is_ours else [],
     }

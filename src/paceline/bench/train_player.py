@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import paceline
 from paceline.bench.joining import join
-from paceline.bench.models import MODELS
+from paceline.bench.models import MODELS, step_plainly
 from paceline.bench.player import seconds_each
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.kernels.fast.allocator import tuned_allocator
@@ -44,7 +45,7 @@ class Player:
         self._settings.enter_context(tuned_allocator())
         self._model: Any = self._workload.model
         self._optimizers = self._workload.optimizers(fused=True)
-        self._finish: Any = self._finish_plainly
+        self._finish: Any = partial(step_plainly, self._optimizers)
         if way.kind == "executor":
             if way.servers:
                 os.environ[SERVERS_VARIABLE] = paceline.once(self._start_servers, way.servers)
@@ -84,9 +85,3 @@ class Player:
         os.sched_setaffinity(0, own)
         self._servers.wait_until_ready()
         return str(self._servers.environment()[SERVERS_VARIABLE])
-
-    def _finish_plainly(self, loss: torch.Tensor) -> None:
-        loss.backward()
-        for optimizer in self._optimizers:
-            optimizer.step()
-            optimizer.zero_grad()

@@ -6,13 +6,12 @@ import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, interleave
-from paceline.bench.tables import table
+from paceline.bench.contest import Contender, interleave, joined, speeds, summary, versus
+from paceline.bench.tables import in_bytes, table
 
 Rivals = dict[str, tuple[str, list[str]]]
 
@@ -47,8 +46,7 @@ class Ends:
     def __init__(
         self, module: str, arguments: tuple, stack: contextlib.ExitStack, python: str | None = None
     ) -> None:
-        self._contender = Contender(module, arguments, 2, python=python)
-        stack.callback(self._contender.close)
+        self._contender = stack.enter_context(Contender(module, arguments, 2, python=python))
         addresses = dict(self._contender.ask("address"))
         self._spinners = list(filter(None, self._contender.ask("connect", addresses)))
         stack.callback(self._signal, signal.SIGCONT)
@@ -59,6 +57,9 @@ class Ends:
         answers = self._contender.ask(method, *arguments)
         self._signal(signal.SIGSTOP)
         return answers
+
+    def time(self, repeats: int) -> float:
+        return max(self.ask("time", repeats))
 
     def _signal(self, number: int) -> None:
         for process in self._spinners:
@@ -97,22 +98,13 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
 
 
-def _time(contender: Ends, repeats: int) -> float:
-    return max(contender.ask("time", repeats))
-
-
 def _row(contenders: dict[str, Ends], rivals: Rivals, size: int, turns: int) -> dict[str, Any]:
     for contender in contenders.values():
         contender.ask("prepare", size)
-    timers = {name: partial(_time, each) for name, each in contenders.items()}
+    timers = {name: each.time for name, each in contenders.items()}
     timings = interleave(timers, turns, _TURN_SECONDS)
-    return {
-        "bytes": size,
-        "seconds": {name: timing.median for name, timing in timings.items()},
-        "spread": {name: timing.spread for name, timing in timings.items()},
-        "speed": {
-            title: min(timings[ours].speed_over(timings[name]) for name in present)
-            for title, (ours, theirs) in rivals.items()
-            if ours in timings and (present := timings.keys() & theirs)
-        },
+    leads = {
+        title: versus(f"{ours.removeprefix('Paceline ')}, {in_bytes(size)}", timings, ours, *theirs)
+        for title, (ours, theirs) in rivals.items()
     }
+    return {"bytes": size, **summary(timings), "speed": speeds(leads), "comparisons": joined(leads)}

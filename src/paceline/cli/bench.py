@@ -1,11 +1,14 @@
 """`paceline bench`."""
 
-import json
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, TextIO
+from typing import TYPE_CHECKING
 
 import click
+
+from paceline.cli.bench_output import Rows, benchmark, plot
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 MODELS = ("small-mlp", "wide-mlp", "gpt", "resnet")
 MORE_MODELS = ("bert", "gpt2", "vit", "resnext", "lstm", "gnn", "recommender")
@@ -22,44 +25,43 @@ EMBEDDING_PARTS = ("lookup", "variants", "dlrm", "scale")
 _folder = click.option(
     "--dir", "folder", default=".", type=click.Path(exists=True, file_okay=False), help="On the disk to time."
 )
-_turns = click.option(
-    "--turns", default=9, type=click.IntRange(2), show_default=True, help="Of each contender."
-)
-_json = click.option(
-    "--json", "output", type=click.File("w", lazy=False), help="Also write the figures here."
+_skip = click.option("--skip", multiple=True, metavar="WORD", help="Leave out contenders and cases so named.")
+_message_sizes = click.option(
+    "--bytes",
+    "sizes",
+    multiple=True,
+    type=click.IntRange(1),
+    default=MESSAGE_SIZES,
+    help="Default: 1 KiB to 64 MiB.",
 )
 
 
-@click.group()
+@click.group(commands=[plot])
 def bench() -> None:
     """Measure Paceline beside its peers on this machine."""
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("models", nargs=-1, type=click.Choice([*MODELS, *MORE_MODELS, "all"]))
 @click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True)
-@_turns
 @click.option("--seconds", default=0.4, type=click.FloatRange(0), show_default=True, help="Of each turn.")
-@click.option(
-    "--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "compiled".'
-)
-@_json
+@_skip
 def train(
     models: tuple[str, ...],
     workers: int,
     turns: int,
     seconds: float,
     skip: tuple[str, ...],
-    output: TextIO | None,
-) -> None:
+    console: "Console",
+) -> Rows:
     """Time a training step beside DDP and one process. By default on the first four models."""
     from paceline.bench.train import run
 
     chosen = MODELS + MORE_MODELS if "all" in models else models or MODELS
-    _report(lambda console: run(chosen, workers, turns, seconds, skip, console), output)
+    return run(chosen, workers, turns, seconds, skip, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("operations", nargs=-1, type=click.Choice(OPERATIONS))
 @click.option("-n", "--ranks", default=2, type=click.IntRange(2), show_default=True)
 @click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 256 MiB.")
@@ -68,8 +70,6 @@ def train(
 @click.option(
     "--mpi", multiple=True, type=click.Path(exists=True), help="A Python with mpi4py. Default: this one."
 )
-@_turns
-@_json
 def collectives(
     operations: tuple[str, ...],
     ranks: int,
@@ -78,47 +78,39 @@ def collectives(
     odd: bool,
     mpi: tuple[str, ...],
     turns: int,
-    output: TextIO | None,
-) -> None:
+    console: "Console",
+) -> Rows:
     """Time each collective beside Gloo, MPI and memcpy."""
     from paceline.bench.collectives import run
 
-    _report(
-        lambda console: run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console),
-        output,
-    )
+    return run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("models", nargs=-1, type=click.Choice(["small", "large", "many"]))
 @click.option("-n", "--ranks", default=2, type=click.IntRange(1), show_default=True)
 @_folder
-@_turns
-@_json
-def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, output: TextIO | None) -> None:
+def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, console: "Console") -> Rows:
     """Time save and load beside torch.save, with an fsync, and torch.load."""
     from paceline.bench.checkpoint import MODELS, run
 
-    _report(lambda console: run(models or list(MODELS), ranks, folder, turns, console), output)
+    return run(models or list(MODELS), ranks, folder, turns, console)
 
 
-@bench.command()
-@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
-@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "grpc".')
+@benchmark(bench)
+@_message_sizes
+@_skip
 @click.option("--ray", is_flag=True, help="Add Ray, which listens on all interfaces while it runs.")
-@_turns
-@_json
-def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, output: TextIO | None) -> None:
+def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, console: "Console") -> Rows:
     """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
     from paceline.bench.wire import run
 
-    sizes = sizes or MESSAGE_SIZES
-    _report(lambda console: run(sizes, turns, skip if ray else (*skip, "Ray"), console), output)
+    return run(sizes, turns, skip if ray else (*skip, "Ray"), console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("cases", nargs=-1, type=click.Choice(STORE_CASES))
-@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
+@_message_sizes
 @click.option(
     "--rows", multiple=True, type=click.IntRange(1, 1_000_000), help="Of a sparse push. Default: 16,384."
 )
@@ -127,10 +119,8 @@ def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, o
     type=click.Path(exists=True, dir_okay=False),
     help="A Python with MXNet, which listens on all interfaces while it runs.",
 )
-@click.option("--skip", multiple=True, metavar="WORD", help='Leave out contenders so named, such as "grpc".')
+@_skip
 @_folder
-@_turns
-@_json
 def store(
     cases: tuple[str, ...],
     sizes: tuple[int, ...],
@@ -139,26 +129,24 @@ def store(
     skip: tuple[str, ...],
     folder: str,
     turns: int,
-    output: TextIO | None,
-) -> None:
+    console: "Console",
+) -> Rows:
     """Time a parameter server on each carrier beside MXNet's, and measure its memory."""
     from paceline.bench.store import run
 
-    chosen = cases or STORE_CASES, sizes or MESSAGE_SIZES, rows or (16_384,)
-    _report(lambda console: run(*chosen, mxnet, folder, turns, skip, console), output)
+    chosen = cases or STORE_CASES, sizes, rows or (16_384,)
+    return run(*chosen, mxnet, folder, turns, skip, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("parts", nargs=-1, type=click.Choice(EMBEDDING_PARTS))
 @click.option(
     "--torchrec", type=click.Path(exists=True, dir_okay=False), help="A Python with FBGEMM and TorchRec."
 )
 @click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True, help="Of the DLRM.")
 @click.option("--threads", default=1, type=click.IntRange(1), show_default=True, help="Of one process.")
-@click.option("--skip", multiple=True, metavar="WORD", help="Leave out contenders and cases so named.")
+@_skip
 @_folder
-@_turns
-@_json
 def embedding(
     parts: tuple[str, ...],
     torchrec: str | None,
@@ -167,64 +155,58 @@ def embedding(
     skip: tuple[str, ...],
     folder: str,
     turns: int,
-    output: TextIO | None,
-) -> None:
+    console: "Console",
+) -> Rows:
     """Time embedding tables beside PyTorch's sparse ones, FBGEMM and TorchRec, and measure their memory."""
     from paceline.bench.embedding import run
 
     chosen = parts or EMBEDDING_PARTS, torchrec, workers, threads
-    _report(lambda console: run(*chosen, folder, turns, skip, console), output)
+    return run(*chosen, folder, turns, skip, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("reaches", nargs=-1, type=click.Choice(["threads", "processes"]))
-@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 1 KiB to 64 MiB.")
+@_message_sizes
 @click.option(
     "--ray",
     type=click.Path(exists=True, dir_okay=False),
     help="A Python with Ray, which listens on all interfaces while it runs.",
 )
-@_turns
-@_json
 def channel(
-    reaches: tuple[str, ...], sizes: tuple[int, ...], ray: str | None, turns: int, output: TextIO | None
-) -> None:
+    reaches: tuple[str, ...], sizes: tuple[int, ...], ray: str | None, turns: int, console: "Console"
+) -> Rows:
     """Time channels beside queue.Queue, multiprocessing, torch.multiprocessing and Ray."""
     from paceline.bench.channel import run
 
-    chosen = reaches or ("threads", "processes"), sizes or MESSAGE_SIZES
-    _report(lambda console: run(*chosen, ray, turns, console), output)
+    chosen = reaches or ("threads", "processes"), sizes
+    return run(*chosen, ray, turns, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("cases", nargs=-1, type=click.Choice(PROGRAM_CASES))
-@_turns
 @click.option("--seconds", default=0.2, type=click.FloatRange(0), show_default=True, help="Of each turn.")
-@_json
-def program(cases: tuple[str, ...], turns: int, seconds: float, output: TextIO | None) -> None:
+def program(cases: tuple[str, ...], turns: int, seconds: float, console: "Console") -> Rows:
     """Time captured programs beside eager PyTorch, and two workers beside one."""
     from paceline.bench.program import run
 
-    _report(lambda console: run(cases or PROGRAM_CASES, turns, seconds, console), output)
+    return run(cases or PROGRAM_CASES, turns, seconds, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("layouts", nargs=-1, metavar="[2+2]...")
 @click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 64 MiB.")
 @click.option(
     "--model", "models", multiple=True, type=click.Choice([*MODELS, "none"]), help="Default: both MLPs."
 )
 @click.option("--gbits", type=click.FloatRange(0.01), help="Limit each link to this many Gbit/s.")
-@_turns
-@_json
 def hosts(
     layouts: tuple[str, ...],
     sizes: tuple[int, ...],
     models: tuple[str, ...],
     gbits: float | None,
     turns: int,
-    output: TextIO | None,
-) -> None:
+    console: "Console",
+) -> Rows:
     """Time all-reduce and a step beside Gloo, on hosts made of network namespaces. Needs root.
 
     A layout gives each host's number of ranks. By default: 2, 1+1 and 2+2.
@@ -235,31 +217,36 @@ def hosts(
         raise click.BadParameter("write each host's number of ranks, as in 2+1.", param_hint="LAYOUTS")
     counts = [list(map(int, layout.split("+"))) for layout in layouts or ("2", "1+1", "2+2")]
     chosen = counts, sizes or SIZES[:-1], [name for name in models or MODELS[:2] if name != "none"]
-    _report(lambda console: run(*chosen, gbits, turns, console), output)
+    return run(*chosen, gbits, turns, console)
 
 
-@bench.command()
+@benchmark(bench)
 @click.argument("models", nargs=-1, type=click.Choice(MODELS))
-@_turns
-@_json
-def gpu(models: tuple[str, ...], turns: int, output: TextIO | None) -> None:
+def gpu(models: tuple[str, ...], turns: int, console: "Console") -> Rows:
     """Time a step beside DDP on NCCL, CUDA graphs, the nccl store and compression, on all visible GPUs."""
     from paceline.bench.gpus import run
 
-    _report(lambda console: run(models or MODELS, turns, console), output)
+    return run(models or MODELS, turns, console)
 
 
-def _report(measure: Callable[[Any], Iterable[dict[str, Any]]], output: TextIO | None) -> None:
-    from rich.console import Console
+@benchmark(bench, turns=5)
+@click.argument("words", nargs=-1, metavar="[WORD]...")
+@click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True)
+@click.option("--torchrun", is_flag=True, help="Add torchrun, which listens on all interfaces while it runs.")
+def startup(words: tuple[str, ...], workers: int, torchrun: bool, turns: int, console: "Console") -> Rows:
+    """Time how soon commands and jobs start, beside PyTorch's launchers. Words pick cases by name."""
+    from paceline.bench.startup import run
 
-    from paceline.bench.contest import Unavailable
+    commands = click.get_current_context().find_root().command.commands  # type: ignore[attr-defined]
+    return run(words, list(commands), workers, torchrun, turns, console)
 
-    console = Console()
-    if not console.is_terminal:
-        console.width = 160
-    try:
-        rows = list(measure(console))
-    except Unavailable as reason:
-        raise click.ClickException(f"A contender could not run: {reason}") from None
-    if output:
-        json.dump({"version": 1, "rows": rows}, output, indent=1)
+
+@benchmark(bench, turns=5)
+@click.argument("words", nargs=-1, metavar="[WORD]...")
+@click.option("-n", "--ranks", default=2, type=click.IntRange(2), show_default=True, help="Of a job's cases.")
+@_folder
+def calls(words: tuple[str, ...], ranks: int, folder: str, turns: int, console: "Console") -> Rows:
+    """Time the other public calls beside their peers, at three sizes. Words pick cases by name."""
+    from paceline.bench.calls.referee import run
+
+    return run(words, ranks, folder, turns, console)

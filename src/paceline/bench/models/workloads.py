@@ -1,6 +1,6 @@
 """What a training step of each benchmark model consists of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,14 @@ class Workload:
         dense = [p for p in self.model.parameters() if not any(p is table for table in sparse)]
         adam = torch.optim.Adam(dense, fused=fused or None)
         return [adam, torch.optim.SparseAdam(sparse)] if sparse else [adam]  # type: ignore[arg-type]
+
+
+def step_plainly(optimizers: Iterable[Optimizer], loss: Tensor) -> None:
+    """What the peers do where Paceline calls `executor.step`."""
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _classifier(model: nn.Module, size: int, *shape: int) -> Workload:

@@ -1,0 +1,1 @@
+"""`paceline bench calls`: the public calls that no other benchmark times, a module for each topic."""
