@@ -16,6 +16,7 @@ from ray.train.torch import TorchTrainer
 
 import paceline
 from paceline.ray import PacelineConfig
+from paceline.wire.secret import secret
 
 FOLDER = Path.cwd()
 TRAINING = (FOLDER / "training.txt").read_text()
@@ -43,6 +44,11 @@ def work():
 
 def train():
     (FOLDER / f"train-{ray.train.get_context().get_world_rank()}.json").write_text(json.dumps(work()))
+
+
+def greet(driver):
+    with paceline.Endpoint() as endpoint:
+        endpoint.send(driver, "token", os.environ["PACELINE_TOKEN"])
 
 
 def raises():
@@ -90,6 +96,11 @@ TorchTrainer(
 ).fit()
 record("train", [json.loads((FOLDER / f"train-{rank}.json").read_text()) for rank in range(2)])
 record("launch", paceline.launch(work, servers=1, on="ray"))
+with paceline.Endpoint() as own:
+    paceline.launch(greet, own.address, workers=1, on="ray")
+    os.environ["XDG_CONFIG_HOME"] = str(FOLDER / "another home")
+    tokens = paceline.launch(os.getenv, "PACELINE_TOKEN", workers=1, on="ray")
+    record("secrets", [own.recv("token", 0), *tokens, secret().decode()])
 record("raises", when_rank_1(raises))
 record("dies", when_rank_1(lambda: signal.raise_signal(signal.SIGKILL)))
 record("leaves", when_rank_1(lambda: None))

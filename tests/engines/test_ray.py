@@ -46,6 +46,11 @@ def test_launch_spans_nodes_and_keeps_a_nodes_ranks_together(seen):
     assert len({rank["hash"] for rank in seen("launch")}) == 1
 
 
+def test_workers_share_their_drivers_secret_where_they_can_read_it_and_it_never_travels(seen):
+    at_home, elsewhere, drivers = seen("secrets")
+    assert at_home == "" and len(elsewhere) == 64 and elsewhere != drivers
+
+
 def test_a_failure_comes_with_its_rank_and_traceback(seen):
     kind, rank, message = seen("raises")
     assert (kind, rank) == ("PeerError", 1)

@@ -1,5 +1,6 @@
 """Makes a job of Ray workers that are already running, and gives it its servers."""
 
+import hmac
 import os
 import secrets
 from collections import Counter
@@ -14,14 +15,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from paceline.cluster import gpus, identity
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.identity import SERVERS_VARIABLE
+from paceline.errors import PacelineError
 from paceline.launcher.worker import seed_all
 from paceline.register import NAME, register
 from paceline.wire.address import Address
 from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
+from paceline.wire.secret import secret
 
-Submit = Callable[
-    ..., Any
-]  # `submit(rank, fn, *args)` starts `fn` in that worker, and gives Ray's reference.
+# `submit(rank, fn, *args)` starts `fn` in that worker, and gives Ray's reference.
+Submit = Callable[..., Any]
 
 TIMEOUT_SECONDS = 30 * 60
 
@@ -41,8 +43,7 @@ class Crew:
             node: address if len(sizes) > 1 else LOOPBACK
             for node, address in zip(nodes, addresses, strict=True)
         }
-        # Nodes need not share a home folder, and so the user's own secret.
-        token = os.environ.get(TOKEN_VARIABLE, "").strip() or secrets.token_hex(32)
+        token = _token_for(submit, size)
         loading = [submit(rank, _load) for rank in range(size)]  # While the servers start.
         opening = submit(0, _open_store, hosts[nodes[0]])
         common = {TOKEN_VARIABLE: token, **self._start_servers(servers, hosts, token)}
@@ -68,6 +69,22 @@ class Crew:
         for index, (server, address) in enumerate(zip(self._servers, addresses, strict=True)):
             self.serving[server.serve.remote()] = f"server {index} at {address}"
         return {SERVERS_VARIABLE: ",".join(addresses)} if addresses else {}
+
+
+def _token_for(submit: Submit, size: int) -> str:
+    """Empty where all can read the user's own secret, which must not travel: Ray may send it in clear."""
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        return token
+    nonce = secrets.token_bytes(16)
+    proofs = {_proof(nonce), *ray.get([submit(rank, _proof, nonce) for rank in range(size)])}
+    return "" if len(proofs) == 1 and None not in proofs else secrets.token_hex(32)
+
+
+def _proof(nonce: bytes) -> bytes | None:
+    try:
+        return None if os.environ.get(TOKEN_VARIABLE) else hmac.digest(secret(), b"ray" + nonce, "sha256")
+    except PacelineError:  # It has no home folder to keep one in.
+        return None
 
 
 class _Server:
