@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from paceline import imports
 from paceline.cli.options import bound_to, listen
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
@@ -17,11 +18,12 @@ from paceline.wire.address import Address
 @click.option("--threads", type=click.IntRange(1), help="For each operation. Default: PyTorch's choice.")
 def serve(file: Path, address: Address, threads: int | None) -> None:
     """Run a saved program as a worker until SIGTERM or Ctrl-C. It prints its address first."""
-    import torch
+    with imports.lasting():
+        import torch
 
-    from paceline.csp.services import Service
-    from paceline.program.program import Program
-    from paceline.program.transpiler import transpile
+        from paceline.csp.services import Service
+        from paceline.program.program import Program
+        from paceline.program.transpiler import transpile
 
     if threads:
         torch.set_num_threads(threads)

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from paceline import imports
 from paceline.cli.options import bound_to, listen
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
@@ -28,7 +29,8 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
     """Run a parameter server until SIGTERM or Ctrl-C. It prints its address first."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Read when torch loads.
 
-    from paceline.store.server import Server
+    with imports.lasting():
+        from paceline.store.server import Server
 
     customs = _load_rules(rules) if rules else {}
     bound = bound_to(address)

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from paceline import imports
 from paceline.cli.options import ADDRESS
 from paceline.wire.address import Address
 
@@ -24,7 +25,8 @@ _SECONDS = click.FloatRange(0.01, 3600)
 )
 def status(addresses: tuple[Address, ...], as_json: bool, interval: float, timeout: float) -> None:
     """Show how parameter servers are doing. The exit code is 1 if any is unreachable."""
-    from paceline.store.status import status as ask
+    with imports.lasting():
+        from paceline.store.status import status as ask
 
     with ThreadPoolExecutor(len(addresses)) as pool:
         reports = list(pool.map(lambda address: ask(address, interval, timeout), addresses))
