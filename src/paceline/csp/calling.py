@@ -11,11 +11,10 @@ from paceline.csp import requests
 from paceline.csp.parcels import pack
 from paceline.csp.requests import SERVICE, Answer, Closing, Failure, Request, incoming, remote_error
 from paceline.errors import PeerError, WaitTimeout
-from paceline.wire.address import Address
+from paceline.wire.address import Address, parsed_address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.dial import dial
-from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.endpoint import check_timeout, parsed_address
+from paceline.wire.driver import DrivenWork, Driver, check_timeout
 from paceline.wire.loop import Loop
 
 

@@ -20,7 +20,7 @@ from paceline.csp.waiter import Waiter
 from paceline.errors import ChannelClosed, WaitTimeout
 from paceline.values import codec
 from paceline.wire.address import Address
-from paceline.wire.endpoint import check_timeout
+from paceline.wire.driver import check_timeout
 
 
 class Channel:

@@ -1,5 +1,6 @@
 """Addresses: `HOST:PORT`, which takes shared memory where it can, `tcp://HOST:PORT` and `grpc://HOST:PORT`."""
 
+import functools
 import socket
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
@@ -33,6 +34,13 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}" if self.scheme else f"{host}:{self.port}"
+
+
+_parse = functools.lru_cache(maxsize=4096)(Address.parse)
+
+
+def parsed_address(address: str) -> Address:
+    return _parse(address) if isinstance(address, str) else Address.parse(address)
 
 
 def bind(address: Address) -> socket.socket:

@@ -106,11 +106,15 @@ class Connection:
             self.outbox.clear()
             self._loop.forget(self)
             self.stream.close()
+            # Both refer back to this, and cycles would keep its rings and buffers until a full collection.
+            del self._receiver
+            self._targets = iter(())
 
     def _fail(self, cause: BaseException) -> None:
         if self.is_open:
+            receiver = self._receiver
             self.close()
-            self._receiver.lost(cause)
+            receiver.lost(cause)
 
     def _wish(self, wishes: int) -> None:
         if wishes != self._wishes:

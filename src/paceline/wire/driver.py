@@ -1,6 +1,7 @@
 """Who turns a loop: a caller that waits, which saves two hand-offs, and otherwise a background thread."""
 
 import math
+import numbers
 import threading
 import time
 from typing import Any
@@ -10,6 +11,14 @@ from paceline.wire.loop import Loop
 from paceline.work import Progress, Work
 
 _RETURN_SECONDS = 0.001  # A caller that drove this recently is likely to be back.
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None:
+        if not isinstance(timeout, numbers.Real):
+            raise TypeError(f"A timeout is a number of seconds or None, not {type(timeout).__name__}.")
+        if not timeout >= 0:
+            raise ValueError(f"A timeout cannot be {timeout}.")
 
 
 class Driver:

@@ -2,16 +2,14 @@
 
 import atexit
 import contextlib
-import functools
 import multiprocessing.util
-import numbers
 import warnings
 from typing import Any, Self
 
 from paceline.cluster import exits
 from paceline.errors import PacelineError, WaitTimeout
-from paceline.wire.address import Address
-from paceline.wire.driver import DrivenWork, Driver
+from paceline.wire.address import Address, parsed_address
+from paceline.wire.driver import DrivenWork, Driver, check_timeout
 from paceline.wire.inbox import Inbox, Inlet, Receive
 from paceline.wire.keyed import SERVICE, Goodbye, Hello, Key, checked_key
 from paceline.wire.listener import Listener
@@ -21,8 +19,6 @@ from paceline.wire.stream import Stream
 from paceline.work import Work
 
 LINGER_SECONDS = 10.0
-
-_parse = functools.lru_cache(maxsize=4096)(Address.parse)
 
 
 class Endpoint:
@@ -213,15 +209,3 @@ class Endpoint:
             if not backlogs or self._driver.wait(flushed, LINGER_SECONDS):
                 return None
             before = backlogs
-
-
-def parsed_address(address: str) -> Address:
-    return _parse(address) if isinstance(address, str) else Address.parse(address)
-
-
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None:
-        if not isinstance(timeout, numbers.Real):
-            raise TypeError(f"A timeout is a number of seconds or None, not {type(timeout).__name__}.")
-        if not timeout >= 0:
-            raise ValueError(f"A timeout cannot be {timeout}.")
