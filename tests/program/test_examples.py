@@ -1,15 +1,14 @@
 """The examples of services and programs, and the benchmark, run as their users run them."""
 
-import contextlib
 import json
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support.endpoints import child, eventually
 
 from paceline.cli import main
 
@@ -29,12 +28,17 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_matmul(run):
-    with contextlib.ExitStack() as stack:
-        command = [sys.executable, EXAMPLES / "matmul.py", "worker"]
-        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        stack.callback(process.kill)
-        address = process.stdout.readline().strip()
+def matmul_worker(output):
+    with open(output, "w") as sys.stdout:
+        sys.argv = ["matmul.py", "worker"]
+        runpy.run_path(str(EXAMPLES / "matmul.py"), run_name="__main__")
+
+
+def test_matmul(run, tmp_path):
+    (output := tmp_path / "address").touch()
+    with child(matmul_worker, output):
+        eventually(output.read_text)
+        address = output.read_text().strip()
         assert "50 x 50 on 3 workers" in run("matmul.py", "master", *[address] * 3, "--size", 50)
     with pytest.raises(SystemExit, match=address):
         run("matmul.py", "master", address, "--size", 2)

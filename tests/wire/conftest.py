@@ -2,10 +2,13 @@ import pytest
 from support.endpoints import CARRIERS
 
 from paceline import Endpoint
+from paceline.shm import neighbours
 
 
 @pytest.fixture(params=CARRIERS)
 def listen(request):
+    if request.param == "shm" and not neighbours.is_enabled():
+        pytest.skip("needs shared memory")
     return CARRIERS[request.param]
 
 

@@ -63,12 +63,13 @@ def test_a_sender_may_reuse_and_a_receiver_owns(a, b):
 def test_a_full_key_pushes_back_and_blocks_no_other(a, b, nbytes):
     padding, room = torch.empty(nbytes, dtype=torch.uint8), -(-WINDOW // (nbytes + OVERHEAD + 30))
     a.send(b.address, "other", "first")
-    sent = 0
-    with pytest.raises(TimeoutError, match="no room for key 'full'"):
-        while sent <= 2 * room:
-            a.send(b.address, "full", (sent, padding), timeout=0.05 if sent >= room - 2 else None)
-            sent += 1
+    sent, [outlet] = 0, a._outlets.values()
+    while outlet._outstanding.get("full", 0) < WINDOW and sent <= 2 * room:
+        a.send(b.address, "full", (sent, padding))
+        sent += 1
     assert max(1, room - 2) <= sent <= room + 2
+    with pytest.raises(TimeoutError, match="no room for key 'full'"):
+        a.send(b.address, "full", (sent, padding), timeout=0.05)
     waiting = a.isend(b.address, "full", ("last", padding))
     a.send(b.address, "other", "second")
     assert [b.recv("other"), b.recv("other")] == ["first", "second"] and not waiting.is_completed()
@@ -78,7 +79,7 @@ def test_a_full_key_pushes_back_and_blocks_no_other(a, b, nbytes):
 
 
 def test_used_up_keys_leave_no_state(a, b):
-    for key in range(3000):
+    for key in range(1100):  # More than a window's worth.
         a.send(b.address, key, key)
         assert b.recv(key) == key
     with pytest.raises(TimeoutError):

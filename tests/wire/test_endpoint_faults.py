@@ -96,6 +96,10 @@ def test_a_lost_connection_fails_its_sends_and_the_next_one_reconnects(listen, a
 
 
 def test_a_send_cut_short_by_a_timeout_or_ctrl_c_is_whole_or_nothing(listen, a):
+    def interrupt(thread):
+        eventually(lambda: sys._current_frames()[thread].f_code.co_name == "_polled")
+        signal.pthread_kill(thread, signal.SIGINT)
+
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with child(stay, listen, a.address) as process:
         peer, tensor = a.recv("address", 60), torch.ones(WINDOW // 2)
@@ -105,7 +109,7 @@ def test_a_send_cut_short_by_a_timeout_or_ctrl_c_is_whole_or_nothing(listen, a):
         a.send(peer, "forth", tensor, timeout=0.05)  # It has begun, so it is sent.
         tensor.fill_(5)
         for call in lambda: a.send(peer, "forth", tensor), lambda: a.recv("back"):
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Timer(0.02, interrupt, [threading.get_ident()]).start()
             with pytest.raises(KeyboardInterrupt):
                 call()
         os.kill(process.pid, signal.SIGCONT)
