@@ -1,40 +1,47 @@
 """The benchmarks run and report. How fast anything is, is not for a test to say."""
 
-import json
-
 import pytest
-from click.testing import CliRunner
 
-from paceline.bench.contest import Timing, interleave
+from paceline.bench import checkpoint, collectives
+from paceline.bench.contest import Timing, interleave, versus
 from paceline.bench.models import MODELS
-from paceline.cli import main
 from paceline.cli.bench import MODELS as FIRST_MODELS
 from paceline.cli.bench import MORE_MODELS, OPERATIONS
 
 
-def report(tmp_path, *arguments):
-    result = CliRunner().invoke(main, ["bench", *arguments, "--turns", "2", "--json", tmp_path / "out.json"])
-    assert result.exit_code == 0, result.output
-    return result.output, json.loads((tmp_path / "out.json").read_text())["rows"]
-
-
-def test_train(tmp_path):
-    skipped = [option for word in ("compiled", "kernels", "backend", "server") for option in ("--skip", word)]
-    output, rows = report(tmp_path, "train", "small-mlp", "--seconds", "0.01", *skipped)
+def test_train(report):
+    output, rows = report(
+        "train", "small-mlp", "--seconds", "0", skip=["compiled", "kernels", "backend", "server"]
+    )
     assert [row["contender"] for row in rows] == ["Paceline", "DDP + Gloo", "one process, all cores"]
     assert rows[1]["over_ddp"] == 1 and all(row["seconds"] > 0 for row in rows) and "peak MiB" in output
+    lead = {"case": "small-mlp", "peer": "DDP + Gloo", "speed": rows[0]["over_ddp"]}
+    assert [row["comparisons"] for row in rows] == [[lead], [], []]
 
 
-def test_collectives(tmp_path):
-    output, rows = report(tmp_path, "collectives", "--bytes", "20000", "--odd", "--dtype", "bfloat16")
+def test_collectives(report, monkeypatch):
+    monkeypatch.setattr(collectives, "_TURN_SECONDS", 0)
+    output, rows = report("collectives", "--bytes", "20000", "--odd", "--dtype", "bfloat16")
     assert [row["operation"] for row in rows] == list(OPERATIONS) and "over Gloo" in output
     assert {"Paceline", "shared_empty", "Gloo", "memcpy"} <= rows[0]["seconds"].keys()
+    assert rows[0]["comparisons"] == [
+        {"case": "all_reduce, 20,002 B", "peer": "Gloo", "speed": rows[0]["over_Gloo"]}
+    ]
 
 
-def test_checkpoint(tmp_path):
-    output, rows = report(tmp_path, "checkpoint", "small", "-n", "1", "--dir", tmp_path)
+def test_checkpoint(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_TURN_SECONDS", 0)
+    output, rows = report("checkpoint", "small", "-n", "1", "--dir", tmp_path, "--plot", tmp_path / "out.svg")
     assert [row["call"] for row in rows] == ["save", "load"] and "over torch" in output
-    assert [file.name for file in tmp_path.iterdir()] == ["out.json"]
+    assert ">load, 16 tensors of 62,500 bytes over torch<" in (tmp_path / "out.svg").read_text()
+
+
+def test_the_fastest_peer_that_raced_is_the_one_compared():
+    timings = {"ours": Timing([1, 1]), "slow": Timing([9, 9]), "fast": Timing([3, 3])}
+    assert versus("a", timings, "ours", "slow", "fast", "absent") == [
+        {"case": "a", "peer": "fast", "speed": 3}
+    ]
+    assert versus("a", timings, "ours", "absent") == versus("a", timings, "absent", "fast") == []
 
 
 def test_every_model_can_be_named():

@@ -1,18 +1,14 @@
 """`paceline bench embedding` runs and reports, and its oracle refuses a contender that is wrong."""
 
-import json
-
 import pytest
-from click.testing import CliRunner
 
 from paceline.bench import embedding, embedding_peer_player
 from paceline.bench.embedding_cases import Clicks, LookUp
-from paceline.cli import main
 
 SMALL = LookUp(rows=500, batch=64, dim=4)
 
 
-def test_every_part_runs(tmp_path, monkeypatch):
+def test_every_part_runs(report, tmp_path, monkeypatch):
     settings = {
         "_LOOK_UPS": {"rowwise": SMALL._replace(optimizer="rowwise_adagrad", is_zipf=True)},
         "_VARIANTS": {"bags": SMALL._replace(bag=4), "churn": SMALL._replace(max_rows=300)},
@@ -24,14 +20,16 @@ def test_every_part_runs(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(embedding, name, value)
-    options = ["-n", "1", "--turns", "2", "--dir", tmp_path, "--json", tmp_path / "out"]
-    options += [option for word in ("torch.nn", "DDP", "modules") for option in ("--skip", word)]
-    result = CliRunner().invoke(main, ["bench", "embedding", *options])
-    assert result.exit_code == 0, result.output
-    rows = json.loads((tmp_path / "out").read_text())["rows"]
+    output, rows = report("embedding", "-n", "1", "--dir", tmp_path, skip=["modules"])
     assert [row["case"] for row in rows] == ["rowwise", "bags", "churn", "clicks", "scale"]
-    assert rows[-1]["memory"] > 0 and "100,000 rows" in result.output
-    assert [file.name for file in tmp_path.iterdir()] == ["out"]
+    assert rows[-1]["memory"] > 0 and "100,000 rows" in output
+    assert [[each["peer"] for each in row["comparisons"]] for row in rows] == [
+        [],
+        ["torch.nn"],
+        [],
+        ["DDP"],
+        [],
+    ]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])

@@ -1,38 +1,19 @@
 """`paceline bench store` runs and reports. Its players check their results against NumPy."""
 
-import json
-
-from click.testing import CliRunner
-
 from paceline.bench import store
 from paceline.bench.contest import Timing
 from paceline.bench.store_cases import resnet_50, size
-from paceline.cli import main
 
 
-def test_every_case_runs(tmp_path, monkeypatch):
+def test_every_case_runs(report, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "resnet_50", lambda: resnet_50()[:30])
     monkeypatch.setattr(store, "_TABLE_HEIGHT", 1000)
     monkeypatch.setattr(store, "_TURN_SECONDS", 0.001)
-    options = [
-        "--bytes",
-        "1000",
-        "--rows",
-        "10",
-        "--turns",
-        "2",
-        "--dir",
-        tmp_path,
-        "--json",
-        tmp_path / "out",
-    ]
-    options += [option for word in ("shm", "tcp", "grpc") for option in ("--skip", word)]
-    result = CliRunner().invoke(main, ["bench", "store", *options])
-    assert result.exit_code == 0, result.output
-    rows = json.loads((tmp_path / "out").read_text())["rows"]
+    output, rows = report(
+        "store", "--bytes=1000", "--rows=10", "--dir", tmp_path, skip=["shm", "tcp", "grpc"]
+    )
     assert [row["case"] for row in rows] == ["1,000 B", "10 rows", "ResNet-50", "as one tensor", "memory"]
-    assert rows[2]["cost_over_one"]["Paceline durable"] > 0 and "161 over 1" in result.output
-    assert [file.name for file in tmp_path.iterdir()] == ["out"]
+    assert rows[2]["cost_over_one"]["Paceline durable"] > 0 and "161 over 1" in output
 
 
 def test_resnet_50_has_its_published_size():
@@ -43,3 +24,4 @@ def test_each_carrier_meets_the_fastest_mxnet_that_could_stand_in_for_it():
     seconds = {"Paceline shm": 1, "Paceline tcp": 2, "MXNet": 12, "MXNet tuned": 8, "MXNet tuned, ipc": 6}
     row = store._row("case", {name: Timing([each] * 2) for name, each in seconds.items()})
     assert row["over_mxnet"] == {"Paceline shm": 6, "Paceline tcp": 4}
+    assert [each["peer"] for each in row["comparisons"]] == ["MXNet tuned, ipc", "MXNet tuned"]

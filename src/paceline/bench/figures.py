@@ -17,7 +17,9 @@ from paceline.cluster import cores
 VERSION = 1
 _MOST_BYTES = 16 << 20
 
-_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200, pattern=r"\A[^\x00-\x1f\ufffe\uffff]*\Z")]
+_Name = Annotated[
+    str, msgspec.Meta(min_length=1, max_length=200, pattern=r"\A[^\x00-\x1f\ud800-\udfff\ufffe\uffff]*\Z")
+]
 
 
 class Comparison(msgspec.Struct):

@@ -21,7 +21,7 @@ from paceline.bench.contest import (
     versus,
 )
 from paceline.bench.store_cases import resnet_50, size
-from paceline.bench.tables import table
+from paceline.bench.tables import in_bytes, table
 
 _OURS = {"Paceline shm": "", "Paceline tcp": "tcp://", "Paceline grpc": "grpc://", "Paceline durable": ""}
 _MXNET = {
@@ -57,7 +57,9 @@ def run(
         # First, while no server has freed memory to use again.
         memory = {name: _memory(each) for name, each in contenders.items() if "memory" in cases}
         for nbytes in sizes if "dense" in cases else ():
-            rows += _race(contenders, turns, {f"{nbytes:,} B": ("dense", [(-(-nbytes // 4),)])})
+            rows += _race(
+                contenders, turns, {f"{nbytes:,} B": ("dense", [(-(-nbytes // 4),)])}, in_bytes(nbytes)
+            )
         for height in heights if "sparse" in cases else ():
             rows += _race(contenders, turns, {f"{height:,} rows": ("sparse", _TABLE_HEIGHT, height, _WIDTH)})
         if "many" in cases:
@@ -87,7 +89,9 @@ def _starters(mxnet: str | None, scratch: str) -> dict[str, partial[Contender]]:
     return starters
 
 
-def _race(contenders: Contenders, turns: int, cases: Mapping[str, tuple]) -> list[dict[str, Any]]:
+def _race(
+    contenders: Contenders, turns: int, cases: Mapping[str, tuple], title: str = ""
+) -> list[dict[str, Any]]:
     """Time these cases in the same turns. Each is a method of the players, and its arguments."""
     timers = {}
     for name, contender in contenders.items():
@@ -95,19 +99,19 @@ def _race(contenders: Contenders, turns: int, cases: Mapping[str, tuple]) -> lis
             contender.ask(method, case, *arguments)
             timers[f"{case}/{name}"] = partial(contender.time, case)
     timed = interleave(timers, turns, _TURN_SECONDS)
-    rows = {case: _row(case, {name: timed[f"{case}/{name}"] for name in contenders}) for case in cases}
+    rows = {case: _row(case, {name: timed[f"{case}/{name}"] for name in contenders}, title) for case in cases}
     if _MANY in rows:
         costs = {name: timed[f"{_ONE}/{name}"].speed_over(timed[f"{_MANY}/{name}"]) for name in contenders}
         rows[_MANY]["cost_over_one"] = costs
     return list(rows.values())
 
 
-def _row(case: str, timings: Mapping[str, Timing]) -> dict[str, Any]:
+def _row(case: str, timings: Mapping[str, Timing], title: str = "") -> dict[str, Any]:
     """Each of ours is held against MXNet's fastest setting. Its Unix sockets do not reach other hosts."""
     leads = {}
     for name, scheme in _OURS.items():
         rivals = [each for each in _MXNET if not (scheme and "ipc" in each)]
-        leads[name] = versus(f"{name.removeprefix('Paceline ')}, {case}", timings, name, *rivals)
+        leads[name] = versus(f"{name.removeprefix('Paceline ')}, {title or case}", timings, name, *rivals)
     return {"case": case, **summary(timings), "over_mxnet": speeds(leads), "comparisons": joined(leads)}
 
 

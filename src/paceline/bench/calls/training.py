@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -186,28 +185,31 @@ def _listed(is_ours: bool, count: int) -> Calls:
     return _epochs(is_ours, data, lambda: ((x.tensor_split(size)[rank],) for (x,) in data))
 
 
+def _all_gather(own: Tensor) -> Tensor:
+    joint = torch.empty(dist.get_world_size() * len(own), WIDTH)
+    dist.all_gather(list(joint.split(len(own))), own)
+    return joint
+
+
 @case("executor: fetch", "all_gather", "rows", 3, 2_311, JOB)
 def _fetch(is_ours: bool, rows: int) -> Calls:
     own = torch.rand(rows, WIDTH) + dist.get_rank()
-
-    def gathered() -> Tensor:
-        joint = torch.empty(dist.get_world_size() * rows, WIDTH)
-        dist.all_gather(list(joint.split(rows)), own)
-        return joint
-
     with _Trainer(is_ours, 1).open() as trainer:
         for _ in trainer.executor.batches([own], sharded=True) if is_ours else [own]:
-            yield partial(trainer.executor.fetch, own) if is_ours else gathered
+            yield partial(trainer.executor.fetch if is_ours else _all_gather, own)
 
 
-@case("executor: gather and its backward", "nn.functional.all_gather", "rows", 3, 2_311, JOB)
+@case("executor: gather and its backward", "all_gather, all_reduce", "rows", 3, 2_311, JOB)
 def _gather(is_ours: bool, rows: int) -> Calls:
-    own = (torch.rand(rows, WIDTH) + dist.get_rank()).requires_grad_()
+    own = (torch.rand(rows, WIDTH) + dist.get_rank()).requires_grad_(is_ours)
     seed = torch.rand(dist.get_world_size() * rows, WIDTH)
 
-    def call() -> tuple[Tensor, ...]:
-        joint = paceline.gather(own) if is_ours else torch.cat(all_gather(own))
-        return joint, *torch.autograd.grad(joint, own, seed)
+    def ours() -> tuple[Tensor, ...]:
+        return (joint := paceline.gather(own)), *torch.autograd.grad(joint, own, seed)
+
+    def theirs() -> tuple[Tensor, ...]:
+        dist.all_reduce(total := seed.clone())
+        return _all_gather(own), total.split(rows)[dist.get_rank()]
 
     with _Trainer(is_ours, 1).open():
-        yield call
+        yield ours if is_ours else theirs
