@@ -1,6 +1,8 @@
 """PyTorch's own distributed tools, unchanged, on our backend: each against one plain process."""
 
 import copy
+import inspect
+import re
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from paceline import PeerError
+from paceline.collectives.backend import ProcessGroupPaceline
 
 
 def network(sparse=False):
@@ -169,3 +172,21 @@ def test_object_collectives():
         return gathered, box
 
     assert ranks.run(main, ranks=3) == [(["", "x", "xx"], [{"from": 2}])] * 3
+
+
+def test_every_collective_that_pytorch_calls_is_ours():
+    called = set(re.findall(r"work = (?:group|pg)\.(\w+)\(", inspect.getsource(dist.distributed_c10d)))
+    assert "allreduce" in called and called - vars(ProcessGroupPaceline).keys() <= {"_end_coalescing"}
+
+
+def test_a_gather_into_one_tensor():
+    def main():
+        options, rank = dist.GatherOptions(), dist.get_rank()
+        options.rootRank, got, own = 1, torch.zeros(4 * rank), torch.full([2], rank + 1.0)
+        if hasattr(dist, "gather_single"):
+            dist.gather_single(own, got if rank else None, 1)
+        else:
+            dist.group.WORLD.gather_single(got, own, options).wait()
+        return got.tolist(), dist.group.WORLD._gloo._get_sequence_number_for_group()
+
+    assert ranks.run(main) == [([], 0), ([1, 1, 2, 2], 0)]

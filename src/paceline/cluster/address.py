@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from paceline.cluster import identity
 
 LOOPBACK = "127.0.0.1"
+RENDEZVOUS_PORT = 29400  # Where the launchers of a job meet, unless another is named.
 
 _learned: list[str] = []
 

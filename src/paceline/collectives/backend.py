@@ -106,6 +106,9 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         root = self.group.check_rank(opts.rootRank)
         return self.group.all_gather(parts(outputs, "gather"), one(inputs, "gather"), opts.asyncOp, root)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
+        return self.group.all_gather(output, tensor, opts.asyncOp, self.group.check_rank(opts.rootRank))
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
         opts = options_of(opts, more, named)
         return self.group.scatter(

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline import gpu
+from paceline.cluster import exits
 from paceline.collectives import nccl_calls, presence
 from paceline.collectives.call import Call
 from paceline.errors import PacelineError, WaitTimeout, name_ranks
@@ -92,7 +93,7 @@ class GpuCollectives:
 
     def _leave(self, abort: bool, is_exiting: bool) -> None:
         """A host is ahead of its GPU, so its last calls may still be under way. A failure ends the wait."""
-        abort |= is_exiting and hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # An uncaught error.
+        abort |= is_exiting and not exits.is_clean(exits.uncaught())
         if not abort:
             _poll(lambda: self._ended.is_set() or self._compared == self._launched, math.inf)
             self._wait_for_latest(math.inf)

@@ -53,7 +53,10 @@ class Neighbours:
             ranks = next(ranks for ranks in hosts if rank in ranks)
             if first == rank:
                 return cls._admit(listener, ranks, os.dup(own)), hosts
-            return cls([link.dup()], [_receive(link, meeting.names[first]) for _ in ranks]), hosts
+            processes = [_receive(link, meeting.names[first]) for _ in ranks]
+            with contextlib.suppress(ConnectionError):
+                link.send(b".")
+            return cls([link.dup()], processes), hosts
 
     @classmethod
     def _admit(cls, listener: socket.socket, ranks: Sequence[int], own: int) -> "Neighbours":
@@ -63,13 +66,16 @@ class Neighbours:
             if not is_same_user(link):
                 link.close()
                 continue
-            rank, (process,), _, _ = socket.recv_fds(link, _RANK.size, 1, socket.MSG_CMSG_CLOEXEC)
-            processes[_RANK.unpack(rank)[0]] = process
+            message, (process,) = receive_with_descriptor(link, _RANK.size)
+            processes[_RANK.unpack(message)[0]] = process
             links.append(link)
-        neighbours = cls(links, [processes[rank] for rank in ranks])
-        for process in neighbours._processes:
-            neighbours.hand_out(process)
-        return neighbours
+        # One rank at a time: Linux lets a user have only as many descriptors in flight as open files.
+        for link in links:
+            with contextlib.suppress(ConnectionError):
+                for rank in ranks:
+                    socket.send_fds(link, [b"."], [processes[rank]])
+                link.recv(1)
+        return cls(links, [processes[rank] for rank in ranks])
 
     def hand_out(self, descriptor: int) -> None:
         """On rank 0: give every other rank a copy. A rank that has died is left for the next wait to name."""
@@ -122,8 +128,16 @@ def is_same_user(link: socket.socket) -> bool:
     return user == os.geteuid()
 
 
+def receive_with_descriptor(link: socket.socket, nbytes: int) -> tuple[bytes, list[int]]:
+    """A message, and its descriptor if it has one, which no program that this process runs will inherit."""
+    message, descriptors, _, _ = socket.recv_fds(link, nbytes, 1)
+    for descriptor in descriptors:  # `recv_fds` does not pass on its flags, such as MSG_CMSG_CLOEXEC.
+        os.set_inheritable(descriptor, False)
+    return message, descriptors
+
+
 def _receive(link: socket.socket, giver: int) -> int:
-    message, descriptors, _, _ = socket.recv_fds(link, 1, 1, socket.MSG_CMSG_CLOEXEC)
+    message, descriptors = receive_with_descriptor(link, 1)
     if not message:
         raise PeerError(f"rank {giver} died while it was handing out shared memory.", giver)
     if not descriptors:
