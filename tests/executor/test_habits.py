@@ -222,3 +222,26 @@ def test_batch_norm_outside_the_model_in_once_in_a_script_and_out_of_order():
             pair[paceline.rank()](X)
 
     ranks.run(main)
+
+
+@pytest.mark.parametrize("strategy", ["reduce", "parameter_server"])
+def test_adagrad_starts_from_its_initial_value_in_a_group_added_later_and_after_a_reset(strategy):
+    def adagrad(model, has_all):
+        first, *rest = model.parameters()
+        if has_all:
+            return optim.Adagrad([{"params": [first]}, {"params": rest}], 0.1, initial_accumulator_value=2.0)
+        optimizer = optim.Adagrad([first], 0.1, initial_accumulator_value=2.0)
+        optimizer.add_param_group({"params": rest})
+        return optimizer
+
+    def main():
+        model, alone = network(), network()
+        optimizer = adagrad(model, has_all=False)
+        with paceline.ParallelExecutor(model, optimizer, strategy=strategy) as executor:
+            for _ in range(2):
+                executor.step(F.cross_entropy(model(X), Y))
+                optimizer.state.clear()
+                plain_step(adagrad(alone, has_all=True), F.cross_entropy(alone(X), Y))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+    ranks.run(main)

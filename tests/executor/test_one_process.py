@@ -2,10 +2,12 @@
 
 import random
 import traceback
+from collections import ChainMap
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import ranks
 from support.servers import named_servers
 from support.training import LOSSES, OPTIMIZERS, SCHEDULERS, Case, train
@@ -50,21 +52,28 @@ def combinations(seed, count):
         )
 
 
-def differences(cases, strategy, tolerance):
-    """On each rank: how the executor's results differ from the oracle's."""
-    found = []
-    for case in cases:
+def differences(runs, tolerance):
+    """On each rank: how the executor's results differ from the oracle's, which the ranks work out in turn."""
+    cases, found = list(dict.fromkeys(case for case, _ in runs)), []
+    shares = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, {case: train(case) for case in cases[dist.get_rank() :: len(shares)]})
+    expected = ChainMap(*shares)
+    for case, strategy in runs:
         try:
-            torch.testing.assert_close(train(case, strategy), train(case), rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(train(case, strategy), expected[case], rtol=tolerance, atol=tolerance)
         except Exception:
-            found.append(f"{case}\n{traceback.format_exc(-4)}")
+            found.append(f"{strategy}: {case}\n{traceback.format_exc(-4)}")
     return found
 
 
-def check(cases, workers, strategy, tolerance=1e-7, **options):
-    cases = [case for case in cases if is_possible(case, strategy)]
-    assert cases
-    found = ranks.run(differences, cases, strategy, tolerance, ranks=workers, **options)
+def check(cases, workers, *strategies, tolerance=1e-7, **options):
+    runs = [(case, strategy) for case in cases for strategy in strategies if is_possible(case, strategy)]
+    check_runs(runs, workers, tolerance, **options)
+
+
+def check_runs(runs, workers, tolerance=1e-7, **options):
+    assert runs
+    found = ranks.run(differences, runs, tolerance, ranks=workers, **options)
     assert not any(found), "\n".join(rank[0] for rank in found if rank)
 
 
@@ -73,10 +82,11 @@ every_strategy = pytest.mark.parametrize("strategy", ["auto", "reduce", "all_red
 every_size = pytest.mark.parametrize("workers", [1, 2, 3, 4])
 
 
-@every_strategy
 @every_size
-def test_each_feature_alone(workers, strategy):
-    check(ALONE, workers, strategy)
+def test_each_feature_alone(workers):
+    """Wherever "reduce" is possible, "auto" is that."""
+    fused = [(case, "reduce" if is_possible(case, "reduce") else "auto") for case in ALONE]
+    check_runs(fused + [(case, "all_reduce") for case in ALONE], workers)
 
 
 @every_strategy
@@ -106,8 +116,7 @@ def test_bfloat16_autocast_in_combinations(workers):
     """With plain steps, since an adaptive optimizer would magnify bfloat16's rounding."""
     mixed = {"autocast": True, "dtype": torch.float32, "optimizer": "sgd", "steps": 4, "sparse": False}
     cases = [replace(case, **mixed, groups=False) for case in (Case(), *combinations(workers, 10))]
-    for strategy in ("auto", "all_reduce"):
-        check(cases, workers, strategy, tolerance=0.02)
+    check(cases, workers, "auto", "all_reduce", tolerance=0.02)
 
 
 @pytest.mark.parametrize(

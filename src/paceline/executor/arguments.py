@@ -1,6 +1,7 @@
 """Checks an executor's arguments before any other rank hears of them."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,14 +13,23 @@ from paceline.kernels.compress import Compression
 from paceline.tables.modules import tables_in
 
 
-def check_arguments(
-    model: object,
-    optimizers: list[Any],
-    strategy: str,
-    max_grad_norm: object,
-    gradient_scale: str,
-    batch_norm: str,
-) -> None:
+class Options(NamedTuple):
+    """Those that must be the same on all ranks."""
+
+    strategy: str
+    max_grad_norm: float | None
+    gradient_scale: str
+    batch_norm: str
+    compression: Mapping[str, Any] | None
+    synchronous: bool
+    staleness: int | None
+
+    def compressed(self) -> Compression | None:
+        return None if self.compression is None else Compression.parse(self.compression)
+
+
+def check_arguments(model: object, optimizers: list[Any], options: Options, scaler: object) -> None:
+    strategy, max_grad_norm, gradient_scale, batch_norm, _, synchronous, staleness = options
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -39,6 +49,10 @@ def check_arguments(
         raise ValueError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}.")
     if strategy == "reduce" and (reason := next(filter(None, map(obstacle, optimizers)), None)):
         raise ValueError(f'strategy="reduce" cannot be used, because {reason}. Use "auto" or "all_reduce".')
+    _check_timing(strategy, synchronous, staleness)
+    compression = options.compressed()
+    if scaler is not None:
+        _check_scaler(scaler, model, strategy, compression)
 
 
 def gpu_of(optimizers: list[Any], strategy: str) -> torch.device | None:
@@ -53,7 +67,7 @@ def gpu_of(optimizers: list[Any], strategy: str) -> torch.device | None:
     return devices.pop()
 
 
-def check_scaler(scaler: object, model: nn.Module, strategy: str, compression: Compression | None) -> None:
+def _check_scaler(scaler: object, model: nn.Module, strategy: str, compression: Compression | None) -> None:
     if not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler or None, not {type(scaler).__name__}.")
     for has_it, feature in (
@@ -65,7 +79,7 @@ def check_scaler(scaler: object, model: nn.Module, strategy: str, compression: C
             raise ValueError(f"A scaler cannot be used with {feature}. Autocast to bfloat16 needs none.")
 
 
-def check_timing(strategy: str, synchronous: object, staleness: object) -> None:
+def _check_timing(strategy: str, synchronous: object, staleness: object) -> None:
     if not isinstance(synchronous, bool):
         raise TypeError(f"synchronous must be True or False, not {synchronous!r}.")
     if not synchronous and strategy != "parameter_server":

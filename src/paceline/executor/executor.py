@@ -5,7 +5,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,23 +16,16 @@ from paceline import job
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
 from paceline.executor import joint, replicas, report, turns
-from paceline.executor.arguments import check_arguments, check_scaler, check_timing, gpu_of
-from paceline.executor.batch_norm import joint_statistics
+from paceline.executor.arguments import Options, check_arguments, gpu_of
+from paceline.executor.arrangement import Arrangement
 from paceline.executor.batches import Batches
 from paceline.executor.losses import Loss, Weight
 from paceline.executor.optimizers import parameters_of
-from paceline.executor.remote import CHANGED, Serving
-from paceline.executor.scaling import Scaling
+from paceline.executor.remote import CHANGED
 from paceline.executor.shared_state import would_strand_views
-from paceline.executor.step import Setup, Step
-from paceline.executor.tables import Tables
-from paceline.executor.term_values import remembering, remembering_on_gpus
-from paceline.executor.vigil import NOTES
-from paceline.executor.weights import Scales
+from paceline.executor.step import Step
 from paceline.graph.ssa import Graph
-from paceline.kernels.compress import Compression
-from paceline.kernels.fast import fast_kernels
-from paceline.tables.modules import TableOptimizer, tables_in
+from paceline.tables.modules import TableOptimizer
 
 _open: "weakref.WeakSet[ParallelExecutor]" = weakref.WeakSet()
 
@@ -58,7 +51,7 @@ class ParallelExecutor:
     """
 
     state_is_per_rank = True
-    _setup: Setup
+    _setup: Arrangement
     _step: Step
 
     def __init__(
@@ -78,62 +71,35 @@ class ParallelExecutor:
     ) -> None:
         optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         optimizers = [each for each in optimizers if not isinstance(each, TableOptimizer | None)]
-        check_arguments(model, optimizers, strategy, max_grad_norm, gradient_scale, batch_norm)
-        check_timing(strategy, synchronous, staleness)
-        compressed = None if compression is None else Compression.parse(compression)
-        if scaler is not None:
-            check_scaler(scaler, model, strategy, compressed)
+        options = Options(
+            strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness
+        )
+        check_arguments(model, optimizers, options, scaler)
         device, scaler = gpu_of(optimizers, strategy), scaler if scaler and scaler.is_enabled() else None
         self._group = group = job.group()
-        options = repr(
-            (strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)
-        )
-        subject = "(strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness)"
-        items = {subject: options, "Training on a GPU": str(bool(device))}
-        items["The loss scale"] = str(scaler and scaler.get_scale())
+        items = {
+            f"({', '.join(Options._fields)})": repr(tuple(options)),
+            "Training on a GPU": str(bool(device)),
+            "The loss scale": str(scaler and scaler.get_scale()),
+        }
         agree_on_items(group, items, "Every rank must make the same executor.")
         replicas.equalise(model, parameters_of(optimizers), group)
         for other in list(_open):
             if any(each in other._setup.optimizers for each in optimizers):
                 other.close()
         with contextlib.ExitStack() as stack:
-            self._is_sum, self._is_free = gradient_scale == "sum", not synchronous and group.size > 1
-            wire, stepping, serving = group, group, None
-            if self._is_free:
-                wire = stepping = stack.enter_context(contextlib.closing(job.group_of_one()))
-                rate = 1 if self._is_sum else 1 / group.size
-                serving, compressed = Serving(group, True, rate, staleness, compression), None
-            elif strategy == "parameter_server":  # To clip, the ranks sum by themselves, and compress that.
-                serving = Serving(group, False, 1, None, None if max_grad_norm else compression)
-                compressed = compressed if max_grad_norm else None
-            elif group.size > 1 and not group.shares_memory and not device:
-                wire = stack.enter_context(contextlib.closing(job.another_group()))
-            tables = Tables(tables_in(model), group, stepping, serving.rate if serving else 1)
-            stack.callback(tables.close)
-            scales = Scales(stepping, self._is_sum, NOTES)
-            self._setup = Setup(
-                model, optimizers, stepping, wire, scales, max_grad_norm, compressed, serving, tables
-            )
-            self._setup.gpu = device
-            if scaler:
-                self._setup.scaling = Scaling(scaler, optimizers, device or torch.device("cpu"))
+            self._setup = Arrangement(model, optimizers, options, device, scaler, stack)
+            self._asked, self._is_free = strategy, self._setup.is_free
             is_stuck = not group.has_memory or would_strand_views(parameters_of(optimizers))
             can_move = not any(gather_json(group, is_stuck))
-            self._asked = strategy
             self._fuses = strategy in ("auto", "reduce") and can_move and not (device or scaler)
             self._layout_stack = stack.enter_context(contextlib.ExitStack())
             self._lay_out()
-            if kernels and not device:
-                stack.enter_context(fast_kernels())
-            if group.size > 1:
-                is_cuda = device and device.type == "cuda"
-                stack.enter_context(remembering_on_gpus() if is_cuda else remembering())
-            if stepping.size > 1 and batch_norm == "global":
-                stack.enter_context(joint_statistics(model))
+            self._setup.stand_in(kernels, stack)
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._close.atexit = False
         self._step.gradients.forget_grads()
-        self._steps, self._may_have_strays, self._has_failed, self._loss = 0, False, False, math.nan
+        self._steps, self._passes, self._has_failed, self._loss = 0, turns.passes, False, math.nan
         self._returned: float | None = None
         _open.add(self)
 
@@ -157,18 +123,14 @@ class ParallelExecutor:
         measured = self._measure_last(loss, weight)
         self._prepare()
         self._refuse_strays()
-        with self._passing():
-            return self._finish(measured, updates=True)
+        return self._pass(self._finish, measured, True)
 
     def accumulate(self, loss: Tensor, weight: Weight = None) -> None:
         """Add a micro-batch to the next step, which takes the weighted mean of them all. Do not divide."""
         measured = self._measure(loss, weight)
         self._prepare()
         self._refuse_strays()
-        with self._passing():
-            start = time.perf_counter()
-            self._step.accumulate(measured)
-            self._setup.timeline.record("backward", start, time.perf_counter())
+        self._pass(self._step.accumulate, measured)
 
     def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Like `step`, but only add the joint gradient to `.grad`, for the caller's `optimizer.step()`."""
@@ -191,11 +153,8 @@ class ParallelExecutor:
         if self._step.layout.parameters and not earlier and not self._setup.scales.is_accumulating:
             tables.warn_of_leftovers()
         try:
-            with (
-                self._passing(),
-                contextlib.nullcontext() if self._setup.scales.is_accumulating else tables.set_aside(),
-            ):
-                return self._finish(measured, updates=False)
+            with contextlib.nullcontext() if self._setup.scales.is_accumulating else tables.set_aside():
+                return self._pass(self._finish, measured, False)
         finally:
             for parameter, gradient in earlier.items():
                 new = parameter.grad
@@ -231,7 +190,7 @@ class ParallelExecutor:
     @property
     def grad_norm(self) -> float | None:
         """With `max_grad_norm`, the last joint gradient's norm before it was clipped."""
-        return None if self._step.grad_norm is None else float(self._step.grad_norm)
+        return None if self._step.joining.norm is None else float(self._step.joining.norm)
 
     @property
     def graph(self) -> Graph:
@@ -240,7 +199,7 @@ class ParallelExecutor:
 
     def summary(self) -> str:
         """Where a step's time goes, and which rank the others wait for. Any rank may ask alone."""
-        waits = self._step.figures[:, 1].tolist()
+        waits = self._step.tally.waits.tolist()
         return report.summary(self._setup.timeline, self._steps, waits, self._group.rank)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
@@ -270,7 +229,7 @@ class ParallelExecutor:
 
     def _measure(self, loss: Tensor, weight: Weight) -> Loss:
         scaling = self._setup.scaling
-        return Loss(loss, weight, self._is_sum, scaling.scale if scaling else None)
+        return Loss(loss, weight, self._setup.is_sum, scaling.scale if scaling else None)
 
     def _measure_last(self, loss: Tensor | None, weight: Weight) -> Loss | None:
         if loss is None and not self._setup.scales.is_accumulating:
@@ -318,10 +277,11 @@ class ParallelExecutor:
     def _refuse_strays(self) -> None:
         """A gradient that did not come through here is on one rank only, and has no weight."""
         strays = [p.grad for p in self._step.layout.parameters if p.grad is not None]
-        # Another executor's loss may leave some, as a generator's does in its discriminator.
         tables = self._setup.tables
         is_in_table = tables and not self._setup.scales.is_accumulating and any(tables.marks())
-        if is_in_table or (not self._may_have_strays and any(stray.to_dense().any() for stray in strays)):
+        # Another executor's loss may leave some, as a generator's does in its discriminator.
+        is_own = strays and self._passes == turns.passes
+        if is_in_table or (is_own and any(stray.to_dense().any() for stray in strays)):
             raise PacelineError(
                 "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate "
                 f"or executor.step, or call {'table' if is_in_table else 'optimizer'}.zero_grad() first."
@@ -329,17 +289,15 @@ class ParallelExecutor:
         if strays:
             self._step.gradients.forget_grads()
 
-    @contextlib.contextmanager
-    def _passing(self) -> Iterator[None]:
-        """Around a backward pass."""
+    def _pass(self, run: Callable[..., Any], *arguments: object) -> Any:
+        """Call what makes a backward pass."""
         if self._returned is not None:
             self._setup.timeline.record(report.OUTSIDE, self._returned, time.perf_counter())
         try:
-            yield
+            return run(*arguments)
         finally:
             turns.entangled = False
-            for executor in _open:
-                executor._may_have_strays = executor is not self
+            self._passes = turns.passes = turns.passes + 1
             self._returned = time.perf_counter()
 
     def _finish(self, loss: Loss | None, updates: bool) -> float:

@@ -1,7 +1,7 @@
 """This rank's gradients during a step: in their slots of the buckets, or set aside if they fit none."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,6 @@ from paceline.kernels.fast.placement import gradients_into
 IN_SLOT, ASIDE = 1, 2
 # A gradient this large is written to its slot or moves there at once, so that they never all exist twice.
 _EAGER_BYTES = 1 << 19
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Gradients:
@@ -64,18 +63,22 @@ class Gradients:
         Before that, `moved` is called after each of them has been put in its slot.
         """
         sealed: set[int] = set()
-        with self._hooks_withheld(), contextlib.ExitStack() as stack:
-            if matters:
-                for index in self.held():
-                    self.parameters[index].grad = self.slots[index]
-                if ready:
-                    self._watch(stack, self.slots, self._sealer(sealed, ready, moved))
-                else:
-                    # A slot that a kernel took may hold a part that autograd has yet to add.
-                    free = stack.enter_context(gradients_into(self._offers))
-                    self._watch(
-                        stack, self._large, lambda index, p: self._move(index, p) if id(p) in free else None
-                    )
+        self.hooked = [
+            i for i, p in enumerate(self.parameters) if p._backward_hooks or p._post_accumulate_grad_hooks
+        ]
+        with contextlib.ExitStack() as stack:
+            for index in self.hooked:
+                _withhold_hooks(self.parameters[index], stack)
+            for index in self.held() if matters else ():
+                self.parameters[index].grad = self.slots[index]
+            if matters and ready:
+                self._watch(stack, self.slots, self._sealer(sealed, ready, moved))
+            elif matters and self._large:
+                # A slot that a kernel took may hold a part that autograd has yet to add.
+                free = stack.enter_context(gradients_into(self._offers))
+                self._watch(
+                    stack, self._large, lambda index, p: self._move(index, p) if id(p) in free else None
+                )
             try:
                 backward()
                 if matters:
@@ -110,26 +113,6 @@ class Gradients:
             hook(parameter)
         left, parameter.grad = parameter.grad, None
         return left
-
-    @contextlib.contextmanager
-    def _hooks_withheld(self) -> Iterator[None]:
-        self.hooked = [
-            i for i, p in enumerate(self.parameters) if p._backward_hooks or p._post_accumulate_grad_hooks
-        ]
-        tables = [
-            table
-            for index in self.hooked
-            for name in _HOOKS
-            if (table := getattr(self.parameters[index], name))
-        ]
-        withheld = [dict(table) for table in tables]
-        for table in tables:
-            table.clear()
-        try:
-            yield
-        finally:
-            for table, hooks in zip(tables, withheld, strict=True):
-                table.update(hooks)
 
     def _watch(
         self, stack: contextlib.ExitStack, indices: Iterable[int], react: Callable[[int, Tensor], None]
@@ -195,3 +178,9 @@ class Gradients:
         self.marks[index] = (
             self.marks[index] & IN_SLOT | ASIDE | (gradient.sparse_dim() << 2 if gradient.is_sparse else 0)
         )
+
+
+def _withhold_hooks(parameter: Tensor, stack: contextlib.ExitStack) -> None:
+    for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+        stack.callback(hooks.update, dict(hooks))
+        hooks.clear()

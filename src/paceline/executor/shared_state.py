@@ -87,10 +87,12 @@ class SharedState:
             state = member.optimizer.state.get(member.parameter) or {}
             present = any(state.get(name) is not None for name in names)
             self.steps[number] = float(state.get("step", present))
+            initial = member.optimizer.defaults.get("initial_accumulator_value", 0)  # Adagrad's.
             for plane, name in enumerate(names):
                 given = state.get(name)
-                if self._group.rank == 0 and name and not (given is None and self._is_new):
-                    self._plane(member, plane).copy_(torch.zeros(()) if given is None else given)
+                if self._group.rank == 0 and name and (given is not None or initial or not self._is_new):
+                    target = self._plane(member, plane)
+                    target.fill_(initial) if given is None else target.copy_(given)
                     is_written[number, plane] = True
             self._published[number] = {}
             if present:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paceline.executor.layout import Bucket
+from paceline.executor.remote import RemoteUpdate
 from paceline.graph.ssa import Graph, Operation
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def all_reduce(step: "Step", updates: bool) -> Graph:
     operations = [
         inline("weigh", step.weigh, ("loss",), ("shares", "wire")),
         inline("backward", step.backward, ("loss", "shares", "parameters"), (*buckets, "marks")),
-        inline("meet", step.meet, ("marks",), ("marks", "wire")),
+        inline("meet", step.tally.meet, ("marks",), ("marks", "wire")),
         *(
             inline(
                 f"all-reduce {name}",
@@ -40,10 +41,11 @@ def all_reduce(step: "Step", updates: bool) -> Graph:
             )
             for name, bucket in zip(buckets, step.layout.buckets, strict=True)
         ),
-        inline("join", step.join, (*buckets, "marks"), ("gradients", "wire")),
+        inline("join", partial(step.joining.join, not updates), (*buckets, "marks"), ("gradients", "wire")),
     ]
     if step.max_grad_norm is not None:
-        operations.append(inline("clip", step.clip, ("gradients",), ("gradients", "wire")))
+        clip = partial(step.joining.clip, step.max_grad_norm)
+        operations.append(inline("clip", clip, ("gradients",), ("gradients", "wire")))
     if updates and step.tables:
         operations.append(inline("push to tables", step.push, ("gradients", "tables"), ("tables",)))
     if updates:
@@ -67,13 +69,13 @@ def reduce(step: "Step", graph: Graph) -> Graph:
             yield Operation("reduce and update", step.update, reads, writes, inline=True)
             if len(step.layout.fused) == len(step.layout.parameters):
                 return
-        if not (operation.kind == _BUCKET and operation.reads[0] in fused and not step.sums_first):
+        if not (operation.kind == _BUCKET and operation.reads[0] in fused and not step.joining.sums_first):
             yield operation
 
     return graph.rewrite(rule)
 
 
-def parameter_server(step: "Step", graph: Graph) -> Graph:
+def parameter_server(step: "Step", remote: RemoteUpdate, graph: Graph) -> Graph:
     """Reduce and update become send and recv. Only clipping still needs the joint gradient on the ranks."""
     buckets = tuple(variable(step, bucket) for bucket in step.layout.buckets)
 
@@ -82,7 +84,7 @@ def parameter_server(step: "Step", graph: Graph) -> Graph:
             yield Operation(
                 "send", step.send, (*buckets, "gradients", "parameters"), ("store", "wire"), inline=True
             )
-            yield Operation("recv", step.receive, ("store",), ("parameters",), inline=True)
+            yield Operation("recv", remote.receive, ("store",), ("parameters",), inline=True)
         elif operation.kind != _BUCKET or step.max_grad_norm is not None:
             yield operation
 

@@ -16,11 +16,12 @@ from paceline.tables.routes import Route
 from paceline.tables.table import Table, pushes
 
 
-class Tables:
+class Tables(list[Table]):
     """`job` is all ranks, and `group` those that step together. Learning rates are taken times `rate`."""
 
     def __init__(self, tables: Sequence[Table], job: Group, group: Group, rate: float) -> None:
-        self.tables, self._group, self._sent = tables, group, list[Call]()
+        super().__init__(tables)
+        self._group, self._sent = group, list[Call]()
         names = ", ".join(repr(table.key[0]) for table in tables) or "none"
         agree_on_items(job, {"The list of tables": names}, "Every rank must have the same model.")
         for table in tables:
@@ -37,11 +38,8 @@ class Tables:
         for table in tables:
             table.managers, table.rate = table.managers + 1, rate
 
-    def __len__(self) -> int:
-        return len(self.tables)
-
     def marks(self) -> list[bool]:
-        return [bool(table.gradients) for table in self.tables]
+        return [bool(table.gradients) for table in self]
 
     def warn_of_leftovers(self) -> None:
         for table in self._among(self.marks()):
@@ -53,22 +51,22 @@ class Tables:
 
     def hearing(self, matters: bool) -> contextlib.AbstractContextManager:
         """Around a backward pass."""
-        return spreading.only(self.tables, matters)
+        return spreading.only(self, matters)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Around a step that leaves its gradients, beside earlier ones, for the tables' own `step`."""
-        earlier = [table.gradients.total() for table in self.tables]
-        self.clear()
+        earlier = [table.gradients.total() for table in self]
+        self.clear_gradients()
         try:
             yield
         finally:
-            for table, gradient in zip(self.tables, earlier, strict=True):
+            for table, gradient in zip(self, earlier, strict=True):
                 if gradient:
                     table.gradients.add(gradient)
 
     def scale(self, factor: float) -> None:
-        for table in self.tables:
+        for table in self:
             table.gradients.scale(factor)
 
     def sum_of_squares(self, used: Sequence[bool]) -> float:
@@ -89,16 +87,16 @@ class Tables:
         while self._sent:
             self._sent.pop().wait()
 
-    def clear(self) -> None:
-        for table in self.tables:
+    def clear_gradients(self) -> None:
+        for table in self:
             table.gradients.clear()
 
     def close(self) -> None:
-        for table in self.tables:
+        for table in self:
             table.managers, table.rate = table.managers - 1, table.rate if table.managers > 1 else 1.0
 
     def _among(self, used: Sequence[bool]) -> list[Table]:
-        return [table for table, is_used in zip(self.tables, used, strict=True) if is_used]
+        return [table for table, is_used in zip(self, used, strict=True) if is_used]
 
     def _share(self, table: Table) -> torch.Tensor:
         (own, rows, _), group = table.gradient(), self._group

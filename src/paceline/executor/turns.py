@@ -20,6 +20,7 @@ _open: list[Turn] = []
 _ended = Turn()  # Of the loop that ended last.
 
 begun = 0  # Turns of all loops: the same on every rank that is at the same batch.
+passes = 0  # Backward passes of all executors.
 
 # Whether a forward pass has mixed the ranks' samples, so that this rank's gradient may matter to the others
 # although its own loss counts for nothing.
