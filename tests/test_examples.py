@@ -1,28 +1,28 @@
-"""The examples, run as their users run them."""
+"""The training examples, each as a job. tests/test_package.py starts one with `paceline run` itself."""
 
+import builtins
 import gzip
 import importlib
+import os
 import re
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support import ranks
+from support.scripts import in_job, run_script
+
+import paceline
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SENTENCE = "the quick brown fox jumps over the lazy dog "
 
 
-def command(example, *arguments):
-    return [sys.executable, "-m", "paceline", "run", "-n", "2", EXAMPLES / example, *map(str, arguments)]
-
-
 def run(example, *arguments):
-    done = subprocess.run(command(example, *arguments), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
+    """The standard output and standard error of the first of two workers."""
+    return in_job(run_script, EXAMPLES / example, *arguments)[0]
 
 
 def number_after(label, output):
@@ -37,11 +37,11 @@ def example(monkeypatch):
 
 def test_gpt_learns_a_text(tmp_path):
     (tmp_path / "text").write_text(SENTENCE * 30 + "é", encoding="utf-8-sig")
-    done = run("gpt.py", "--text", tmp_path / "text", "--steps", 30)
-    assert done.stdout.startswith("1,321 characters")
-    assert "30/30" in done.stderr and "tokens/s" in done.stderr
-    assert number_after("Held-out loss", done.stdout) < 1
-    assert done.stdout.count("the ") > 2
+    output, errors = run("gpt.py", "--text", tmp_path / "text", "--steps", 30)
+    assert output.startswith("1,321 characters") and "workers: 2" in output
+    assert "30/30" in errors and "tokens/s" in errors
+    assert number_after("Held-out loss", output) < 1
+    assert output.count("the ") > 2
 
 
 @pytest.mark.parametrize(
@@ -79,13 +79,21 @@ def write_stripes(folder, split, count, suffix=""):
 def test_fashion_mnist_learns_and_resumes_after_a_kill(tmp_path):
     write_stripes(tmp_path, "train", 700, ".gz")
     write_stripes(tmp_path, "t10k", 101)
-    arguments = "fashion_mnist.py", "--data", tmp_path, "--epochs", 40, "--checkpoint", tmp_path / "run"
-    with subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, text=True) as first:
-        assert first.stdout.readline().startswith("Epoch 1: loss 2.")
-        first.kill()
-    output = run(*arguments).stdout
-    done, following = map(int, re.match(r"Resuming after epoch (\d+)\nEpoch (\d+): ", output).groups())
-    assert following == done + 1
+    arguments = "--data", tmp_path, "--epochs", 40, "--checkpoint", tmp_path / "run"
+
+    def die_at_the_first_line():
+        def die(line):
+            assert line.startswith("Epoch 1: loss 2.")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        if paceline.rank() == 0:
+            builtins.print = die
+        run_script(EXAMPLES / "fashion_mnist.py", *arguments)
+
+    first, second = in_job(die_at_the_first_line, through=ranks.outcomes)
+    assert first is ranks.DIED and isinstance(second, paceline.PeerError)
+    output, _ = run("fashion_mnist.py", *arguments)
+    assert output.startswith("Resuming after epoch 1\nEpoch 2: ")
     assert "Test accuracy: 100.00% of 101 images" in output
 
 
@@ -143,7 +151,7 @@ def test_finetune_lowers_the_held_out_loss_and_saves_that_model(example, tmp_pat
     (tmp_path / "text").write_text("\n\n".join(paragraphs))
 
     arguments = "--model", tmp_path / "tiny", "--text", tmp_path / "text", "--output", tmp_path / "tuned"
-    output = run("finetune.py", *arguments, "--lr", 0.02).stdout
+    output, _ = run("finetune.py", *arguments, "--lr", 0.02)
     assert number_after("after", output) < number_after("before", output) / 2
 
     tokenizer, model = example("finetune").load(tmp_path / "tuned")
@@ -162,7 +170,7 @@ def test_recommender_learns_tastes(tmp_path):
         for user, movie, rating in zip(users, movies.tolist(), ratings, strict=True)
     )
     (tmp_path / "ratings.csv").write_text("userId,movieId,rating,timestamp\n" + "".join(rows))
-    output = run("recommender.py", tmp_path / "ratings.csv", "--epochs", 40).stdout
+    output, _ = run("recommender.py", tmp_path / "ratings.csv", "--epochs", 40)
     assert output.startswith("6,000 ratings by 60 users of 60 movies") and "on 1,200 ratings" in output
     assert number_after("RMSE", output) < 0.4  # Biases alone reach 0.94.
 

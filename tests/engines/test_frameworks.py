@@ -11,7 +11,7 @@ import torch
 
 pytestmark = pytest.mark.cluster
 
-PAGE = Path(__file__).parents[2] / "docs/clusters.md"
+PAGE = Path(__file__).parents[2] / "docs/frameworks.md"
 REPORT = """
 import torch.distributed as dist
 
