@@ -49,6 +49,14 @@ for options in json.loads(sys.argv[1]):
     except paceline.PacelineError as error:
         print(json.dumps(f"{type(error).__name__}: {error}"))
 """
+WITHOUT_TLS = """
+import socket, time
+
+server = socket.create_server(("127.0.0.1", 6445))
+print()
+(line := server.accept()[0]).send(b"no TLS here")
+time.sleep(300)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +141,15 @@ def test_discovery_lists_ready_pods_over_pages_and_says_what_is_wrong(plane, cro
     assert ready == ["127.0.1.20", "127.0.1.18", "127.0.1.17", "127.0.1.15"] and other == []
     assert late.startswith("WaitTimeout") and late.endswith("4 of 6 are ready. Not ready, by index: 1, 4.")
     assert refused.startswith("PacelineError") and "403" in refused and "list pods" in refused
+
+
+def test_discovery_tells_bad_credentials_from_a_failure_of_tls(plane):
+    job = {"job": "crowd", "namespace": "crowd"}
+    (error,) = discover(plane, plane.kubeconfig("wrong", "wrong"), job)
+    assert "401" in error and "credentials are wrong" in error
+    plane.box.start("python", "-uc", WITHOUT_TLS).stdout.readline()
+    (error,) = discover(plane, plane.kubeconfig("plain", "none", "https://127.0.0.1:6445"), job)
+    assert error.startswith("PacelineError") and "TLS failed" in error
 
 
 def test_discovery_gives_up_on_a_silent_api_server(plane):

@@ -13,6 +13,10 @@ from paceline.wire.address import Address
 
 PAGE = 250
 _PASSING = (410, 429, 500, 502, 503, 504)  # A page that has expired, and a server that is busy.
+_ADVICE = {
+    401: "The caller's credentials are wrong, or have expired.",
+    403: "The caller needs the right to list pods there, which the manifest gives to the workers' account.",
+}
 _REQUEST_SECONDS, _LEAST_SECONDS = 10.0, 1.0
 
 
@@ -65,12 +69,13 @@ def _await_ready(job: str, namespace: str, at_least: int, timeout: float) -> dic
                 late = name_ranks(set(range(at_least)) - set(ready)).split(maxsplit=1)[1]
                 problem = f"{len(ready)} of {at_least} are ready. Not ready, by index: {late}"
             except client.ApiException as error:
+                if not error.status:  # The client's way to report a failure of TLS.
+                    cause = " ".join(str(error.reason).split())
+                    raise PacelineError(f"Cannot list {what}: TLS failed ({cause}).") from None
                 problem = f"the API server answered {error.status} {error.reason}"
                 if error.status not in _PASSING:
-                    raise PacelineError(
-                        f"Cannot list {what}: {problem}. The caller needs the right to list pods there, "
-                        "which the manifest gives to the workers' service account."
-                    ) from None
+                    advice = _ADVICE.get(error.status, "")
+                    raise PacelineError(f"Cannot list {what}: {problem}. {advice}".strip()) from None
             except HTTPError as error:
                 problem = f"the API server at {connection.configuration.host} did not answer ({error})"
             if (left := deadline - time.monotonic()) <= 0:

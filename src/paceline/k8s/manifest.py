@@ -107,8 +107,15 @@ def _workers(job: Job) -> Object:
         "args": [_literal(word) for word in job.program],
         "env": [*_own_variables(job), *_variables(job.environment)],
         "resources": {"requests": resources, "limits": resources},
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
-    pod = {"restartPolicy": "Never", "subdomain": job.name, "serviceAccountName": job.name}
+    pod = {
+        "restartPolicy": "Never",
+        "subdomain": job.name,
+        "serviceAccountName": job.name,
+        # A container's own /dev/shm has 64 MiB, which a DataLoader's workers soon fill.
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
     gave_up = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}}
     spec = {
         "completionMode": "Indexed",
