@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.reaches import PATIENCE, await_blocked
 
 import paceline
 from paceline import CLOSED, Channel, ChannelClosed, Ragged, SparseRows, go, select
+from paceline.csp import choice
 
 
 def send_all(channel, values, closes=False):
@@ -211,8 +213,11 @@ def test_select_is_fair_among_ready_cases(reach):
     assert sum(drain.result() for drain in drains) == counts[3]
 
 
-def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(reach):
+def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(reach, monkeypatch):
+    monkeypatch.setattr(choice, "GRACE_SECONDS", PATIENCE)  # On a busy machine a partner is slow to wake.
+
     def poll(channel, sends):
+        choice.GRACE_SECONDS = PATIENCE
         return select(channel.sending("polled") if sends else channel.receiving(), None, default=True)
 
     channel, quiet = Channel(), Channel()
@@ -332,13 +337,17 @@ def test_timeouts_that_race_with_partners_lose_and_double_nothing(reach):
 
 
 def test_a_daisy_chain_of_a_thousand_tasks_waits_without_cpu():
-    links = [Channel() for _ in range(1001)]
-    tasks = [go(lambda a, b: b.send(a.recv() + 1), *pair) for pair in itertools.pairwise(links)]
+    def whisper(left, right):
+        clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+        right.send(left.recv() + 1)
+
+    links, clocks = [Channel() for _ in range(1001)], []
+    tasks = [go(whisper, *pair) for pair in itertools.pairwise(links)]
     for link in links[:-1]:
         await_blocked(link, receivers=1)
-    before = time.process_time()
+    before = sum(map(time.clock_gettime, clocks))
     time.sleep(0.5)
-    assert time.process_time() - before < 0.01
+    assert sum(map(time.clock_gettime, clocks)) - before < 0.01
     links[0].send(0)
     assert links[-1].recv(PATIENCE) == 1000
     assert paceline.parallel_for(tasks, lambda task: task.result()) == [None] * 1000

@@ -28,13 +28,13 @@ def run(example, output, *arguments):
     return output.read_text()
 
 
-def test_actors_and_a_learner_solve_cartpole(beside, tmp_path):
-    output = beside.start(run, "cartpole.py", tmp_path / "output").result()
+def test_actors_and_a_learner_solve_cartpole(elsewhere, tmp_path):
+    output = elsewhere.start(run, "cartpole.py", tmp_path / "output").result()
     assert float(re.search(r"100 new games: (\d+\.\d)", output)[1]) >= 475
 
 
-def test_the_pipeline_trains_as_one_process_does(beside, tmp_path):
-    output = beside.start(run, "pipeline.py", tmp_path / "output", "--steps", "20").result()
+def test_the_pipeline_trains_as_one_process_does(elsewhere, tmp_path):
+    output = elsewhere.start(run, "pipeline.py", tmp_path / "output", "--steps", "20").result()
     example = runpy.run_path(str(EXAMPLES / "pipeline.py"))
     model = torch.nn.Sequential(*example["stages"]())
     optimizer = torch.optim.SGD(model.parameters(), example["LEARNING_RATE"])
@@ -58,7 +58,7 @@ def test_the_benchmark_between_threads_reports(tmp_path):
 @pytest.mark.parametrize(
     "name", ["Channel", "Channel, borrowed", "multiprocessing.Pipe", "torch.multiprocessing"]
 )
-def test_each_contender_between_processes_gets_its_bytes_back(beside, name):
+def test_each_contender_between_processes_gets_its_bytes_back(elsewhere, name):
     def play():
         import os
 
@@ -70,4 +70,4 @@ def test_each_contender_between_processes_gets_its_bytes_back(beside, name):
         player.prepare(200_000)  # It raises if they differ.
         return player.time(2)
 
-    assert beside.start(play).result() > 0
+    assert elsewhere.start(play).result() > 0

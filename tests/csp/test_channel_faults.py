@@ -145,7 +145,6 @@ def test_a_lost_or_silent_home_is_a_peer_error(afar, monkeypatch):
         out.recv()
         return own
 
-    monkeypatch.setattr(remote, "SILENT_SECONDS", 1)
     out = Channel()
     home, theirs = afar.start(create, out), out.recv(PATIENCE)
     waiting = go(theirs.recv)
@@ -158,6 +157,7 @@ def test_a_lost_or_silent_home_is_a_peer_error(afar, monkeypatch):
     home, theirs = afar.start(create, out), out.recv(PATIENCE)
     os.kill(home.process.pid, signal.SIGSTOP)
     eventually(lambda: psutil.Process(home.process.pid).status() == psutil.STATUS_STOPPED)
+    monkeypatch.setattr(remote, "SILENT_SECONDS", 0.1)
     with pytest.raises(PeerError, match="did not answer"):
         theirs.send(1, timeout=0)
 
@@ -296,7 +296,7 @@ def test_a_process_killed_inside_the_lock_leaves_its_change_undone(beside):
     assert beside.start(storm).result() == (4, [0, 1, 2])
 
 
-def test_ctrl_c_in_a_blocked_call_has_no_effect(reach):
+def test_ctrl_c_in_a_blocked_call_has_no_effect(reach, elsewhere):
     def interrupt_each(channel):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         quiet = Channel()
@@ -308,14 +308,12 @@ def test_ctrl_c_in_a_blocked_call_has_no_effect(reach):
         return select(channel.receiving(), channel.sending(1), default=True)
 
     if reach.name == "threads":
-        other = type(reach)("processes")
-        with contextlib.closing(other):
-            assert other.start(lambda: interrupt_each(Channel())).result() == (None, None)
+        assert elsewhere.start(lambda: interrupt_each(Channel())).result() == (None, None)
     else:
         assert reach.start(interrupt_each, Channel()).result() == (None, None)
 
 
-def test_a_receive_that_is_interrupted_at_any_moment_loses_nothing(reach):
+def test_a_receive_that_is_interrupted_at_any_moment_loses_nothing(reach, elsewhere):
     def drain(channel, count):
         def interrupt(_, frame):
             while frame and frame.f_code is not Channel.recv.__code__:
@@ -346,8 +344,7 @@ def test_a_receive_that_is_interrupted_at_any_moment_loses_nothing(reach):
 
     count = 300 if reach.name == "hosts" else 3000
     if reach.name == "threads":
-        with contextlib.closing(type(reach)("processes")) as other:
-            got, interruptions = other.start(lambda: drain(*filled(count))).result()
+        got, interruptions = elsewhere.start(lambda: drain(*filled(count))).result()
     else:
         got, interruptions = reach.start(drain, *filled(count)).result()
     assert got == list(range(count)) and interruptions > 10
@@ -401,7 +398,26 @@ def test_nothing_is_left_once_channels_are_forgotten(apart):
     assert user.result() == (0, 0, 0)
 
 
-def test_a_drained_burst_gives_its_memory_back():
+def test_pickles_that_are_never_loaded_keep_only_so_many_channels(apart):
+    def litter():
+        def pickled(number):
+            (channel := Channel(1)).send(number)
+            return pickle.dumps(channel)
+
+        holds._MOST_STRAYS = 3
+        young = [pickled(number) for number in range(6)]
+        assert pickle.loads(young[0]).recv(0) == 0
+        holds._TRAVEL_SECONDS = holds._next_sweep = 0
+        pickles = [pickled(number) for number in range(50)]
+        assert len(holds.known) == 3
+        with pytest.raises(PeerError, match="is gone"):
+            pickle.loads(pickles[0]).recv(0)
+        return [pickle.loads(each).recv(0) for each in pickles[-3:]]
+
+    assert apart.start(litter).result() == [47, 48, 49]
+
+
+def test_a_drained_burst_gives_its_memory_back(shared_memory):
     channel, value = Channel(8), torch.empty(60 << 20, dtype=torch.uint8)
     pickle.loads(pickle.dumps(channel))
     for _ in range(6):

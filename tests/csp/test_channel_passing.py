@@ -138,7 +138,7 @@ def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
     assert beside.start(parent).result() == ([1], [[3], [2]])
 
 
-def test_a_receiver_may_keep_more_than_stays_in_shared_memory(monkeypatch):
+def test_a_receiver_may_keep_more_than_stays_in_shared_memory(shared_memory, monkeypatch):
     monkeypatch.setattr(keeping, "MOST_BYTES", keeping._bytes + (3 << 20))
     channel = pickle.loads(pickle.dumps(Channel(1)))
     kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in range(10)]

@@ -27,12 +27,14 @@ def line_to(service):
 
 
 @carriers
-def test_many_callers_share_one_connection_and_each_gets_its_own_answer(carrier):
+def test_many_callers_share_one_connection_and_each_gets_its_own_answer(carrier, request):
+    if carrier == "shm":
+        request.getfixturevalue("shared_memory")
     meeting = threading.Barrier(20, timeout=60)
 
-    def double(request):
+    def double(value):
         meeting.wait()
-        return {"twice": request * 2}
+        return {"twice": value * 2}
 
     with listen_and_do(double, CARRIERS[carrier]) as service:
         sent = [torch.randn(1 << size) for size in range(20)]

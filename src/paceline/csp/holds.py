@@ -19,6 +19,7 @@ Thing = TypeVar("Thing")
 
 MOST_CAPACITY = (1 << 63) - 1
 _TRAVEL_SECONDS = 30.0  # For so long, a ticket that is on its way counts as a holder.
+_MOST_STRAYS = 256  # Older tickets that are kept although no channel carries them.
 
 
 class Ticket(msgspec.Struct, array_like=True, frozen=True):
@@ -54,9 +55,11 @@ class Hold:
             core.retire()
 
     def pin(self, ticket: Ticket, carrier: object = None) -> None:
-        """Keep the channel until `ticket` is redeemed."""
+        """Keep the channel until `ticket` is redeemed, or is given up for lost."""
         self.issued[ticket.number] = ticket, time.monotonic()
         pinned[ticket.number] = self, id(carrier)
+        if len(pinned) > _MOST_STRAYS:
+            _give_up_strays()
 
     def unpin(self, number: int) -> None:
         self.issued.pop(number, None)
@@ -91,6 +94,18 @@ class Case:
 known: "weakref.WeakValueDictionary[str, Hold]" = weakref.WeakValueDictionary()
 pinned: dict[int, tuple[Hold, int]] = {}  # By ticket, with the identity of the core that carries it.
 lock = threading.RLock()  # Around changes to where channels live. A fork waits for it.
+_next_sweep = 0.0
+
+
+def _give_up_strays() -> None:
+    """Nothing tells that a pickle was thrown away, or that a message's receiver died before reading it."""
+    global _next_sweep
+    if (now := time.monotonic()) >= _next_sweep:
+        _next_sweep = now + _TRAVEL_SECONDS / 10
+        strays = [(hold, number) for number, (hold, carrier) in pinned.copy().items() if carrier == id(None)]
+        for hold, number in strays[:-_MOST_STRAYS]:
+            if now - hold.issued.get(number, (None, now))[1] >= _TRAVEL_SECONDS:
+                hold.unpin(number)
 
 
 def alive(things: "weakref.WeakValueDictionary[Any, Thing]") -> list[Thing]:

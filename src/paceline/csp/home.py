@@ -112,6 +112,12 @@ class Home:
 open_home = Lender(Home)
 
 
+def _living_here(ticket: Ticket) -> Hold | None:
+    """A process that redeems its own ticket after the channel has gone is only its own guest."""
+    hold = holds.known.get(ticket.name)
+    return None if hold is None or hold.core.address else hold
+
+
 class Guest:
     """One process of another host."""
 
@@ -166,7 +172,7 @@ class Guest:
             raise BadFrame("it sent an incomplete order")
         elif verb is Verb.LEAVE:
             self._let_go(ticket.name)
-        elif (hold := holds.known.get(ticket.name)) is None:
+        elif (hold := _living_here(ticket)) is None:
             return Answer(order.number, Outcome.FAILED, failure=self._unknown())
         elif verb is Verb.JOIN:
             if hold.name not in self.held:
@@ -192,7 +198,7 @@ class Guest:
     def _hold(self, ticket: Ticket) -> Hold:
         if ticket.address != self._home.address:
             return redeem(ticket)
-        if (hold := holds.known.get(ticket.name)) is None:
+        if (hold := _living_here(ticket)) is None:
             raise LookupError(self._unknown())
         return hold
 
