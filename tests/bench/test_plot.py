@@ -63,8 +63,8 @@ def test_bars_start_at_1x_on_a_logarithmic_axis(tmp_path):
         (figures(("a", 0)), "$.rows[0].comparisons[0].speed"),
         (figures(("a", float("nan"))), "speed"),
         (figures(("a", "2")), "speed"),
-        (figures(("a\0", 2)), "case"),
-        (figures(("\ud800", 2)), "Cannot plot"),
+        (figures(("a\0", 2)), "cannot be drawn"),
+        (figures(("\ud800", 2)), "cannot be drawn"),
         pytest.param(figures(*[("a", 2)] * 501), "holds 500 bars", id="many"),
     ],
 )

@@ -16,10 +16,9 @@ from paceline.cluster import cores
 
 VERSION = 1
 _MOST_BYTES = 16 << 20
+_UNDRAWABLE = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")  # No line of an SVG holds these.
 
-_Name = Annotated[
-    str, msgspec.Meta(min_length=1, max_length=200, pattern=r"\A[^\x00-\x1f\ud800-\udfff\ufffe\uffff]*\Z")
-]
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
 
 class Comparison(msgspec.Struct):
@@ -37,6 +36,12 @@ class _Row(msgspec.Struct):
 class Figures(msgspec.Struct):
     benchmark: _Name
     rows: list[_Row]
+
+    def __post_init__(self) -> None:
+        names = [name for row in self.rows for each in row.comparisons for name in (each.case, each.peer)]
+        for name in (self.benchmark, *names):
+            if _UNDRAWABLE.search(name):
+                raise ValueError(f"the name {name!r} has a character that cannot be drawn")
 
 
 class _Versioned(msgspec.Struct):

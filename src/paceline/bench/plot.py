@@ -39,7 +39,9 @@ def draw(groups: Mapping[str, Sequence[Comparison]], path: Path) -> None:
 
 
 def _figure(groups: Mapping[str, Sequence[Comparison]]) -> Figure:
-    lines = [line for name, group in groups.items() for line in (name, *group)]
+    lines: list[str | Comparison] = []
+    for name, group in groups.items():
+        lines += [name, *group]
     figure = Figure((_WIDTH_INCHES, _LINE_INCHES * (len(lines) + 0.5)))
     axes = figure.add_axes((0, 0, 1, 1), xscale="log", yticks=[], ylim=(len(lines), -0.5), frame_on=False)
     margin = axes.get_yaxis_transform()

@@ -52,7 +52,7 @@ def run(
     console: Console,
 ) -> list[Row]:
     """Print one table, and return a row for each moment of each case."""
-    rows = []
+    rows: list[Row] = []
     for name, case in picked(_cases(commands, str(workers), has_torchrun), words).items():
         with console.status(f"Timing {name}"):
             rows += _race(name, case, turns)

@@ -27,7 +27,7 @@ _TURN_SECONDS = 0.015
 
 def run(words: Sequence[str], ranks: int, folder: str, turns: int, console: Console) -> list[Row]:
     """Print one table, and return a row for each case."""
-    cases, rows = picked(CASES, words), []
+    cases, rows = picked(CASES, words), list[Row]()
     for count in sorted({case.ranks or ranks for case in cases.values()}):
         with Contender(_PLAYER, (True,), count) as ours, Contender(_PLAYER, (False,), count) as peer:
             for name, case in cases.items():

@@ -100,7 +100,13 @@ def _state_dict(is_ours: bool, rows: int) -> Calls:
 @_by_rows("table: save", "torch.save")
 def _save(is_ours: bool, rows: int) -> Calls:
     table = _trained(is_ours, rows)
-    yield table.save, lambda: (table.train(table.ids), table.load(), table.export())[-1]
+
+    def read() -> tuple[Tensor, Tensor]:
+        table.train(table.ids)
+        table.load()
+        return table.export()
+
+    yield table.save, read
 
 
 @_by_rows("table: load", "torch.load")
