@@ -1,4 +1,4 @@
-"""Files of checksummed records. docs/server-files.md describes the format."""
+"""Files of checksummed records. docs/formats.md describes the format."""
 
 import contextlib
 import io
