@@ -70,7 +70,7 @@ def _kernels() -> dict[str, Any]:
     from paceline.kernels.fast import routes
 
     try:
-        cache.folder().mkdir(parents=True, exist_ok=True)
+        cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache.folder()).close()
         is_writable = True
     except OSError:
