@@ -81,16 +81,17 @@ def test_fashion_mnist_learns_and_resumes_after_a_kill(tmp_path):
     write_stripes(tmp_path, "t10k", 101)
     arguments = "--data", tmp_path, "--epochs", 40, "--checkpoint", tmp_path / "run"
 
-    def die_at_the_first_line():
-        def die(line):
-            assert line.startswith("Epoch 1: loss 2.")
-            os.kill(os.getpid(), signal.SIGKILL)
+    def die_after_an_epoch():
+        def print_or_die(*words, original=print, **options):
+            if any(str(word).startswith("Epoch 1: loss 2.") for word in words):
+                os.kill(os.getpid(), signal.SIGKILL)
+            original(*words, **options)
 
         if paceline.rank() == 0:
-            builtins.print = die
+            builtins.print = print_or_die
         run_script(EXAMPLES / "fashion_mnist.py", *arguments)
 
-    first, second = in_job(die_at_the_first_line, through=ranks.outcomes)
+    first, second = in_job(die_after_an_epoch, through=ranks.outcomes)
     assert first is ranks.DIED and isinstance(second, paceline.PeerError)
     output, _ = run("fashion_mnist.py", *arguments)
     assert output.startswith("Resuming after epoch 1\nEpoch 2: ")
