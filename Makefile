@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-cluster test-gpu test-triton lint
+.PHONY: demo test test-cluster test-gpu test-triton soak fuzz lint
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline run examples/gpt.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not cluster' $(ARGS)
+	$(BIN)/python -m pytest -m 'not cluster' -n 3 --dist loadfile $(ARGS)
 
 test-cluster: $(VENV)/.installed-cluster
 	$(BIN)/python -m pytest -m cluster $(ARGS)
@@ -22,6 +22,17 @@ test-gpu: $(VENV)/.installed-dev
 test-triton: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/triton 'triton~=3.7.0'
 	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest -m triton tests/gpu $(ARGS)
+
+soak: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+# Atheris lies apart, since it has no wheel for some platforms.
+FUZZ := PYTHONPATH=tests:$(VENV)/atheris $(BIN)/python
+FUZZ_LIMITS := -max_total_time=600 -rss_limit_mb=2048 -malloc_limit_mb=512
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/atheris 'atheris~=3.0'
+	$(FUZZ) tests/fuzz/fuzz_codec.py $(FUZZ_LIMITS) $(ARGS)
+	$(FUZZ) tests/fuzz/fuzz_checkpoint.py $(FUZZ_LIMITS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

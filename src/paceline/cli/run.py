@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from paceline import imports
+from paceline.cluster.address import RENDEZVOUS_PORT
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
 
 MOST_HOSTS = 4096
-_PORT = 29400
 _TIMEOUTS = ("join_timeout", "last_call_timeout")
 
 
@@ -28,7 +28,7 @@ def _span(_context: Any, _option: Any, text: str) -> tuple[int, int]:
 def _endpoint(_context: Any, _option: Any, text: str | None) -> Address | None:
     if text is None:
         return None
-    for whole in (text, f"{text}:{_PORT}"):
+    for whole in (text, f"{text}:{RENDEZVOUS_PORT}"):
         with contextlib.suppress(ValueError):
             scheme, host, port = Address.parse(whole)
             if port and not scheme and host != "0.0.0.0" and host.encode("idna"):
@@ -58,7 +58,7 @@ def _timeouts(_context: Any, _option: Any, text: str) -> dict[str, float]:
     "--rdzv-endpoint",
     metavar="HOST[:PORT]",
     callback=_endpoint,
-    help=f"One of the hosts, at which all meet. Default port: {_PORT}.",
+    help=f"One of the hosts, at which all meet. Default port: {RENDEZVOUS_PORT}.",
 )
 @click.option("--rdzv-id", default="", help="The job's name, which keeps other jobs' hosts out.")
 @click.option(
