@@ -39,7 +39,8 @@ def questions() -> Iterator[set[int]]:
 
         return listen
 
-    with mock.patch.multiple(SymInt, **{name: listening(name) for name in _COMPARISONS}):
+    listeners: dict[str, Any] = {name: listening(name) for name in _COMPARISONS}
+    with mock.patch.multiple(SymInt, **listeners):
         yield doubted
 
 
