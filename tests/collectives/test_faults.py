@@ -1,5 +1,6 @@
 """Ranks that disagree, die, dawdle or are interrupted."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -14,6 +15,23 @@ from support import ranks
 import paceline
 from paceline import MismatchError, PacelineError, PeerError
 from paceline.cluster import patience
+
+
+@contextlib.contextmanager
+def announced(folder):
+    """Tell `await_ranks` when this block has ended, however it ends."""
+    path = folder / f"past {dist.get_rank()}"
+    try:
+        yield
+    finally:
+        path.touch()
+
+
+def await_ranks(folder, *others):
+    deadline = time.monotonic() + 120
+    while not all((folder / f"past {rank}").exists() for rank in others) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
 
 DISAGREEMENTS = {
     "size": (
@@ -81,7 +99,7 @@ ENDINGS = {
 @pytest.mark.parametrize(
     ("later", "hosts"), [(False, "aaaa"), (True, "aaaa"), (False, "abba"), (True, "aabb")]
 )
-def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts):
+def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts, tmp_path):
     end, fate = ENDINGS[ending]
 
     def main():
@@ -89,11 +107,12 @@ def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts):
         if dist.get_rank() == 2:
             time.sleep(0.2)
             return end()
-        time.sleep(0.6 * (dist.get_rank() == 3))  # It arrives when the first to notice have left too.
-        work = dist.all_reduce(torch.ones(1 << 20), async_op=later)
-        return work.wait()
+        if dist.get_rank() == 3:  # It arrives when the first to notice has left too.
+            await_ranks(tmp_path, 1)
+        with announced(tmp_path):
+            return dist.all_reduce(torch.ones(1 << 20), async_op=later).wait()
 
-    results = ranks.outcomes(main, ranks=4, timeout=5, env=ranks.on_hosts(hosts))
+    results = ranks.outcomes(main, ranks=4, env=ranks.on_hosts(hosts))
     for error in results[:2] + results[3:]:
         assert isinstance(error, PeerError) and error.rank == 2
         assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(
@@ -101,29 +120,30 @@ def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts):
         )
 
 
-def test_a_rank_that_dies_while_bytes_cross_hosts_is_named_although_its_child_holds_the_sockets():
+def test_a_rank_that_dies_while_bytes_cross_hosts_is_named_although_its_child_holds_the_sockets(tmp_path):
     victim = 3
 
     def die(*_):
         if not os.fork():
-            time.sleep(5)
+            await_ranks(tmp_path, 0, 1, 2)
         os._exit(0)
 
     def main():
         if dist.get_rank() == victim:
             dist.group.WORLD.group.transport.crossing._finish = die
-        dist.all_reduce(torch.ones(1 << 23))
+        with announced(tmp_path):
+            dist.all_reduce(torch.ones(1 << 23))
 
-    results = ranks.outcomes(main, ranks=4, timeout=4, env=ranks.on_hosts("aabb"))
+    results = ranks.outcomes(main, ranks=4, env=ranks.on_hosts("aabb"))
     for error in results[:victim] + results[victim + 1 :]:
         assert isinstance(error, PeerError) and str(error).startswith(f"rank {victim} died while")
 
 
 def test_a_late_rank_of_another_host_is_named_and_not_those_who_wait_for_it(tmp_path):
     def main():
-        patience.NOTICE_SECONDS = 1
         os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
         dist.barrier()
+        patience.NOTICE_SECONDS = 1.5
         while dist.get_rank() == 3 and not all((tmp_path / str(rank)).read_text() for rank in range(3)):
             time.sleep(0.05)
         dist.barrier()
@@ -132,18 +152,19 @@ def test_a_late_rank_of_another_host_is_named_and_not_those_who_wait_for_it(tmp_
     assert all((tmp_path / str(rank)).read_text().endswith("in barrier for rank 3.\n") for rank in range(3))
 
 
-def test_a_death_is_seen_although_a_forked_child_holds_the_sockets():
+def test_a_death_is_seen_although_a_forked_child_holds_the_sockets(tmp_path):
     def main():
         dist.barrier()
         if dist.get_rank():
-            dist.barrier()
+            with announced(tmp_path):
+                dist.barrier()
         elif os.fork():
             os._exit(0)
         else:
-            time.sleep(3)
+            await_ranks(tmp_path, 1)
             os._exit(0)
 
-    assert isinstance(ranks.outcomes(main, timeout=2)[1], PeerError)
+    assert isinstance(ranks.outcomes(main)[1], PeerError)
 
 
 def test_a_failed_future_raises():
@@ -157,12 +178,13 @@ def test_a_failed_future_raises():
 
 def test_a_slow_rank_is_not_a_dead_one_and_waiting_for_it_is_free_and_announced(tmp_path):
     def main():
-        patience.NOTICE_SECONDS = 0.5
         os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
         dist.barrier()
-        wall, cpu, stopped = time.monotonic(), time.process_time(), 3
+        patience.NOTICE_SECONDS, wall, cpu = 0.5, time.monotonic(), time.process_time()
         if dist.get_rank():
-            time.sleep(stopped)
+            while not (tmp_path / "0").read_text():
+                time.sleep(0.05)
+            time.sleep(2)
         dist.barrier()
         return (time.process_time() - cpu) / (time.monotonic() - wall)
 
@@ -175,16 +197,19 @@ def test_a_slow_rank_is_not_a_dead_one_and_waiting_for_it_is_free_and_announced(
     "call",
     [
         lambda: dist.barrier(),
-        lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3)),
+        lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=1)),
     ],
 )
-def test_a_timeout_names_the_missing_ranks(call):
+def test_a_timeout_names_the_missing_ranks(call, tmp_path):
     def main():
         dist.barrier()
-        dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
         if dist.get_rank() in (1, 3):
-            return time.sleep(1.5)
-        with pytest.raises(TimeoutError, match=r"timeout of 0.3 s in \w*barrier, waiting for ranks 1, 3"):
+            return await_ranks(tmp_path, 0, 2)
+        with (
+            announced(tmp_path),
+            pytest.raises(TimeoutError, match=r"timeout of 1 s in \w*barrier, waiting for ranks 1, 3"),
+        ):
             call()
         with pytest.raises(PacelineError, match="can no longer be used"):
             dist.barrier()
@@ -193,8 +218,10 @@ def test_a_timeout_names_the_missing_ranks(call):
     ranks.run(main, ranks=4)
 
 
-def test_a_rank_that_never_arrives_is_named():
+def test_a_rank_that_never_arrives_is_named(tmp_path):
     def main(rank, store):
+        (tmp_path / f"past {rank}").touch()
+        await_ranks(tmp_path, 0, 1, 2)
         if rank != 1:
             dist.init_process_group("paceline", f"file://{store}", timedelta(seconds=1), 3, rank)
 
@@ -203,30 +230,31 @@ def test_a_rank_that_never_arrives_is_named():
     assert str(first).endswith("in the set-up of a process group, waiting for rank 1.")
 
 
-def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it():
+def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(tmp_path):
     def main():
         dist.barrier()
         if dist.get_rank():
-            time.sleep(1)
+            await_ranks(tmp_path, 0)
             with pytest.raises(PeerError, match="rank 0 was interrupted"):
                 dist.all_reduce(torch.ones(1 << 20))
             return
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with announced(tmp_path), pytest.raises(KeyboardInterrupt):
             dist.all_reduce(torch.ones(1 << 20))
 
     ranks.run(main)
 
 
-def test_abort_fails_what_is_pending():
+def test_abort_fails_what_is_pending(tmp_path):
     def main():
         if dist.get_rank():
-            return time.sleep(1)
+            return await_ranks(tmp_path, 0)
         works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)] + [
             dist.irecv(torch.ones(1), 1)
         ]
-        dist.group.WORLD.abort()
+        with announced(tmp_path):
+            dist.group.WORLD.abort()
         for work in works:
             with pytest.raises(PacelineError, match="it was aborted"):
                 work.wait()
@@ -267,23 +295,23 @@ def test_bad_arguments_raise_at_the_call_and_change_nothing():
 def test_a_death_while_a_group_is_being_made_is_named():
     def main():
         dist.barrier()
-        return os._exit(0) if dist.get_rank() else dist.new_group([0, 1], timedelta(seconds=5))
+        return os._exit(0) if dist.get_rank() else dist.new_group([0, 1], timedelta(seconds=60))
 
     assert ranks.outcomes(main)[0].rank == 1
 
 
-def test_a_signal_handler_cannot_talk_in_the_middle_of_a_collective():
+def test_a_signal_handler_cannot_talk_in_the_middle_of_a_collective(tmp_path):
     def main():
         total, refusals = torch.ones(1), []
 
         def handle(*_):
-            with pytest.raises(PacelineError, match="signal handler") as caught:
+            with announced(tmp_path), pytest.raises(PacelineError, match="signal handler") as caught:
                 dist.all_reduce(total)
             refusals.append(caught)
 
         dist.all_reduce(total)
         signal.signal(signal.SIGALRM, handle)
-        time.sleep(0.6) if dist.get_rank() else signal.setitimer(signal.ITIMER_REAL, 0.2)
+        await_ranks(tmp_path, 0) if dist.get_rank() else signal.setitimer(signal.ITIMER_REAL, 0.2)
         dist.all_reduce(total)
         return total.item(), len(refusals)
 

@@ -29,10 +29,19 @@ FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.flo
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # Around a header's spare word, a cache line, the one-round limit, and several rounds.
 LENGTHS = [0, 1, 2, 3, 33, 4097, 8193, 70_001, 300_007]
+_DRAWN = {}
 
 
 def given(rank, length, dtype=torch.float32, salt=0):
-    """What `rank` brings. Any rank can work out any other's."""
+    """What `rank` brings. Any rank can work out any other's. Nobody may change it."""
+    if (key := (rank, length, dtype, salt)) not in _DRAWN:
+        if len(_DRAWN) > 100:
+            _DRAWN.clear()
+        _DRAWN[key] = _draw(*key)
+    return _DRAWN[key]
+
+
+def _draw(rank, length, dtype, salt):
     generator = torch.Generator().manual_seed(1000 * salt + rank)
     if dtype.is_floating_point or dtype.is_complex:
         wide = torch.complex128 if dtype.is_complex else torch.float64
@@ -62,7 +71,9 @@ def reduced(op, tensors):
 def same(actual, expected):
     assert actual.dtype == expected.dtype
     wide = torch.complex128 if actual.is_complex() else torch.float64
-    torch.testing.assert_close(actual.to(wide), expected.to(wide), rtol=0, atol=0, equal_nan=True)
+    actual, expected = actual.to(wide), expected.to(wide)
+    if not actual.equal(expected):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 class Trial:
@@ -392,7 +403,7 @@ def test_sparse_all_reduce(size):
     def brought(rank):
         rows = torch.tensor([[7, 1, 7, rank][: 4 * (rank != 1)]], dtype=torch.int64)
         return torch.sparse_coo_tensor(
-            rows, given(rank, 2 * rows.numel()).view(-1, 2), (9, 2), check_invariants=True
+            rows, given(rank, 2 * rows.numel()).clone().view(-1, 2), (9, 2), check_invariants=True
         )
 
     def main():
