@@ -1,5 +1,8 @@
 """What the fork server loads once, so that each test's ranks start in a few milliseconds."""
 
+import gc
+
+import pytest  # noqa: F401
 import torch
 import torch._dynamo
 
@@ -18,3 +21,4 @@ with kvstore.create() as store:
     store.push(0, torch.zeros(1, 1))
     store.push(0, SparseRows(torch.tensor([0, 0]), torch.zeros(2, 1), 1))
 kernels()
+gc.freeze()  # A collection in a child would otherwise copy every page.
