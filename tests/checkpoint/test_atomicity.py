@@ -156,7 +156,10 @@ def test_jobs_that_save_and_load_at_once_see_whole_checkpoints(tmp_path):
 def test_ranks_share_the_writing_and_rank_0_s_values_are_stored(tmp_path):
     def saves():
         written, write, saving._SHARE_BYTES = [], parts.write, 1
-        parts.write = lambda files: (written.extend(itertools.chain(*files.values())), write(files))[1]
+        parts.write = lambda files, *rest: (
+            written.extend(itertools.chain(*files.values())),
+            write(files, *rest),
+        )[1]
         paceline.save(tmp_path / "same", a=torch.ones(9), b=torch.ones(9), c=torch.ones(9))
         shared = [name for name in written if len(name) == 1]
         paceline.save(

@@ -14,25 +14,27 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from paceline.checkpoint import manifest
+from paceline.checkpoint import manifest, parts
 from paceline.errors import PacelineError
 
 _STAGING = ".paceline-unfinished"
 
 
 class Draft:
-    """A save under way. Its files go in `folder`, and count for nothing until `commit`."""
+    """A save under way. Its files go in `folder`, and count for nothing until `commit`.
+
+    Those left in `unsynced` go to the disk together with the manifest, which spares one wait for it.
+    """
 
     def __init__(self, target: Path, folder: Path, changed: list[Path]) -> None:
         self.folder, self.generation = folder, secrets.token_hex(8)
-        self._target, self._changed = target, changed
+        self._target, self._changed, self.unsynced = target, changed, contextlib.ExitStack()
 
     def commit(self, text: bytes) -> None:
         pending = self.folder / manifest.file_name(self.generation, "manifest.pending")
-        with open(pending, "xb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        with parts.creating(pending) as output, self.unsynced:
+            output.write([text])
+            output.write_back()
         sync_folder(self.folder)
         os.replace(pending, self.folder / manifest.NAME)
         sync_folder(self.folder)
@@ -63,7 +65,8 @@ def drafting(target: Path) -> Iterator[Draft]:
                     _remove_abandoned(staging)
                     (staging / manifest.NAME).unlink(missing_ok=True)
                 _remove_unfinished(folder)
-                yield Draft(target, folder, changed)
+                with (draft := Draft(target, folder, changed)).unsynced:
+                    yield draft
                 return
             finally:
                 with contextlib.suppress(OSError):

@@ -54,6 +54,18 @@ class _Change(NamedTuple):
     after: Any
 
 
+def _usable(saved: Any) -> Streams:
+    """The generators are the judges of their states, but NumPy would read its key at any position."""
+    streams, before = Streams(*saved), Streams.capture()
+    try:
+        streams.install()
+    finally:
+        before.install()
+    if not 0 <= (state := streams.numpy_state["state"]).get("pos", 0) <= len(state.get("key", ())):
+        raise ValueError("its state of NumPy's generator is out of range")
+    return streams
+
+
 class _Reader:
     """One rank's part in a load. Models that cannot refuse their state come last, and so need no backup."""
 
@@ -90,7 +102,7 @@ class _Reader:
             outlines = {label: decoder.decode(node) for label, node in common.get("streamed", {}).items()}
             own_states = own.get("streamed", {}) if is_same_size else {}
             own_states = {label: Decoder(own_tensors).decode(node) for label, node in own_states.items()}
-            self._streams = Streams(*shared), Streams(*private) if private and is_same_size else None
+            self._streams = _usable(shared), _usable(private) if private and is_same_size else None
         for name in self._objects:
             if name not in common["objects"] and name not in own["objects"]:
                 raise KeyError(self._lack(name, contents))
@@ -129,7 +141,7 @@ class _Reader:
             name: each for part in section["parts"] for name, each in parts.read(self._path, part).items()
         }
 
-    def _plan(self, name: str, entry: Any, tensors: Mapping[str, Tensor]) -> None:
+    def _plan(self, name: str, entry: manifest.Object, tensors: Mapping[str, Tensor]) -> None:
         target = self._objects[name]
         with streaming(name in self._streamed):
             current = {} if is_all_streamed(target) else target.state_dict()
@@ -140,7 +152,9 @@ class _Reader:
 
         check_form(name, target, entry.get("form", []))
         if is_all_streamed(target):
-            if keys := ", ".join(saved(borrow=True)):
+            with manifest.refusing_damage(self._path):
+                keys = ", ".join(saved(borrow=True))
+            if keys:
                 raise ValueError(f"{name} does not fit the checkpoint: that has {keys} too.")
         elif is_plain_copy(target, current, borrowed := saved(borrow=True)):
             self.plain_copies[name] = borrowed

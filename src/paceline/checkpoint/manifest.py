@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
+import msgspec
 import xxhash
 
 from paceline.checkpoint.parts import Part, PiecePart, compact
@@ -20,11 +21,16 @@ MOST_BYTES = 64 << 20
 _SAVED_FILE = re.compile(r"paceline-([0-9a-f]{16})-[a-z0-9-]+\.(safetensors|pending)")
 
 
+class Object(TypedDict):
+    state: Any
+    form: NotRequired[list[str]]
+
+
 class Section(TypedDict):
     """Objects and plain values, and the parts that hold their tensors."""
 
     parts: list[Part]
-    objects: dict[str, Any]
+    objects: dict[str, Object]
     values: dict[str, Any]
     streamed: NotRequired[dict[str, Any]]  # By label: the outlines, or in a rank's section its own states.
 
@@ -39,7 +45,7 @@ class Streaming(TypedDict):
 class Contents(TypedDict):
     generation: str  # In the name of each file of this save, and of no other save's.
     common: Section
-    ranks: list[Section]
+    ranks: Annotated[list[Section], msgspec.Meta(min_length=1)]
     streaming: NotRequired[Streaming]
 
 
@@ -92,9 +98,9 @@ def read(folder: Path) -> Contents:
                 f"The checkpoint {folder} has format version {manifest['version']!r}, and this release reads "
                 f"versions 1 to {VERSION}. Upgrade Paceline."
             )
-        contents: Contents = manifest["contents"]
-        if xxhash.xxh3_64_hexdigest(compact(contents).encode()) != manifest["xxh3_64"]:
+        if xxhash.xxh3_64_hexdigest(compact(manifest["contents"]).encode()) != manifest["xxh3_64"]:
             raise ValueError(f"{NAME} does not match its checksum")
+        contents = msgspec.convert(manifest["contents"], Contents)
         for part in files(contents):
             if generation_of(part["name"]) != contents["generation"]:
                 raise ValueError(f"{NAME} lists {part['name']!r}, which is not a file of this checkpoint")
@@ -102,12 +108,12 @@ def read(folder: Path) -> Contents:
 
 
 @contextlib.contextmanager
-def refusing_damage(folder: Path) -> Iterator[None]:
+def refusing_damage(folder: Path, what: str = NAME) -> Iterator[None]:
     """Around code that interprets stored data: whatever trips it is the checkpoint's fault."""
     try:
         yield
-    except PacelineError:
+    except (PacelineError, OSError, MemoryError):
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
-        cause = str(error) if type(error) is ValueError else f"{NAME} is malformed ({error!r})"
+    except Exception as error:
+        cause = str(error).rstrip(".") if type(error) is ValueError else f"{what} is malformed ({error!r})"
         raise PacelineError(f"The checkpoint {folder} is corrupt: {cause}.") from error

@@ -79,6 +79,7 @@ def is_plain_copy(target: Any, current: Any, state: Any) -> bool:
         and all(map(_loads_as_usual, target.modules()))
         and isinstance(state, Mapping)
         and state.keys() == current.keys()
+        and _has_same_versions(state, current)
         and all(_are_alike(state[key], tensor) for key, tensor in current.items())
     )
 
@@ -105,6 +106,11 @@ def _loads_as_usual(module: nn.Module) -> bool:
 
 def _inherits(module: nn.Module, method: str) -> bool:
     return getattr(getattr(module, method), "__func__", None) is getattr(nn.Module, method)
+
+
+def _has_same_versions(state: Any, current: Any) -> bool:
+    saved, own = getattr(state, "_metadata", {}), getattr(current, "_metadata", {})
+    return isinstance(saved, dict) and all(repr(each) == repr(own.get(key)) for key, each in saved.items())
 
 
 def _are_alike(saved: Any, current: Any) -> bool:

@@ -88,13 +88,18 @@ def creating(path: Path) -> Iterator[Output]:
         os.fsync(file.fileno())
 
 
-def write(files: Mapping[Path, Mapping[str, Blob]]) -> list[Part]:
-    """Write parts, and wait until they are on the disk, which works on one while the next is written."""
+def write(files: Mapping[Path, Mapping[str, Blob]], later: contextlib.ExitStack | None = None) -> list[Part]:
+    """Write parts, and wait until they are on the disk, which works on one while the next is written.
+
+    With `later`, the wait comes when that closes.
+    """
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(creating(path)) for path in files]
         for output, blobs in zip(outputs, files.values(), strict=True):
             output.write(whole(blobs))
             output.write_back()
+        if later:
+            later.push(stack.pop_all())
     return [output.part() for output in outputs]
 
 

@@ -5,6 +5,7 @@ A file starts with room for its header, which is written last, and so comes last
 
 import contextlib
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -88,29 +89,40 @@ def verify(folder: Path, part: PiecePart) -> None:
     parts.check_digest(part, digest.hexdigest())
 
 
-def read(folder: Path, files: Sequence[PiecePart], label: str, rank: int, size: int) -> Iterator[Any]:
-    """Every `size`-th piece of one object. They are read, since mapped pages would stay resident."""
-    with manifest.refusing_damage(folder):
-        for part in files:
-            if not (count := part["pieces"].get(label)):
-                continue
-            with parts.opened(folder, part) as file:
-                start = _data_start(file)
-                header = json.loads(file.read(start - 8))
-                trees = [tree for tree in json.loads(header["__metadata__"]["pieces"]) if tree[0] == label]
-                for _, names, node in trees[rank::size]:
-                    tensors = {name: _tensor(file, start, header[name]) for name in names}
-                    yield Decoder(tensors, borrow=True).decode(node)
-            rank = (rank - count) % size
+def read(
+    folder: Path, files: Sequence[PiecePart], label: str, rank: int = 0, size: int = 1, skims: bool = False
+) -> Iterator[Any]:
+    """Every `size`-th piece of one object. They are read, since mapped pages would stay resident.
+
+    With `skims`, tensors of floats are left unfilled.
+    """
+    for part in files:
+        if not (count := part["pieces"].get(label)):
+            continue
+        with manifest.refusing_damage(folder, part["name"]), parts.opened(folder, part) as file:
+            data = range(min(_data_start(file), part["bytes"]), part["bytes"])
+            header = json.loads(file.read(data.start - 8))
+            trees = [tree for tree in json.loads(header["__metadata__"]["pieces"]) if tree[0] == label]
+            if len(trees) != count:
+                raise ValueError(f"{part['name']} has {len(trees)} pieces of {label}, not {count}")
+            for _, names, node in trees[rank::size]:
+                tensors = {name: _tensor(file, data, header[name], skims) for name in names}
+                yield Decoder(tensors, borrow=True).decode(node)
+        rank = (rank - count) % size
 
 
 def _data_start(file: BinaryIO) -> int:
     return 8 + int.from_bytes(file.read(8), "little")
 
 
-def _tensor(file: Any, start: int, entry: Any) -> Tensor:
-    tensor = torch.empty(entry["shape"], dtype=parts.DTYPES[entry["dtype"]], device="cpu")
-    file.seek(start + entry["data_offsets"][0])
-    if tensor.nbytes and file.readinto(parts.bytes_of(tensor)) != tensor.nbytes:
-        raise ValueError(f"{os.path.basename(file.name)} was truncated during the load")
+def _tensor(file: Any, data: range, entry: Any, skims: bool) -> Tensor:
+    dtype, shape, (begin, end) = parts.DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+    place = data[begin:end]
+    if not len(place) == end - begin == math.prod(map(int, shape)) * dtype.itemsize:
+        raise ValueError(f"{os.path.basename(file.name)} has no room for the tensor {entry}")
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if place and not (skims and dtype.is_floating_point):
+        file.seek(place.start)
+        if file.readinto(parts.bytes_of(tensor)) != len(place):
+            raise ValueError(f"{os.path.basename(file.name)} was truncated during the load")
     return tensor

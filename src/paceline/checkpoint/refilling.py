@@ -1,11 +1,12 @@
 """The part of a load that cannot be undone: clearing stores and tables, and filling them again."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paceline.checkpoint import manifest, parts, pieces
 from paceline.checkpoint.objects import label_of
-from paceline.checkpoint.streamed import Streamed
+from paceline.checkpoint.streamed import Streamed, Wary
 from paceline.checkpoint.together import Call
 
 
@@ -28,7 +29,7 @@ class Refill:
         for name, target, label in self._targets.values():
             try:
                 target.check_outline(outlines[label])
-            except (ValueError, KeyError) as error:
+            except (ValueError, TypeError, KeyError) as error:
                 kind = KeyError if isinstance(error, KeyError) else ValueError
                 raise kind(f"{name} does not fit the checkpoint: {' '.join(map(str, error.args))}") from error
         wanted = {label for _, _, label in self._targets.values()}
@@ -42,6 +43,7 @@ class Refill:
     def run(self) -> None:
         if not self._targets:
             return
+        self._call.together(self._rehearse)
         try:
             self._call.together(self._clear)
             self._call.together(self._fill)
@@ -64,6 +66,19 @@ class Refill:
                 raise ValueError(
                     f"{name} does not fit the checkpoint: there {first} and {where} are not one."
                 )
+
+    def _rehearse(self) -> None:
+        """Checksums show that the files are as they were written, but not that they make sense."""
+        group, path = self._call.group, self._call.path
+        for number, (_, target, label) in enumerate(self._targets.values()):
+            with manifest.refusing_damage(path, f"what it holds of {label}"):
+                if isinstance(target, Wary):
+                    target.check_own_state(self._outlines[label], self._own_states.get(label))
+                if number % group.size == group.rank:
+                    skimmed = pieces.read(path, self._files, label, skims=True)
+                    if isinstance(target, Wary):
+                        target.check_pieces(self._outlines[label], skimmed)
+                    deque(skimmed, 0)
 
     def _clear(self) -> None:
         for _, target, label in self._targets.values():

@@ -66,7 +66,8 @@ class _Writer:
 
         self._shares = _shares(self._common_blobs, sharers)
         files = {path("common"): self._shares[self._rank]} if self._rank < sharers else {}
-        *share, own = parts.write(files | {path("rank"): self._own_blobs})
+        later = None if self._rank else self._draft.unsynced
+        *share, own = parts.write(files | {path("rank"): self._own_blobs}, later)
         self._own["parts"].append(own)
         return share, self._own, pieces.write(path("pieces", ""), self._pieces())
 

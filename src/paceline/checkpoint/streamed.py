@@ -6,7 +6,7 @@ A tree is any value that a checkpoint can hold.
 import contextlib
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 _is_streaming = ContextVar("is_streaming", default=False)
 
@@ -28,7 +28,7 @@ class Streamed(Protocol):
         """A tree of what belongs to this rank alone."""
 
     def check_outline(self, outline: Any) -> None:
-        """Raise `ValueError` or `KeyError` if it does not fit. Change nothing."""
+        """Raise `ValueError`, `TypeError` or `KeyError` if it does not fit. Change nothing."""
 
     def load_outline(self, outline: Any) -> None:
         """Clear the object for the pieces. Every file is verified by now, and nothing else can refuse."""
@@ -41,6 +41,17 @@ class Streamed(Protocol):
 
     def load_own_state(self, state: Any) -> None:
         """Comes last. The state is None where another number of ranks saved."""
+
+
+@runtime_checkable
+class Wary(Protocol):
+    """What a streamed object may add, to refuse malformed contents before anything changes."""
+
+    def check_pieces(self, outline: Any, pieces: Iterable[Any]) -> None:
+        """On one rank: raise unless these are all the pieces of that outline. Their floats are not read."""
+
+    def check_own_state(self, outline: Any, state: Any) -> None:
+        """Raise unless `load_own_state` can take it."""
 
 
 def is_streamed(value: Any) -> TypeGuard[Streamed]:

@@ -1,19 +1,25 @@
 """What a store puts in checkpoints and in files of optimizer states."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import torch
 from torch import Tensor
 
 from paceline.store import states
 from paceline.store.client import Client
 from paceline.store.keys import Keys
+from paceline.store.layout import WHOLE, Layout, dtype_of
 from paceline.store.optimizers import UPDATER, Optimizers
 from paceline.store.records import read_records, write_records
 from paceline.store.requests import Form, Key, Rule
+from paceline.store.rules import make_rule
 from paceline.store.transfers import Compressor
+from paceline.wire.keyed import checked_key
 
 _KIND = "optimizer states"
 
@@ -42,6 +48,8 @@ class Savable:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.check_outline(state["outline"])
+        self.check_pieces(state["outline"], state["pieces"])
+        self.check_own_state(state["outline"], state["own"])
         self.load_outline(state["outline"])
         self.load_pieces(state["pieces"])
         self.load_own_state(state["own"])
@@ -93,6 +101,18 @@ class Savable:
         self._check_forms(outline, self._keys.catalog()[0])
         self._optimizers.check(_rules(outline))
 
+    def check_pieces(self, outline: Any, pieces: Iterable[Any]) -> None:
+        states.check_pieces(
+            {key: Layout(key, form, 1, WHOLE) for key, form in _forms(outline).items()}, pieces
+        )
+
+    def check_own_state(self, outline: Any, state: Any) -> None:
+        forms = _forms(outline)
+        for (key, _), residual in msgspec.convert(state or {}, dict[tuple[int | str, int], Tensor]).items():
+            fitting = (math.prod(forms[key].shape),), dtype_of(forms[key].dtype), torch.strided
+            if (residual.shape, residual.dtype, residual.layout) != fitting:
+                raise ValueError(f"A residual does not fit key {key!r}, which is {forms[key]}.")
+
     def load_outline(self, outline: Any) -> None:
         self._keys.declare(_forms(outline), {})
         self._optimizers.restore(_rules(outline))
@@ -114,9 +134,13 @@ class Savable:
 
 
 def _forms(outline: Any) -> dict[Key, Form]:
-    return {key: Form(dtype, tuple(shape)) for key, dtype, shape in outline["keys"]}
+    return {checked_key(key): msgspec.convert((dtype, shape), Form) for key, dtype, shape in outline["keys"]}
 
 
 def _rules(outline: Any) -> list[tuple[Key | None, Rule | None]]:
     """A function given to `set_updater` is not saved: the store keeps whatever it has instead."""
-    return [(key, rule and Rule(*rule)) for key, rule in outline["rules"] if not rule or rule[0] != UPDATER]
+    return [
+        (key, rule and make_rule(rule.name, rule.settings, None))
+        for key, rule in msgspec.convert(outline["rules"], list[tuple[int | str | None, Rule | None]])
+        if not rule or rule.name != UPDATER
+    ]

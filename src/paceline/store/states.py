@@ -1,7 +1,7 @@
 """Reads and writes what servers hold, in pieces that fit any number of servers."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
@@ -12,7 +12,7 @@ from paceline.store import requests as ask
 from paceline.store.calls import Ask, Call
 from paceline.store.client import Client
 from paceline.store.keys import Entry, Keys, write_asks
-from paceline.store.layout import BLOCK_BYTES
+from paceline.store.layout import BLOCK_BYTES, Layout
 from paceline.values.memory import bytes_of, plain, tensor_of
 
 _AHEAD_BYTES = 8 << 20  # Of values, read in one call.
@@ -24,6 +24,15 @@ class State(NamedTuple):
     optimizer: str | None
     step: int
     planes: list[Tensor]
+
+
+class _Piece(msgspec.Struct):
+    key: int | str
+    start: ask.Count
+    values: Tensor
+    optimizer: str | None
+    step: ask.Count
+    planes: Annotated[list[Tensor], msgspec.Meta(max_length=ask.MOST_PLANES)]
 
 
 def read_pieces(
@@ -58,6 +67,21 @@ def _pieces(entry: Entry, place: slice, answer: Ask) -> Iterator[dict[str, Any]]
             "step": step,
             "planes": [plane[start : start + rows] for plane in state],
         }
+
+
+def check_pieces(layouts: Mapping[ask.Key, Layout], pieces: Iterable[Any]) -> None:
+    """Raise unless they have each row of each key once."""
+    runs: dict[ask.Key, list[tuple[int, int]]] = {key: [] for key in layouts}
+    for piece in (msgspec.convert(each, _Piece) for each in pieces):
+        layout, rows = layouts[piece.key], len(piece.values)
+        dtypes = layout.dtype, *[working_dtype(layout.dtype)] * len(piece.planes)
+        for tensor, dtype in zip([piece.values, *piece.planes], dtypes, strict=True):
+            if (tensor.shape, tensor.dtype) != ((rows, layout.width), dtype):
+                raise ValueError(f"A piece does not fit key {piece.key!r}, which is {layout.form}.")
+        runs[piece.key].append((piece.start, piece.start + rows))
+    for key, own in runs.items():
+        if sorted([0, *(stop for _, stop in own)]) != sorted([layouts[key].height, *(at for at, _ in own)]):
+            raise ValueError(f"The pieces of key {key!r} do not have each of its rows once.")
 
 
 def write_pieces(client: Client, keys: Keys, pieces: Iterable[dict[str, Any]]) -> None:

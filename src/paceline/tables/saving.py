@@ -72,17 +72,41 @@ class SavableTable(nn.Module):
         if (outline["dtype"], outline["dim"]) != (form.dtype, table.width):
             saved = f"{outline['dim']} of {outline['dtype']}"
             raise ValueError(f"The table's rows are {table.width} of {form.dtype}, but those saved {saved}.")
-        self._check_room(Head(**outline["head"]).rows)
-        checked_rule(outline["optimizer"], outline["hyperparameters"], None)
+        head = _head_of(outline)
+        if head.states > (ask.MOST_PLANES * table.width if head.optimizer else 0):
+            raise ValueError(f"A row cannot have {head.states} numbers of state for {head.optimizer}.")
+        self._check_room(head.rows)
+        _rule_of(outline)
         contents.heads(table)
+
+    def check_pieces(self, outline: Any, pieces: Iterable[Piece]) -> None:
+        table, states = self._table, outline["head"]["states"]
+        for piece in pieces:
+            count, rows = len(piece["ids"]), int((piece["counts"] == 0).sum())
+            forms = {
+                "ids": ([count], torch.int64),
+                "counts": ([count], torch.int32),
+                "ages": ([count], torch.int64),
+                "weight": ([rows, table.width], table.dtype),
+            }
+            if "state" in piece:
+                forms["state"] = [rows, states], table.working
+            for name, form in forms.items():
+                if (found := (list(piece[name].shape), piece[name].dtype)) != form:
+                    raise ValueError(f"{name} must be {form[0]} of {form[1]}, not {found[0]} of {found[1]}.")
+            if (piece["counts"] < 0).any():
+                raise ValueError("counts must not be negative.")
+
+    def check_own_state(self, outline: Any, state: Any) -> None:
+        pass
 
     def load_outline(self, outline: Any) -> None:
         table = self._table
-        table.set_rule(checked_rule(outline["optimizer"], outline["hyperparameters"], None))
+        table.set_rule(_rule_of(outline))
         table.gradients.clear()
         table.prefetched.clear()
         if not table.store.rank:
-            table.change("clear", table.client.to_all(ask.Clear(table.key, Head(**outline["head"]))))
+            table.change("clear", table.client.to_all(ask.Clear(table.key, _head_of(outline))))
 
     def load_pieces(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -125,7 +149,7 @@ class SavableTable(nn.Module):
             return
         try:
             self.check_outline(outline := json.loads(bytes(state.pop("outline").tolist())))
-            self._check_tensors(state, outline["head"]["states"])
+            self.check_pieces(outline, [state])
         except ValueError as error:
             errors.append(f"{prefix.rstrip('.') or 'The table'}: {error}")
             return
@@ -135,14 +159,11 @@ class SavableTable(nn.Module):
         self.load_pieces(() if store.rank else contents.split(state))
         store.barrier()
 
-    def _check_tensors(self, state: Piece, states: int) -> None:
-        table, count, rows = self._table, len(state["ids"]), int((state["counts"] == 0).sum())
-        forms = {
-            "ids": ([count], torch.int64),
-            "counts": ([count], torch.int32),
-            "ages": ([count], torch.int64),
-        }
-        forms |= {"weight": ([rows, table.width], table.dtype), "state": ([rows, states], table.working)}
-        for name, form in forms.items():
-            if (found := (list(state[name].shape), state[name].dtype)) != form:
-                raise ValueError(f"{name} must be {form[0]} of {form[1]}, not {found[0]} of {found[1]}.")
+
+def _head_of(outline: Any) -> Head:
+    return msgspec.convert(msgspec.structs.astuple(Head(**outline["head"])), Head)
+
+
+def _rule_of(outline: Any) -> ask.Rule:
+    rule = msgspec.convert((outline["optimizer"], outline["hyperparameters"]), ask.Rule)
+    return checked_rule(rule.name, rule.settings, None)
