@@ -22,6 +22,7 @@ from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES, WHOLE
 from paceline.store.links import DirectLink, Link
 from paceline.store.remote_link import RemoteLink, reach
+from paceline.store.rounds import table_of
 from paceline.store.service import Service
 from paceline.store.threads import started
 from paceline.wire.address import Address
@@ -98,7 +99,7 @@ class Client:
             self.require_open()
             link = self.links[0]
             assert isinstance(link, DirectLink) and link.member
-            return link.keeper.table(link.member, key).table.read(ids, target)
+            return table_of(link.member, key).table.read(ids, target)
 
     def run(self, call: Call, waits_for_others: bool = True) -> None:
         """Begin a call and wait for it. If it is interrupted it goes on, without the caller's tensors.

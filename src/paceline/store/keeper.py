@@ -5,33 +5,30 @@ answered, at once or when others have caught up. A refused request changes nothi
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from paceline.errors import PacelineError, PeerError
+from paceline.errors import PacelineError
 from paceline.jit.buffers import allocate
 from paceline.kernels import compress
 from paceline.store import requests as ask
+from paceline.store.answers import answer, look_again
 from paceline.store.crews import Caller, Member, Space
 from paceline.store.figures import Figures
 from paceline.store.layout import WHOLE, Layout
 from paceline.store.roster import Roster
-from paceline.store.rounds import Rounds
+from paceline.store.rounds import Rounds, rounds_of, table_of
 from paceline.store.rules import Custom, Updater
 from paceline.store.shard import Shard
 from paceline.store.table_shard import TableShard
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
-# Makes an answer's result and data, given the memory that the data may go straight into.
-Producer = Callable[[memoryview | None], tuple[Any, memoryview]]
 # Is told of a change once it has been applied, with what that raised.
 Log = Callable[[str, int, ask.Change, memoryview, memoryview, Exception | None], None]
 
-_LATER = object()
 _MOST_REFUSALS = 4096  # That are remembered of one client.
 
 
@@ -57,7 +54,7 @@ class Keeper:
             else:
                 if isinstance(request, ask.Change):
                     self._change_once(member, number, request, ids, data)
-                self._answer(caller, member, number, request, ids)
+                answer(self, caller, member, number, request, ids)
         except Exception as error:
             caller.answer(number, error)
 
@@ -82,16 +79,7 @@ class Keeper:
             if self.log:
                 self.log(member.hello.client, number, request, ids, data, raised)
             if space.waiting and (crew.failure or isinstance(request, ask.Barrier | ask.Commit | ask.Leave)):
-                self._look_again(space)
-
-    def rounds(self, member: Member, key: ask.Key) -> Rounds:
-        crew = member.crew
-        if key not in crew.rounds:
-            shard = crew.space.shards.get(key)
-            if shard is None or shard.filler:
-                raise KeyError(f"Key {key!r} has not been initialised.")
-            crew.rounds[key] = Rounds(crew, shard)
-        return crew.rounds[key]
+                look_again(self, space)
 
     def make_shard(self, space: Space, key: ask.Key, form: ask.Form) -> Any:
         if isinstance(key, tuple) != (form.growth is not None):
@@ -130,28 +118,23 @@ class Keeper:
         elif number in member.refusals:
             raise member.refusals[number].error()
 
-    def table(self, member: Member, key: ask.Key) -> TableShard:
-        if not isinstance(shard := self.rounds(member, key).shard, TableShard):
-            raise ValueError(f"Key {key!r} is not a table.")
-        return shard
-
     def _check(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
         match request:
             case ask.Push() | ask.PushRows():
                 self._check_push(member, request, ids, data)
             case ask.Write():
                 shard = member.crew.space.shards.get(request.key)
-                shard = shard if shard and shard.filler is member else self.rounds(member, request.key).shard
+                shard = shard if shard and shard.filler is member else rounds_of(member, request.key).shard
                 shard.check_write(request, len(data))
             case ask.SetRule(rule=ask.Rule() as rule):
                 Updater(rule, self.customs)
             case ask.Admit() | ask.Fill() | ask.Clear():
-                self.table(member, request.key).check(request, ids, data)
+                table_of(member, request.key).check(request, ids, data)
 
     def _check_push(
         self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview
     ) -> None:
-        rounds = self.rounds(member, push.key)
+        rounds = rounds_of(member, push.key)
         shard, updater = rounds.shard, rounds.updater_for(member)
         if member.crew.failure:
             raise member.crew.failure
@@ -177,14 +160,14 @@ class Keeper:
         space = member.crew.space
         match request:
             case ask.Push():
-                rounds = self.rounds(member, request.key)
+                rounds = rounds_of(member, request.key)
                 if not request.block:
                     self._count_push(member, rounds)
                 if request.coding:
                     data = _decoded(rounds.shard, request.block, request.coding, data)
                 rounds.push(member, request.block, data)
             case ask.PushRows():
-                rounds = self.rounds(member, request.key)
+                rounds = rounds_of(member, request.key)
                 if request.is_last:
                     self._count_push(member, rounds)
                 rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last, request.is_idle)
@@ -210,114 +193,14 @@ class Keeper:
             case ask.Leave():
                 self.roster.dismiss(member, request.failure)
             case ask.Admit() | ask.Fill() | ask.Clear():
-                updater = self.rounds(member, request.key).updater_for(member)
-                self.table(member, request.key).apply(request, ids, data, updater)
-
-    def _answer(self, caller: Caller, member: Member, number: int, request: Any, ids: memoryview) -> None:
-        produce: Producer
-        match request:
-            case ask.Push(pulls=True) | ask.Pull() | ask.Read():
-                rounds = self.rounds(member, request.key)
-                if request.block >= rounds.blocks:
-                    raise ValueError(f"Key {request.key!r} has no block {request.block} on this server.")
-                self.figures.pulls += not request.block
-                is_read = type(request) is ask.Read
-                produce = partial(_read if is_read else _pull, rounds.shard, request.block)
-                if isinstance(request, ask.Read) and not request.waits:
-                    caller.answer(number, produce)
-                else:
-                    rounds.when_fresh(caller, number, member, produce)
-            case ask.PullRows():
-                wanted = self._wanted(rounds := self.rounds(member, request.key), ids)
-                self.figures.pulls += 1
-                rounds.when_fresh(caller, number, member, partial(_take, rounds.shard, wanted))
-            case ask.Describe() | ask.Refresh() | ask.Census() | ask.Dump():
-                wanted = self._wanted(rounds := self.rounds(member, request.key), ids)
-                produce = partial(self.table(member, request.key).produce, request, wanted)
-                if isinstance(request, ask.Census | ask.Dump):
-                    caller.answer(number, produce)
-                else:
-                    rounds.when_fresh(caller, number, member, produce)
-            case ask.Declare() | ask.Barrier():
-                if (outcome := _outcome(member, request)) is _LATER:
-                    member.crew.space.waiting.append((caller, number, request))
-                else:
-                    caller.answer(number, outcome)
-            case ask.Catalog():
-                shards = member.crew.space.shards
-                keys = list(shards) if request.keys is None else request.keys
-                keys = [key for key in keys if key in shards and not shards[key].filler]
-                caller.answer(
-                    number, ([(key, shards[key].form) for key in keys], member.crew.space.rules.listed())
-                )
-            case ask.Missing():
-                caller.answer(number, _missing(caller, member))
-            case _:
-                caller.answer(number, None)
-
-    def _wanted(self, rounds: Rounds, ids: memoryview) -> np.ndarray:
-        rounds.shard.check_ids(wanted := np.frombuffer(ids, np.int64).copy())
-        if len(wanted) * rounds.shard.gradient_bytes > max(ask.MOST_FRAME_BYTES, self.block_bytes):
-            raise ValueError(f"{len(wanted)} rows are past the limit of one answer.")
-        return wanted
-
-    def _look_again(self, space: Space) -> None:
-        for _ in range(len(space.waiting)):
-            caller, number, request = space.waiting.popleft()
-            if caller.member and caller.member.caller is caller:
-                try:
-                    self._answer(caller, caller.member, number, request, NOTHING)
-                except Exception as error:
-                    caller.answer(number, error)
+                updater = rounds_of(member, request.key).updater_for(member)
+                table_of(member, request.key).apply(request, ids, data, updater)
 
     def _count_push(self, member: Member, rounds: Rounds) -> None:
         self.figures.pushes += 1
         if not member.hello.is_sync and member.rank in rounds.seen:
             self.figures.count_staleness(rounds.shard.pushes - rounds.seen[member.rank])
         rounds.shard.pushes += 1
-
-
-def _outcome(member: Member, request: ask.Declare | ask.Barrier) -> Any:
-    crew = member.crew
-    if isinstance(request, ask.Barrier):
-        return None if not _late(member) and not crew.loss() else crew.loss() or _LATER
-    shard, key = crew.space.shards.get(request.key), request.key
-    if shard is None:
-        if request.fills or 0 not in crew.active:
-            raise PeerError(f"The worker that was to initialise key {key!r} has gone without doing so.", 0)
-        return _LATER
-    if shard.form != request.form:
-        raise ask.Misfit(
-            f"Key {key!r} is {shard.form} in the store, but rank {member.rank} has {request.form}."
-        )
-    return shard.filler is member if shard.filler in (None, member) else _LATER
-
-
-def _late(member: Member) -> list[int]:
-    members = member.crew.members
-    return [r for r in member.crew.active if r not in members or members[r].barriers < member.barriers]
-
-
-def _missing(caller: Caller, member: Member) -> list[int]:
-    ranks = {rank for rounds in member.crew.rounds.values() for rank in rounds.missing(caller)}
-    for who, _, request in member.crew.space.waiting:
-        if who is caller:
-            ranks.update(_late(member) if isinstance(request, ask.Barrier) else [0])
-    return sorted(ranks)
-
-
-def _pull(shard: Shard, block: int, _into: memoryview | None) -> tuple[None, memoryview]:
-    return None, shard.block(block)
-
-
-def _read(shard: Shard, block: int, _into: memoryview | None) -> tuple[Any, memoryview]:
-    result, parts = shard.read(block)
-    return result, memoryview(bytearray().join(parts))
-
-
-def _take(shard: Shard, ids: np.ndarray, into: memoryview | None) -> tuple[Any, memoryview]:
-    into = allocate(len(ids) * shard.row_bytes) if into is None else into
-    return shard.take_rows(ids, into), into
 
 
 def _decoded(shard: Shard, block: int, coding: ask.Coding, data: memoryview) -> memoryview:

@@ -16,8 +16,10 @@ from paceline.kernels.fold import fold_at
 from paceline.kernels.row_moves import Part
 from paceline.store.backlog import Held
 from paceline.store.crews import Caller, Crew, Member
+from paceline.store.requests import Key
 from paceline.store.rules import Updater
 from paceline.store.shard import Shard
+from paceline.store.table_shard import TableShard
 from paceline.values.memory import bytes_of, tensor_of
 
 _arrivals = itertools.count()
@@ -204,3 +206,19 @@ def _parts(sparse: Contribution) -> list[Part]:
     held = list(map(sparse.member.backlog.take, sparse.held))
     sparse.held.clear()
     return [(np.frombuffer(ids, np.int64), data) for ids, data in zip(held[::2], held[1::2], strict=True)]
+
+
+def rounds_of(member: Member, key: Key) -> Rounds:
+    crew = member.crew
+    if key not in crew.rounds:
+        shard = crew.space.shards.get(key)
+        if shard is None or shard.filler:
+            raise KeyError(f"Key {key!r} has not been initialised.")
+        crew.rounds[key] = Rounds(crew, shard)
+    return crew.rounds[key]
+
+
+def table_of(member: Member, key: Key) -> TableShard:
+    if not isinstance(shard := rounds_of(member, key).shard, TableShard):
+        raise ValueError(f"Key {key!r} is not a table.")
+    return shard
