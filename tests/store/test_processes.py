@@ -289,3 +289,21 @@ def test_a_value_just_over_2_gib():
         value[rows] += 4
         store.push("huge", value)
         same(store.row_sparse_pull("huge", rows).values[:, -1], [5, 6, 7, 8])
+
+
+def test_an_ended_connection_gives_its_memory_back_without_a_collection():
+    def rings():
+        return Path("/proc/self/maps").read_text().count("memfd:paceline")
+
+    def main():
+        gc.disable()
+        with servers() as addresses, connect(addresses) as store:
+            store.init("w", torch.zeros(3))
+            before = rings()
+            for _ in range(5):
+                with store._client._lock:
+                    store._client.links[0]._connection._fail(ConnectionResetError())
+                store.pull("w")
+            eventually(lambda: rings() == before > 0)
+
+    alone(main)

@@ -1,0 +1,1 @@
+"""Mixed work under random faults, checked against independent oracles. See `python -m soak --help`."""
