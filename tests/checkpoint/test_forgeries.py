@@ -1,5 +1,6 @@
 """The right checksums do not make a malformed checkpoint change anything."""
 
+import json
 import random
 
 import numpy as np
@@ -46,3 +47,16 @@ def test_a_store_refuses_a_malformed_state_dict_before_it_changes():
     with pytest.raises(ValueError, match="A piece does not fit key 3"):
         store.load_state_dict(state)
     assert store.pull("w").equal(before)
+
+
+@pytest.mark.parametrize("name", ["model", "store"])
+def test_a_setting_that_pytorch_does_not_check_is_refused_before_the_load(tmp_path, name):
+    saved, targets = objects(2, 1), objects(2, 77)
+    for each in (saved["model"].table, saved["store"]):
+        each.set_optimizer("sgd", dampening=0.125)
+    paceline.save(tmp_path, **saved)
+    forgery = Forgery(tmp_path)
+    forgery.tree = json.loads(json.dumps(forgery.tree).replace("0.125", "[]"))
+    forgery.write(tmp_path)
+    with pytest.raises(ValueError, match="does not fit the checkpoint: dampening must be a number"):
+        paceline.load(tmp_path, **{name: targets[name]})

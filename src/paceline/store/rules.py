@@ -43,7 +43,12 @@ def make_rule(name: str, settings: Mapping[str, Any], before: Rule | None) -> Ru
     # Adding parameters would import torch.compile, which takes a second.
     bare = type(kind.__name__, (kind,), {"add_param_group": lambda *_: None})
     defaults = bare([{}], **merged).defaults
-    return Rule(name, {label: value for label, value in defaults.items() if label not in _IMPLEMENTATION})
+    rule = Rule(name, {label: value for label, value in defaults.items() if label not in _IMPLEMENTATION})
+    for label, value in rule.settings.items():  # PyTorch leaves some unchecked until its first step.
+        for number in value if label == "betas" else [value]:
+            if not isinstance(number, int | float):
+                raise TypeError(f"{label} must be a number or a bool, not {value!r}.")
+    return rule
 
 
 def plain_setting(label: str, value: Any) -> Any:
