@@ -120,11 +120,10 @@ def test_bfloat16_autocast_in_combinations(workers):
 
 
 @pytest.mark.parametrize(
-    ("seed", "workers", "strategy"), [(1, 1, "reduce"), (2, 2, "auto"), (3, 2, "all_reduce"), (4, 2, "auto")]
+    ("workers", "strategy"), [(1, "reduce"), (2, "auto"), (3, "all_reduce"), (4, "auto")]
 )
-def test_a_compiled_model_in_combinations(seed, workers, strategy):
-    """On few ranks, because each compiles for itself."""
-    possible = (case for case in combinations(f"compiled {seed}", 99) if is_possible(case, strategy))
+def test_a_compiled_model_in_combinations(workers, strategy):
+    possible = (case for case in combinations(f"compiled {workers}", 99) if is_possible(case, strategy))
     check([replace(next(possible), compiled=True, steps=4)], workers, strategy)
 
 
