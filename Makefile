@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/paceline run examples/gpt.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not cluster' -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -m 'not cluster' -n 3 --dist worksteal $(ARGS)
 
 test-cluster: $(VENV)/.installed-cluster
 	$(BIN)/python -m pytest -m cluster $(ARGS)

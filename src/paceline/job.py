@@ -43,13 +43,17 @@ def init() -> None:
 
 
 def rank() -> int:
-    init()
-    return dist.get_rank()
+    return _world().rank()
 
 
 def world_size() -> int:
-    init()
-    return dist.get_world_size()
+    return _world().size()
+
+
+def _world() -> Any:
+    if dist.group.WORLD is None:
+        init()
+    return dist.group.WORLD
 
 
 def group(of: dist.ProcessGroup | None = None) -> Group:

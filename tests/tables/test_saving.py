@@ -12,7 +12,7 @@ from support import ranks
 from support.killable import Killable
 from support.servers import named_servers
 from support.stores import connect, same
-from support.tables import IDS, LEAST, MOST, contents, learn, peek, some_ids, table
+from support.tables import IDS, LEAST, MOST, contents, first_rows, learn, peek, some_ids, table
 from torch import nn
 
 import paceline
@@ -142,3 +142,11 @@ def test_a_servers_directory_of_format_1_opens(tmp_path):
         server.start(shutil.copytree(HERE / "server-1", tmp_path / "copy"))
         with connect([server.address]) as store:
             check_stored_table(stored_table(store))
+
+
+def test_counted_ids_that_a_lower_min_count_admits_start_with_their_first_rows():
+    counting, loading = table(2, min_count=5), table(2, min_count=2)
+    counting(torch.tensor([4, 4, 4, 9]))
+    loading.load_state_dict(counting.state_dict())
+    same(loading.export()[0], torch.tensor([4]))
+    same(loading.export()[1], first_rows([4], 2))

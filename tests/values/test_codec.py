@@ -26,6 +26,12 @@ def test_random_values_come_back_exactly():
         assert described(received(*message)) == described(codec.view(*message)) == described(value)
 
 
+@pytest.mark.parametrize("odd", [7, 0.5, True, -(2**63) - 1, 2**64, (1,), np.float64(2), "é" * 5000])
+def test_long_lists_of_numbers_come_back_exactly(odd):
+    for value in [*range(40), odd], (odd, *[0.25] * 40), dict(enumerate([*range(40), odd])):
+        assert described(received(*codec.encode(value))) == described(value)
+
+
 def test_lazy_views_and_parameters_arrive_as_their_values():
     z = torch.tensor([1 + 2j])
     sent = [z.conj(), z.conj().imag, torch.nn.Parameter(torch.ones(2)), torch.ones(1, requires_grad=True) * 3]

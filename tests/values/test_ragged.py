@@ -44,6 +44,9 @@ def test_padded_and_nested_tensors_and_their_gradients():
     assert torch.equal(ragged.to_padded(7), pad_sequence(members, batch_first=True, padding_value=7))
     assert all(map(torch.equal, ragged.to_nested().unbind(), members))
     assert listed(Ragged.from_nested(ragged.to_nested())) == listed(ragged)
+    inner = torch.nested.nested_tensor_from_jagged(values, torch.tensor([2, 2, 4]))
+    assert listed(Ragged.from_nested(inner)) == [[], values[2:4].tolist()]
+    assert [each.tolist() for each in ragged] == [each.tolist() for each in members] and not list(ragged[:0])
     assert ragged.to(torch.float64).values.dtype is torch.float64
     ragged.to_padded().sum().backward()
     assert (values.grad == 1).all()

@@ -22,6 +22,7 @@ MOST_DEPTH = 64
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _TEXTS: dict[str, Any] = {"float": float, "complex": complex, "path": Path, "device": torch.device}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
+_FLAT = frozenset([int, str, bool, type(None)])
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -35,31 +36,28 @@ class Encoder:
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
         if depth > MOST_DEPTH:
             raise ValueError(f"{where[:60]}... holds itself, or is nested more than {MOST_DEPTH} deep.")
+        if type(value) in _FLAT or (type(value) is float and math.isfinite(value)):
+            return value
+        if type(value) is dict:
+            return {"dict": self._pairs(value, where, depth + 1)}
+        if isinstance(value, list):
+            if depth < MOST_DEPTH and _is_flat(value):
+                return list(value)
+            return [self.encode(item, f"{where}/{at}", depth + 1) for at, item in enumerate(value)]
         if isinstance(value, Tensor):
             return self._tensor(value, where)
         if isinstance(value, np.generic) or type(value) in (np.ndarray, np.memmap):
             return self._array(value, where)
-        if (
-            value is None
-            or isinstance(value, int | str)
-            or (isinstance(value, float) and math.isfinite(value))
-        ):
+        if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
             return value
         if isinstance(value, bytes):
             return {"bytes": self._set_aside(np.frombuffer(value, np.uint8), where)}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value)}
-        if isinstance(value, list):
-            if depth < MOST_DEPTH and _is_flat(value):
-                return list(value)
-            return [self.encode(item, f"{where}/{at}", depth + 1) for at, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": [self.encode(list(value), where, depth), value.maxlen]}
         if tag := _tag(value, _MAPPINGS):
-            pairs = [
-                [self.encode(key, where, depth + 1), self.encode(item, f"{where}/{key}", depth + 1)]
-                for key, item in value.items()
-            ]
+            pairs = self._pairs(value, where, depth + 1)
             if (metadata := getattr(value, "_metadata", None)) is None:
                 return {tag: pairs}
             return {"state_dict": [pairs, self.encode(metadata, f"{where}/_metadata", depth + 1)]}
@@ -69,6 +67,12 @@ class Encoder:
             return {tag: str(value)}
         advice = "Pass it under a name of its own." if hasattr(value, "state_dict") else "Nothing is pickled."
         raise TypeError(f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. {advice}")
+
+    def _pairs(self, mapping: Mapping[Any, Any], where: str, depth: int) -> list[list[Any]]:
+        return [
+            [self.encode(key, where, depth), self.encode(item, f"{where}/{key}", depth)]
+            for key, item in mapping.items()
+        ]
 
     def _tensor(self, tensor: Tensor, where: str) -> Any:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_nested:
@@ -196,7 +200,7 @@ _DECODERS: dict[str, Callable[[Decoder, Any], Any]] = {
 
 def _is_flat(items: list[Any]) -> bool:
     """Such lists skip the walk, which is slow for long ones like the state of `random`."""
-    return {int, str}.issuperset(map(type, items))
+    return _FLAT.issuperset(map(type, items))
 
 
 def _tag(value: Any, classes: Mapping[str, type]) -> str | None:

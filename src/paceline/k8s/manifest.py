@@ -8,11 +8,12 @@ from typing import Any
 
 import yaml
 
+from paceline.cluster.address import RENDEZVOUS_PORT
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.k8s import names
 from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
 
-RENDEZVOUS_PORT, SERVER_PORT = 29400, 7000
+SERVER_PORT = 7000
 _INDEX_VARIABLE = "PACELINE_K8S_INDEX"
 _LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 

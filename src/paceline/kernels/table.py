@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from paceline.kernels.hash_index import CELL, SEGMENTS, Index
+from paceline.kernels.hash_index import CELL, MOST_ROWS, SEGMENTS, Index
 from paceline.kernels.row_moves import take_rows
 from paceline.kernels.table_rows import TableRows, draw_rows
 
@@ -55,13 +55,21 @@ class GrowingTable:
     def admit(self, ids: np.ndarray, counts: np.ndarray | None, restamps: bool) -> np.ndarray:
         """Count the ids, and return each one's row or 0. Call `evict` once the rows have been used."""
         self.clock += 1
-        return self._enter(ids, counts, np.array([self.clock & 0xFFFFFFFF], np.uint32), restamps)
+        slots, fresh = self._enter(ids, counts, np.array([self.clock & 0xFFFFFFFF], np.uint32), restamps)
+        self._begin(slots[fresh], ids[fresh])
+        return slots
 
     def place(self, ids: np.ndarray, counts: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        """`admit` for rows that are about to be written. It leaves their ages comparable between calls."""
+        """`admit`, where the rows of counts past `MOST_ROWS` are about to be written.
+
+        It leaves their ages comparable between calls.
+        """
         self._written_at = self.clock + 1
         self._victims = {kind: victims[:0] for kind, victims in self._victims.items()}
-        return self._enter(ids, counts, np.uint32(self.clock & 0xFFFFFFFF) - ages, restamps=True)
+        slots, fresh = self._enter(ids, counts, np.uint32(self.clock & 0xFFFFFFFF) - ages, restamps=True)
+        promoted = fresh[counts[fresh] <= MOST_ROWS]
+        self._begin(slots[promoted], ids[promoted])
+        return slots
 
     def clear(self) -> None:
         self.index, self.rows = Index(), TableRows(self.rows.width, self.rows.dtype, self.rows.states)
@@ -88,15 +96,17 @@ class GrowingTable:
 
     def _enter(
         self, ids: np.ndarray, counts: np.ndarray | None, stamps: np.ndarray, restamps: bool
-    ) -> np.ndarray:
-        rows, self._found = self.rows, None
-        rows.reserve(self.index.last_row + 1 + len(ids))
-        slots, fresh = self.index.enter(ids, counts, self.min_count, stamps, restamps)
-        if len(fresh):
-            draw_rows(rows.address, rows.stride, new := slots[fresh], ids[fresh], rows, self.seed, self.scale)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        self._found = None
+        self.rows.reserve(self.index.last_row + 1 + len(ids))
+        return self.index.enter(ids, counts, self.min_count, stamps, restamps)
+
+    def _begin(self, slots: np.ndarray, ids: np.ndarray) -> None:
+        if len(slots):
+            rows = self.rows
+            draw_rows(rows.address, rows.stride, slots, ids, rows, self.seed, self.scale)
             if rows.states:
-                rows.state()[new] = self.initial
-        return slots
+                rows.state()[slots] = self.initial
 
     def _oldest(self, is_row: bool, count: int) -> np.ndarray:
         """At least an eighth of them, so that the search costs each eviction little."""

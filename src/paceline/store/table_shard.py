@@ -17,6 +17,7 @@ from paceline.store.layout import BLOCK_BYTES, dtype_of
 from paceline.store.requests import Form, Head, Key
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING
+from paceline.values.recycling import fresh
 
 
 def check_form(form: Form) -> None:
@@ -136,7 +137,7 @@ class TableShard:
                 held = np.ascontiguousarray(table.index.cells(query.segment % SEGMENTS)["id"])
                 return None, held[owners(held, query.parts, salt=1) == query.part].view(np.uint8).data
             case ask.Dump():
-                return None, memoryview(bytearray().join(self._records(table.index.find(ids))))
+                return None, self._records(table.index.find(ids))
             case ask.Refresh():
                 places = table.changed(ids, query.since)
                 data = allocate(len(places) * (8 + self.row_bytes))
@@ -149,7 +150,8 @@ class TableShard:
         count = max(1, BLOCK_BYTES // self.table.rows.stride)
         for cells in map(self.table.index.cells, range(SEGMENTS)):
             for start in range(0, len(cells), count):
-                yield tuple(map(np.asarray, self._records(cells[start : start + count])))
+                some = cells[start : start + count]
+                yield tuple(np.split(np.asarray(self._records(some)), [some.nbytes]))
 
     def restore(self, pieces: Iterator[Any]) -> None:
         head, self.table.clock = next(pieces)
@@ -168,11 +170,14 @@ class TableShard:
         table.clear()
         table.lay_out(head.states, 0)
 
-    def _records(self, cells: np.ndarray) -> tuple[memoryview, memoryview]:
-        """As `Fill` takes them."""
-        rows = self.table.rows.bytes()[cells["slot"][cells["slot"] > 0]]
+    def _records(self, cells: np.ndarray) -> memoryview:
+        """The cells and then their rows, as `Fill` takes them."""
+        rows, slots = self.table.rows, cells["slot"][cells["slot"] > 0].astype(np.int64)
         cells["stamp"], cells["slot"] = self.table.ages(cells), np.minimum(cells["slot"], 1)
-        return cells.view(np.uint8).data, rows.ravel().data
+        data = fresh(cells.nbytes + len(slots) * rows.stride)
+        data[: cells.nbytes] = cells.view(np.uint8).data
+        take_rows(address(data) + cells.nbytes, rows.address, rows.stride, rows.stride, slots)
+        return data
 
     def _fill(self, cells: np.ndarray, data: memoryview, has_state: bool) -> None:
         is_row, table = cells["slot"] > 0, self.table

@@ -19,13 +19,14 @@ from paceline.store import requests as ask
 from paceline.store.calls import Ask
 from paceline.store.layout import BLOCK_BYTES
 from paceline.store.requests import Head
+from paceline.tables import readings
 from paceline.tables.routes import Route
 from paceline.tables.table import Table
 from paceline.values.memory import bytes_of, plain
 
 Piece = dict[str, Tensor]
 
-_PIECE_BYTES, _CENSUS_IDS = 2 * BLOCK_BYTES, 1 << 20
+_PIECE_BYTES, _CENSUS_IDS, _JOINED_IDS = 2 * BLOCK_BYTES, 1 << 20, 1 << 14
 
 
 def heads(table: Table) -> list[Head]:
@@ -43,20 +44,43 @@ def whole(each: list[Head]) -> Head:
 def read(table: Table, each: list[Head], rank: int = 0, size: int = 1) -> Iterator[Piece]:
     """Every `size`-th segment."""
     leader = whole(each)
-    for number in range(rank, len(each) * SEGMENTS, size):
-        (server, segment), head = divmod(number, SEGMENTS), each[number // SEGMENTS]
-        parts = (head.rows + head.candidates) // (SEGMENTS * _CENSUS_IDS) + 1
+    for server, ids in _listed(table, each, rank, size):
+        head = each[server]
         count = max(1, _PIECE_BYTES // (table.row_bytes + 8 * head.states + CELL.itemsize))
-        for part in range(parts if head.rows + head.candidates else 0):
-            (census,) = table.query("read", [Ask(server, ask.Census(table.key, segment, part, parts))])
-            ids = census.into or memoryview(b"")
-            for start in range(0, len(ids), 8 * count):
-                wanted = ids[start : start + 8 * count]
-                (dump,) = table.query("read", [Ask(server, ask.Dump(table.key), ids=wanted)])
-                piece = _piece(table, np.asarray(dump.into), len(wanted) // 8, head.states)
-                if (head.optimizer, head.states) != (leader.optimizer, leader.states):  # It has had no push.
-                    del piece["state"]
-                yield piece
+        for start in range(0, len(ids), count):
+            wanted = ids[start : start + count]
+            (dump,) = table.query("read", [Ask(server, ask.Dump(table.key), ids=wanted.view(np.uint8).data)])
+            piece = _piece(table, np.asarray(dump.into), len(wanted), head.states)
+            if (head.optimizer, head.states) != (leader.optimizer, leader.states):  # It has had no push.
+                del piece["state"]
+            yield piece
+
+
+def _listed(table: Table, each: list[Head], rank: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Servers and runs of their ids. Small segments come together, and large ones in parts."""
+    for server, head in enumerate(each):
+        if total := head.rows + head.candidates:
+            parts, count = total // (SEGMENTS * _CENSUS_IDS) + 1, _JOINED_IDS * SEGMENTS // total + 1
+            segments = range((rank - server * SEGMENTS) % size, SEGMENTS, size)
+            requests = [ask.Census(table.key, s, part, parts) for s in segments for part in range(parts)]
+            for start in range(0, len(requests), count):
+                answers = table.query("read", [Ask(server, one) for one in requests[start : start + count]])
+                yield server, np.frombuffer(bytearray().join(one.into or b"" for one in answers), np.int64)
+
+
+def exported(table: Table) -> tuple[Tensor, Tensor]:
+    """The ids that have a row, in ascending order, and those rows."""
+    each = heads(table)
+    if table.is_choosy or whole(each).candidates:
+        total = joined(table, each, with_state=False)
+        return total["ids"][total["counts"] == 0], total["weight"]
+    ids = np.sort(np.concatenate([np.zeros(0, np.int64), *(ids for _, ids in _listed(table, each, 0, 1))]))
+    rows = torch.empty(len(ids), table.width, dtype=table.dtype, device="cpu")
+    count = max(1, _PIECE_BYTES // table.row_bytes)
+    for start in range(0, len(ids), count):
+        (reading,) = readings.read([(table, ids[start : start + count], False)])
+        torch.index_select(reading.rows, 0, torch.from_numpy(reading.route.places), out=rows[start:][:count])
+    return torch.from_numpy(ids), rows
 
 
 def have_rows(table: Table, route: Route) -> np.ndarray:
@@ -70,7 +94,7 @@ def have_rows(table: Table, route: Route) -> np.ndarray:
 
 def _piece(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
     cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.row_bytes
-    cells, offset = cells[cells["slot"] != 0], state_offset(table.width, table.dtype)
+    cells, offset = cells.compress(cells["slot"] != 0), state_offset(table.width, table.dtype)
     rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working.itemsize)
     return {
         "ids": torch.from_numpy(cells["id"].copy()),
@@ -93,18 +117,12 @@ def write(table: Table, piece: Piece) -> None:
     if has_state:
         padding = np.zeros((len(rows), state_offset(table.width, table.dtype) - rows.shape[1]), np.uint8)
         rows = np.concatenate([rows, padding, _raw(piece["state"])], 1)
-    servers, asks = owners(ids, table.servers), table.ruling()
-    for server in np.unique(servers).tolist():
-        own_cells, own_rows = cells[servers == server], rows[servers[counts == 0] == server]
-        asks.append(
-            Ask(
-                server,
-                ask.Fill(table.key, has_state),
-                own_rows.ravel().data,
-                None,
-                own_cells.view(np.uint8).data,
-            )
-        )
+    servers, asks, fill = owners(ids, table.servers), table.ruling(), ask.Fill(table.key, has_state)
+    for server in np.flatnonzero(np.bincount(servers)).tolist():
+        own_cells, own_rows = cells, rows
+        if table.servers > 1:
+            own_cells, own_rows = cells.compress(servers == server), rows[servers[counts == 0] == server]
+        asks.append(Ask(server, fill, own_rows.ravel().data, None, own_cells.view(np.uint8).data))
     table.change("write", asks)
 
 
@@ -128,10 +146,11 @@ def joined(table: Table, each: list[Head], with_state: bool) -> Piece:
             piece["state"] = torch.full((len(piece["weight"]), states), head.initial, dtype=table.working)
         pieces.append(piece)
     total = {name: torch.cat([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    order, row_order = total["ids"].argsort(), total["ids"][total["counts"] == 0].argsort()
-    return {
-        name: total.pop(name)[row_order if name in ("weight", "state") else order] for name in list(total)
-    }
+    ids, is_row = total["ids"].numpy(), total["counts"].numpy() == 0
+    order = ids.argsort()
+    row_order = (is_row.cumsum() - 1)[order[is_row[order]]]
+    orders = {name: row_order if name in ("weight", "state") else order for name in total}
+    return {name: total.pop(name).index_select(0, torch.from_numpy(each)) for name, each in orders.items()}
 
 
 def _typed(rows: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -34,8 +34,7 @@ class SavableTable(nn.Module):
 
     def export(self) -> tuple[Tensor, Tensor]:
         """All ids that have a row, in ascending order, and those rows. One worker can do this alone."""
-        whole = contents.joined(self._table, contents.heads(self._table), with_state=False)
-        return whole["ids"][whole["counts"] == 0], whole["weight"]
+        return contents.exported(self._table)
 
     def import_rows(self, ids: Any, weights: Tensor) -> None:
         """Set these ids' rows, with fresh optimizer state. One worker can do this alone."""

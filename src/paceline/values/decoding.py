@@ -11,7 +11,7 @@ import torch
 from msgspec import msgpack
 
 from paceline.values import format
-from paceline.values.format import ARRAY_KINDS, DTYPES, MAX_NESTING, REBUILD, CodecError
+from paceline.values.format import ARRAY_KINDS, DTYPES, LONG, MAX_NESTING, REBUILD, CodecError
 from paceline.values.recycling import fresh
 
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes])
@@ -106,9 +106,13 @@ def _check(node: Any, lengths: list[int], depth: int) -> None:
                 raise _bad(f"a {kind} cannot have {len(node) - 1} members")
         if depth == MAX_NESTING:
             raise _bad(f"it is nested more than {MAX_NESTING} deep")
-        for item in node:
+        for item in () if len(node) > LONG and _is_flat(node) else node:
             if type(item) not in _SCALARS:
                 _check(item, lengths, depth + 1)
+
+
+def _is_flat(items: list[Any]) -> bool:
+    return _SCALARS.issuperset(map(type, items))
 
 
 def _array_dtype(name: str) -> np.dtype | None:
@@ -138,7 +142,9 @@ def _build(node: list[Any], parts: Iterator[memoryview]) -> Any:
         return str(next(parts), "utf-8", "surrogatepass")
     if kind == "bytes":
         return bytes(next(parts))
-    items = [_build(item, parts) if type(item) is list else item for item in node[1:]]
+    items = node[1:]
+    if len(items) < LONG or not _is_flat(items):
+        items = [_build(item, parts) if type(item) is list else item for item in items]
     if kind == "list":
         return items
     if kind == "tuple":

@@ -9,10 +9,11 @@ from msgspec import msgpack
 from torch import Tensor
 
 from paceline.values import format
-from paceline.values.format import ARRAY_KINDS, DTYPE_NAMES, MAX_NESTING, TAKE_APART
+from paceline.values.format import ARRAY_KINDS, DTYPE_NAMES, LONG, MAX_NESTING, TAKE_APART
 from paceline.values.memory import NOTHING, bytes_of, plain
 
 _INLINE = 4096  # Longer strings and bytes are parts.
+_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
 _pack = msgpack.Encoder().encode
 
 
@@ -89,7 +90,7 @@ def _tensor_part(tensor: Tensor) -> memoryview:
 def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
     kind = type(value)
     if kind is int:
-        if -(1 << 63) <= value < 1 << 64:
+        if _LEAST_INT <= value <= _MOST_INT:
             return value
     elif kind is float or kind is bool or value is None:
         return value
@@ -126,6 +127,12 @@ def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
     raise _Refused(f"of type {kind.__qualname__}")
 
 
+def _are_numbers(items: Any) -> bool:
+    """Whether they all stand for themselves, found without a loop in Python."""
+    kinds = set(map(type, items))
+    return kinds == {float} or (kinds == {int} and min(items) >= _LEAST_INT and max(items) <= _MOST_INT)
+
+
 def _container(value: Any, parts: list[memoryview], depth: int) -> list[Any]:
     node: list[Any] = [type(value).__name__]
     try:
@@ -133,6 +140,8 @@ def _container(value: Any, parts: list[memoryview], depth: int) -> list[Any]:
             for key, item in value.items():
                 node.append(_node(key, parts, depth))
                 node.append(_node(item, parts, depth))
+        elif len(value) > LONG and _are_numbers(value):
+            node += value
         else:
             for item in value:
                 node.append(_node(item, parts, depth))

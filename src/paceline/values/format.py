@@ -23,6 +23,7 @@ MAX_PARTS = 1 << 20
 MAX_NESTING = 100
 MAX_DIMENSIONS = 64
 
+LONG = 16  # A list with more items than this is first looked at whole.
 ARRAY_KINDS = "biufcmMSU"  # Not objects or records.
 DTYPE_NAMES = {
     dtype: name

@@ -55,6 +55,9 @@ class Ragged:
         """From a nested tensor whose members differ only in their first dimension."""
         if not isinstance(nested, Tensor) or not nested.is_nested:
             raise TypeError("from_nested takes a tensor made by torch.nested.")
+        if nested.layout is torch.jagged and nested.is_contiguous() and type(nested.shape[1]) is not int:
+            offsets = nested.offsets()  # type: ignore[attr-defined]
+            return cls(nested.values()[offsets[0] : offsets[-1]].clone(), offsets - offsets[0])
         members = nested.unbind()
         if not members:
             return cls(nested.values(), [0])
@@ -94,9 +97,11 @@ class Ragged:
         return Ragged(values, [level.to(values.device) for level in self.levels])
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.levels[0].shape[0] - 1
 
     def __iter__(self) -> Iterator[Any]:
+        if len(self.levels) == 1 and len(self):
+            return iter(self.values.tensor_split(self.offsets[1:-1].tolist()))
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -105,17 +110,18 @@ class Ragged:
             chosen = range(len(self))[index]
             if chosen.step != 1:
                 return self._gather(as_integers(chosen, "index"))
-            return Ragged(*self._span(chosen.start, chosen.start + len(chosen)))
+            return _unchecked(*self._span(chosen.start, chosen.start + len(chosen)))
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"Index {index} is outside the {len(self)} sequences.")
         values, levels = self._span(index % len(self), index % len(self) + 1)
-        return Ragged(values, levels[1:]) if levels[1:] else values
+        return _unchecked(values, levels[1:]) if levels[1:] else values
 
     def _span(self, start: int, stop: int) -> tuple[Tensor, list[Tensor]]:
         levels = []
         for level in self.levels:
-            levels.append(level[start : stop + 1] - level[start])
+            bounds = level[start : stop + 1]
             start, stop = int(level[start]), int(level[stop])
+            levels.append(bounds - start)
         return self.values[start:stop], levels
 
     def _gather(self, chosen: Tensor) -> "Ragged":
@@ -129,6 +135,12 @@ class Ragged:
     def __repr__(self) -> str:
         offsets = list(self.levels) if len(self.levels) > 1 else self.offsets
         return f"Ragged(values={self.values!r}, offsets={offsets!r})"
+
+
+def _unchecked(values: Tensor, levels: list[Tensor]) -> Ragged:
+    ragged = object.__new__(Ragged)
+    ragged.values, ragged.levels = values, tuple(levels)
+    return ragged
 
 
 def _as_levels(given: Any, name: str) -> tuple[Tensor, ...]:
