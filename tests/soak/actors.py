@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["soak.warm"])
-SLACK = {"KiB": 2048, "descriptors": 2, "threads": 2}  # Growth that still counts as flat.
+# Growth that still counts as flat. An executor's trace takes 1,400 steps to reach its bound of about 2 MiB.
+SLACK = {"KiB": 2048, "descriptors": 2, "threads": 2}
 
 _children = threading.Lock()  # Starting a process also reaps others.
 
