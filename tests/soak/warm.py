@@ -5,12 +5,10 @@ import gc
 import support.warm  # noqa: F401
 import torch
 from support.stores import solo
-from torch._dynamo.trace_rules import get_torch_obj_rule_map
 
 import paceline
 from soak import channels, serving, training  # noqa: F401
 
-get_torch_obj_rule_map()
 with solo(1) as store:
     for optimizer in ("sgd", "adagrad"):
         table = paceline.Embedding(optimizer, 2, optimizer=optimizer, dtype=torch.float64, store=store)

@@ -21,4 +21,5 @@ with kvstore.create() as store:
     store.push(0, torch.zeros(1, 1))
     store.push(0, SparseRows(torch.tensor([0, 0]), torch.zeros(2, 1), 1))
 kernels()
+torch._dynamo.trace_rules.get_torch_obj_rule_map()  # Each executor needs it.
 gc.freeze()  # A collection in a child would otherwise copy every page.
