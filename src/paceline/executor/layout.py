@@ -92,9 +92,8 @@ class Layout:
 
 def shaped_like(flat: Tensor, model: Tensor) -> Tensor:
     """A flat tensor's memory with the shape of `model`, and with its strides if those leave no gaps."""
-    return (
-        flat.as_strided(model.shape, model.stride()) if is_dense(model) else flat.view(model.shape)
-    ).detach()
+    has_strides = model.is_contiguous() or is_dense(model)
+    return (flat.as_strided(model.shape, model.stride()) if has_strides else flat.view(model.shape)).detach()
 
 
 def overlapping(tensors: Iterable[Tensor]) -> set[Tensor]:
