@@ -34,6 +34,7 @@ def step(is_ours: bool) -> None:
 def _on_gloo(rank: int = -1, size: int = -1, method: str = "env://") -> None:
     dist.init_process_group("gloo", method, world_size=size, rank=rank)
     step(False)
+    dist.barrier()  # Or Gloo's threads may still hold the step's work at exit, which aborts.
     dist.destroy_process_group()
 
 
