@@ -20,7 +20,7 @@ from paceline.csp.holds import Hold, Ticket
 from paceline.csp.kinds import named
 from paceline.csp.leases import Lender
 from paceline.csp.shared import SharedCore
-from paceline.shm.neighbours import is_same_user
+from paceline.shm.neighbours import is_same_user, receive_with_descriptor
 from paceline.wire.handshake import SECONDS
 from paceline.wire.stream import private
 
@@ -85,7 +85,7 @@ def _knock(door: int, ticket: Ticket, given: list[int]) -> Iterator[list[int]]:
         if not is_same_user(line):
             raise PermissionError
         socket.send_fds(line, [msgspec.msgpack.encode(ticket)], given)
-        answer, descriptors, _, _ = socket.recv_fds(line, 1, 1, socket.MSG_CMSG_CLOEXEC)
+        answer, descriptors = receive_with_descriptor(line, 1)
         if not answer:
             raise ConnectionResetError
         yield descriptors
@@ -93,7 +93,7 @@ def _knock(door: int, ticket: Ticket, given: list[int]) -> Iterator[list[int]]:
 
 def _answer(line: socket.socket) -> None:
     line.settimeout(SECONDS)
-    message, given, _, _ = socket.recv_fds(line, _MOST_BYTES, 1, socket.MSG_CMSG_CLOEXEC)
+    message, given = receive_with_descriptor(line, _MOST_BYTES)
     ticket = msgspec.msgpack.decode(message, type=Ticket)
     if given:
         _attach(ticket, given[0]).pin(ticket)

@@ -18,6 +18,7 @@ from paceline.jit.compile import entry, helper, kernel
 from paceline.jit.pointers import at, start_of
 from paceline.shm import segment
 from paceline.shm.atomics import load, swap
+from paceline.shm.neighbours import receive_with_descriptor
 from paceline.shm.ring import CONTROL_BYTES, enter_condition, move_piece
 from paceline.shm.segment import LINE, Segment
 from paceline.shm.wait import spin
@@ -50,7 +51,7 @@ class SharedStream(Stream):
 
     @classmethod
     def accept(cls, line: socket.socket) -> Self:
-        _, descriptors, _, _ = socket.recv_fds(line, 1, 1, socket.MSG_CMSG_CLOEXEC)
+        _, descriptors = receive_with_descriptor(line, 1)
         if not descriptors:
             raise ConnectionResetError("its shared memory did not arrive")
         return cls(line, Segment.take(descriptors[0]), 1)
