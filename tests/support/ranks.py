@@ -85,6 +85,7 @@ def _rank(task, pipe, rank, size, store, backend, timeout, env):
     if "NAMESPACE" in env:
         enter(env["NAMESPACE"])
     multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)  # After a fork PyTorch makes its pool anew, and aborts if two threads try.
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     try:
