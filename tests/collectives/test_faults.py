@@ -200,7 +200,8 @@ def test_a_slow_rank_is_not_a_dead_one_and_waiting_for_it_is_free_and_announced(
         lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=1)),
     ],
 )
-def test_a_timeout_names_the_missing_ranks(call, tmp_path):
+@pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "tcp"])
+def test_a_timeout_names_the_missing_ranks(call, env, tmp_path):
     def main():
         dist.barrier()
         dist.group.WORLD.set_timeout(timedelta(seconds=1))
@@ -215,7 +216,7 @@ def test_a_timeout_names_the_missing_ranks(call, tmp_path):
             dist.barrier()
         return None
 
-    ranks.run(main, ranks=4)
+    ranks.run(main, ranks=4, env=env)
 
 
 def test_a_rank_that_never_arrives_is_named(tmp_path):

@@ -89,6 +89,7 @@ def test_groups_come_and_go_on_one_store_and_leave_nothing():
         assert held[-1] == held[1] and held[-1][2] == 0
 
 
+@ranks.needs_shm
 def test_plans_and_shared_tensors_do_not_pile_up():
     def main():
         transport, before = dist.group.WORLD.group.transport, segments()
@@ -190,6 +191,7 @@ def test_a_subgroup_of_other_members_after_starting_again_on_one_store():
     assert ranks.run(main, ranks=3, backend=None) == [[2, 3], [2, 3], [None, 3]]
 
 
+@ranks.needs_shm
 def test_shared_tensors_hold_no_descriptors_and_a_repeated_all_reduce_takes_the_short_way():
     def main():
         before = psutil.Process().num_fds()

@@ -11,6 +11,7 @@ from paceline.cluster.meeting import Meeting
 from paceline.shm import neighbours
 
 
+@ranks.needs_shm
 def test_many_ranks_of_an_ordinary_user_connect_and_their_programs_inherit_nothing():
     size = 10
 

@@ -22,6 +22,7 @@ def message(length, mark):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+@ranks.needs_shm
 def test_a_batch_around_a_ring(size):
     def main():
         rank = dist.get_rank()
@@ -120,6 +121,7 @@ def test_threads_exchange_on_their_own_tags():
     assert ranks.run(main) == [[False] * 300] * 2
 
 
+@ranks.needs_shm
 def test_a_message_that_does_not_fit_is_refused_and_the_next_arrives():
     def main():
         if dist.get_rank():
@@ -158,6 +160,7 @@ def test_what_was_sent_outlives_its_sender_who_is_then_named():
     assert ranks.outcomes(main) == ["checked", ranks.DIED]
 
 
+@ranks.needs_shm
 def test_a_receive_that_timed_out_takes_nothing():
     def main():
         got, late = torch.zeros(1), torch.zeros(1)
@@ -184,7 +187,8 @@ def test_a_receive_that_timed_out_takes_nothing():
     assert ranks.run(main)[0] == (1, 2)
 
 
-def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited():
+@both_carriers
+def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited(env):
     def main():
         got = torch.zeros(1)
         dist.barrier()
@@ -194,7 +198,20 @@ def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited():
         dist.send(torch.ones(1), 1 - dist.get_rank())
         return work.wait() and got.item()
 
-    assert ranks.run(main) == [1, 1]
+    assert ranks.run(main, env=env) == [1, 1]
+
+
+@both_carriers
+def test_a_receive_reaches_the_groups_timeout_and_names_its_sender(env):
+    def main():
+        if dist.get_rank() == 0:
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+            with pytest.raises(TimeoutError, match=r"timeout of 0.2 s in recv.*, waiting for rank 1"):
+                dist.recv(torch.zeros(1), 1)
+            dist.group.WORLD.set_timeout(timedelta(seconds=60))
+        dist.barrier()
+
+    ranks.run(main, env=env)
 
 
 def test_tensors_of_inference_mode_in_the_background():

@@ -242,6 +242,7 @@ def test_the_same_values_without_shared_memory(size):
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "aab", "abcba"])
+@ranks.needs_shm
 def test_every_operation_across_hosts(hosts):
     def main():
         crossing._CHUNK_BYTES, transports._LINE_BYTES = 50 << 10, 20 << 10

@@ -278,6 +278,7 @@ def test_compression_against_its_rule(kind, strategy):
     assert ranks.run(main) == [4 * (kind == "2bit")] * 2
 
 
+@ranks.needs_shm
 def test_state_lies_once_until_the_executor_closes():
     def main():
         model, optimizer, executor = made()
@@ -366,6 +367,7 @@ def test_what_cannot_be_done_right_raises_and_says_why():
     ranks.run(main)
 
 
+@ranks.needs_shm
 def test_the_graph_the_summary_and_the_trace(tmp_path):
     def main():
         graphs = {
@@ -428,7 +430,7 @@ def test_memory_and_objects_are_flat_over_many_steps():
         for _ in range(2):
             for x, y in executor.batches([(X[:rows], Y[:rows]) for rows in range(1, 9)] * 625):
                 executor.step(F.cross_entropy(model(x), y))
-            paceline.job.group().transport.routes.clear()  # Bounded, but filled by chance.
+            getattr(paceline.job.group().transport, "routes", {}).clear()  # Bounded, but filled by chance.
             gc.collect()
             held.append((len(gc.get_objects()), process.memory_info().rss, process.num_fds()))
         return [after - before for before, after in zip(*held, strict=True)]

@@ -107,6 +107,7 @@ def test_replicas_that_the_program_parts_are_noticed(strategy):
     ranks.run(main)
 
 
+@ranks.needs_shm
 def test_shared_state_may_be_cleared_by_all_but_edited_only_once():
     def main():
         model, optimizer, executor = made()

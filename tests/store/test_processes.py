@@ -291,6 +291,7 @@ def test_a_value_just_over_2_gib():
         same(store.row_sparse_pull("huge", rows).values[:, -1], [5, 6, 7, 8])
 
 
+@ranks.needs_shm
 def test_an_ended_connection_gives_its_memory_back_without_a_collection():
     def rings():
         return Path("/proc/self/maps").read_text().count("memfd:paceline")

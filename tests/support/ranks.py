@@ -12,10 +12,12 @@ from datetime import timedelta
 
 import cloudpickle
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
 from paceline.bench.network import enter
+from paceline.shm import neighbours
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.warm"])
@@ -24,6 +26,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
 )
 NO_SHM = {"PACELINE_SHM": "0"}
+needs_shm = pytest.mark.skipif(not neighbours.is_enabled(), reason="needs shared memory")
 DIED = "died without a result"
 
 

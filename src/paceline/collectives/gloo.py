@@ -16,11 +16,14 @@ from torch import Tensor
 
 from paceline.cluster.meeting import Meeting
 from paceline.collectives.mailbox import ANYONE
+from paceline.errors import WaitTimeout
 from paceline.work import Work
 
 Parcel = tuple[int, Tensor]  # A peer, and what goes to it or comes from it.
 Pending = list[tuple[int, Any]]
 Ending = Callable[["Broken | None"], None]
+
+_FOR_EVER = 1e9  # Seconds.
 
 # A backend's destructor joins its threads, which a forked child lacks. So there none may become garbage.
 _backends: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -58,11 +61,11 @@ def _deferential_threads() -> Iterator[None]:
 
 
 class Broken(Exception):
-    """A transfer with `peer` failed."""
+    """A transfer with `peer` failed, or reached this `timeout`."""
 
-    def __init__(self, peer: int, error: RuntimeError) -> None:
+    def __init__(self, peer: int, error: RuntimeError, timeout: float | None = None) -> None:
         super().__init__(str(error))
-        self.peer, self.is_timeout = peer, "Timed out" in str(error)
+        self.peer, self.timeout = peer, timeout
 
 
 class Courier:
@@ -137,7 +140,7 @@ def _block(pending: Pending, seconds: float) -> Broken | None:
         try:
             work.wait(timeout)
         except RuntimeError as error:
-            return Broken(peer, error)
+            return Broken(peer, error, seconds if "Timed out" in str(error) else None)
     return None
 
 
@@ -176,6 +179,7 @@ class Mailbox:
         def end(broken: Broken | None) -> None:
             try:
                 if broken:
+                    broken.timeout = work.reached
                     raise self._explain(broken, verb)
                 if verb == "recv":
                     work.source = pending._source_rank()
@@ -186,9 +190,26 @@ class Mailbox:
             else:
                 work.complete()
 
-        work = Work(None, [tensor])
-        spawn(self._courier.errand([(peer, pending)], self._meeting.timeout, end))
+        work = _Message(tensor, self._courier, self._meeting)
+        spawn(self._courier.errand([(peer, pending)], _FOR_EVER, end))
         return work
+
+
+class _Message(Work):
+    """The group's timeout counts from the wait. Gloo can take nothing back, so it ends the connections."""
+
+    def __init__(self, tensor: Tensor, courier: Courier, meeting: Meeting) -> None:
+        super().__init__(None, [tensor])
+        self._courier, self._meeting = courier, meeting
+        self.reached: float | None = None
+
+    def _block(self, seconds: float | None) -> None:
+        if seconds is None:
+            with contextlib.suppress(WaitTimeout):
+                return super()._block(min(self._meeting.timeout, _FOR_EVER))
+            self.reached = self._meeting.timeout
+            self._courier.break_off()
+        return super()._block(seconds)
 
 
 def spawn(task: Callable[[], None]) -> None:

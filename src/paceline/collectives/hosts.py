@@ -19,7 +19,7 @@ from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, misma
 from paceline.collectives.crossing import Crossing
 from paceline.collectives.lines import Lines, Parcels
 from paceline.collectives.mailbox import ANYONE
-from paceline.collectives.presence import ABORTED, LEFT, Words, refusal
+from paceline.collectives.presence import ABORTED, LEFT, TIMED_OUT, Words, refusal
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.topology import Topology
 from paceline.errors import PeerError, WaitTimeout
@@ -206,9 +206,9 @@ class HostsTransport:
         if self._reason is not None:
             raise refusal(self._reason)
         call, gone = str(self._call), self._gone()
-        if loss := self._blame(
-            {r: words for r, words in gone.items() if r in late or words.fate != LEFT}, call
-        ):
+        # A rank that came and then reached its timeout was waiting for the same ranks as this one.
+        culprits = {r: words for r, words in gone.items() if r in late or words.fate not in (LEFT, TIMED_OUT)}
+        if loss := self._blame(culprits, call):
             raise loss
         awaited = [name for rank in late for name in self._lines.awaits.get(rank) or [self._names[rank]]]
         if self.local:
@@ -240,8 +240,8 @@ class HostsTransport:
             gone = {r: words for r, words in self._gone().items() if r == peer or words.fate != LEFT}
             if loss := self._blame(gone, call):
                 return loss
-            if broken.is_timeout:
-                limit = f"its timeout of {self._timeout:g} s"
+            if broken.timeout is not None:
+                limit = f"its timeout of {broken.timeout:g} s"
                 return WaitTimeout(f"rank {own} reached {limit} in {call}, waiting for {other}.")
             if time.monotonic() > deadline:
                 name = None if peer == ANYONE else self._names[peer]
