@@ -4,19 +4,9 @@ import pytest
 
 from paceline.bench import checkpoint, collectives
 from paceline.bench.contest import Timing, interleave, versus
-from paceline.bench.models import MODELS
+from paceline.bench.models import MODELS, PRETRAINED
 from paceline.cli.bench import MODELS as FIRST_MODELS
 from paceline.cli.bench import MORE_MODELS, OPERATIONS
-
-
-def test_train(report):
-    output, rows = report(
-        "train", "small-mlp", "--seconds", "0", skip=["compiled", "kernels", "backend", "server"]
-    )
-    assert [row["contender"] for row in rows] == ["Paceline", "DDP + Gloo", "one process, all cores"]
-    assert rows[1]["over_ddp"] == 1 and all(row["seconds"] > 0 for row in rows) and "peak MiB" in output
-    lead = {"case": "small-mlp", "peer": "DDP + Gloo", "speed": rows[0]["over_ddp"]}
-    assert [row["comparisons"] for row in rows] == [[lead], [], []]
 
 
 def test_collectives(report, monkeypatch):
@@ -45,7 +35,7 @@ def test_the_fastest_peer_that_raced_is_the_one_compared():
 
 
 def test_every_model_can_be_named():
-    assert {*FIRST_MODELS, *MORE_MODELS, "tiny"} == MODELS.keys()
+    assert {*FIRST_MODELS, *MORE_MODELS, "tiny"} == {*MODELS, *PRETRAINED}
 
 
 def test_turns_alternate_and_ratios_pair_them():

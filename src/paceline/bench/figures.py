@@ -48,11 +48,15 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def document(benchmark: str, options: Mapping[str, Any], rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def cpu_name() -> str:
     cpus = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.+)", cpus.read_text() if cpus.exists() else "")
+    return names[0] if names else platform.machine()
+
+
+def document(benchmark: str, options: Mapping[str, Any], rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
     machine = {
-        "cpu": names[0] if names else platform.machine(),
+        "cpu": cpu_name(),
         "cores": cores.usable(),
         "memory": psutil.virtual_memory().total,
         "platform": platform.platform(),

@@ -71,7 +71,7 @@ def _train(name: str, turns: int) -> Timings:
     ours = MODELS[name]()
     ours.model.cuda()
     theirs, generator = copy.deepcopy(ours), torch.Generator().manual_seed(dist.get_rank())
-    batch = tuple(part.cuda() for part in ours.batch(1, generator))
+    batch = tuple(part.cuda() for part in ours.batch(generator))
     own_optimizers, optimizers = ours.optimizers(fused=True), theirs.optimizers(fused=True)
     nccl = dist.new_group(backend="nccl")
     ddp = DistributedDataParallel(theirs.model, process_group=nccl, gradient_as_bucket_view=True)

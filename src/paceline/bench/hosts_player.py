@@ -42,7 +42,7 @@ class Player:
         self._training.close()
         self._training.enter_context(tuned_allocator())
         theirs, ours = MODELS[name](), MODELS[name]()
-        batch = ours.batch(1, torch.Generator().manual_seed(dist.get_rank()))
+        batch = ours.batch(torch.Generator().manual_seed(dist.get_rank()))
         model = DistributedDataParallel(theirs.model, process_group=self._gloo, gradient_as_bucket_view=True)
         optimizers = theirs.optimizers(fused=True)
         os.sched_setaffinity(0, self._cpus[True])

@@ -1,23 +1,26 @@
 """One rank of a contender in `paceline bench train`."""
 
 import contextlib
+import gc
+import math
 import os
+import time
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import paceline
 from paceline.bench.joining import join
-from paceline.bench.models import MODELS, step_plainly
-from paceline.bench.player import seconds_each
+from paceline.bench.models import TextWorkload, load, step_plainly
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.launcher.servers import Servers
-
-_WARM_UP_STEPS = 10
 
 
 class Way(NamedTuple):
@@ -26,55 +29,84 @@ class Way(NamedTuple):
     kind: str
     backend: str = "paceline"
     kernels: bool = False
-    compiled: bool = False
     batch_norm: str = "local"
     servers: int | None = None  # Of the "parameter_server" strategy. With 0 the workers hold the shares.
     synchronous: bool = True
+
+
+class Mode(NamedTuple):
+    """What can change from turn to turn in the same processes, on the same model and optimizer."""
+
+    compiled: bool = False
+    grouped: bool = False  # The batches come from a length-grouped sampler.
+    in_order: bool = False  # The executor's shares are not chosen by length.
 
 
 class Player:
     def __init__(self, way: Way, name: str, workers: int) -> None:
         join(way.backend, pinned=way.kind == "executor")
         torch.manual_seed(0)
-        self._workload = MODELS[name]()
-        self._shares, self._generator = (
-            workers if way.kind == "one" else 1,
-            torch.Generator().manual_seed(dist.get_rank()),
-        )
+        self._workload = load(name)
+        self._workers = workers
+        self._ranks = range(workers) if way.kind == "one" else [dist.get_rank()]
         self._settings = contextlib.ExitStack()
         self._settings.enter_context(tuned_allocator())
         self._model: Any = self._workload.model
-        self._optimizers = self._workload.optimizers(fused=True)
-        self._finish: Any = partial(step_plainly, self._optimizers)
+        self._compiled: Any = None
+        self._executor: Any = None
+        optimizers = self._workload.optimizers(fused=True)
+        self._finish: Any = partial(step_plainly, optimizers)
         if way.kind == "executor":
             if way.servers:
                 os.environ[SERVERS_VARIABLE] = paceline.once(self._start_servers, way.servers)
-            executor = paceline.ParallelExecutor(
+            self._executor = paceline.ParallelExecutor(
                 self._model,
-                self._optimizers,
+                optimizers,
                 strategy="auto" if way.servers is None else "parameter_server",
                 kernels=way.kernels,
                 batch_norm=way.batch_norm,
                 synchronous=way.synchronous,
             )
-            self._finish = executor.step
+            self._finish = self._executor.step
         elif way.kernels:
             self._settings.enter_context(paceline.fast_kernels())
         if way.kind == "ddp":
             self._model = DistributedDataParallel(self._model, gradient_as_bucket_view=True)
-        if way.compiled:
-            self._model = torch.compile(self._model)
-        for _ in range(_WARM_UP_STEPS):
-            self.time(1)
 
     def has_batch_norm(self) -> bool:
         return any(isinstance(module, torch.nn.BatchNorm2d) for module in self._workload.model.modules())
 
-    def time(self, steps: int) -> float:
-        """Seconds a step, on new batches that are made beforehand."""
-        batches = [self._workload.batch(self._shares, self._generator) for _ in range(steps)]
+    def freeze_objects(self) -> None:
+        """Keep the garbage collector off what imports and the compiler made, which would slow other modes."""
+        gc.freeze()
+
+    def time(self, mode: Mode, steps: range) -> float:
+        """Seconds a step on these steps' batches, or infinity if `torch.compile` compiled meanwhile."""
+        if mode.compiled and self._compiled is None:
+            self._compiled = torch.compile(self._model)
+        model = self._compiled if mode.compiled else self._model
+        batches = self._batches(mode, steps)
+        graphs = _compiled_graphs()
         dist.barrier()
-        return seconds_each(lambda: self._finish(self._workload.loss(self._model, batches.pop())), steps)
+        start = time.perf_counter()
+        for batch in batches:
+            self._finish(self._workload.loss(model, batch))
+        seconds = (time.perf_counter() - start) / len(steps)
+        return seconds if _compiled_graphs() == graphs else math.inf
+
+    def _batches(self, mode: Mode, steps: range) -> Iterable[Any]:
+        """This process's part of each joint batch. Random ones are made now; text is padded later."""
+        workload = self._workload
+        if not isinstance(workload, TextWorkload):
+            return [workload.shares(step, self._ranks, self._workers) for step in steps]
+        choose = workload.grouped_batch if mode.grouped else workload.joint_batch
+        ranks = range(self._workers) if self._executor else self._ranks
+        part = slice(ranks[0] * workload.size, (ranks[-1] + 1) * workload.size)
+        samples: Any = [sample for step in steps for sample in choose(step, self._workers)[part]]
+        loader = DataLoader(samples, len(ranks) * workload.size, collate_fn=workload.collate)
+        if self._executor:
+            return self._executor.batches(loader, **{"cost": False} if mode.in_order else {})
+        return map(_with_dynamic_length, loader) if mode.compiled else loader
 
     def _start_servers(self, count: int) -> str:
         """They end with this process, and may use any of the job's cores."""
@@ -85,3 +117,17 @@ class Player:
         os.sched_setaffinity(0, own)
         self._servers.wait_until_ready()
         return str(self._servers.environment()[SERVERS_VARIABLE])
+
+
+def _compiled_graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def _with_dynamic_length(batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """The batch, marked so that `torch.compile` does not first compile for its length alone."""
+    for tensor in batch.values():
+        if tensor.dim() > 1:
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    return batch

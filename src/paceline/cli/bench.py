@@ -11,7 +11,11 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 MODELS = ("small-mlp", "wide-mlp", "gpt", "resnet")
-MORE_MODELS = ("bert", "gpt2", "vit", "resnext", "lstm", "gnn", "recommender")
+MORE_MODELS = (
+    *("bert", "gpt2", "vit", "resnext", "lstm", "gnn", "recommender"),
+    *("llama", "convnet", "resnet18", "tiny-layers"),
+    *("distilbert", "distilgpt2", "smollm2", "smollm2-fp32", "smollm2-lora"),
+)
 OPERATIONS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter"),
     *("reduce_scatter", "all_to_all", "send_recv", "barrier"),
@@ -44,21 +48,32 @@ def bench() -> None:
 @benchmark(bench)
 @click.argument("models", nargs=-1, type=click.Choice([*MODELS, *MORE_MODELS, "all"]))
 @click.option("-n", "--workers", default=2, type=click.IntRange(1), show_default=True)
-@click.option("--seconds", default=0.4, type=click.FloatRange(0), show_default=True, help="Of each turn.")
+@click.option("--seconds", default=0.6, type=click.FloatRange(0), show_default=True, help="Of a turn of DDP.")
+@click.option("--steps", type=click.IntRange(1), help="Of each turn, in place of --seconds.")
+@click.option(
+    "--brief/--full",
+    default=None,
+    help="Only Paceline and its peers, or also its variants and memory. Default: brief on pretrained models.",
+)
 @_skip
 def train(
     models: tuple[str, ...],
     workers: int,
     turns: int,
     seconds: float,
+    steps: int | None,
+    brief: bool | None,
     skip: tuple[str, ...],
     console: "Console",
 ) -> Rows:
-    """Time a training step beside DDP and one process. By default on the first four models."""
-    from paceline.bench.train import run
+    """Time a training step beside DDP and one process. By default on the first four models.
+
+    The last five are pretrained, and are downloaded from Hugging Face.
+    """
+    from paceline.bench.train import Schedule, run
 
     chosen = MODELS + MORE_MODELS if "all" in models else models or MODELS
-    return run(chosen, workers, turns, seconds, skip, console)
+    return run(chosen, workers, Schedule(turns, seconds, steps), brief, skip, console)
 
 
 @benchmark(bench)

@@ -98,6 +98,23 @@ def resnet(widths: list[int], classes: int, groups: int | None = None) -> nn.Seq
     )
 
 
+def resnet18(classes: int) -> nn.Sequential:
+    layers: list[nn.Module] = [_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    for inputs, outputs in pairwise([64, 64, 128, 256, 512]):
+        layers.append(Residual(inputs, outputs, outputs // inputs, None))
+        layers.append(Residual(outputs, outputs, 1, None))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
+
+
+def convnet(size: int, widths: list[int], classes: int) -> nn.Sequential:
+    """For each width a 3x3 convolution, batch norm, ReLU and max pooling, on images of `size` x `size`."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([3, *widths]):
+        layers += [_convolution(inputs, outputs, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    features = widths[-1] * (size >> len(widths)) ** 2
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, classes))
+
+
 class RecurrentLanguageModel(nn.Module):
     def __init__(self, vocabulary: int, width: int, depth: int) -> None:
         super().__init__()

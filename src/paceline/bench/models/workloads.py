@@ -1,13 +1,16 @@
-"""What a training step of each benchmark model consists of."""
+"""What a training step consists of, for the benchmark models that train on random batches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
+from paceline.bench.calls.case import WIDTH, Layers
 from paceline.bench.models import networks
 
 Batch = tuple[Tensor, ...]
@@ -18,16 +21,30 @@ def _cross_entropy(model: Callable[..., Tensor], batch: Batch) -> Tensor:
     return F.cross_entropy(model(*inputs).flatten(0, -2), labels.flatten())
 
 
+def _next_token_loss(model: Callable[..., Any], batch: Batch) -> Tensor:
+    return model(input_ids=batch[0], labels=batch[0]).loss
+
+
+def _concatenate(batches: Sequence[Batch]) -> Batch:
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+
 @dataclass
 class Workload:
-    """`batch(shares, generator)` draws that many workers' batches as one; `loss(model, batch)` is a mean.
+    """A model with its random batches and its loss.
 
+    `batch(generator)` draws one worker's batch, and `join` makes one batch of several.
     `loss` takes the model as an argument so that it can be given a DDP or compiled wrapper.
     """
 
     model: nn.Module
-    batch: Callable[[int, Generator], Batch]
+    batch: Callable[[Generator], Batch]
     loss: Callable[..., Tensor] = _cross_entropy
+    join: Callable[[Sequence[Batch]], Batch] = _concatenate
+
+    def shares(self, step: int, ranks: Iterable[int], workers: int) -> Batch:
+        """These ranks' shares of a step's joint batch, as one batch. Every process draws the same."""
+        return self.join([self.batch(Generator().manual_seed(step * workers + rank)) for rank in ranks])
 
     def optimizers(self, *, fused: bool = False) -> list[Optimizer]:
         """Adam and, for the parameters whose gradients are sparse, SparseAdam."""
@@ -46,16 +63,16 @@ def step_plainly(optimizers: Iterable[Optimizer], loss: Tensor) -> None:
 
 
 def _classifier(model: nn.Module, size: int, *shape: int) -> Workload:
-    def batch(shares: int, generator: Generator) -> Batch:
-        inputs = torch.randn(shares * size, *shape, generator=generator)
-        return inputs, torch.randint(10, (shares * size,), generator=generator)
+    def batch(generator: Generator) -> Batch:
+        inputs = torch.randn(size, *shape, generator=generator)
+        return inputs, torch.randint(10, (size,), generator=generator)
 
     return Workload(model, batch)
 
 
-def _tokens(vocabulary: int, size: int, length: int) -> Callable[[int, Generator], Batch]:
-    def batch(shares: int, generator: Generator) -> Batch:
-        ids = torch.randint(vocabulary, (shares * size, length + 1), generator=generator)
+def _tokens(vocabulary: int, size: int, length: int) -> Callable[[Generator], Batch]:
+    def batch(generator: Generator) -> Batch:
+        ids = torch.randint(vocabulary, (size, length + 1), generator=generator)
         return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
 
     return batch
@@ -64,8 +81,8 @@ def _tokens(vocabulary: int, size: int, length: int) -> Callable[[int, Generator
 def _bert() -> Workload:
     from transformers import BertConfig, BertForSequenceClassification
 
-    def batch(shares: int, generator: Generator) -> Batch:
-        ids = torch.randint(1, 8192, (shares * 8, 128), generator=generator)
+    def batch(generator: Generator) -> Batch:
+        ids = torch.randint(1, 8192, (8, 128), generator=generator)
         mask = torch.arange(128) < torch.randint(64, 129, (len(ids), 1), generator=generator)
         return ids * mask, mask.long(), torch.randint(2, (len(ids),), generator=generator)
 
@@ -87,33 +104,52 @@ def _gpt2() -> Workload:
     )
     model = GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # The default, which Transformers warns of when it is left unset.
-    return Workload(
-        model, _tokens(8192, 4, 128), lambda model, batch: model(input_ids=batch[0], labels=batch[0]).loss
+    return Workload(model, _tokens(8192, 4, 128), _next_token_loss)
+
+
+def _llama() -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=8000,
+        hidden_size=320,
+        intermediate_size=864,
+        num_hidden_layers=4,
+        num_attention_heads=5,
+        use_cache=False,
     )
+    return Workload(LlamaForCausalLM(config), _tokens(8000, 5, 96), _next_token_loss)
+
+
+def _tiny_layers() -> Workload:
+    def batch(generator: Generator) -> Batch:
+        return torch.randn(2, 13, WIDTH, generator=generator).unbind()
+
+    return Workload(Layers(190), batch, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
 
 
 def _gnn() -> Workload:
-    seen: set[tuple[int, int]] = set()
-
-    def batch(shares: int, generator: Generator) -> Batch:
-        while True:
-            first, second = torch.rand(2, generator=generator).add(1).tolist()
-            nodes, edges = int(shares * 1000 * first), int(shares * 6000 * second)
-            if (nodes, edges) not in seen:
-                break
-        seen.add((nodes, edges))
+    def batch(generator: Generator) -> Batch:
+        first, second = torch.rand(2, generator=generator).add(1).tolist()
+        nodes, edges = int(1000 * first), int(6000 * second)
         return (
             torch.randn(nodes, 64, generator=generator),
             torch.randint(nodes, (2, edges), generator=generator),
             torch.randint(10, (nodes,), generator=generator),
         )
 
-    return Workload(networks.GraphNetwork(64, 128, 3, 10), batch)
+    def join(graphs: Sequence[Batch]) -> Batch:
+        nodes, edges, labels = zip(*graphs, strict=True)
+        starts = accumulate(map(len, nodes[:-1]), initial=0)
+        renumbered = [each + start for each, start in zip(edges, starts, strict=True)]
+        return torch.cat(nodes), torch.cat(renumbered, dim=1), torch.cat(labels)
+
+    return Workload(networks.GraphNetwork(64, 128, 3, 10), batch, join=join)
 
 
 def _recommender() -> Workload:
-    def batch(shares: int, generator: Generator) -> Batch:
-        size = shares * 1024
+    def batch(generator: Generator) -> Batch:
+        size = 1024
         return (
             torch.randn(size, 13, generator=generator),
             torch.randint(50_000, (size, 8, 4), generator=generator),
@@ -139,5 +175,9 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "lstm": lambda: Workload(networks.RecurrentLanguageModel(10_000, 256, 2), _tokens(10_000, 20, 35)),
     "gnn": _gnn,
     "recommender": _recommender,
+    "llama": _llama,
+    "convnet": lambda: _classifier(networks.convnet(32, [64, 128, 256, 256], 10), 20, 3, 32, 32),
+    "resnet18": lambda: _classifier(networks.resnet18(1000), 16, 3, 224, 224),
+    "tiny-layers": _tiny_layers,
     "tiny": lambda: _classifier(networks.mlp(8, 16, 10), 64, 8),
 }
