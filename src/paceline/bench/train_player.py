@@ -83,7 +83,7 @@ class Player:
     def time(self, mode: Mode, steps: range) -> float:
         """Seconds a step on these steps' batches, or infinity if `torch.compile` compiled meanwhile."""
         if mode.compiled and self._compiled is None:
-            self._compiled = torch.compile(self._model)
+            self._compile()
         model = self._compiled if mode.compiled else self._model
         batches = self._batches(mode, steps)
         graphs = _compiled_graphs()
@@ -93,6 +93,12 @@ class Player:
             self._finish(self._workload.loss(model, batch))
         seconds = (time.perf_counter() - start) / len(steps)
         return seconds if _compiled_graphs() == graphs else math.inf
+
+    def _compile(self) -> None:
+        if isinstance(self._workload, TextWorkload):
+            # Inductor fails on graphs of dynamic length that were split at DDP's buckets.
+            torch._dynamo.config.optimize_ddp = False
+        self._compiled = torch.compile(self._model)
 
     def _batches(self, mode: Mode, steps: range) -> Iterable[Any]:
         """This process's part of each joint batch. Random ones are made now; text is padded later."""
