@@ -202,16 +202,13 @@ def test_bfloat16_autocast(strategy):
 def test_parameters_that_one_pass_cannot_take_go_to_the_users_optimizer():
     def build():
         model = network()
-        model.half_width = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
         model.turn = nn.Parameter(torch.ones(2, dtype=torch.complex64))
         model.gaps, model.empty = nn.Parameter(torch.ones(2, 2)[:, 0]), nn.Parameter(torch.ones(0))
         model.twin = nn.Parameter(model[2].bias.data)
         return model
 
     def loss_of(model, x, y):
-        return F.cross_entropy(
-            model(x) * model.half_width * model.gaps * model.turn.real + model.twin + model.empty.sum(), y
-        )
+        return F.cross_entropy(model(x) * model.gaps * model.turn.real + model.twin + model.empty.sum(), y)
 
     ranks.run(lambda: assert_as_one_process(build, [(X, Y)] * 3, loss_of, tolerance=0.01, strategy="reduce"))
 

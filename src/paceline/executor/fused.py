@@ -41,6 +41,7 @@ class FusedUpdate:
         for row, member, index in zip(self._rows, members, layout.fused, strict=True):
             replica, fold = member.replica, fold_routine(member.replica.dtype, "sum")
             row[: one_pass.RULE] = member.offset, replica.nbytes, replica.itemsize, index, fold
+            row[one_pass.SQUARES] = one_pass.squares_routine(replica.dtype)
         self._sources = self._rows[:, one_pass.SOURCE]
         self.numbers = {index: number for number, index in enumerate(layout.fused)}
         self._grouping: list[int] = []

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from paceline.executor.optimizers import obstacle, parameters_of
 from paceline.kernels.fast.tensors import is_dense
-from paceline.kernels.updates import DTYPES
+from paceline.kernels.updates import ALL_DTYPES
 from paceline.shm.segment import aligned
 
 BUCKET_BYTES = 16 << 20
@@ -48,7 +48,9 @@ class Layout:
         tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         dense = trained - {table.weight for table in tables if table.sparse}
         fused = {
-            p for p in parameters_of(self._fusible) if p.dtype in DTYPES and not p.is_sparse and is_dense(p)
+            p
+            for p in parameters_of(self._fusible)
+            if p.dtype in ALL_DTYPES and not p.is_sparse and is_dense(p)
         }
         fused -= {parameter for parameter, times in Counter(listed).items() if times > 1}
         fused -= overlapping({*self.parameters, *model.parameters(), *model.buffers()})

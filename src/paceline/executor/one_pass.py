@@ -4,13 +4,16 @@ Gradients, replicas and each plane of optimizer state share one layout, so one o
 A block stays in the core's first cache from its sum to its last copy.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 
-from paceline.jit.compile import helper, kernel
+from paceline.jit.compile import helper, kernel, routine, variant
 from paceline.jit.pointers import address_of, at, call, copy, scratch
 from paceline.jit.team import parallel
+from paceline.kernels.numbers import FORMATS, dtype_name
 
 GRAIN = 256 << 10  # The least bytes worth a thread.
 _BLOCK_BYTES = 8 << 10
@@ -22,18 +25,28 @@ RANK, RANKS, MARK_ROWS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACIN
 MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(10, 15)
 
 # The words of a parameter's row. SOURCE says whether its gradient has been summed already, or is void.
-OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, HAS_STATE, STEP, SOURCE, ROW_WORDS = range(11)
+OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, HAS_STATE, STEP, SOURCE, SQUARES, ROW_WORDS = range(12)
 ALL_RANKS, OWN, NONE = range(3)
 
 
-def _sum_squares(address: int, count: int, real: type) -> float:
-    values, total = at(address, real), 0.0
-    for i in range(count):
-        total += np.float64(values[i]) * np.float64(values[i])
-    return total
+@functools.cache
+def squares_routine(dtype: torch.dtype) -> int:
+    """The address of `add_squares(total, address, count)`, which adds to the float64 at `total`."""
+    stored, _, widen, _ = FORMATS[dtype]
 
+    def sum_squares(address: int, count: int) -> float:
+        values, total = at(address, stored), 0.0
+        for i in range(count):
+            value = np.float64(widen(values[i]))
+            total += value * value
+        return total
 
-_sum_squares = helper(_sum_squares, fastmath={"reassoc"})
+    summed = helper(variant(sum_squares, dtype_name(dtype)), fastmath={"reassoc"})
+
+    def add_squares(total: int, address: int, count: int) -> None:
+        at(total, np.float64)[0] += summed(address, count)
+
+    return routine(variant(add_squares, dtype_name(dtype)))
 
 
 @helper
@@ -83,7 +96,8 @@ def run(first_line: int, last_line: int, _work: int, job_address: int, squares: 
     own_values = job[VALUES] + job[RANK] * job[VALUE_SPACING]
     block, target = scratch(_BLOCK_BYTES, np.uint8), scratch(1, np.int64)
     bases, sources = scratch(_MOST_RANKS, np.int64), scratch(_MOST_RANKS, np.int64)
-    total = 0.0
+    total = scratch(1, np.float64)
+    total[0] = 0
     for index in range(job[ROW_COUNT]):
         row = _row(job, index)
         begin, end = max(start, row[OFFSET]), min(stop, row[OFFSET] + row[NBYTES])
@@ -104,12 +118,7 @@ def run(first_line: int, last_line: int, _work: int, job_address: int, squares: 
                     sources[giver] = bases[giver] + offset
                 call(row[FOLD], (address_of(target), 1, address_of(sources), givers, nbytes))
             if squares:
-                is_single = row[ITEMSIZE] == 4
-                total += (
-                    _sum_squares(gradient, count, np.float32)
-                    if is_single
-                    else _sum_squares(gradient, count, np.float64)
-                )
+                call(row[SQUARES], (address_of(total), gradient, count))
                 continue
             values = own_values + offset
             call(
@@ -120,4 +129,4 @@ def run(first_line: int, last_line: int, _work: int, job_address: int, squares: 
                 if rank != job[RANK]:
                     copy(job[VALUES] + rank * job[VALUE_SPACING] + offset, values, nbytes)
     if squares:
-        at(squares, np.float64)[64 * first_line // GRAIN] = total
+        at(squares, np.float64)[64 * first_line // GRAIN] = total[0]

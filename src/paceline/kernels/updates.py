@@ -2,7 +2,8 @@
 
 A rule's routine is `update(values, gradients, state, plane, count, settings, step)`. State tensor k of these
 `count` values lies at `state + k * plane`; `settings` is the address of the rule's float64 settings; `step`
-counts from 1.
+counts from 1. Values, gradients and state have one dtype. If it is half-width, the arithmetic is in float32,
+and each number is rounded once, as it is stored.
 """
 
 import functools
@@ -12,12 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from paceline.jit.compile import helper, routine, variant
 from paceline.jit.pointers import at
-from paceline.kernels.numbers import FORMATS, dtype_name
+from paceline.kernels.numbers import FORMATS, Format, dtype_name
 
-DTYPES = (torch.float32, torch.float64)
+DTYPES = (torch.float32, torch.float64)  # Those that are not widened for arithmetic.
+ALL_DTYPES = tuple(dtype for dtype in FORMATS if dtype.is_floating_point)
 MOST_STATES, MOST_SETTINGS = 3, 8
 ROWWISE = "rowwise_adagrad"  # Its routine takes one row at a time, and keeps one number for it.
 
@@ -61,10 +66,30 @@ def describe_lazy(name: str, group: Mapping[str, Any], step: int) -> Update:
 
 @functools.cache
 def _function(rule: Callable[..., Any], dtype: torch.dtype, planes: tuple[bool, ...]) -> Callable[..., None]:
-    return variant(rule(FORMATS[dtype].stored, *planes), dtype_name(dtype), *map(int, planes))
+    form = FORMATS[dtype]
+    if dtype is torch.bfloat16:
+        form = form._replace(narrow=_round_result)
+    return variant(rule(form, *planes), dtype_name(dtype), *map(int, planes))
 
 
 _routine = functools.cache(routine)
+
+
+@intrinsic
+def _round_result(_typing: Any, _value: Any) -> Any:
+    """The nearest bfloat16, without the usual test for NaN, which costs a fifth of Adam's time.
+
+    A NaN that comes of arithmetic on bfloat16 values has no low bits set, so rounding leaves it as it is.
+    """
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        bits = builder.bitcast(arguments[0], word)
+        is_odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+        rounded = builder.add(builder.add(bits, word(0x7FFF)), is_odd)
+        return builder.trunc(builder.lshr(rounded, word(16)), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
 
 
 @helper
@@ -80,64 +105,81 @@ def _sum_of_squares(gradients: Any, scale: Any, values: Any, decay: Any, count: 
     return total
 
 
-def _sgd(real: Any, has_momentum: bool) -> Callable[..., None]:
+def _sgd(form: Format, has_momentum: bool) -> Callable[..., None]:
+    stored, real, widen, narrow = form
+
     def sgd(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
-        p, g, velocity, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
+        p, g, s = at(values, stored), at(gradients, stored), at(settings, np.float64)
+        velocity = at(state, stored)
         scale, rate, decay, momentum = real(s[SCALE]), real(s[RATE]), real(s[DECAY]), real(s[3])
         undamped, nesterov = real(1 - s[4]), s[5] != 0
         for i in range(count):
-            gradient = _decayed(g[i], scale, p[i], decay)
+            value = widen(p[i])
+            gradient = _decayed(widen(g[i]), scale, value, decay)
             if has_momentum:
-                moving = gradient if step == 1 else velocity[i] * momentum + undamped * gradient
-                velocity[i] = moving
+                moving = gradient if step == 1 else widen(velocity[i]) * momentum + undamped * gradient
+                velocity[i] = narrow(moving)
                 gradient = gradient + momentum * moving if nesterov else moving
-            p[i] -= rate * gradient
+            p[i] = narrow(value - rate * gradient)
 
     return sgd
 
 
-def _adam(real: Any, _has_mean: bool, _has_square: bool, has_maximum: bool) -> Callable[..., None]:
+def _adam(form: Format, _has_mean: bool, _has_square: bool, has_maximum: bool) -> Callable[..., None]:
+    stored, real, widen, narrow = form
+
     def adam(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
-        p, g, s = at(values, real), at(gradients, real), at(settings, np.float64)
-        means, squares, maxima = at(state, real), at(state + plane, real), at(state + 2 * plane, real)
+        p, g, s = at(values, stored), at(gradients, stored), at(settings, np.float64)
+        means, squares, maxima = at(state, stored), at(state + plane, stored), at(state + 2 * plane, stored)
         scale, beta1, beta2, epsilon, decoupled = real(s[SCALE]), s[3], s[4], real(s[5]), s[6] != 0
         decay, shrink = real(0 if decoupled else s[DECAY]), real(1 - s[RATE] * s[DECAY] if decoupled else 1)
         rate, unbias = real(s[RATE] / (1 - beta1**step)), real(1 / np.sqrt(1 - beta2**step))
         new_mean, old_square, new_square = real(1 - beta1), real(beta2), real(1 - beta2)
         for i in range(count):
-            gradient = _decayed(g[i], scale, p[i], decay)
-            mean = means[i] + new_mean * (gradient - means[i])
-            square = squares[i] * old_square + new_square * gradient * gradient
-            means[i], squares[i] = mean, square
+            value = widen(p[i])
+            gradient = _decayed(widen(g[i]), scale, value, decay)
+            mean = widen(means[i])
+            mean += new_mean * (gradient - mean)
+            square = widen(squares[i]) * old_square + new_square * gradient * gradient
+            means[i] = narrow(mean)
+            squares[i] = narrow(square)
             if has_maximum:
-                square = maxima[i] if maxima[i] > square else square
-                maxima[i] = square
-            p[i] = p[i] * shrink - rate * mean / (np.sqrt(square) * unbias + epsilon)
+                maximum = widen(maxima[i])
+                square = maximum if maximum > square else square
+                maxima[i] = narrow(square)
+            p[i] = narrow(value * shrink - rate * mean / (np.sqrt(square) * unbias + epsilon))
 
     return adam
 
 
-def _adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
+def _adagrad(form: Format, _has_sum: bool) -> Callable[..., None]:
+    stored, real, widen, narrow = form
+
     def adagrad(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
-        p, g, sums, s = at(values, real), at(gradients, real), at(state, real), at(settings, np.float64)
+        p, g, s = at(values, stored), at(gradients, stored), at(settings, np.float64)
+        sums = at(state, stored)
         scale, decay, epsilon = real(s[SCALE]), real(s[DECAY]), real(s[4])
         rate = real(s[RATE] / (1 + (step - 1) * s[3]))
         for i in range(count):
-            gradient = _decayed(g[i], scale, p[i], decay)
-            total = sums[i] + gradient * gradient
-            sums[i] = total
-            p[i] -= rate * gradient / (np.sqrt(total) + epsilon)
+            value = widen(p[i])
+            gradient = _decayed(widen(g[i]), scale, value, decay)
+            total = widen(sums[i]) + gradient * gradient
+            sums[i] = narrow(total)
+            p[i] = narrow(value - rate * gradient / (np.sqrt(total) + epsilon))
 
     return adagrad
 
 
-def _rowwise_adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
+def _rowwise_adagrad(form: Format, _has_sum: bool) -> Callable[..., None]:
+    """Only tables use it, and they widen half-width rows first."""
+    real = form.stored
+
     def rowwise_adagrad(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
@@ -151,27 +193,31 @@ def _rowwise_adagrad(real: Any, _has_sum: bool) -> Callable[..., None]:
     return rowwise_adagrad
 
 
-def _rmsprop(real: Any, _has_square: bool, has_momentum: bool, centered: bool) -> Callable[..., None]:
+def _rmsprop(form: Format, _has_square: bool, has_momentum: bool, centered: bool) -> Callable[..., None]:
+    stored, real, widen, narrow = form
+
     def rmsprop(
         values: int, gradients: int, state: int, plane: int, count: int, settings: int, step: int
     ) -> None:
-        p, g, s = at(values, real), at(gradients, real), at(settings, np.float64)
-        squares, velocity, means = at(state, real), at(state + plane, real), at(state + 2 * plane, real)
+        p, g, s = at(values, stored), at(gradients, stored), at(settings, np.float64)
+        squares, velocity, means = at(state, stored), at(state + plane, stored), at(state + 2 * plane, stored)
         scale, rate, decay = real(s[SCALE]), real(s[RATE]), real(s[DECAY])
         old, new, epsilon, momentum = real(s[3]), real(1 - s[3]), real(s[4]), real(s[5])
         for i in range(count):
-            gradient = _decayed(g[i], scale, p[i], decay)
-            square = squares[i] * old + new * gradient * gradient
-            squares[i] = square
+            value = widen(p[i])
+            gradient = _decayed(widen(g[i]), scale, value, decay)
+            square = widen(squares[i]) * old + new * gradient * gradient
+            squares[i] = narrow(square)
             if centered:
-                mean = means[i] + new * (gradient - means[i])
-                means[i] = mean
+                mean = widen(means[i])
+                mean += new * (gradient - mean)
+                means[i] = narrow(mean)
                 square -= mean * mean
             change = gradient / (np.sqrt(square) + epsilon)
             if has_momentum:
-                change += velocity[i] * momentum
-                velocity[i] = change
-            p[i] -= rate * change
+                change += widen(velocity[i]) * momentum
+                velocity[i] = narrow(change)
+            p[i] = narrow(value - rate * change)
 
     return rmsprop
 
