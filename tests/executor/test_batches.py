@@ -163,8 +163,8 @@ def test_what_cannot_be_split_is_refused():
         for kind, text, data in refusals:
             with pytest.raises(kind, match=text):
                 fetched(data)
-        with pytest.raises(MismatchError, match=r"rows of shape \[2\]"):
-            executor().fetch(torch.ones(2 - rank, 1 + rank))
+        with pytest.raises(MismatchError, match="tensors of 2 dimensions"):
+            executor().fetch(torch.ones([2] * (1 + rank)))
         with pytest.raises(TypeError, match="no length"):
             len(executor().batches(iter([])))
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, cast
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, Literal, cast
 
 import torch
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks, broadcast_object, gather_json
 from paceline.errors import MismatchError
-from paceline.executor import loaders, splitting, turns
-from paceline.executor.loaders import Share
+from paceline.executor import by_length, loaders, splitting, turns
+from paceline.executor.lengths import Cost
+from paceline.executor.turns import Share
 from paceline.streams import STREAMS
 
 _END = object()
@@ -21,6 +23,7 @@ class Batches:
     """This rank's share of each batch of `data`. Like a `DataLoader`, it can be gone through many times.
 
     With `meet`, ranks that train wait for each other only in that, which is called before and after the loop.
+    Shares then stay in order, since ranks must wait for each other to compare lengths.
     """
 
     def __init__(
@@ -30,13 +33,23 @@ class Batches:
         sharded: bool,
         meet: Callable[[str], None] | None = None,
         prefetch: Callable[[Any], object] | None = None,
+        cost: Cost | Literal[False] | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
         if not (prefetch is None or callable(prefetch)):
             raise TypeError(f"prefetch is a function of a batch, not {type(prefetch).__name__}.")
+        if not (cost is None or cost is False or callable(cost)):
+            raise TypeError(f"cost is a function of a sample, None or False, not {cost!r:.80}.")
         self._data, self._group, self._meet, self._prefetch = data, group, meet, prefetch
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
+        self._cost = False if meet else cost
+        if callable(cost) and (self._is_sharded or not loaders.has_indices(data)):
+            warnings.warn(
+                "cost has no effect on ready-made batches or on each rank's own data. Pass a DataLoader over "
+                "a map-style data set, with no DistributedSampler.",
+                stacklevel=3,
+            )
         self._marks = Marks(group, "the next batch")
         self._longest = None
         if self._is_sharded:  # Asked now, so that `len` needs no other rank.
@@ -50,9 +63,9 @@ class Batches:
         return length
 
     def __iter__(self) -> Iterator[Any]:
-        return self._between(self._meet) if self._meet else self._loop()
+        return turns.register(self._between(self._meet) if self._meet else self._loop())
 
-    def _between(self, meet: Callable[[str], None]) -> Iterator[Any]:
+    def _between(self, meet: Callable[[str], None]) -> Generator[Any, None, None]:
         meet("the start of a loop over batches")
         with contextlib.suppress(GeneratorExit):
             yield from self._loop()
@@ -62,23 +75,27 @@ class Batches:
         """Evaluation keeps its fillers, which `fetch` needs."""
         return self._meet is not None and torch.is_grad_enabled()
 
-    def _loop(self) -> Iterator[Any]:
+    def _loop(self) -> Generator[Any, None, None]:
         alone = self._group.size == 1
         with contextlib.nullcontext() if alone else STREAMS.own(self._group), turns.loop() as turn:
             shares = self._shares(alone)
-            for batch, is_filler, samples in _ahead(shares, self._prefetch) if self._prefetch else shares:
-                turns.begin(turn, is_filler, samples)
-                yield batch
+            if self._prefetch:
+                shares = _ahead(shares, self._prefetch)
+            for share in shares:
+                turns.begin(turn, share)
+                yield share.batch
 
     def _shares(self, alone: bool) -> Iterator[Share]:
         data: Any = self._data
         has_indices, is_free = loaders.has_indices(data), self._is_free()
         if not (alone or self._is_sharded):
+            if has_indices and self._cost is not False and by_length.applies_to(data, self._cost):
+                return iter(by_length.SharesByLength(data, self._group, self._cost))
             return loaders.split(data, self._group, is_free) if has_indices else self._split(is_free)
         own = (
             loaders.unpadded(data, alone)
             if has_indices
-            else ((batch, False, _samples(batch)) for batch in data)
+            else (Share(batch, False, _samples(batch)) for batch in data)
         )
         return own if alone or is_free else self._filled(own)
 
@@ -100,28 +117,28 @@ class Batches:
             if batch is _END:
                 return
             part, is_filler = splitting.share(samples, self._group.rank, self._group.size)
-            yield splitting.take(batch, samples, part), is_filler, len(range(samples)[part])
+            yield Share(splitting.take(batch, samples, part), is_filler, len(range(samples)[part]))
 
     def _filled(self, own: Iterator[Share]) -> Iterator[Share]:
         """A rank that runs out repeats its last batch as a filler; one that had none borrows one."""
         last, is_first = None, True
         while True:
             share = next(own, None)
-            states = self._marks.exchange(0 if share is None else 1 if share[1] else 2)
+            states = self._marks.exchange(0 if share is None else 1 if share.is_filler else 2)
             if max(states) < 2:
                 return
-            last = share[0] if share else last
+            last = share.batch if share else last
             if is_first and 0 in states:
                 borrowed = broadcast_object(last, root=states.index(2))
                 last = last if share else borrowed
             is_first = False
-            yield share or (last, True, 0)
+            yield share or Share(last, True, 0)
 
 
 def _ahead(shares: Iterator[Share], prefetch: Callable[[Any], object]) -> Iterator[Share]:
     for share, following in itertools.pairwise(itertools.chain(shares, [None])):
         if following:
-            prefetch(following[0])
+            prefetch(following.batch)
         yield cast(Share, share)
 
 

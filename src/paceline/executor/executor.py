@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -104,15 +104,25 @@ class ParallelExecutor:
         _open.add(self)
 
     def batches(
-        self, data: Iterable[Any], *, sharded: bool = False, prefetch: Callable[[Any], object] | None = None
+        self,
+        data: Iterable[Any],
+        *,
+        sharded: bool = False,
+        prefetch: Callable[[Any], object] | None = None,
+        cost: Callable[[Any], float] | Literal[False] | None = None,
     ) -> Batches:
         """This rank's share of each batch of the loader that one process would use.
 
         With `sharded`, or a `DistributedSampler`, each rank brings its own data. A rank that has no samples
         left gets a filler batch, which counts for nothing. With `prefetch`, each batch is loaded a turn early
         and shown to that function, which may pass its ids to a table's `prefetch`.
+
+        Where a `DataLoader`'s samples differ in length, ranks get shares of similar lengths and equal work.
+        `cost` is a function that gives a sample's length, or False to keep shares in order.
         """
-        return Batches(data, self._group, sharded, self._meet if self._is_free else None, prefetch)
+        if cost is None and self._setup.options.batch_norm == "local":  # Statistics would depend on length.
+            cost = False
+        return Batches(data, self._group, sharded, self._meet if self._is_free else None, prefetch, cost)
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients; return the joint loss.
@@ -162,9 +172,13 @@ class ParallelExecutor:
                     gradient if new is None else new + gradient if gradient.is_sparse else gradient.add_(new)
                 )
 
-    def fetch(self, tensor: Tensor) -> Tensor:
-        """Join the ranks' tensors along dimension 0, without fillers: what one process would have."""
-        return joint.fetch(self._group, tensor)
+    def fetch(self, tensor: Tensor, *, padding_value: float | None = None) -> Tensor:
+        """Join the ranks' tensors along dimension 0, in the joint batch's order and without fillers.
+
+        Other dimensions are padded at their end to the largest rank's, with `padding_value`. By default that
+        is 0, or -100 for integers among which that value occurs, as it does in labels.
+        """
+        return joint.fetch(self._group, tensor, padding_value)
 
     def synchronize(self) -> None:
         """Called by all ranks after asynchronous steps: wait for the others, and take the same parameters.
@@ -303,6 +317,7 @@ class ParallelExecutor:
     def _finish(self, loss: Loss | None, updates: bool) -> float:
         joint_loss = self._step.run(loss, updates)
         self._steps += 1
+        self._setup.kernels.end_step()
         if not (self._is_free and math.isnan(joint_loss) and turns.is_filler()):
             self._loss = joint_loss
         return self._loss

@@ -18,9 +18,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks, agree_on_items, broadcast_object
 from paceline.executor.splitting import share
+from paceline.executor.turns import Share
 from paceline.streams import STREAMS
-
-Share = tuple[Any, bool, int | None]  # A batch or its indices, whether it is a filler, and its samples.
 
 # These never look at how training goes, so their indices can be read, and sent, well ahead.
 _BLIND = (data.RandomSampler, data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -47,8 +46,13 @@ def distributed_sampler(loader: Any) -> DistributedSampler | None:
     return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
-def split(loader: DataLoader, group: Group, is_free: bool) -> Iterator[Share]:
-    """This rank's share of each of rank 0's batches. With `is_free`, ranks compare only the first ones."""
+def split(
+    loader: DataLoader, group: Group, is_free: bool, collate: Callable[[Any], Any] | None = None
+) -> Iterator[Share]:
+    """This rank's share of each of rank 0's batches, in order. `collate` replaces the loader's function.
+
+    With `is_free`, ranks compare only the first batches.
+    """
     advice = "Every rank must build the same data set: seed whatever splits it, or pass sharded=True."
     agree_on_items(group, {"The data set": _describe(loader.dataset)}, advice)
     sampler: Any = loader.batch_sampler
@@ -71,11 +75,11 @@ def split(loader: DataLoader, group: Group, is_free: bool) -> Iterator[Share]:
             compares = not is_free
             for indices in coming:
                 part, is_filler = share(len(indices), group.rank, group.size)
-                yield indices[part], is_filler, len(indices[part])
+                yield Share(indices[part], is_filler, len(indices[part]), joint_samples=len(indices))
             if len(coming) < ahead:
                 return
 
-    return _load(loader, shares, None)
+    return _load(loader, shares, None, collate or loader.collate_fn)
 
 
 def unpadded(loader: DataLoader, alone: bool) -> Iterator[Share]:
@@ -92,9 +96,9 @@ def unpadded(loader: DataLoader, alone: bool) -> Iterator[Share]:
         for indices in loader.batch_sampler or ():
             real = indices if left is None else indices[:left]
             left = left and left - len(real)
-            yield real if len(real) else indices, not len(real), len(real)
+            yield Share(real if len(real) else indices, not len(real), len(real))
 
-    return _load(loader, shares, loader.generator if alone else None)
+    return _load(loader, shares, loader.generator if alone else None, loader.collate_fn)
 
 
 class _Indices:
@@ -103,19 +107,22 @@ class _Indices:
     shares: Callable[[], Iterator[Share]]
 
     def __init__(self) -> None:
-        self.given: deque[tuple[bool, int | None]] = deque()
+        self.given: deque[Share] = deque()
 
     def __iter__(self) -> Iterator[Any]:
-        for indices, is_filler, samples in self.shares():
-            self.given.append((is_filler, samples))
-            yield indices
+        for each in self.shares():
+            self.given.append(each)
+            yield each.batch
 
 
-def _load(loader: DataLoader, shares: Callable[[], Iterator[Share]], generator: Any) -> Iterator[Share]:
+def _load(
+    loader: DataLoader, shares: Callable[[], Iterator[Share]], generator: Any, collate: Callable[[Any], Any]
+) -> Iterator[Share]:
     """Load these shares as `loader` would. With no `generator`, this rank's stream seeds its workers."""
     own: Any = _persistent.get(loader)
-    if own is None:
+    if own is None or own.collate_fn != collate:
         own = copy.copy(loader)
+        own.collate_fn = collate
         vars(own).update(batch_sampler=_Indices(), generator=generator, in_order=True, _iterator=None)
         if loader.persistent_workers:
             _persistent[loader] = own
@@ -124,7 +131,7 @@ def _load(loader: DataLoader, shares: Callable[[], Iterator[Share]], generator: 
     indices.given.clear()
     try:
         for batch in own:
-            yield batch, *indices.given.popleft()
+            yield Share(batch, *indices.given.popleft()[1:])
     finally:
         indices.shares = None  # It holds the loader, whose end would otherwise never end the workers.
 

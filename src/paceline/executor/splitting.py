@@ -11,7 +11,7 @@ import torch
 from paceline.values.ragged import Ragged
 
 _PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
-_FILLER_SAMPLES = 2  # Batch normalisation refuses to train on one.
+MIN_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
 
 def share(samples: int, rank: int, ranks: int) -> tuple[slice, bool]:
@@ -19,7 +19,12 @@ def share(samples: int, rank: int, ranks: int) -> tuple[slice, bool]:
     each, extra = divmod(samples, ranks)
     start = rank * each + min(rank, extra)
     stop = start + each + (rank < extra)
-    return (slice(start, stop), False) if stop > start else (slice(0, _FILLER_SAMPLES), True)
+    return (slice(start, stop), False) if stop > start else (slice(0, MIN_SAMPLES), True)
+
+
+def in_order(samples: int, ranks: int) -> list[range]:
+    """Every rank's positions in a batch that has a sample for each."""
+    return [range(samples)[share(samples, rank, ranks)[0]] for rank in range(ranks)]
 
 
 def count_samples(batch: Any) -> int:

@@ -1,10 +1,24 @@
 """What this rank holds in the current turn of each open loop over `batches`."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+import weakref
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError
+from paceline.executor.row_order import Placement
+
+
+class Share(NamedTuple):
+    """This rank's part of a joint batch."""
+
+    batch: Any  # Or its indices, before it is loaded.
+    is_filler: bool
+    samples: int | None  # None where the batch does not tell.
+    placement: Placement | None = None  # None for shares in order.
+    joint_samples: int = 0  # Where a loader's indices are split.
 
 
 @dataclass(eq=False)
@@ -14,10 +28,14 @@ class Turn:
     is_used: bool = False  # By a step or a fetch.
     had_filler: bool = False  # In any turn of this loop so far.
     had_unused_filler: bool = False
+    placement: Placement | None = None
+    had_placement: bool = False
+    number: int = 0  # Of this loop's turns so far.
 
 
 _open: list[Turn] = []
 _ended = Turn()  # Of the loop that ended last.
+_iterators: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
 
 begun = 0  # Turns of all loops: the same on every rank that is at the same batch.
 passes = 0  # Backward passes of all executors.
@@ -40,12 +58,26 @@ def loop() -> Iterator[Turn]:
         _ended = turn
 
 
-def begin(turn: Turn, is_filler: bool, samples: int | None) -> None:
+def register(iterator: Generator[Any, None, None]) -> Iterator[Any]:
+    """Count an iterator among the `loops` from now on, before its first turn."""
+    _iterators.add(iterator)
+    return iterator
+
+
+def loops() -> int:
+    """How many loops are open or about to begin."""
+    return sum(inspect.getgeneratorstate(iterator) != inspect.GEN_CLOSED for iterator in _iterators)
+
+
+def begin(turn: Turn, share: Share) -> None:
     global begun
     begun += 1
     turn.had_unused_filler |= turn.is_filler and not turn.is_used
-    turn.is_filler, turn.samples, turn.is_used = is_filler, samples, False
-    turn.had_filler |= is_filler
+    turn.is_filler, turn.samples, turn.is_used = share.is_filler, share.samples, False
+    turn.had_filler |= share.is_filler
+    turn.placement = share.placement
+    turn.had_placement |= share.placement is not None
+    turn.number += 1
     _open.remove(turn)
     _open.append(turn)
 
@@ -63,6 +95,13 @@ def samples() -> int | None:
 def is_filler() -> bool:
     """Of the loop that advanced last."""
     return bool(_open) and _open[-1].is_filler
+
+
+def placement() -> tuple[bool, Placement | None]:
+    """Whether rows to be joined may come from shares by length, and if it is known, from which."""
+    if _open:
+        return _open[-1].placement is not None, _open[-1].placement
+    return _ended.had_placement, _ended.placement if _ended.number == 1 else None
 
 
 def use_for_rows() -> bool:

@@ -116,7 +116,8 @@ class Scales:
         everyones = self._own.new_empty(self._group.size, len(self._numbers))
         self._group.all_gather(everyones, self._own.new_tensor(self._numbers))
         divisors, summed, samples, is_loop = everyones[ranks].T.tolist()
-        if any(is_loop):
+        # A share of another size with the same terms shows that they are not one for each sample.
+        if any(is_loop) and all(loop or own < 2 for loop, own in zip(is_loop, samples, strict=True)):
             raise Unreadable("it averages as many means as there are samples, which may or may not be theirs")
         divisor = divisors[0]
         for values, own in zip(summed, samples, strict=True) if divisor and len(set(divisors)) == 1 else ():

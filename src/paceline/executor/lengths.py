@@ -1,0 +1,112 @@
+"""The sizes of samples of any form: tensors, lists, text, and the containers and objects that hold them."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.values.ragged import Ragged
+
+Cost = Callable[[Any], float]
+
+_MAX_DEPTH = 6  # Objects may refer to each other.
+_MAX_FIELDS = 16  # A longer list is a sequence, not a record.
+_MAX_KEYS = 256  # A larger mapping is something that samples refer to, such as a vocabulary.
+_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}\Z")
+
+
+def sizes(values: Sequence[Any], depth: int = 0) -> np.ndarray:
+    """Two rows: how many numbers each value holds, and how many characters of text.
+
+    Values of one form are measured a field at a time, which is five times as fast as a value at a time.
+    """
+    first, found = values[0], np.zeros((2, len(values)))
+    if len(set(map(type, values))) > 1:
+        return _one_by_one(values, depth)
+    if isinstance(first, torch.Tensor):
+        found[0] = list(map(torch.Tensor.numel, values))
+    elif isinstance(first, Number):
+        found[0] = 1
+    elif isinstance(first, str | bytes):
+        is_named = isinstance(first, str) and all(_FILE_NAME.search(text[-8:]) for text in values)
+        found[1] = 0 if is_named else list(map(len, values))
+    elif shape_of(first) is not None:
+        found[0] = [math.prod(shape_of(value) or ()) for value in values]
+    elif depth < _MAX_DEPTH:
+        return _of_containers(values, depth)
+    return found
+
+
+def stated(cost: Cost, sample: Any) -> float:
+    """The result of the program's `cost` function, checked."""
+    result: Any = cost(sample)
+    if isinstance(result, torch.Tensor | np.ndarray) and math.prod(result.shape) == 1:
+        result = result.item()
+    if not isinstance(result, Real):
+        raise TypeError(f"cost must return one number for a sample, not a {type(result).__name__}.")
+    if not 0 <= float(result) < math.inf:
+        raise ValueError(f"cost must return a finite number that is not negative, but returned {result}.")
+    return float(result)
+
+
+def dimensions(value: Any, path: str = "", depth: int = 0) -> dict[str, int]:
+    """The length of every list and of every tensor's dimensions in a sample, by where it is."""
+    if (shape := shape_of(value)) is not None:
+        return {f"{path}:{axis}": length for axis, length in enumerate(shape)}
+    is_sequence = isinstance(value, list | tuple | str | bytes)
+    found = {path: len(value)} if is_sequence else {}
+    if depth < _MAX_DEPTH and not (is_sequence and len(value) > _MAX_FIELDS):
+        for key, field in fields(value).items():
+            found |= dimensions(field, f"{path}/{key}", depth + 1)
+    return found
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """The shape of a tensor, an array or an image."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return tuple(value.shape)
+    name = "shape" if hasattr(type(value), "shape") else "size"
+    shape = getattr(value, name) if hasattr(type(value), name) else None
+    return shape if isinstance(shape, tuple) else None
+
+
+def fields(value: Any) -> Mapping[Any, Any]:
+    """What a container or an object holds, by key, index or name. A lookup table counts as empty."""
+    if isinstance(value, Mapping):
+        return value if len(value) <= _MAX_KEYS else {}
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Ragged):
+        return {"values": value.values}
+    return getattr(value, "__dict__", {})
+
+
+def _of_containers(values: Sequence[Any], depth: int) -> np.ndarray:
+    first, found = values[0], np.zeros((2, len(values)))
+    columns: Any
+    if not isinstance(first, list | tuple):
+        records = list(map(fields, values))
+        keys = records[0].keys()
+        if any(record.keys() != keys for record in records):
+            return _one_by_one(values, depth)
+        columns = ([record[key] for record in records] for key in keys)
+    elif len(first) <= _MAX_FIELDS and len(set(map(len, values))) == 1:
+        columns = zip(*values, strict=True)
+    else:
+        for index, value in enumerate(values):
+            if len(value) > _MAX_FIELDS and isinstance(value[0], int | float):
+                found[0, index] = len(value)
+            elif value:
+                found[:, index] = sizes(value, depth + 1).sum(1)
+        return found
+    for column in columns:
+        found += sizes(column, depth + 1)
+    return found
+
+
+def _one_by_one(values: Sequence[Any], depth: int) -> np.ndarray:
+    return np.hstack([sizes([value], depth) for value in values])

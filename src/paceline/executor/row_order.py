@@ -1,0 +1,48 @@
+"""Which sample each of a tensor's rows belongs to, so that joined rows can take the joint batch's order.
+
+The answer depends only on how many rows each rank has, so tensors with equal row counts stay aligned.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import gather_json
+
+_OFFSETS = (0, -1, 1, -2, 2)  # Shifted labels have a token less, and special tokens add one or two.
+
+
+class Placement(NamedTuple):
+    """Where the samples of shares by length stand in the joint batch."""
+
+    shares: list[list[int]]  # For each rank, its samples' positions.
+    dimensions: list[dict[str, int]]  # For each of this rank's samples, its lengths by name.
+
+
+def joint_order(group: Group, placement: Placement, rows: list[int]) -> torch.Tensor | None:
+    """The index that sorts the ranks' joined rows by sample, or None if their counts do not tell the samples.
+
+    Called by all ranks, with every rank's number of rows.
+    """
+    positions = list(itertools.chain(*placement.shares))
+    each = rows[0] // len(placement.shares[0])
+    counts: list[int] | None = [each] * len(positions)
+    if rows != [each * len(share) for share in placement.shares]:
+        counts = _by_dimension(gather_json(group, placement.dimensions), rows)
+    if counts is None:
+        return None
+    return torch.tensor(positions).repeat_interleave(torch.tensor(counts)).argsort(stable=True)
+
+
+def _by_dimension(shares: list[list[dict[str, int]]], rows: list[int]) -> list[int] | None:
+    """Each sample's rows, if they are one of its lengths, as it is or padded to the longest of its share."""
+    names = [name for name in shares[0][0] if all(name in sample for share in shares for sample in share)]
+    real = [[[sample[name] for sample in share] for share in shares] for name in names]
+    padded = [[[max(share)] * len(share) for share in lengths] for lengths in real]
+    for offset, lengths in itertools.product(_OFFSETS, real + padded):
+        counts = [[max(0, length + offset) for length in share] for share in lengths]
+        if list(map(sum, counts)) == rows:
+            return list(itertools.chain(*counts))
+    return None

@@ -1,0 +1,68 @@
+"""Moves samples between ranks before they are collated."""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.collectives.group import Group
+from paceline.collectives.objects import Marks
+
+
+def move(
+    group: Group, samples: Callable[[], list[Any]], held: Sequence[range], wanted: Sequence[Sequence[int]]
+) -> list[Any] | None:
+    """The samples at this rank's `wanted` positions, or None on all ranks if any cannot be moved.
+
+    Called by all ranks. Each holds its `samples()` at its `held` positions; both kinds of position ascend.
+    """
+    own = held[group.rank]
+    parcels = None
+    with contextlib.suppress(Exception):  # Pickling runs the program's code, which may raise anything.
+        loaded = dict(zip(own, samples(), strict=True))
+        parcels = [pack([loaded[position] for position in share if position in own]) for share in wanted]
+    sizes = torch.empty(group.size, group.size, dtype=torch.int64)
+    given = [len(parcel) for parcel in parcels] if parcels else [-1] * group.size
+    group.exchange("the sizes of the samples that move", sizes, torch.tensor(given))
+    if not parcels or sizes.min() < 0:
+        return None
+    got = sizes[:, group.rank].tolist()
+    received = torch.empty(sum(got), dtype=torch.uint8)
+    group.all_to_all_rows(
+        received, torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8), got, given
+    )
+    moved = None
+    with contextlib.suppress(Exception):
+        moved = [sample for parcel in received.split(got) for sample in unpack(parcel.numpy().data)]
+    return moved if all(Marks(group, "the samples' arrival").exchange(moved is not None)) else None
+
+
+def pack(value: Any) -> bytes:
+    """A pickle in which a view of a tensor takes only its own elements along."""
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+unpack = pickle.loads
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        if value.requires_grad or not value.is_cpu:
+            raise pickle.PicklingError("A tensor cannot leave its autograd graph or its device.")
+        if type(value) is torch.Tensor and not vars(value):
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some dtypes and layouts.
+                array = value.numpy()
+                return _tensor, (bytearray(array.tobytes()), array.dtype.str, array.shape)
+        return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
