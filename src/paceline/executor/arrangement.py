@@ -18,7 +18,9 @@ from paceline.executor.term_values import remembering, remembering_on_gpus
 from paceline.executor.vigil import NOTES
 from paceline.executor.weights import Scales
 from paceline.graph.timeline import Timeline
-from paceline.kernels.fast import fast_kernels
+from paceline.kernels.fast import routes
+from paceline.kernels.fast.adaptive import AdaptiveKernels
+from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.tables.modules import tables_in
 
 
@@ -62,11 +64,13 @@ class Arrangement:
         self.scales, self.timeline = Scales(self.group, self.is_sum, NOTES), Timeline()
         self.scaling = scaler and Scaling(scaler, optimizers, gpu or torch.device("cpu"))
         self.trained: set[Tensor] = set()
+        self.kernels = AdaptiveKernels({})
 
     def stand_in(self, kernels: bool, stack: ExitStack) -> None:
         """Put our functions in the place of PyTorch's, in the whole process."""
         if kernels and not self.gpu:
-            stack.enter_context(fast_kernels())
+            stack.enter_context(tuned_allocator())
+            self.kernels = stack.enter_context(closing(AdaptiveKernels(routes.chosen())))
         if job.world_size() > 1:
             stack.enter_context(
                 remembering_on_gpus() if self.gpu and self.gpu.type == "cuda" else remembering()

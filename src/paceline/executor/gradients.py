@@ -66,25 +66,25 @@ class Gradients:
         self.hooked = [
             i for i, p in enumerate(self.parameters) if p._backward_hooks or p._post_accumulate_grad_hooks
         ]
-        with contextlib.ExitStack() as stack:
-            for index in self.hooked:
-                _withhold_hooks(self.parameters[index], stack)
-            for index in self.held() if matters else ():
-                self.parameters[index].grad = self.slots[index]
-            if matters and ready:
-                self._watch(stack, self.slots, self._sealer(sealed, ready, moved))
-            elif matters and self._large:
-                # A slot that a kernel took may hold a part that autograd has yet to add.
-                free = stack.enter_context(gradients_into(self._offers))
-                self._watch(
-                    stack, self._large, lambda index, p: self._move(index, p) if id(p) in free else None
-                )
-            try:
+        try:
+            with contextlib.ExitStack() as stack:
+                for index in self.hooked:
+                    _withhold_hooks(self.parameters[index], stack)
+                for index in self.held() if matters else ():
+                    self.parameters[index].grad = self.slots[index]
+                if matters and ready:
+                    self._watch(stack, self.slots, self._sealer(sealed, ready, moved))
+                elif matters and self._large:
+                    # A slot that a kernel took may hold a part that autograd has yet to add.
+                    free = stack.enter_context(gradients_into(self._offers))
+                    self._watch(
+                        stack, self._large, lambda index, p: self._move(index, p) if id(p) in free else None
+                    )
                 backward()
-                if matters:
-                    self._take_all(sealed)
-            finally:
-                self.forget_grads()
+            if matters:
+                self._take_all(sealed)
+        finally:
+            self.forget_grads()
 
     def scale(self, factor: float) -> None:
         for gradient in (*map(self.slots.__getitem__, self.held()), *self.aside.values()):

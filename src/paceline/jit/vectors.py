@@ -1,9 +1,10 @@
-"""Sixteen float32 lanes as one value, for loops that the compiler does not vectorise well by itself.
+"""A register of float32 lanes as one value, for loops that the compiler does not vectorise well by itself.
 
 Vectors have `+`, `-`, `*` and `/`, where a number stands for all lanes. An address is in bytes, and a `count`
-below 16 leaves the memory of the other lanes untouched.
+below `LANES` leaves the memory of the other lanes untouched.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
+from paceline.jit.target import HAS_MASKS, LANES
+
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
+_WORDS = ir.VectorType(ir.IntType(16), LANES)
+_LANE_BITS = [1 << bit for bit in range(LANES.bit_length() - 1)]
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 class _Vector(types.Type):
@@ -57,24 +62,81 @@ class Emitter:
     def pointer(self, address: Any, kind: Any = FLOATS) -> Any:
         return self.builder.inttoptr(address, kind.as_pointer())
 
-    def load(self, pointer: Any, mask: Any = None) -> Any:
-        if mask is None:
-            return self.builder.load(pointer, align=4)
-        return self.call("masked.load.v16f32.p0", FLOATS, pointer, _INT(4), mask, FLOATS(None))
+    def load(self, address: Any, count: Any = None, dtype: str = "float32") -> Any:
+        """Read elements of `dtype`, and widen them. The lanes from `count` on are zero."""
+        kind, suffix = (FLOATS, "f32") if dtype == "float32" else (_WORDS, "i16")
+        pointer = self.pointer(address, kind)
+        loaded = cgutils.alloca_once(self.builder, kind)
 
-    def store(self, pointer: Any, value: Any, mask: Any = None) -> None:
-        if mask is None:
-            self.builder.store(value, pointer, align=4)
-        else:
-            self.call("masked.store.v16f32.p0", ir.VoidType(), value, pointer, _INT(4), mask)
+        def read(mask: Any) -> None:
+            if mask is None:
+                value = self.builder.load(pointer, align=2)
+            else:
+                value = self.call(f"masked.load.v{LANES}{suffix}.p0", kind, pointer, _INT(2), mask, kind(None))
+            self.builder.store(value, loaded)
+
+        self._masked(count, read)
+        return self._widen(self.builder.load(loaded), dtype)
+
+    def store(self, address: Any, value: Any, count: Any = None, dtype: str = "float32") -> None:
+        """Round the first `count` lanes to `dtype`, and write them."""
+        value = self._narrow(value, dtype)
+        pointer = self.pointer(address, value.type)
+        suffix = "f32" if dtype == "float32" else "i16"
+
+        def write(mask: Any) -> None:
+            if mask is None:
+                self.builder.store(value, pointer, align=2)
+            else:
+                self.call(f"masked.store.v{LANES}{suffix}.p0", ir.VoidType(), value, pointer, _INT(2), mask)
+
+        self._masked(count, write)
 
     def fma(self, first: Any, second: Any, third: Any) -> Any:
-        return self.call("fmuladd.v16f32", FLOATS, first, second, third)
+        return self.call(f"fmuladd.v{LANES}f32", FLOATS, first, second, third)
 
     def prefetch(self, pointer: Any, level: int = 2) -> None:
         """Ask for a line in the cache of this level. Any address will do."""
         line = self.builder.bitcast(pointer, cgutils.voidptr_t)
         self.call("prefetch.p0", ir.VoidType(), line, *map(_INT, (0, 4 - level, 1)))
+
+    def _masked(self, count: Any, access: Callable[[Any], None]) -> None:
+        """Emit `access(mask)`. Where masks are slow, a whole vector takes a branch that has none."""
+        if count is None:
+            access(None)
+        elif HAS_MASKS:
+            access(self.mask(count))
+        else:
+            is_whole = self.builder.icmp_signed(">=", count, count.type(LANES))
+            with self.builder.if_else(is_whole, likely=True) as (whole, partial):
+                with whole:
+                    access(None)
+                with partial:
+                    access(self.mask(count))
+
+    def _widen(self, stored: Any, dtype: str) -> Any:
+        builder = self.builder
+        if dtype == "bfloat16":
+            return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _ints(16)), FLOATS)
+        if dtype == "float16":
+            return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
+        return stored
+
+    def _narrow(self, value: Any, dtype: str) -> Any:
+        builder = self.builder
+        if dtype == "bfloat16":
+            bits = builder.bitcast(value, _INTS)
+            is_odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
+            to_nearest_even = builder.lshr(builder.add(bits, builder.add(is_odd, _ints(0x7FFF))), _ints(16))
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            return builder.trunc(builder.select(is_nan, _ints(0x7FC0), to_nearest_even), _WORDS)
+        if dtype == "float16":
+            return builder.bitcast(builder.fptrunc(value, _HALVES), _WORDS)
+        return value
+
+
+def _ints(number: int) -> Any:
+    return _INTS([number] * LANES)
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -101,15 +163,24 @@ def splat(_emit: Emitter, value: Any) -> Any:
     return value
 
 
-@operation(vector, types.int64, types.int64)
-def load(emit: Emitter, address: Any, count: Any) -> Any:
-    """The lanes from `count` on are zero."""
-    return emit.load(emit.pointer(address), emit.mask(count))
+@functools.cache
+def loader(dtype: str) -> Any:
+    """`load(address, count)` for elements of this dtype. The lanes from `count` on are zero."""
+    return operation(vector, types.int64, types.int64)(
+        lambda emit, address, count: emit.load(address, count, dtype)
+    )
 
 
-@operation(types.void, types.int64, vector, types.int64)
-def store(emit: Emitter, address: Any, value: Any, count: Any) -> None:
-    emit.store(emit.pointer(address), value, emit.mask(count))
+@functools.cache
+def storer(dtype: str) -> Any:
+    """`store(address, value, count)` for elements of this dtype."""
+    return operation(types.void, types.int64, vector, types.int64)(
+        lambda emit, address, value, count: emit.store(address, value, count, dtype)
+    )
+
+
+load = loader("float32")
+store = storer("float32")
 
 
 @operation(types.void, types.int64)
@@ -145,9 +216,21 @@ def if_less(emit: Emitter, left: Any, right: Any, then: Any, otherwise: Any) -> 
     return emit.builder.select(emit.builder.fcmp_ordered("<", left, right), then, otherwise)
 
 
+@operation(vector, vector, vector, vector)
+def if_nan(emit: Emitter, value: Any, then: Any, otherwise: Any) -> Any:
+    return emit.builder.select(emit.builder.fcmp_unordered("uno", value, value), then, otherwise)
+
+
+@operation(types.boolean, vector)
+def any_nonzero(emit: Emitter, value: Any) -> Any:
+    """Whether a lane is not zero. A NaN is not."""
+    lanes = emit.builder.bitcast(emit.builder.fcmp_unordered("!=", value, FLOATS(None)), ir.IntType(LANES))
+    return emit.builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
+
 @operation(types.float32, vector)
 def total(emit: Emitter, value: Any) -> Any:
-    for half in (8, 4, 2, 1):
+    for half in reversed(_LANE_BITS):
         value = emit.builder.fadd(value, emit.shuffle(value, value, [lane ^ half for lane in range(LANES)]))
     return emit.builder.extract_element(value, _INT(0))
 
@@ -155,7 +238,7 @@ def total(emit: Emitter, value: Any) -> Any:
 @operation(types.float32, vector)
 def greatest(emit: Emitter, value: Any) -> Any:
     """The greatest lane that is not a NaN."""
-    return emit.call("vector.reduce.fmax.v16f32", ir.FloatType(), value)
+    return emit.call(f"vector.reduce.fmax.v{LANES}f32", ir.FloatType(), value)
 
 
 @operation(vector, vector)
@@ -175,31 +258,57 @@ def exp(emit: Emitter, x: Any) -> Any:
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = emit.fma(series, rest, constant(1 / factorial))
-    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, _INTS), _INTS([23] * LANES)), FLOATS)
+    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, _INTS), _ints(23)), FLOATS)
     return builder.select(tiny, constant(0), builder.fmul(series, scale))
 
 
-@operation(types.void, *[types.int64] * 6)
-def transpose(
-    emit: Emitter, target: Any, target_step: Any, source: Any, step: Any, rows: Any, columns: Any
-) -> None:
-    """Write up to 16 `rows` of up to 16 `columns`, `step` bytes apart, as rows `target_step` bytes apart."""
-    builder = emit.builder
+def emit_transpose(emit: Emitter, lines: list[Any]) -> list[Any]:
+    """The columns of `LANES` vectors. All but the last rounds shuffle within 128 bits, which is cheaper."""
+    groups = range(0, LANES, 4)
 
-    def line(start: Any, step: Any, index: int, count: Any) -> Any:
-        """Lines past the end stand for the last one."""
-        clamped = emit.least(count.type(index), builder.sub(count, count.type(1)))
-        return emit.pointer(builder.add(start, builder.mul(step, clamped)))
+    def within_groups(first: Any, second: Any, *picks: int) -> Any:
+        lanes = [group + pick % 4 + pick // 4 * LANES for group in groups for pick in picks]
+        return emit.shuffle(first, second, lanes)
 
-    lines = [emit.load(line(source, step, row, rows), emit.mask(columns)) for row in range(LANES)]
-    for bit in (1, 2, 4, 8):
+    turned = []
+    for group in groups:
+        a, b, c, d = lines[group : group + 4]
+        for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
+            upper, lower = within_groups(a, b, *picks), within_groups(c, d, *picks)
+            turned += [within_groups(upper, lower, 0, 1, 4, 5), within_groups(upper, lower, 2, 3, 6, 7)]
+    for bit in _LANE_BITS[2:]:
         low = [lane + LANES - bit if lane & bit else lane for lane in range(LANES)]
-        lines = [
-            emit.shuffle(lines[row & ~bit], lines[row | bit], [lane + (row & bit) for lane in low])
+        turned = [
+            emit.shuffle(turned[row & ~bit], turned[row | bit], [lane + (row & bit) for lane in low])
             for row in range(LANES)
         ]
-    for column in reversed(range(LANES)):
-        emit.store(line(target, target_step, column, columns), lines[column], emit.mask(rows))
+    return turned
+
+
+@functools.cache
+def transposer(dtype: str) -> Any:
+    """`transpose(target, target_step, source, step, rows, columns)`, from this dtype to float32.
+
+    It writes up to `LANES` rows of up to `LANES` columns, `step` bytes apart, as rows `target_step` apart.
+    """
+
+    @operation(types.void, *[types.int64] * 6)
+    def transpose(
+        emit: Emitter, target: Any, target_step: Any, source: Any, step: Any, rows: Any, columns: Any
+    ) -> None:
+        builder = emit.builder
+
+        def line(start: Any, step: Any, index: int, count: Any) -> Any:
+            """Lines past the end stand for the last one."""
+            clamped = emit.least(count.type(index), builder.sub(count, count.type(1)))
+            return builder.add(start, builder.mul(step, clamped))
+
+        lines = [emit.load(line(source, step, row, rows), columns, dtype) for row in range(LANES)]
+        lines = emit_transpose(emit, lines)
+        for column in reversed(range(LANES)):
+            emit.store(line(target, target_step, column, columns), lines[column], rows)
+
+    return transpose
 
 
 def _define_arithmetic(name: str, instruction: str) -> None:

@@ -1,16 +1,15 @@
 """How compiled code reads and writes torch's dtypes. Numba has no 16-bit floats, so they are words here."""
 
-import platform
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import config, types
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 from numba.extending import intrinsic
 
 from paceline.jit.compile import helper
+from paceline.jit.target import HAS_FLOAT16
 
 
 class Format(NamedTuple):
@@ -75,9 +74,5 @@ FORMATS = {
 }
 FORMATS[torch.bool] = FORMATS[torch.uint8]
 FORMATS[torch.bfloat16] = Format(np.uint16, np.float32, _from_bfloat16, _to_bfloat16)
-
-# Without these instructions LLVM calls a library that is not there.
-if platform.machine() != "x86_64" or "+f16c" in (
-    config.CPU_FEATURES if config.CPU_FEATURES is not None else get_host_cpu_features()
-):
+if HAS_FLOAT16:
     FORMATS[torch.float16] = Format(np.uint16, np.float32, _from_float16, _to_float16)

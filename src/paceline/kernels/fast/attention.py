@@ -128,7 +128,7 @@ def _run(
     function(
         count * key_heads,
         THREAD_MULTIPLICATIONS // (4 * queries * keys * width),
-        WORKSPACE + 2 * 4 * block * (keys + 2 * LANES),
+        WORKSPACE + 2 * 4 * block * (keys + 32),
         gemm_routines(),
         (heads, heads // key_heads, queries, keys, width, int(causal), block),
         1 / math.sqrt(width) if scale is None else float(scale),
@@ -174,7 +174,6 @@ def _differentiate(original: Kernel, *arguments: Any, **options: Any) -> tuple[T
     return gradients
 
 
-KERNELS = {
-    "_scaled_dot_product_flash_attention_for_cpu": _attend,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _differentiate,
-}
+FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
+BACKWARD = f"{FORWARD}_backward"
+KERNELS: dict[str, Kernel] = {FORWARD: _attend, BACKWARD: _differentiate}

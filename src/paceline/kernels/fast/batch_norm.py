@@ -10,7 +10,7 @@ from paceline.jit.compile import helper
 from paceline.jit.pointers import at
 from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, first, load, prefetch, splat, store, total
-from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty, floats, large
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, floats, large
 from paceline.kernels.overrides import Kernel
 
 Sizes = tuple[int, int, int]  # Images, channels, and the elements of one image's channel.
@@ -85,9 +85,9 @@ def _unexplained(
 
 @parallel
 def _forward(
-    start: int, stop: int, _work: int, sizes: Sizes, momentum: float, epsilon: float, *addresses: int
+    start: int, stop: int, _work: int, sizes: Sizes, momentum: float, epsilon: float, *tensors: int
 ) -> None:
-    x, weight, bias, running_mean, running_variance, y, means, scales = addresses
+    x, weight, bias, running_mean, running_variance, y, means, scales = tensors
     elements = sizes[0] * sizes[2]
     for channel in range(start, stop):
         mean, variance = _moments(sizes, channel, x)
@@ -102,9 +102,9 @@ def _forward(
 
 
 @parallel
-def _backward(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
+def _backward(start: int, stop: int, _work: int, sizes: Sizes, *tensors: int) -> None:
     """With no `d_x`, only the gradients of weight and bias."""
-    d_y, x, weight, means, scales, d_x, d_weight, d_bias = addresses
+    d_y, x, weight, means, scales, d_x, d_weight, d_bias = tensors
     elements = sizes[0] * sizes[2]
     for channel in range(start, stop):
         mean, scale = _read(means, channel, 0.0), _read(scales, channel, 0.0)
@@ -124,17 +124,17 @@ def _measure(start: int, stop: int, _work: int, sizes: Sizes, x: int, means: int
 
 @parallel
 def _forward_from_moments(
-    start: int, stop: int, _work: int, sizes: Sizes, epsilon: float, *addresses: int
+    start: int, stop: int, _work: int, sizes: Sizes, epsilon: float, *tensors: int
 ) -> None:
-    y, x, weight, bias, means, variances = addresses
+    y, x, weight, bias, means, variances = tensors
     for channel in range(start, stop):
         factor = _read(weight, channel, 1.0) / np.sqrt(_read(variances, channel, 0.0) + epsilon)
         _apply(sizes, channel, y, x, _read(means, channel, 0.0), factor, _read(bias, channel, 0.0))
 
 
 @parallel
-def _backward_from_means(start: int, stop: int, _work: int, sizes: Sizes, *addresses: int) -> None:
-    d_x, d_y, x, means, slopes, plains, factors = addresses
+def _backward_from_means(start: int, stop: int, _work: int, sizes: Sizes, *tensors: int) -> None:
+    d_x, d_y, x, means, slopes, plains, factors = tensors
     for channel in range(start, stop):
         slope, plain = _read(slopes, channel, 0.0), _read(plains, channel, 0.0)
         _unexplained(
@@ -162,8 +162,7 @@ def _sizes(x: Tensor, *vectors: Tensor | None) -> Sizes | None:
 
 
 def _run(function: Kernel, sizes: Sizes, numbers: tuple[float, ...], *tensors: Tensor | None) -> None:
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    function(sizes[1], 1 + THREAD_ELEMENTS // (sizes[0] * sizes[2]), 0, sizes, *numbers, *addresses)
+    function(sizes[1], 1 + THREAD_ELEMENTS // (sizes[0] * sizes[2]), 0, sizes, *numbers, *addresses(*tensors))
 
 
 def _normalise(original: Kernel, *arguments: Any) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.kernels.fast.placement import claim
-from paceline.kernels.fast.products import multiply
+from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.tensors import empty, floats
 from paceline.kernels.fast.unfolding import Unfolding
 from paceline.kernels.fast.winograd import Winograd
@@ -74,7 +74,7 @@ def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ..
     if planned is None or d_y.shape != planned[1] or not floats(d_y):
         return original(*arguments)
     d_x = empty(*x.shape) if wanted[0] else None
-    d_w = claim(w.shape) if wanted[1] else None
+    d_w = claim(w.shape, w.dtype) if wanted[1] else None
     if wanted[1] and d_w is None:
         d_w = empty(*w.shape)
     planned[0].backward(x, w, d_y.contiguous(), d_x, d_w)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,20 @@ _PRODUCT_EDGES = {"AddmmBackward0": 2, "MmBackward0": 1}
 _OTHER_EDGES = {"ConvolutionBackward0": 1, "EmbeddingBackward0": 0}
 
 
-class _Pass(threading.local):
-    slots: dict[int, Tensor] | None = None
+class _Pass:
+    """The slots that are offered to one backward pass, and what is to be added to gradients after it."""
+
+    def __init__(self, slots: Mapping[int, Tensor]) -> None:
+        self.offered = slots
+        self.free = dict(slots)
+        self.additions: list[tuple[Tensor, Callable[[Tensor], object]]] = []
 
 
-_pass = _Pass()
+class _Thread(threading.local):
+    current: _Pass | None = None
+
+
+_thread = _Thread()
 
 
 @contextlib.contextmanager
@@ -27,23 +36,54 @@ def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]
     """Offer `slots[id(parameter)]` as the memory of that parameter's gradient, to this thread's backward.
 
     A slot is written at most once, and only while the parameter has no gradient. Afterwards a `.grad` that
-    does not lie in its slot is still right, and that slot's content means nothing.
+    does not lie in its slot is still right, and that slot's content means nothing. The `.grad` of these
+    parameters is complete only when the block has ended.
 
     Yields the slots that no kernel has taken yet.
     """
-    outer, _pass.slots = _pass.slots, dict(slots)
+    outer = _thread.current
+    current = _thread.current = _Pass(slots)
     try:
-        yield _pass.slots
+        yield current.free
     finally:
-        _pass.slots = outer
+        _thread.current = outer
+    for parameter, add in current.additions:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        add(parameter.grad)
 
 
-def claim(shape: tuple[int, ...], depth: int | None = None) -> Tensor | None:
+def claim(shape: tuple[int, ...], dtype: torch.dtype, depth: int | None = None) -> Tensor | None:
     """The contiguous slot for the weight gradient that the running autograd node is asking for, if any.
 
     A product's node asks for two products, and `depth`, their inner length, tells which one this is.
     """
-    slots = _pass.slots
+    current = _thread.current
+    parameter = current and _weight(current.free, shape, dtype, depth)
+    if current is None or parameter is None or parameter.grad is not None:
+        return None
+    return current.free.pop(id(parameter)).detach()
+
+
+def add_later(shape: tuple[int, ...], dtype: torch.dtype, add: Callable[[Tensor], object]) -> bool:
+    """If the running node's weight has a dense gradient already, call `add(gradient)` after the pass.
+
+    Returns whether it will be called. The node must then give no gradient for its weight.
+    """
+    current = _thread.current
+    parameter = current and _weight(current.offered, shape, dtype, None)
+    if current is None or parameter is None:
+        return False
+    is_dense = id(parameter) not in current.free if parameter.grad is None else not parameter.grad.is_sparse
+    if is_dense:
+        current.additions.append((parameter, add))
+    return is_dense
+
+
+def _weight(
+    slots: Mapping[int, Tensor], shape: tuple[int, ...], dtype: torch.dtype, depth: int | None
+) -> Tensor | None:
+    """The running node's weight, if it has such a slot and nothing but its `.grad` will see the result."""
     if not slots or torch.is_grad_enabled():
         return None
     node: Any = torch._C._current_autograd_node()
@@ -55,11 +95,9 @@ def claim(shape: tuple[int, ...], depth: int | None = None) -> Tensor | None:
         leaf = leaf.next_functions[0][0]
     parameter: Any = getattr(leaf, "variable", None)
     slot = slots.get(id(parameter))
-    if slot is None or slot.shape != shape or slot.dtype is not torch.float32 or not slot.is_contiguous():
+    if slot is None or slot.shape != shape or slot.dtype is not dtype or not slot.is_contiguous():
         return None
-    if parameter.grad is not None or parameter._backward_hooks or not _accumulates(leaf):
-        return None
-    return slots.pop(id(parameter)).detach() if _called_by_engine() else None
+    return parameter if not parameter._backward_hooks and _accumulates(leaf) and _called_by_engine() else None
 
 
 def _accumulates(leaf: Any) -> bool:

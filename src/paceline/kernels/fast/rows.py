@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.jit.pointers import at
 from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, prefetch
-from paceline.kernels.fast.placement import claim
+from paceline.kernels.fast.placement import add_later, claim
 from paceline.kernels.fast.tensors import LEAST_ELEMENTS, THREAD_ELEMENTS, apart, layout
 from paceline.kernels.overrides import Kernel
 
@@ -81,14 +81,23 @@ def _add_rows(
 
 def _embedding_gradient(
     original: Kernel, d_y: Tensor, ids: Tensor, height: int, padding: int, by_frequency: bool
-) -> Tensor:
-    slot = None if by_frequency or d_y.dtype is not torch.float32 else claim((height, d_y.shape[-1]))
-    if slot is None:
-        return original(d_y, ids, height, padding, by_frequency)
-    slot.zero_().index_add_(0, ids.flatten(), d_y.reshape(ids.numel(), d_y.shape[-1]))
-    if padding >= 0:
-        slot[padding] = 0
-    return slot
+) -> Tensor | None:
+    """Adds its few rows to the weight's own gradient where it can, and makes no second one of that size."""
+    shape = height, d_y.shape[-1]
+
+    def add_rows(gradient: Tensor) -> Tensor:
+        flat_ids, rows = ids.flatten(), d_y.reshape(ids.numel(), shape[1])
+        if padding >= 0:
+            is_kept = flat_ids != padding
+            flat_ids, rows = flat_ids[is_kept], rows[is_kept]
+        return gradient.index_add_(0, flat_ids, rows)
+
+    if not by_frequency:
+        if (slot := claim(shape, d_y.dtype)) is not None:
+            return add_rows(slot.zero_())
+        if add_later(shape, d_y.dtype, add_rows):
+            return None
+    return original(d_y, ids, height, padding, by_frequency)
 
 
 KERNELS: dict[str, Kernel] = {

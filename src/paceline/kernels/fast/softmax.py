@@ -1,14 +1,19 @@
-"""Softmax over rows, where a row that is all -inf gives zeros: what attention with dropout calls."""
+"""Softmax over rows, and the gradients of softmax and log-softmax without their rows of zeros."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from paceline.jit.compile import helper
+from paceline.jit.compile import helper, variant
 from paceline.jit.team import parallel
-from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, splat, store, total
-from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty, large
+from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, loader, splat, store, storer, total
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, empty, large
+from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
+from paceline.kernels.numbers import dtype_name
 from paceline.kernels.overrides import Kernel
 
 
@@ -41,6 +46,7 @@ def _rows(start: int, stop: int, _work: int, target: int, source: int, length: i
 
 
 def _safe_softmax(original: Kernel, x: Tensor, dim: int, *dtype: Any) -> Tensor:
+    """What attention with dropout calls: a row that is all -inf gives zeros."""
     if dtype or not large(x) or dim not in (-1, x.dim() - 1):
         return original(x, dim, *dtype)
     y, length = empty(*x.shape), x.shape[-1]
@@ -48,4 +54,46 @@ def _safe_softmax(original: Kernel, x: Tensor, dim: int, *dtype: Any) -> Tensor:
     return y
 
 
-KERNELS = {"_safe_softmax": _safe_softmax}
+@functools.cache
+def _gradient_rows(dtype: torch.dtype, is_log: bool) -> Callable[..., None]:
+    name, itemsize = dtype_name(dtype), dtype.itemsize
+    read, write = loader(name), storer(name)
+    is_zero, is_finite = row_tests(dtype)
+
+    def gradient_rows(start: int, stop: int, _work: int, length: int, *tensors: int) -> None:
+        for row in range(start, stop):
+            offset = itemsize * row * length
+            d_x, d_y, y = tensors[0] + offset, tensors[1] + offset, tensors[2] + offset
+            # A softmax with a NaN is NaN throughout, so its first element speaks for the row.
+            if is_finite(y, 1) and is_zero(d_y, length):
+                for j in range(0, length, LANES):
+                    write(d_x + itemsize * j, 0, length - j)
+                continue
+            sums = splat(0)
+            for j in range(0, length, LANES):
+                gradient = read(d_y + itemsize * j, length - j)
+                sums += gradient if is_log else gradient * read(y + itemsize * j, length - j)
+            whole = total(sums)
+            for j in range(0, length, LANES):
+                gradient, value = read(d_y + itemsize * j, length - j), read(y + itemsize * j, length - j)
+                result = gradient - exp(value) * whole if is_log else value * (gradient - whole)
+                write(d_x + itemsize * j, result, length - j)
+
+    return parallel(variant(gradient_rows, name, is_log))
+
+
+def _differentiate(is_log: bool, original: Kernel, d_y: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    is_covered = alike(y, d_y) and dim in (-1, y.dim() - 1) and dtype is y.dtype
+    if not (is_covered and has_many_zero_rows(d_y, y.shape[-1])):
+        return original(d_y, y, dim, dtype)
+    d_x, length = y.new_empty(y.shape), y.shape[-1]
+    run = _gradient_rows(y.dtype, is_log)
+    run(y.numel() // length, 1 + THREAD_ELEMENTS // length, 0, length, *addresses(d_x, d_y, y))
+    return d_x
+
+
+KERNELS: dict[str, Kernel] = {
+    "_safe_softmax": _safe_softmax,
+    "_softmax_backward_data": functools.partial(_differentiate, False),
+    "_log_softmax_backward_data": functools.partial(_differentiate, True),
+}

@@ -18,7 +18,7 @@ from paceline.jit.pointers import at, call
 from paceline.jit.team import parallel
 from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, prefetch, store
 from paceline.kernels.fast.matrix_copy import copy_routine, pitch_of
-from paceline.kernels.fast.products import multiply
+from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
 
 Pair = tuple[int, int]
@@ -60,19 +60,19 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
 
     @operation(types.void, *[types.int64] * 5)
     def transform(emit: Emitter, table: Any, plane: Any, plane_step: Any, offset: Any, count: Any) -> None:
-        builder, index, mask = emit.builder, table.type, emit.mask(count)
+        builder, index = emit.builder, table.type
         entries = [builder.gep(emit.pointer(table, index), [index(cell)]) for cell in range(side * side)]
-        pixels = [emit.pointer(builder.add(builder.load(entry), offset)) for entry in entries]
+        pixels = [builder.add(builder.load(entry), offset) for entry in entries]
         plane = builder.add(plane, offset)
         planes = [
-            emit.pointer(builder.add(plane, builder.mul(plane_step, index(cell)))) for cell in range(_CELLS)
+            builder.add(plane, builder.mul(plane_step, index(cell))) for cell in range(_CELLS)
         ]
         sources, targets = (pixels, planes) if gathers else (planes, pixels)
-        values = [emit.load(source, mask) for source in sources]
+        values = [emit.load(source, count) for source in sources]
         for target, value in zip(
             targets, _emit_sandwich(emit, matrix if gathers else matrix.T, values), strict=True
         ):
-            emit.store(target, builder.fadd(value, emit.load(target)) if adds else value, mask)
+            emit.store(target, builder.fadd(value, emit.load(target)) if adds else value, count)
 
     def move(
         start: int, stop: int, work: int, copy: int, images: int, planes: tuple[int, ...], *sizes: Any
@@ -117,7 +117,7 @@ class _Tiling:
 
     def _move(self, gathers: bool, images: Tensor, planes: Tensor) -> Tensor:
         count, channels, height, width = shape = tuple(images.shape)
-        workspace = 4 * (height * width + 1) * (channels + 2 * LANES) + 8 * _CELLS
+        workspace = 4 * (height * width + 1) * (channels + 32) + 8 * _CELLS
         arguments = copy_routine(), images.data_ptr(), layout(planes), shape, self._tiles, self._padding
         _mover(self._name, gathers)(count, THREAD_ELEMENTS * count // planes.numel(), workspace, *arguments)
         return planes

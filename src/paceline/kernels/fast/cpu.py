@@ -1,0 +1,43 @@
+"""What PyTorch's libraries leave to gain on this kind of CPU."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from paceline.jit import target
+from paceline.kernels.numbers import FORMATS
+
+HALF_DTYPES = frozenset({torch.bfloat16, torch.float16} & FORMATS.keys())
+
+# The features with which oneDNN multiplies half-width floats faster than anything multiplies float32.
+_HALF_INSTRUCTIONS = {
+    torch.bfloat16: {"avx512bf16", "amx-bf16", "bf16"},
+    torch.float16: {"amx-fp16"},
+}
+
+
+def has_wide_vectors() -> bool:
+    """Whether the target has AVX2 or AVX-512, the widths at which our float32 kernels are known to win."""
+    return target.LANES >= 8
+
+
+@functools.cache
+def mkl_is_below_peak() -> bool:
+    """Whether PyTorch calls MKL on an AMD CPU, where it uses no AVX-512 and does not quite fill AVX2."""
+    cpus = Path("/proc/cpuinfo")
+    is_amd = cpus.exists() and "AuthenticAMD" in cpus.read_text()
+    return is_amd and has_wide_vectors() and torch.backends.mkl.is_available()
+
+
+@functools.cache
+def slow_half_dtypes() -> frozenset[torch.dtype]:
+    """The half-width dtypes for which PyTorch has no fast product here."""
+    features = target.FEATURES if torch.backends.mkldnn.is_available() else frozenset()
+    return frozenset(dtype for dtype in HALF_DTYPES if not features & _HALF_INSTRUCTIONS[dtype])
+
+
+@functools.cache
+def gemm_dtypes() -> frozenset[torch.dtype]:
+    """The dtypes that our matrix product multiplies faster than PyTorch does here."""
+    return slow_half_dtypes() | ({torch.float32} if mkl_is_below_peak() else set())
