@@ -287,6 +287,7 @@ def test_shares_stay_in_order_where_moving_samples_is_wrong_or_useless():
             "equal": loader([tokens[:2] for tokens in TOKENS]),
             "nearly equal": loader([(torch.ones(9999), t) for t in TOKENS], lambda b: pad(t for _, t in b)),
             "file names": loader([f"{'a' * n}.wav" for n in LENGTHS], list),
+            "ids": loader([f"clip_{'1' * n}" for n in LENGTHS], list),
             "fixed size": loader(collate=lambda b: pad([torch.ones(50).long(), *b])[1:]),
             "roles": loader(collate=lambda b: (pad(b), torch.arange(len(b)) % 2)),
             "pairs": loader(TOKENS[:16], lambda b: (pad(b[0::2]), pad(b[1::2]))),
@@ -306,6 +307,14 @@ def test_shares_stay_in_order_where_moving_samples_is_wrong_or_useless():
         assert len(next(iter(executor(batch_norm="local").batches(loader())))) == 4
 
     ranks.run(main)
+
+
+def test_asynchronous_ranks_keep_shares_in_order():
+    def main():
+        with executor(strategy="parameter_server", synchronous=False) as made:
+            return [(batch[:, 0] // 10).tolist() for batch in made.batches(loader(TOKENS[:8]), cost=len)]
+
+    assert ranks.run(main) == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
 
 
 def test_common_collate_functions_get_shares_by_length():

@@ -1,6 +1,7 @@
 """Shares by length: ranks load their shares in order, compare lengths, and trade samples before collating."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -161,7 +162,7 @@ class SharesByLength:
 
 def _best_known(sizes: np.ndarray) -> list[float] | None:
     """The sizes as collated if all are known, or else as loaded."""
-    return next((row.tolist() for row in sizes[::-1] if not np.isnan(row.sum())), None)
+    return next((row for row in reversed(sizes.tolist()) if not math.isnan(sum(row))), None)
 
 
 def _may_move(sizes: np.ndarray) -> bool:

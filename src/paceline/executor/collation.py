@@ -2,6 +2,8 @@
 
 Samples may change ranks only if the function treats them alike wherever they stand. Then collating them
 rotated by one place gives the same batch, rotated.
+
+Copies are used throughout: a function may change its samples in place, or count its calls in an attribute.
 """
 
 import copy
@@ -47,7 +49,8 @@ def probe(collate: Collate, ascending: list[Any]) -> Collation:
         if partition.are_alike([collated_size(collate, sample) for sample in (ascending[0], ascending[-1])]):
             return Collation.OTHER
         rotated = ascending[1:] + ascending[:1]
-        batches = [_collate_copies(collate, samples) for samples in (ascending, ascending, rotated)]
+        tried = copy.copy(collate)
+        batches = [tried(_copied(samples)) for samples in (ascending, ascending, rotated)]
         found = set(_compare(batches, len(ascending), 0))
     except Exception:  # The program's own code. If it is at fault, it raises again on a real share.
         return Collation.OTHER
@@ -62,14 +65,13 @@ def probe(collate: Collate, ascending: list[Any]) -> Collation:
 
 def collated_size(collate: Collate, sample: Any) -> float:
     """The size of a batch of this sample alone: after tokenising and truncation, if `collate` does those."""
-    numbers, characters = lengths.sizes([_collate_copies(collate, [sample])])[:, 0]
+    numbers, characters = lengths.sizes([copy.copy(collate)(_copied([sample]))])[:, 0]
     is_tokenised = numbers > lengths.sizes([sample])[0, 0]
     return float(numbers if is_tokenised else numbers + characters)
 
 
-def _collate_copies(collate: Collate, samples: list[Any]) -> Any:
-    """A collate function may change its samples in place, or count its calls in an attribute."""
-    return copy.copy(collate)(unpack(pack(samples)))
+def _copied(samples: list[Any]) -> list[Any]:
+    return unpack(pack(samples))
 
 
 def _compare(versions: list[Any], samples: int, depth: int) -> Iterator[_Field]:

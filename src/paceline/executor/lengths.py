@@ -16,24 +16,31 @@ Cost = Callable[[Any], float]
 _MAX_DEPTH = 6  # Objects may refer to each other.
 _MAX_FIELDS = 16  # A longer list is a sequence, not a record.
 _MAX_KEYS = 256  # A larger mapping is something that samples refer to, such as a vocabulary.
-_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}\Z")
+_MAX_NAME = 256
+_NAME = re.compile(r"(?=.*[\d/_])[!-~]+|.*\w\.[A-Za-z]\w{1,4}")  # An id, a path or a file's name.
 
 
 def sizes(values: Sequence[Any], depth: int = 0) -> np.ndarray:
     """Two rows: how many numbers each value holds, and how many characters of text.
 
-    Values of one form are measured a field at a time, which is five times as fast as a value at a time.
+    A name counts as one number. Values of one form are measured a field at a time, which is much faster.
     """
     first, found = values[0], np.zeros((2, len(values)))
     if len(set(map(type, values))) > 1:
         return _one_by_one(values, depth)
+    if type(first) in (tuple, list, dict) and depth < _MAX_DEPTH:  # The usual ones, without further tests.
+        return _of_containers(values, depth)
     if isinstance(first, torch.Tensor):
-        found[0] = list(map(torch.Tensor.numel, values))
+        found[0] = np.fromiter(map(torch.Tensor.numel, values), np.int64, len(values))
     elif isinstance(first, Number):
         found[0] = 1
-    elif isinstance(first, str | bytes):
-        is_named = isinstance(first, str) and all(_FILE_NAME.search(text[-8:]) for text in values)
-        found[1] = 0 if is_named else list(map(len, values))
+    elif isinstance(first, bytes):
+        found[0] = list(map(len, values))
+    elif isinstance(first, str):
+        if all(len(text) <= _MAX_NAME and _NAME.fullmatch(text) for text in values):
+            found[0] = 1
+        else:
+            found[1] = list(map(len, values))
     elif shape_of(first) is not None:
         found[0] = [math.prod(shape_of(value) or ()) for value in values]
     elif depth < _MAX_DEPTH:
