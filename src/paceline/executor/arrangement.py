@@ -66,6 +66,10 @@ class Arrangement:
         self.trained: set[Tensor] = set()
         self.kernels = AdaptiveKernels({})
 
+    def has_local_batch_norm(self) -> bool:
+        layers = (isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules())
+        return self.options.batch_norm == "local" and any(layers)
+
     def stand_in(self, kernels: bool, stack: ExitStack) -> None:
         """Put our functions in the place of PyTorch's, in the whole process."""
         if kernels and not self.gpu:

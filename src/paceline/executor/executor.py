@@ -120,7 +120,7 @@ class ParallelExecutor:
         Where a `DataLoader`'s samples differ in length, ranks get shares of similar lengths and equal work.
         `cost` is a function that gives a sample's length, or False to keep shares in order.
         """
-        if cost is None and self._setup.options.batch_norm == "local":  # Statistics would depend on length.
+        if cost is None and self._setup.has_local_batch_norm():  # Its statistics would depend on length.
             cost = False
         return Batches(data, self._group, sharded, self._meet if self._is_free else None, prefetch, cost)
 
