@@ -73,6 +73,12 @@ def test_a_grouped_batch_has_as_many_tokens_and_little_padding(text):
         assert 8 * max(grouped) < 1.2 * sum(grouped)
 
 
+def test_the_warm_up_starts_short_and_then_reaches_the_greatest_length(text):
+    first, second = (lengths(text.warm_up_batch(step, 2)) for step in (0, 1))
+    assert len(first) == len(second) == 8 and max(first) < 10
+    assert max(second[:4]) == max(second[4:]) == MAX_TOKENS
+
+
 def test_operations_are_those_of_the_samples_without_padding(text):
     alone = [flops._count(text, text.collate([sample])) for sample in text.joint_batch(1, 2)]
     assert flops.counter(text, 2)(1) == pytest.approx(sum(alone))

@@ -57,7 +57,7 @@ def test_all_take_the_same_steps_and_none_is_timed_while_it_compiles():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "steps"), [((0.01,), 10), ((0.8,), 3), ((5,), 2), ((30,), 1), ((math.inf, 30), 2)]
+    ("seconds", "steps"), [((0.01,), 10), ((0.8,), 4), ((30,), 2), ((30, 0.01), 10), ((1, math.inf, 30), 3)]
 )
 def test_slow_models_warm_up_in_fewer_steps(seconds, steps):
     contender = Scripted(*seconds)

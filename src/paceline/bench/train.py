@@ -16,13 +16,13 @@ from paceline.bench.tables import in_milliseconds, table
 from paceline.bench.train_contenders import (
     DDP,
     ENTRIES,
-    MAX_WARM_UP_STEPS,
     OURS,
     PEERS,
     Trainer,
     chosen,
     started,
 )
+from paceline.bench.train_player import MAX_WARM_UP_STEPS
 
 
 class Schedule(NamedTuple):

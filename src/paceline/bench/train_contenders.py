@@ -10,11 +10,9 @@ from rich.console import Console
 
 from paceline.bench.contest import Contender, Unavailable, is_named
 from paceline.bench.models import PRETRAINED
-from paceline.bench.train_player import Mode, Way
+from paceline.bench.train_player import MAX_WARM_UP_STEPS, Mode, Way
 
-MAX_WARM_UP_STEPS = 10
-_WARM_UP_SECONDS = 2  # After this long, two steps are enough.
-_MAX_WARM_UP_SECONDS = 10  # After this long, one is.
+_WARM_UP_SECONDS = 2
 
 
 class Entry(NamedTuple):
@@ -80,14 +78,17 @@ class Trainer:
         return seconds
 
     def warm_up(self, mode: Mode) -> None:
-        if self.warm_up_seconds and not mode.compiled:
-            return
-        for step in range(MAX_WARM_UP_STEPS):
+        """Two steps, and more while they are quick. Warm processes need more only to compile."""
+        if not mode.compiled:
+            if self.warm_up_seconds:
+                return
+            self.contender.time(mode, range(1))
+        for step in range(1, MAX_WARM_UP_STEPS):
             seconds = self.contender.time(mode, range(step, step + 1))
             if math.isfinite(seconds):
                 self.step_seconds = min(self.step_seconds, seconds)
                 self.warm_up_seconds += seconds
-            if self.warm_up_seconds > (_WARM_UP_SECONDS if step else _MAX_WARM_UP_SECONDS):
+            if self.warm_up_seconds > _WARM_UP_SECONDS:
                 break
         self.contender.ask("freeze_objects")
 

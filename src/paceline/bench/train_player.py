@@ -22,6 +22,8 @@ from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.kernels.fast.allocator import tuned_allocator
 from paceline.launcher.servers import Servers
 
+MAX_WARM_UP_STEPS = 10  # Timed steps are numbered from here.
+
 
 class Way(NamedTuple):
     """How a contender trains: with our "executor", with "ddp" on a backend, or as "one" process."""
@@ -106,12 +108,14 @@ class Player:
         if not isinstance(workload, TextWorkload):
             return [workload.shares(step, self._ranks, self._workers) for step in steps]
         choose = workload.grouped_batch if mode.grouped else workload.joint_batch
+        if steps.start < MAX_WARM_UP_STEPS:
+            choose = workload.warm_up_batch
         ranks = range(self._workers) if self._executor else self._ranks
         part = slice(ranks[0] * workload.size, (ranks[-1] + 1) * workload.size)
         samples: Any = [sample for step in steps for sample in choose(step, self._workers)[part]]
         loader = DataLoader(samples, len(ranks) * workload.size, collate_fn=workload.collate)
         if self._executor:
-            return self._executor.batches(loader, **{"cost": False} if mode.in_order else {})
+            return self._executor.batches(loader, cost=False if mode.in_order else None)
         return map(_with_dynamic_length, loader) if mode.compiled else loader
 
     def _start_servers(self, count: int) -> str:

@@ -48,6 +48,18 @@ class TextWorkload:
         size = self.size * workers
         return [self.samples[index % len(self.samples)] for index in range(step * size, (step + 1) * size)]
 
+    def warm_up_batch(self, step: int, workers: int) -> list[Sample]:
+        """A joint batch: short in the first step, and later with a longest sample in each worker's part.
+
+        The first step only has to make the optimizer's state. The next grows the heap to its full size.
+        """
+        ordered = sorted(self.samples, key=lambda sample: len(sample["input_ids"]))
+        if step == 0:
+            return ordered[len(ordered) // 10 :][: self.size * workers]
+        batch = self.joint_batch(step, workers)
+        batch[:: self.size] = ordered[-workers:]
+        return batch
+
     def grouped_batch(self, step: int, workers: int) -> list[Sample]:
         """The batch of a length-grouped sampler that has most nearly as many tokens as `joint_batch`.
 
