@@ -45,13 +45,15 @@ def _multiply_add(rounds: int, number: float) -> float:
     return _sum(first) + _sum(second) + _sum(third)
 
 
+def _cpu_seconds(rounds: int) -> float:
+    start = time.thread_time()
+    _multiply_add(rounds, 0.5)
+    return time.thread_time() - start
+
+
 def measure() -> float:
     """The best of several trials, in each of which all cores work at once."""
     threads = cores.usable()
-    trials = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIALS):
-            start = time.perf_counter()
-            list(pool.map(_multiply_add, [_ROUNDS] * threads, [0.5] * threads))
-            trials.append(time.perf_counter() - start)
+        trials = [max(pool.map(_cpu_seconds, [_ROUNDS] * threads)) for _ in range(_TRIALS)]
     return threads * _ROUNDS * _CHAINS * LANES * 2 / min(trials)
