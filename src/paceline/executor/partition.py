@@ -8,8 +8,9 @@ from itertools import accumulate, pairwise
 
 from paceline.executor.splitting import MIN_SAMPLES, in_order
 
-# What a padding token costs, next to a real one: the backward products leave padding out.
-PADDING_COST = 0.4
+# What a padding token costs, next to a real one. The backward products leave padding out, which would make it
+# 0.4; but ranks also wait for each other after the forward pass, whose work is all padded tokens.
+PADDING_COST = 0.6
 MIN_GAIN = 1.02  # For less, samples are not worth moving.
 
 _TOLERANCE = 1.001

@@ -72,7 +72,9 @@ class Emitter:
             if mask is None:
                 value = self.builder.load(pointer, align=2)
             else:
-                value = self.call(f"masked.load.v{LANES}{suffix}.p0", kind, pointer, _INT(2), mask, kind(None))
+                value = self.call(
+                    f"masked.load.v{LANES}{suffix}.p0", kind, pointer, _INT(2), mask, kind(None)
+                )
             self.builder.store(value, loaded)
 
         self._masked(count, read)

@@ -5,12 +5,21 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from paceline.kernels.fast import routes
+from paceline.kernels.fast import cpu, routes
 from paceline.kernels.overrides import replaced
 
 
+@pytest.fixture(autouse=True)
+def _every_kernel_wins(monkeypatch):
+    """Choose the kernels as on a CPU where all of them gain. They compile for any CPU."""
+    monkeypatch.setattr(cpu, "has_wide_vectors", lambda: True)
+    monkeypatch.setattr(cpu, "mkl_is_below_peak", lambda: True)
+    monkeypatch.setattr(cpu, "slow_half_dtypes", lambda: cpu.HALF_DTYPES)
+    monkeypatch.setattr(cpu, "gemm_dtypes", lambda: cpu.HALF_DTYPES | {torch.float32})
+
+
 class Draw(random.Random):
-    def tensor(self, *shape, rows=False):
+    def tensor(self, *shape, rows=False, dtype=torch.float32):
         """Random values in a random layout. With `rows`, the last dimension is contiguous."""
         order = list(range(len(shape)))
         movable = len(shape) - rows
@@ -18,7 +27,7 @@ class Draw(random.Random):
         steps = [1 if rows and dim == len(shape) - 1 else self.choice([1, 1, 1, 2]) for dim in order]
         margin = self.choice([0, 0, 3])
         whole = torch.randn([margin + shape[dim] * step for dim, step in zip(order, steps, strict=True)])
-        part = whole[tuple(slice(margin, None, step) for step in steps)]
+        part = whole.to(dtype)[tuple(slice(margin, None, step) for step in steps)]
         return part.permute([order.index(dim) for dim in range(len(shape))])
 
 
@@ -38,10 +47,11 @@ def _outcome(function):
         return error
 
 
-def _check(function, *, ours=(), theirs=(), tolerance=2e-5):
-    """Compare `function()` with and without our kernels, which compile for any CPU.
+def _check(function, *, ours=(), theirs=(), tolerance=2e-5, oracle=None):
+    """Compare `function()` with and without our kernels.
 
     The operators in `ours` must be called and never reach the original; those in `theirs` must reach it.
+    With an `oracle`, that function gives the expected result.
     """
     called, reached = set(), set()
 
@@ -52,8 +62,8 @@ def _check(function, *, ours=(), theirs=(), tolerance=2e-5):
     def spies(names):
         return replaced({name: functools.partial(note, names, name) for name in (*ours, *theirs)})
 
-    expected = _outcome(function)
-    with spies(reached), replaced(routes.ANYWHERE | routes.WIDE), spies(called):
+    expected = _outcome(oracle or function)
+    with spies(reached), replaced(routes.chosen()), spies(called):
         actual = _outcome(function)
     if isinstance(expected, Exception):
         assert not ours, expected
@@ -64,7 +74,7 @@ def _check(function, *, ours=(), theirs=(), tolerance=2e-5):
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         finite = wanted[wanted.isfinite()].abs()
         slack = tolerance * float(finite.detach().max()) if finite.numel() else 0
-        torch.testing.assert_close(got, wanted, rtol=0, atol=slack, equal_nan=True, check_stride=True)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=slack, equal_nan=True, check_stride=not oracle)
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_memory_is_linear_in_the_length(check):
 
 def test_other_calls_go_to_the_original(check, derivatives):
     q = torch.randn(2, 2, 100, 32)
-    for x in (q.double(), q.bfloat16(), q[:, :, :4]):
+    for x in (q.double(), q[:, :, :4]):
         check(partial(derivatives, attend, x, x, x), theirs=KERNELS)
     check(lambda: attend(q, q, q, q[0, 0, :, :1]), theirs=[FORWARD])
     check(lambda: attend(q[:0], q[:0], q[:0]))

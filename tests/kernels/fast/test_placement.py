@@ -9,9 +9,9 @@ from paceline.kernels.overrides import replaced
 
 
 @pytest.fixture(autouse=True)
-def kernels():
+def kernels(_every_kernel_wins):
     torch.manual_seed(0)
-    with replaced(routes.ANYWHERE | routes.WIDE):
+    with replaced(routes.chosen()):
         yield
 
 
@@ -93,6 +93,32 @@ def test_gradients_are_right_wherever_they_lie(model, rows, transposed):
     if transposed:
         w = w.detach().t().requires_grad_()
     lands(backward(lambda: model(x, w)), w, x)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}])
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_tied_embedding_adds_its_rows_to_the_slot(options, uses):
+    ids, w = torch.randint(128, (100,)), leaf(128, 128)
+
+    def tied():
+        return F.linear(sum(F.embedding(ids.roll(use), w, **options) for use in range(uses)), w)
+
+    assert lands(backward(tied), w)
+    assert lands(lambda: backward(tied)() + backward(tied)(), w)
+
+
+def test_a_tied_embedding_in_a_nested_backward_pass():
+    ids, x, w = torch.randint(128, (100,)), leaf(100, 128), leaf(128, 128)
+
+    def tied():
+        return F.linear(checkpoint(lambda x: F.embedding(ids, w) * x, x, use_reentrant=True), w)
+
+    lands(backward(tied), w, x)
+
+
+def test_half_width_gradients_land():
+    x, w = leaf(100, 128).bfloat16().detach(), leaf(128, 128).bfloat16().detach().requires_grad_()
+    assert lands(backward(lambda: F.linear(x, w)), w)
 
 
 def test_a_second_backward_adds_to_the_first():

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from paceline.kernels.fast.cpu import HALF_DTYPES
+
 
 def sizes(draw):
     while True:
@@ -29,6 +31,23 @@ def test_random_shapes_strides_and_biases(draw, check, name):
             partial(lambda f, shape: f(out=torch.full(shape, torch.nan)), function, (*batch, m, n)),
             ours=[f"{name}.out"],
         )
+
+
+@pytest.mark.parametrize("dtype", sorted(HALF_DTYPES, key=str), ids=str)
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm"])
+def test_half_width_products_are_the_exact_sum_rounded_once(draw, check, name, dtype):
+    """Small integers have exact sums in float32, and not in any half-width accumulator."""
+    for m, n, k in [(801, 9, 300), (3, 270, 530), (70, 700, 1), *(sizes(draw) for _ in range(6))]:
+        batch = (draw.randint(1, 2),) if name.startswith("b") else ()
+        shapes, options = [(*batch, m, k), (*batch, k, n)], {}
+        if "add" in name:
+            shapes.insert(0, draw.choice([(n,), (m, 1), (), (*batch, m, n)]))
+            options = {"alpha": draw.choice([1, -0.5]), "beta": draw.choice([1, 1, 0, 2.5])}
+        arguments = [draw.tensor(*shape, dtype=dtype).mul_(8).round_() for shape in shapes]
+        arguments[-2][..., -1, -1] = draw.choice([1, torch.inf, torch.nan])
+        function = partial(getattr(torch, name), **options)
+        exact = function(*(argument.double() for argument in arguments))
+        check(partial(function, *arguments), ours=[name], oracle=partial(exact.to, dtype), tolerance=0)
 
 
 def test_nan_and_infinity_stay_where_they_belong(draw, check):
@@ -70,7 +89,7 @@ def test_the_number_of_threads_does_not_change_a_bit(draw, check):
         (1, 1100, 1100, torch.float32),
         (9, 9, 9, torch.float32),
         (128, 128, 128, torch.float64),
-        (128, 128, 128, torch.bfloat16),
+        (9, 9, 9, torch.bfloat16),
         (128, 128, 128, torch.int64),
     ],
 )

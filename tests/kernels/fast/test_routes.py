@@ -8,17 +8,14 @@ from paceline.kernels.fast import fast_kernels, routes
 
 
 def rerouted():
-    names = routes.ANYWHERE | routes.WIDE
-    return {name for name in names if "overrides.py" in torch._C._dispatch_dump(f"aten::{name}")}
+    return {name for name in routes.chosen() if "overrides.py" in torch._C._dispatch_dump(f"aten::{name}")}
 
 
-@pytest.mark.parametrize("wide", [False, True])
-def test_blocks_nest_and_restore_everything_after_an_error(monkeypatch, wide):
-    monkeypatch.setattr(routes, "wide_vectors_lie_idle", lambda: wide)
+def test_blocks_nest_and_restore_everything_after_an_error():
     with pytest.raises(KeyError), fast_kernels():
         with fast_kernels():
             pass
-        assert rerouted() == {*routes.ANYWHERE, *(routes.WIDE if wide else ())}
+        assert rerouted() == set(routes.chosen())
         raise KeyError
     assert not rerouted()
 

@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -19,6 +20,22 @@ def test_attention_with_dropout_uses_it(draw, check):
         return F.scaled_dot_product_attention(q, q, q, dropout_p=0.1, is_causal=True)
 
     check(partial(attend, torch.randn(2, 2, 128, 32)), ours=["_safe_softmax", "bmm"])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 8e-3)])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_gradients_with_rows_of_zeros(draw, check, name, dtype, tolerance):
+    operator = f"_{name}_backward_data"
+    for _ in range(8):
+        length = draw.randint(2, 3000)
+        x, d_y = torch.randn(2, 8 + (1 << 16) // length, length).to(dtype)
+        x[:6, -1] = torch.tensor([torch.nan, torch.inf, -torch.inf] * 2)
+        y = getattr(x, name)(-1)
+        gradient = partial(getattr(torch.ops.aten, operator), d_y, y, -1, dtype)
+        check(gradient, theirs=[operator])
+        d_y[3 : len(d_y) * 3 // 4] = 0
+        d_y[6, -1] = draw.choice([1, torch.nan, torch.inf])
+        check(gradient, ours=[operator], tolerance=tolerance)
 
 
 def test_other_calls_go_to_the_original(check):

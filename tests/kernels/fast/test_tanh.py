@@ -1,8 +1,10 @@
 from functools import partial
 
+import pytest
 import torch
+import torch.nn.functional as F
 
-from paceline.kernels.fast.tanh import KERNELS
+from paceline.kernels.fast.tanh import GELU_KERNELS, KERNELS
 from paceline.kernels.overrides import replaced
 
 
@@ -25,3 +27,14 @@ def test_other_calls_go_to_the_original(check):
     x = torch.randn(300, 300)
     for other in (x.t(), x.double(), x.long(), x[:0]):
         check(other.tanh, theirs=KERNELS)
+    check(lambda: F.gelu(x), theirs=["gelu"])
+    check(lambda: F.gelu(x, approximate="cubic"))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-7), (torch.bfloat16, 4e-3)])
+def test_gelu_and_its_gradient(draw, check, derivatives, dtype, tolerance):
+    x = 3 * torch.randn(257, 259).to(dtype)
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    gelu = partial(derivatives, partial(F.gelu, approximate="tanh"), x)
+    check(gelu, ours=GELU_KERNELS, tolerance=4 * tolerance)
+    check(x.tanh, ours=KERNELS, tolerance=tolerance)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.multiply import multiply
+from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import empty, floats
 from paceline.kernels.fast.unfolding import Unfolding
 from paceline.kernels.fast.winograd import Winograd

@@ -17,6 +17,11 @@ _HALF_INSTRUCTIONS = {
 }
 
 
+def _describe_cpus() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
 def has_wide_vectors() -> bool:
     """Whether the target has AVX2 or AVX-512, the widths at which our float32 kernels are known to win."""
     return target.LANES >= 8
@@ -25,9 +30,7 @@ def has_wide_vectors() -> bool:
 @functools.cache
 def mkl_is_below_peak() -> bool:
     """Whether PyTorch calls MKL on an AMD CPU, where it uses no AVX-512 and does not quite fill AVX2."""
-    cpus = Path("/proc/cpuinfo")
-    is_amd = cpus.exists() and "AuthenticAMD" in cpus.read_text()
-    return is_amd and has_wide_vectors() and torch.backends.mkl.is_available()
+    return "AuthenticAMD" in _describe_cpus() and has_wide_vectors() and torch.backends.mkl.is_available()
 
 
 @functools.cache

@@ -112,7 +112,9 @@ def _gemm(
                 call(copy, (panel, 4 * COLUMNS, right + q * b_column, b_row, b_column, depth, columns))
             # Each tile fetches `depth` cache lines: the first ones of a's next block, the last of b's.
             next_right = b + (j + width) * b_column if is_last else right + depth * b_row
-            right_lines = 0 if is_last and j + width == n else (itemsize * width + CACHE_LINE - 1) // CACHE_LINE
+            right_lines = (
+                0 if is_last and j + width == n else (itemsize * width + CACHE_LINE - 1) // CACHE_LINE
+            )
             tiles_left = (m + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS)
             for top in range(0, m, HEIGHT):
                 height, left_lines = min(HEIGHT, m - top), 0

@@ -42,7 +42,11 @@ def _backward(start: int, stop: int, _work: int, rows: int, length: int, *tensor
             continue
         plains = products = splat(0)
         for i in range(0, length, LANES):
-            count, d_weight, d_bias = length - i, d_weights + chunk_offset + 4 * i, d_biases + chunk_offset + 4 * i
+            count, d_weight, d_bias = (
+                length - i,
+                d_weights + chunk_offset + 4 * i,
+                d_biases + chunk_offset + 4 * i,
+            )
             gradient, unit = load(d_y + 4 * i, count), (load(x + 4 * i, count) - mean) * scale
             store(d_weight, load(d_weight, count) + gradient * unit, count)
             store(d_bias, load(d_bias, count) + gradient, count)

@@ -14,7 +14,9 @@ from paceline.kernels.fast.gemm import Routines, gemm, gemm_routines, workspace
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS
 
 _SMALL_BYTES = 64 << 10  # A product this small ends before the processor learns to read ahead of it.
-_MAX_HALF_ROWS = 16 * HEIGHT  # Of a block of a half-width result, whose float32 sums are to stay in the cache.
+_MAX_HALF_ROWS = (
+    16 * HEIGHT
+)  # Of a block of a half-width result, whose float32 sums are to stay in the cache.
 
 
 @helper

@@ -25,7 +25,7 @@ class _Pass:
 
 
 class _Thread(threading.local):
-    current: _Pass | None = None
+    current = _Pass({})
 
 
 _thread = _Thread()
@@ -59,8 +59,8 @@ def claim(shape: tuple[int, ...], dtype: torch.dtype, depth: int | None = None) 
     A product's node asks for two products, and `depth`, their inner length, tells which one this is.
     """
     current = _thread.current
-    parameter = current and _weight(current.free, shape, dtype, depth)
-    if current is None or parameter is None or parameter.grad is not None:
+    parameter = _weight(current.free, shape, dtype, depth)
+    if parameter is None or parameter.grad is not None:
         return None
     return current.free.pop(id(parameter)).detach()
 
@@ -71,8 +71,8 @@ def add_later(shape: tuple[int, ...], dtype: torch.dtype, add: Callable[[Tensor]
     Returns whether it will be called. The node must then give no gradient for its weight.
     """
     current = _thread.current
-    parameter = current and _weight(current.offered, shape, dtype, None)
-    if current is None or parameter is None:
+    parameter = _weight(current.offered, shape, dtype, None)
+    if parameter is None:
         return False
     is_dense = id(parameter) not in current.free if parameter.grad is None else not parameter.grad.is_sparse
     if is_dense:

@@ -14,7 +14,7 @@ from paceline.kernels.fast.zero_rows import multiply_nonzero
 from paceline.kernels.overrides import Kernel
 
 # PyTorch's product of half-width floats is so slow that a much smaller one repays a call from Python.
-_MIN_MULTIPLICATIONS, _MIN_HALF_MULTIPLICATIONS = 1 << 20, 1 << 16
+_MIN_MULTIPLICATIONS, _MIN_HALF_MULTIPLICATIONS = 1 << 20, 1 << 15
 
 
 def _shape(dims: int, a: Tensor, b: Tensor) -> tuple[int, ...] | None:
@@ -29,8 +29,8 @@ def _shape(dims: int, a: Tensor, b: Tensor) -> tuple[int, ...] | None:
     n = right[-1]
     if right != (*batch, k, n) or dtype is not b.dtype or dtype not in VECTOR_DTYPES:
         return None
-    if is_slow:  # But for PyTorch's matrix-vector product, which is fast.
-        is_covered = min(m, n) > 1 or k == 1
+    if is_slow:  # PyTorch is fast only on a matrix's dot products with one or two vectors.
+        is_covered = min(m, n) > 2 or a.stride(-1) != 1 or b.stride(-2) != 1
     else:
         is_covered = min(m, n) >= 8 and k >= 4
     return (*batch, m, n) if is_covered else None

@@ -10,7 +10,19 @@ from torch import Tensor
 
 from paceline.jit.compile import helper, variant
 from paceline.jit.team import parallel
-from paceline.jit.vectors import LANES, exp, first, greatest, if_less, load, loader, splat, store, storer, total
+from paceline.jit.vectors import (
+    LANES,
+    exp,
+    first,
+    greatest,
+    if_less,
+    load,
+    loader,
+    splat,
+    store,
+    storer,
+    total,
+)
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, empty, large
 from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.numbers import dtype_name

@@ -64,9 +64,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
         entries = [builder.gep(emit.pointer(table, index), [index(cell)]) for cell in range(side * side)]
         pixels = [builder.add(builder.load(entry), offset) for entry in entries]
         plane = builder.add(plane, offset)
-        planes = [
-            builder.add(plane, builder.mul(plane_step, index(cell))) for cell in range(_CELLS)
-        ]
+        planes = [builder.add(plane, builder.mul(plane_step, index(cell))) for cell in range(_CELLS)]
         sources, targets = (pixels, planes) if gathers else (planes, pixels)
         values = [emit.load(source, count) for source in sources]
         for target, value in zip(

@@ -1,7 +1,7 @@
 """Finds the rows of a matrix that are zero, and leaves them out of a product.
 
-In a backward pass, the gradient's rows for padding and for ignored labels are exactly zero. The result is that
-of the whole product also where such a row meets an infinity or a NaN.
+In a backward pass, the gradient's rows for padding and for ignored labels are exactly zero. The result is
+that of the whole product also where such a row meets an infinity or a NaN.
 """
 
 import functools
@@ -129,7 +129,7 @@ def has_many_zero_rows(tensor: Tensor, length: int) -> bool:
 
 
 def multiply_nonzero(multiply: Multiply, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Write a @ b to a contiguous `out`. Zero rows may be those of `a`, or of `a.T` or `b` if both have rows."""
+    """Write a @ b to a contiguous `out`. The zero rows may be those of `a`, of `a.T` or of `b`."""
     (m, k), n = a.shape, b.shape[1]
     if m * k * n < _MIN_MULTIPLICATIONS:
         return multiply(out, a, b)
