@@ -77,7 +77,7 @@ class Emitter:
                 )
             self.builder.store(value, loaded)
 
-        self._masked(count, read)
+        self.masked(count, read)
         return self._widen(self.builder.load(loaded), dtype)
 
     def store(self, address: Any, value: Any, count: Any = None, dtype: str = "float32") -> None:
@@ -92,7 +92,7 @@ class Emitter:
             else:
                 self.call(f"masked.store.v{LANES}{suffix}.p0", ir.VoidType(), value, pointer, _INT(2), mask)
 
-        self._masked(count, write)
+        self.masked(count, write)
 
     def fma(self, first: Any, second: Any, third: Any) -> Any:
         return self.call(f"fmuladd.v{LANES}f32", FLOATS, first, second, third)
@@ -102,7 +102,7 @@ class Emitter:
         line = self.builder.bitcast(pointer, cgutils.voidptr_t)
         self.call("prefetch.p0", ir.VoidType(), line, *map(_INT, (0, 4 - level, 1)))
 
-    def _masked(self, count: Any, access: Callable[[Any], None]) -> None:
+    def masked(self, count: Any, access: Callable[[Any], None]) -> None:
         """Emit `access(mask)`. Where masks are slow, a whole vector takes a branch that has none."""
         if count is None:
             access(None)
@@ -210,7 +210,13 @@ def find_pair(emit: Emitter, address: Any, left: Any, right: Any) -> Any:
 @operation(vector, types.int64, vector, vector)
 def first(emit: Emitter, count: Any, value: Any, rest: Any) -> Any:
     """The first `count` lanes of `value`, then those of `rest`."""
-    return emit.builder.select(emit.mask(count), value, rest)
+    chosen = cgutils.alloca_once(emit.builder, FLOATS)
+
+    def choose(mask: Any) -> None:
+        emit.builder.store(value if mask is None else emit.builder.select(mask, value, rest), chosen)
+
+    emit.masked(count, choose)
+    return emit.builder.load(chosen)
 
 
 @operation(vector, vector, vector, vector, vector)

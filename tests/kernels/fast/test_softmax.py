@@ -38,8 +38,22 @@ def test_gradients_with_rows_of_zeros(draw, check, name, dtype, tolerance):
         check(gradient, ours=[operator], tolerance=tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 8e-3)])
+def test_log_softmax_over_a_large_vocabulary(draw, check, derivatives, dtype, tolerance):
+    for _ in range(4):
+        length = draw.randint(512, 60_000)
+        x = (torch.randn(5 + (1 << 19) // length, length) * draw.choice([1, 50]) - 100).to(dtype)
+        x[0], x[1, 0], x[2, -1], x[3, ::2] = -torch.inf, torch.nan, torch.inf, -torch.inf
+        both = partial(derivatives, lambda x: x.log_softmax(1), x)
+        check(lambda x=x: x.log_softmax(1), ours=["_log_softmax"], tolerance=tolerance)
+        if dtype is torch.float32:
+            check(both, ours=["_log_softmax", "_log_softmax_backward_data"])
+
+
 def test_other_calls_go_to_the_original(check):
     x = torch.randn(300, 300)
     for arguments in [(x, 0), (x.t(), 1), (x.double(), 1), (x, 1, torch.float64), (x[:0], 1)]:
         check(partial(torch._safe_softmax, *arguments), theirs=["_safe_softmax"])
     check(lambda: torch._safe_softmax(x, 2))
+    for other, dim in [(x, 1), (torch.randn(1024, 1024), 0), (torch.randn(1024, 1024).T, 1)]:
+        check(partial(other.log_softmax, dim), theirs=["_log_softmax"])

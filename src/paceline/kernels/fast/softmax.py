@@ -1,4 +1,7 @@
-"""Softmax over rows, and the gradients of softmax and log-softmax without their rows of zeros."""
+"""Softmax and log-softmax over rows, and their gradients, which leave out rows of zeros.
+
+The rows of a large vocabulary leave the cache, so a pass that computes exponentials fetches the next row.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from paceline.jit.vectors import (
     if_less,
     load,
     loader,
+    prefetch,
     splat,
     store,
     storer,
@@ -27,6 +31,9 @@ from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, emp
 from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.numbers import dtype_name
 from paceline.kernels.overrides import Kernel
+
+_AHEAD = 4096  # Bytes.
+_MIN_LOG_ELEMENTS, _MIN_LOG_LENGTH = 1 << 19, 512  # On less, PyTorch's log-softmax is as fast.
 
 
 @helper
@@ -67,6 +74,44 @@ def _safe_softmax(original: Kernel, x: Tensor, dim: int, *dtype: Any) -> Tensor:
 
 
 @functools.cache
+def _log_rows(dtype: torch.dtype) -> Callable[..., None]:
+    name, itemsize = dtype_name(dtype), dtype.itemsize
+    read, write = loader(name), storer(name)
+
+    def log_rows(start: int, stop: int, _work: int, length: int, outputs: int, inputs: int) -> None:
+        nbytes = itemsize * length
+        for row in range(start, stop):
+            x, y = inputs + row * nbytes, outputs + row * nbytes
+            tops = splat(-np.inf)
+            for j in range(0, length, LANES):
+                scores = first(length - j, read(x + itemsize * j, length - j), -np.inf)
+                tops = if_less(tops, scores, scores, tops)
+            top = greatest(tops)
+            sums = splat(0)
+            for j in range(0, length, LANES):
+                prefetch(x + nbytes + itemsize * j)
+                prefetch(y + itemsize * j)
+                sums += exp(first(length - j, read(x + itemsize * j, length - j) - top, -np.inf))
+            log_sum = np.log(total(sums))
+            for j in range(0, length, LANES):
+                write(y + itemsize * j, read(x + itemsize * j, length - j) - top - log_sum, length - j)
+
+    return parallel(variant(log_rows, name))
+
+
+def _has_long_rows(x: Tensor) -> bool:
+    return x.numel() >= _MIN_LOG_ELEMENTS and x.shape[-1] >= _MIN_LOG_LENGTH
+
+
+def _log_softmax(original: Kernel, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if half_to_float or not (alike(x) and _has_long_rows(x)) or dim not in (-1, x.dim() - 1):
+        return original(x, dim, half_to_float)
+    y, length = x.new_empty(x.shape), x.shape[-1]
+    _log_rows(x.dtype)(x.numel() // length, 1 + THREAD_ELEMENTS // length, 0, length, *addresses(y, x))
+    return y
+
+
+@functools.cache
 def _gradient_rows(dtype: torch.dtype, is_log: bool) -> Callable[..., None]:
     name, itemsize = dtype_name(dtype), dtype.itemsize
     read, write = loader(name), storer(name)
@@ -87,6 +132,9 @@ def _gradient_rows(dtype: torch.dtype, is_log: bool) -> Callable[..., None]:
                 sums += gradient if is_log else gradient * read(y + itemsize * j, length - j)
             whole = total(sums)
             for j in range(0, length, LANES):
+                prefetch(d_y + itemsize * (length + j))
+                prefetch(y + itemsize * j + _AHEAD)
+                prefetch(d_x + itemsize * j + _AHEAD)
                 gradient, value = read(d_y + itemsize * j, length - j), read(y + itemsize * j, length - j)
                 result = gradient - exp(value) * whole if is_log else value * (gradient - whole)
                 write(d_x + itemsize * j, result, length - j)
@@ -96,7 +144,7 @@ def _gradient_rows(dtype: torch.dtype, is_log: bool) -> Callable[..., None]:
 
 def _differentiate(is_log: bool, original: Kernel, d_y: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
     is_covered = alike(y, d_y) and dim in (-1, y.dim() - 1) and dtype is y.dtype
-    if not (is_covered and has_many_zero_rows(d_y, y.shape[-1])):
+    if not (is_covered and ((is_log and _has_long_rows(y)) or has_many_zero_rows(d_y, y.shape[-1]))):
         return original(d_y, y, dim, dtype)
     d_x, length = y.new_empty(y.shape), y.shape[-1]
     run = _gradient_rows(y.dtype, is_log)
@@ -106,6 +154,7 @@ def _differentiate(is_log: bool, original: Kernel, d_y: Tensor, y: Tensor, dim: 
 
 KERNELS: dict[str, Kernel] = {
     "_safe_softmax": _safe_softmax,
+    "_log_softmax": _log_softmax,
     "_softmax_backward_data": functools.partial(_differentiate, False),
     "_log_softmax_backward_data": functools.partial(_differentiate, True),
 }

@@ -25,11 +25,16 @@ def _convert(values: tuple[Any, ...], count: int, dtype: torch.dtype) -> tuple[A
 
 
 def _widened(
-    kernel: Kernel | None, counts: tuple[int, int], original: Kernel, *arguments: Any, **options: Any
+    kernel: Kernel | None,
+    dtypes: frozenset[torch.dtype],
+    counts: tuple[int, int],
+    original: Kernel,
+    *arguments: Any,
+    **options: Any,
 ) -> Any:
     run = functools.partial(kernel, original) if kernel else original
     dtype = arguments[0].dtype
-    if dtype not in cpu.slow_half_dtypes():
+    if dtype not in dtypes:
         return run(*arguments, **options)
     if any(tensor is not None and tensor.dtype is not dtype for tensor in arguments[: counts[0]]):
         return original(*arguments, **options)
@@ -42,6 +47,10 @@ def _widened(
 
 def around(kernels: Mapping[str, Kernel]) -> dict[str, Kernel]:
     """Kernels that widen their operands for the float32 ones among `kernels`, or else for PyTorch's."""
-    return {
-        name: functools.partial(_widened, kernels.get(name), counts) for name, counts in _OPERATORS.items()
-    }
+    widened: dict[str, Kernel] = {}
+    for name, counts in _OPERATORS.items():
+        # Our float32 attention beats PyTorch's half-width one even where that has instructions of its own.
+        is_faster = name in attention.KERNELS and name in kernels
+        dtypes = cpu.HALF_DTYPES if is_faster else cpu.slow_half_dtypes()
+        widened[name] = functools.partial(_widened, kernels.get(name), dtypes, counts)
+    return widened
