@@ -84,7 +84,7 @@ def windows(tokens: Tensor, stride: int) -> TensorDataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT, character by character.")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file (default: Python's language reference)")
-    parser.add_argument("--steps", type=int, default=1200, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"--steps must be at least 1, not {args.steps}.")

@@ -11,8 +11,8 @@ def test_a_step_moves_every_parameter(name):
     torch.manual_seed(0)
     workload = MODELS[name]()
     batch = workload.shares(0, [0], 1)
-    if name == "resnet18":
-        batch = tuple(part[:2] for part in batch)
+    if name in ("resnet18", "mobilenet", "unet"):
+        batch = tuple(part[:1] for part in batch)
     before = [parameter.detach().clone() for parameter in workload.model.parameters()]
     loss = workload.loss(workload.model, batch)
     loss.backward()

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 MODELS = ("small-mlp", "wide-mlp", "gpt", "resnet")
 MORE_MODELS = (
     *("bert", "gpt2", "vit", "resnext", "lstm", "gnn", "recommender"),
-    *("llama", "convnet", "resnet18", "tiny-layers"),
-    *("distilbert", "distilgpt2", "smollm2", "smollm2-fp32", "smollm2-lora"),
+    *("llama", "convnet", "resnet18", "mobilenet", "unet", "tiny-layers"),
+    *("distilbert", "distilgpt2", "smollm2", "smollm2-fp32", "smollm2-lora", "t5"),
 )
 OPERATIONS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter"),
@@ -68,7 +68,7 @@ def train(
 ) -> Rows:
     """Time a training step beside DDP and one process. By default on the first four models.
 
-    The last five are pretrained, and are downloaded from Hugging Face.
+    The last six are pretrained, and are downloaded from Hugging Face.
     """
     from paceline.bench.train import Schedule, run
 

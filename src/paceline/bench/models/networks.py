@@ -115,6 +115,33 @@ def convnet(size: int, widths: list[int], classes: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, classes))
 
 
+def _two_convolutions(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        _convolution(inputs, outputs, 3), nn.ReLU(), _convolution(outputs, outputs, 3), nn.ReLU()
+    )
+
+
+class UNet(nn.Module):
+    """Classifies each pixel. Every width after the first halves the image's sides."""
+
+    def __init__(self, widths: list[int], classes: int) -> None:
+        super().__init__()
+        rising = list(pairwise(reversed(widths)))
+        self.encoders = nn.ModuleList(_two_convolutions(*pair) for pair in pairwise([3, *widths]))
+        self.upsamplers = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, 2) for wide, narrow in rising)
+        self.decoders = nn.ModuleList(_two_convolutions(2 * narrow, narrow) for _, narrow in rising)
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skipped: list[Tensor] = []
+        for encode in self.encoders:
+            x = encode(F.max_pool2d(x, 2) if skipped else x)
+            skipped.append(x)
+        for upsample, decode, skip in zip(self.upsamplers, self.decoders, skipped[-2::-1], strict=True):
+            x = decode(torch.cat([skip, upsample(x)], dim=1))
+        return self.head(x)
+
+
 class RecurrentLanguageModel(nn.Module):
     def __init__(self, vocabulary: int, width: int, depth: int) -> None:
         super().__init__()

@@ -17,6 +17,7 @@ Sample = dict[str, Any]
 MAX_TOKENS = 128
 _IGNORED = -100
 _DISTILBERT = "distilbert/distilbert-base-uncased"
+_T5 = "google-t5/t5-small"
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -140,6 +141,15 @@ def _language_model(
     return TextWorkload(model, samples(_tokenise(tokenizer)), collate, 4)
 
 
+def _t5() -> TextWorkload:
+    """An encoder and decoder that learn to repeat a paragraph, which costs what translating it would."""
+    transformers = _transformers()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_T5)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(_T5, use_cache=False)
+    collate = transformers.DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_IGNORED)
+    return TextWorkload(model, continuations(_tokenise(tokenizer)), collate, 8)
+
+
 def _lora() -> TextWorkload:
     from peft import LoraConfig, get_peft_model
 
@@ -155,4 +165,5 @@ PRETRAINED: dict[str, Callable[[], TextWorkload]] = {
     "smollm2": partial(_language_model, _SMOLLM2),
     "smollm2-fp32": partial(_language_model, _SMOLLM2, dtype=torch.float32),
     "smollm2-lora": _lora,
+    "t5": _t5,
 }

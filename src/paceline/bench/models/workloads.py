@@ -121,6 +121,28 @@ def _llama() -> Workload:
     return Workload(LlamaForCausalLM(config), _tokens(8000, 5, 96), _next_token_loss)
 
 
+def _mobilenet() -> Workload:
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    workload = _classifier(
+        MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=10)), 8, 3, 224, 224
+    )
+    workload.loss = lambda model, batch: model(pixel_values=batch[0], labels=batch[1]).loss
+    return workload
+
+
+def _unet() -> Workload:
+    def batch(generator: Generator) -> Batch:
+        images = torch.randn(2, 3, 256, 256, generator=generator)
+        return images, torch.randint(4, (2, 256, 256), generator=generator)
+
+    return Workload(
+        networks.UNet([32, 64, 128, 256], 4),
+        batch,
+        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+    )
+
+
 def _tiny_layers() -> Workload:
     def batch(generator: Generator) -> Batch:
         return torch.randn(2, 13, WIDTH, generator=generator).unbind()
@@ -178,6 +200,8 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "llama": _llama,
     "convnet": lambda: _classifier(networks.convnet(32, [64, 128, 256, 256], 10), 20, 3, 32, 32),
     "resnet18": lambda: _classifier(networks.resnet18(1000), 16, 3, 224, 224),
+    "mobilenet": _mobilenet,
+    "unet": _unet,
     "tiny-layers": _tiny_layers,
     "tiny": lambda: _classifier(networks.mlp(8, 16, 10), 64, 8),
 }
