@@ -2,7 +2,6 @@
 
 import random
 import threading
-import warnings
 from collections import UserDict
 from types import SimpleNamespace
 
@@ -77,6 +76,10 @@ FORMS = {
     ),
     "objects": lambda: loader([SimpleNamespace(x=t) for t in TOKENS], lambda b: pad(s.x for s in b)),
     "channels": lambda: loader([t[None].bfloat16() for t in TOKENS], lambda b: pad(s[0].long() for s in b)),
+    "clips": lambda: loader(
+        [{"path": "a.wav", "audio": t.repeat_interleave(999)} for t in TOKENS],
+        lambda b: pad(s["audio"][::999] for s in b),
+    ),
     "text": lambda: loader([text(tokens) for tokens in TOKENS], tokenise),
     "__getitems__": lambda: loader(Batched(TOKENS), lambda batch: pad(s["ids"] for s in batch)),
     "workers": lambda: loader(num_workers=2),
@@ -92,7 +95,7 @@ def test_samples_of_any_form_are_shared_by_length_and_fetched_in_order(size, env
             data = form()
             assert shares(data) == expected, name
             for batch, joint in zip(made.batches(data, prefetch=len), loader(), strict=True):
-                assert torch.equal(made.fetch(batch), joint), name
+                assert torch.equal(made.fetch(batch, padding_value=0), joint), name
             assert shares(data, cost=False) != expected, name
         assert shares(loader(TOKENS[8:])) == expected[1:]
         return expected[0]
@@ -188,13 +191,13 @@ def by_nodes(model, graphs, gather):
     return (nodes * nodes[graphs[1]]).mean()
 
 
-def train(collate, loss, count, is_plain):
+def train(collate, loss, count, is_plain, **options):
     torch.manual_seed(0)
     model = Encoder().double()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data, losses = loader((TOKENS + TOKENS)[:count], collate), []
     made = None if is_plain else paceline.ParallelExecutor(model, optimizer, kernels=False)
-    for batch in made.batches(data) if made else data:
+    for batch in made.batches(data, **options) if made else data:
         if made:
             losses.append(made.step(loss(model, batch, paceline.gather)))
             continue
@@ -228,13 +231,11 @@ def test_rows_of_tokens_take_the_joint_batchs_order():
         lambda ids: ids[:, :2].flatten(),
         lambda ids: ids[ids > 0],
         lambda ids: ids[:, 1:][ids[:, 1:] > 0],
-        lambda ids: ids.masked_fill(ids == 0, -100),
         lambda ids: ids > 0,
         lambda ids: (ids[:, None] * ids[..., None]).float(),
     ]
 
     def main():
-        warnings.simplefilter("error")
         made = executor()
         for ids, joint in zip(made.batches(loader()), loader(), strict=True):
             for view in views:
@@ -252,15 +253,88 @@ def test_rows_of_tokens_take_the_joint_batchs_order():
     ranks.run(main)
 
 
-def test_rows_of_unknown_samples_stay_aligned_and_warn():
+def test_rows_of_unknown_samples_are_refused_in_training_and_exact_in_evaluation():
     def main():
-        made, kept = executor(), []
-        for ids in made.batches(loader(TOKENS[:16])):
+        made, data, kept = executor(), loader(TOKENS[:16]), []
+        for ids, joint in zip(made.batches(data), data, strict=True):
             kept.append(ids[:, 0])
-            with pytest.warns(UserWarning, match="order of ranks"):
-                assert torch.equal(made.fetch(ids[ids % 10 == 5]) * 2, made.fetch(2 * ids[ids % 10 == 5]))
-        with pytest.warns(UserWarning, match="order of ranks"):
-            assert sorted(made.fetch(torch.cat(kept)).tolist()) == list(range(1, 160, 10))
+            with pytest.raises(paceline.PacelineError, match="which sample each"):
+                made.fetch(ids[ids % 10 == 5])
+            assert torch.equal(made.fetch(ids.float())[made.fetch(ids % 10 == 5)], joint[joint % 10 == 5])
+        assert sorted(made.fetch(torch.cat(kept)).tolist()) == list(range(1, 160, 10))
+        with torch.no_grad():
+            for ids, joint in zip(made.batches(data), data, strict=True):
+                assert torch.equal(made.fetch(ids[ids % 10 == 5]), joint[joint % 10 == 5])
+            assert not is_in_order(data, cost=len)
+
+    ranks.run(main)
+
+
+def test_rows_that_two_lengths_explain_are_refused():
+    def main():
+        made, other = executor(), [28, 4, 3, 30, 5, 2, 6, 3]
+        pairs = [(tokens, torch.ones(length)) for tokens, length in zip(TOKENS, other, strict=False)]
+        for ids in made.batches(loader(pairs, lambda samples: pad(y for _, y in samples))):
+            with pytest.raises(paceline.PacelineError, match="which sample each"):
+                made.fetch(ids[ids > 0])
+
+    ranks.run(main)
+
+
+def test_each_ranks_totals_keep_the_order_of_ranks():
+    def main():
+        made, totals = executor(), torch.arange(4) + 4 * paceline.rank()
+        evenly = [torch.arange(length) for length in (9, 9, 9, 9, 7, 7, 7, 7)]  # Best as two shares of four.
+        for data in (loader(TOKENS[:16]), loader(evenly, torch.cat)):
+            for _ in made.batches(data):
+                assert made.fetch(totals).tolist() == list(range(8))
+
+    ranks.run(main)
+
+
+def test_only_floats_and_booleans_with_rows_of_samples_are_padded_unasked():
+    def main():
+        made = executor()
+        for ids in made.batches(loader(TOKENS[:8])):
+            for wrong in (ids.T, ids[None, :, 0]):
+                with pytest.raises(paceline.MismatchError, match="samples in dimension 0"):
+                    made.fetch(wrong)
+            with pytest.raises(paceline.MismatchError, match="how to pad integers"):
+                made.fetch(ids)
+            assert made.fetch(ids[None, :, 0], padding_value=0).shape == (2, 6)
+
+    ranks.run(main)
+
+
+@pytest.mark.parametrize("has_gradient", [True, False])
+def test_gathered_rows_that_are_located_by_rank_are_refused(has_gradient):
+    def local_loss(model, ids, gather):
+        queries, keys = model.table(ids).sum(1) / 9, model.table(ids[:, 1])
+        scores = queries @ gather(keys if has_gradient else keys.detach()).T
+        start = paceline.rank() * len(ids) if gather is paceline.gather else 0
+        return F.cross_entropy(scores, (start + torch.arange(len(ids))) % 8)
+
+    def main():
+        with pytest.raises(paceline.PacelineError, match="cost=False"):
+            train(pad, local_loss, 16, False)
+        return train(pad, local_loss, 16, False, cost=False)
+
+    torch.testing.assert_close(ranks.run(main)[0], train(pad, local_loss, 16, True))
+
+
+def test_a_divisor_that_is_the_same_on_all_ranks_must_be_their_tokens():
+    def main():
+        model = nn.Embedding(200, 4)
+        made = executor(model)
+        for ids in made.batches(loader(TOKENS[:8])):  # Shares of 2 and 6.
+            with pytest.raises(ValueError, match="divides a sum by 6 on every rank"):
+                made.step(model(ids).sum() / 6)
+        made = executor(model)
+        graphs = [torch.ones(length).long() for length in (6, 7, 2, 2, 2, 2, 2, 3)]
+        graphs = [graph * index for index, graph in enumerate(graphs)]
+        for nodes in made.batches(loader(graphs, torch.cat)):
+            assert len(nodes) == 13
+            made.step(model(nodes).sum() / len(nodes))
 
     ranks.run(main)
 
@@ -304,7 +378,7 @@ def test_shares_stay_in_order_where_moving_samples_is_wrong_or_useless():
         made = executor()
         for ids, first in zip(made.batches(loader()), made.batches(list(loader())), strict=True):
             assert torch.equal(ids[:, 0], first[:, 0])
-        assert len(next(iter(executor(batch_norm="local").batches(loader())))) == 4
+        assert len(next(iter(executor(Encoder(), batch_norm="local").batches(loader())))) == 4
 
     ranks.run(main)
 
@@ -329,22 +403,65 @@ def test_common_collate_functions_get_shares_by_length():
     ranks.run(main)
 
 
-def test_trying_the_collate_function_leaves_its_count_and_the_random_streams_alone():
+def test_trying_the_collate_function_leaves_its_state_and_the_random_streams_alone():
     class Counting:
-        calls = 0
+        def __init__(self):
+            self.calls, self.generator = 0, torch.Generator().manual_seed(0)
 
         def __call__(self, samples):
             self.calls += 1
-            return pad(samples), torch.rand(1).item(), np.random.rand(), self.calls
+            return tokenise(samples), torch.rand(1, generator=self.generator), np.random.rand(), self.calls
+
+    def closure():
+        calls, sizes, generator = 0, [], np.random.default_rng(0)
+
+        def collate(samples):
+            nonlocal calls
+            calls += 1
+            sizes.append(len(samples))
+            return tokenise(samples), generator.random(), torch.rand(1), calls, len(sizes)
+
+        return collate
 
     def main():
-        results = []
-        for cost in (None, len):
-            torch.manual_seed(1)
-            results.append(repr(list(executor().batches(loader(collate=Counting()), cost=cost))))
-        assert results[0] == results[1]
+        for make in (Counting, closure, lambda: Counting().__call__):
+            results = []
+            for cost in (None, False):
+                torch.manual_seed(1)
+                data = loader(list(map(text, TOKENS)), make())
+                results.append(list(executor().batches(data, cost=cost)))
+            assert len(results[0][0][0]) != 4
+            assert repr([batch[1:] for batch in results[0]]) == repr([batch[1:] for batch in results[1]])
 
     ranks.run(main)
+
+
+def test_a_batch_is_split_alike_whichever_batches_came_before():
+    def to_multiples(samples):
+        ids = pad(samples)
+        return F.pad(ids, (0, -ids.shape[1] % 8))
+
+    def main():
+        short = [tokens[: 2 + index % 5] for index, tokens in enumerate(TOKENS[:8])]
+        resumed = shares(loader(TOKENS[:8], to_multiples))
+        assert shares(loader(short + TOKENS[:8], to_multiples))[1:] == resumed
+        return resumed
+
+    assert ranks.run(main)[0] == [[0, 3]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("cost", [None, lambda sample: len(sample[1])])
+def test_a_collate_function_that_loads_files_loads_each_once(workers, cost, tmp_path):
+    def load(samples):
+        with open(tmp_path / "loads", "a") as file:
+            print(*(name for name, _ in samples), file=file)
+        return pad(tokens for _, tokens in samples)
+
+    clips = [(f"clip{index}.wav", tokens) for index, tokens in enumerate(TOKENS[:16])]
+    found = ranks.run(lambda: shares(loader(clips, load, num_workers=workers), cost=cost))
+    assert sorted((tmp_path / "loads").read_text().split()) == sorted(name for name, _ in clips)
+    assert found[0][0] == ([0, 3] if cost else [0, 1, 2, 3])
 
 
 def test_cost_gives_the_lengths():

@@ -22,6 +22,8 @@ def largest_cost(lengths, shares, weight):
 def is_allowed(lengths, shares, weight):
     count, ranks = len(lengths), len(shares)
     limit = math.ceil(count / ranks) * max(lengths) if weight else math.inf
+    if len(set(map(len, shares))) == 1 and shares != list(map(list, in_order(count, ranks))):
+        return False
     return all(len(s) >= min(2, count // ranks) and padded(lengths, s) <= limit for s in shares)
 
 
@@ -44,13 +46,17 @@ def test_it_is_no_worse_than_any_contiguous_partition_and_near_the_best_of_all(i
         count = draw.randint(ranks + 1, 13 - 3 * ranks // 2)
         lengths = [min(128, int(draw.expovariate(1 / draw.choice([2, 50])))) for _ in range(count)]
         shares = partition.by_length(lengths, ranks, is_padded)
+        assert not shares or len(set(map(len, shares))) > 1
         slack = 1.002 if shares else 1.002 * partition.MIN_GAIN
         shares = shares or [list(share) for share in in_order(count, ranks)]
         assert sorted(itertools.chain(*shares)) == list(range(count))
         assert shares == [sorted(share) for share in shares] and is_allowed(lengths, shares, weight)
         cost = largest_cost(lengths, shares, weight)
         contiguous, best = (
-            min(largest_cost(lengths, each, weight) for each in every if is_allowed(lengths, each, weight))
+            min(
+                (largest_cost(lengths, each, weight) for each in every if is_allowed(lengths, each, weight)),
+                default=math.inf,
+            )
             for every in (every_contiguous_partition(lengths, ranks), every_partition(count, ranks))
         )
         assert cost <= min(slack * contiguous, largest_cost(lengths, in_order(count, ranks), weight)), lengths

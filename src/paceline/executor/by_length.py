@@ -25,22 +25,26 @@ _MAX_EQUAL_SAMPLES, _MAX_EQUAL_SIZE = 16, 1 << 16
 
 
 def applies_to(loader: DataLoader, cost: Cost | None) -> bool:
-    """PyTorch's own collate function stacks samples, which must then be of one size."""
-    return cost is not None or loader.collate_fn is not default_collate
+    """Whether a loop that begins now may get shares by length.
+
+    By default evaluation does not, so that `fetch` can join any rows in order. Nor does a loader with
+    PyTorch's own collate function, whose samples must be of one size.
+    """
+    return cost is not None or (torch.is_grad_enabled() and loader.collate_fn is not default_collate)
 
 
 @dataclass
 class _Loaded:
-    """A share in order, as the loader delivers it. Only a loader's worker collates it at once."""
+    """A share in order, as the loader delivers it. Only a loader's worker may have collated it."""
 
     sizes: np.ndarray | None  # Two rows: as loaded, and as collated or NaN. None if the samples cannot move.
-    content: Any  # The samples, or a worker's batch.
+    content: Any  # The samples, a worker's batch, or None if a worker sends only `packed`.
     is_collated: bool = False
     packed: bytes = b""  # A worker's samples.
     pins: bool = False
 
-    def samples(self) -> list[Any]:
-        return transfer.unpack(self.packed) if self.is_collated else self.content
+    def samples(self) -> Any:
+        return transfer.unpack(self.packed) if self.packed else self.content
 
     def pin_memory(self) -> "_Loaded":
         """Called by a `DataLoader` that pins its batches."""
@@ -66,6 +70,8 @@ class _Measure:
         if sizes is not None and _may_move(sizes):
             with contextlib.suppress(Exception):  # They stay on this rank.
                 packed = transfer.pack(samples)
+        if packed and self.cost is not None:  # The collate function may load the data: it runs only once.
+            return _Loaded(sizes, None, False, packed)
         return _Loaded(sizes if packed else None, self.collate(samples), True, packed)
 
     def _are_samples(self, samples: Any) -> bool:
@@ -80,11 +86,12 @@ class _Measure:
             return np.array([[lengths.stated(self.cost, sample) for sample in samples]] * 2)
         try:
             sizes = lengths.sizes(samples)
-            numbers, characters = sizes.sum(1).tolist()
-            if characters > numbers:  # Only the collate function knows how many tokens it keeps of a text.
-                sizes[1] = [collation.collated_size(self.collate, sample) for sample in samples]
-            else:
-                sizes[1] = np.nan
+            numbers, characters = sizes.tolist()
+            is_text = sum(characters) > sum(numbers)
+            if (is_text or len(set(numbers)) > 1) and lengths.is_unloaded(samples[0]):
+                return None
+            # Only the collate function knows how many tokens it keeps of a text.
+            sizes[1] = collation.collated_sizes(self.collate, samples) if is_text else np.nan
         except Exception:  # Samples of the program's own types, and its collate function.
             return None
         return sizes
@@ -95,7 +102,6 @@ class SharesByLength:
 
     def __init__(self, loader: DataLoader, group: Group, cost: Cost | None) -> None:
         self._loader, self._group, self._cost = loader, group, cost
-        self._collation = None if cost is None else Collation.PADS
         self._own = self._all = torch.empty(0)
 
     def __iter__(self) -> Iterator[Share]:
@@ -107,24 +113,23 @@ class SharesByLength:
             if samples is None and loaded.is_collated:
                 yield share._replace(batch=loaded.content)
                 continue
-            batch = collate(loaded.content if samples is None else samples)
+            batch = collate(loaded.samples() if samples is None else samples)
             count = share.samples if samples is None else len(samples)
             yield Share(pin_memory(batch) if loaded.pins else batch, share.is_filler, count, placement)
 
     def _trade(self, loaded: _Loaded, count: int) -> tuple[list[Any] | None, Placement | None]:
         """This rank's new samples and where they stand in the joint batch, unless shares stay in order."""
         group = self._group
-        if count <= group.size or self._collation is Collation.OTHER:
+        if count <= group.size:
             return None, None
         held = in_order(count, group.size)
         joint = self._joint_lengths(loaded, held)
         if joint is None or partition.are_alike(joint):
             return None, None
-        if self._collation is None:
-            self._collation = self._probe(loaded, held, joint)
-        if not self._collation:
+        kind = self._probe(loaded, held, joint) if self._cost is None else Collation.PADS
+        if kind is Collation.OTHER:
             return None, None
-        shares = partition.by_length(joint, group.size, self._collation is Collation.PADS)
+        shares = partition.by_length(joint, group.size, kind is Collation.PADS)
         samples = shares and transfer.move(group, loaded.samples, held, shares)
         if not (shares and samples):
             return None, None
@@ -145,15 +150,18 @@ class SharesByLength:
         parts = zip(self._all.numpy(), held, strict=True)
         return _best_known(np.concatenate([sizes[:, : len(share)] for sizes, share in parts], 1))
 
-    def _probe(self, loaded: _Loaded, held: list[range], joint: list[float]) -> Collation | None:
-        """Rank 0 tries the collate function on samples from the shortest to the longest, if they can move."""
+    def _probe(self, loaded: _Loaded, held: list[range], joint: list[float]) -> Collation:
+        """What the collate function does with this batch's samples, from the shortest to the longest.
+
+        Rank 0 tries it for every batch: a verdict kept from an earlier one could differ in a resumed job.
+        """
         ascending = np.argsort(joint, kind="stable")
         places = np.linspace(0, len(joint) - 1, min(len(joint), collation.PROBED_SAMPLES))
         chosen = ascending[places.astype(int)].tolist()
         wanted = [sorted(chosen)] + [[]] * (len(held) - 1)
         samples = transfer.move(self._group, loaded.samples, held, wanted)
         if samples is None:
-            return None
+            return Collation.OTHER
         found = Collation.OTHER
         if samples:
             found = collation.probe(self._loader.collate_fn, [samples[wanted[0].index(p)] for p in chosen])

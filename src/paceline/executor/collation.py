@@ -3,10 +3,9 @@
 Samples may change ranks only if the function treats them alike wherever they stand. Then collating them
 rotated by one place gives the same batch, rotated.
 
-Copies are used throughout: a function may change its samples in place, or count its calls in an attribute.
+It gets copies of the samples, which it may change in place, and its own state is restored afterwards.
 """
 
-import copy
 import enum
 from collections.abc import Callable, Iterator
 from numbers import Number
@@ -16,8 +15,8 @@ import numpy as np
 import torch
 
 from paceline.executor import lengths, partition
+from paceline.executor.rollback import rolled_back
 from paceline.executor.transfer import pack, unpack
-from paceline.streams import Streams
 
 Collate = Callable[[list[Any]], Any]
 
@@ -43,19 +42,16 @@ class _Field(enum.Enum):
 
 
 def probe(collate: Collate, ascending: list[Any]) -> Collation:
-    """Classify `collate` from samples sorted by length. They and the random streams stay as they are."""
-    streams = Streams.capture()
+    """Classify `collate` from samples sorted by length."""
     try:
-        if partition.are_alike([collated_size(collate, sample) for sample in (ascending[0], ascending[-1])]):
-            return Collation.OTHER
-        rotated = ascending[1:] + ascending[:1]
-        tried = copy.copy(collate)
-        batches = [tried(_copied(samples)) for samples in (ascending, ascending, rotated)]
+        with rolled_back(collate):
+            if partition.are_alike([_collated_size(collate, ascending[end]) for end in (0, -1)]):
+                return Collation.OTHER
+            rotated = ascending[1:] + ascending[:1]
+            batches = [collate(_copied(samples)) for samples in (ascending, ascending, rotated)]
         found = set(_compare(batches, len(ascending), 0))
     except Exception:  # The program's own code. If it is at fault, it raises again on a real share.
         return Collation.OTHER
-    finally:
-        streams.install()
     if _Field.POSITIONAL in found:
         return Collation.OTHER
     if _Field.RUNS in found:
@@ -63,9 +59,14 @@ def probe(collate: Collate, ascending: list[Any]) -> Collation:
     return Collation.PADS if found == {_Field.ROWS} else Collation.OTHER
 
 
-def collated_size(collate: Collate, sample: Any) -> float:
-    """The size of a batch of this sample alone: after tokenising and truncation, if `collate` does those."""
-    numbers, characters = lengths.sizes([copy.copy(collate)(_copied([sample]))])[:, 0]
+def collated_sizes(collate: Collate, samples: list[Any]) -> list[float]:
+    """The size of a batch of each sample alone: after tokenising and truncation, if `collate` does those."""
+    with rolled_back(collate):
+        return [_collated_size(collate, sample) for sample in samples]
+
+
+def _collated_size(collate: Collate, sample: Any) -> float:
+    numbers, characters = lengths.sizes([collate(_copied([sample]))])[:, 0]
     is_tokenised = numbers > lengths.sizes([sample])[0, 0]
     return float(numbers if is_tokenised else numbers + characters)
 

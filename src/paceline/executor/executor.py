@@ -175,8 +175,8 @@ class ParallelExecutor:
     def fetch(self, tensor: Tensor, *, padding_value: float | None = None) -> Tensor:
         """Join the ranks' tensors along dimension 0, in the joint batch's order and without fillers.
 
-        Other dimensions are padded at their end to the largest rank's, with `padding_value`. By default that
-        is 0, or -100 for integers among which that value occurs, as it does in labels.
+        Other dimensions are padded at their end to the largest rank's, with `padding_value`. It is 0 by
+        default, but must be given for integers, among which 0 is a label or a token like any other.
         """
         return joint.fetch(self._group, tensor, padding_value)
 

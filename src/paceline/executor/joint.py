@@ -1,6 +1,5 @@
 """The joint batch's tensors, from the ranks' shares of them."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,10 @@ from torch.autograd.function import once_differentiable
 from paceline import job
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks, gather_rows
+from paceline.errors import MismatchError, PacelineError
 from paceline.executor import row_order, turns
 
-_IGNORE_INDEX = -100
+_MIN_COSINE = 0.99  # Between gradients that differ only by a factor and by rounding.
 
 
 def fetch(group: Group, tensor: torch.Tensor, padding_value: float | None) -> torch.Tensor:
@@ -32,6 +32,8 @@ def gather(tensor: torch.Tensor) -> torch.Tensor:
     if group.size == 1:
         return _checked("gather", tensor)
     padded, rows = _pad_alike(group, _checked("gather", tensor), None)
+    if tensor.is_floating_point():
+        turns.note_gather(tensor.requires_grad and torch.is_grad_enabled())
     return _in_joint_order(group, _Gather.apply(padded, group, rows[group.rank]), rows)
 
 
@@ -57,6 +59,7 @@ class _Gather(torch.autograd.Function):
     def forward(context: Any, tensor: torch.Tensor, group: Group, rows: int) -> torch.Tensor:
         joined, context.rows = gather_rows(group, tensor[:rows])
         context.group, context.shape, context.is_filler = group, tensor.shape, turns.is_filler()
+        context.is_by_length = turns.is_open() and turns.placement() is not None
         turns.entangled |= context.needs_input_grad[0]
         return joined
 
@@ -65,45 +68,69 @@ class _Gather(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         own = gradient.new_zeros(context.shape)
         given = torch.zeros_like(gradient) if context.is_filler else gradient
-        context.group.reduce_scatter(own[: context.rows[context.group.rank]], given.split(context.rows))
+        parts, rank = given.split(context.rows), context.group.rank
+        context.group.reduce_scatter(own[: context.rows[rank]], parts)
+        if context.is_by_length:
+            _require_one_loss(context.group, parts[rank], own)
         return own, None, None
+
+
+def _require_one_loss(group: Group, local: torch.Tensor, total: torch.Tensor) -> None:
+    """Refuse a loss that differs between ranks in its use of gathered rows: it may locate them by rank.
+
+    If all ranks compute the same, this rank's gradient for its rows is parallel to the sum of all ranks'.
+    """
+    local, total = local.flatten().double(), total.flatten().double()
+    differs = bool(local @ total < _MIN_COSINE * local.norm() * total.norm())
+    if any(Marks(group, "the gradient of gathered rows").exchange(differs)):
+        raise PacelineError(f"Ranks compute different losses from paceline.gather. {turns.GATHER_ADVICE}")
 
 
 def _pad_alike(group: Group, tensor: torch.Tensor, value: float | None) -> tuple[torch.Tensor, list[int]]:
     """This rank's tensor, as large as any rank's beyond dimension 0, and how many rows of each rank count."""
     is_filler = turns.use_for_rows()
-    own = np.array([0 if is_filler else len(tensor), *tensor.shape[1:], is_filler], np.int64)
-    everyones = np.empty((group.size, len(own)), np.int64)
+    own = np.array([0 if is_filler else len(tensor), turns.samples() or 0, is_filler, *tensor.shape[1:]])
+    everyones = np.empty((group.size, len(own)), own.dtype)
     purpose = f"the joining of tensors of {tensor.dim()} dimensions"
     group.exchange(purpose, torch.from_numpy(everyones), torch.from_numpy(own))
     found = everyones.tolist()
-    rows = [each[0] for each in found]
-    if all(each[1:-1] == found[0][1:-1] for each in found):
+    rows, shapes = [each[0] for each in found], [each[3:] for each in found]
+    if shapes.count(shapes[0]) == group.size:
         return tensor, rows
-    if value is None:
-        has_ignored = not tensor.is_floating_point() and tensor.dtype.is_signed and _IGNORE_INDEX in tensor
-        value = _IGNORE_INDEX if any(Marks(group, "the padding value").exchange(has_ignored)) else 0
-    # A filler may be the largest, and is then cut.
-    shape = everyones[everyones[:, -1] == everyones[:, -1].min(), 1:-1].max(0).tolist()
+    real = everyones[everyones[:, 2] == everyones[:, 2].min()]  # A filler may be the largest, and is cut.
+    if value is None and (advice := _why_not_zeros(tensor, real[:, 0], real[:, 1])):
+        views = {name: f"rows of shape {shape}" for name, shape in zip(group.names, shapes, strict=True)}
+        raise MismatchError.between("The tensor to be joined", views, advice)
+    shape = real[:, 3:].max(0).tolist()
     missing = [wanted - size for wanted, size in zip(shape, tensor.shape[1:], strict=True)]
     return F.pad(tensor, [side for count in reversed(missing) for side in (0, count)], value=value), rows
 
 
+def _why_not_zeros(tensor: torch.Tensor, rows: np.ndarray, samples: np.ndarray) -> str | None:
+    """Advice, if padding with zeros could pass for data. `rows` and `samples` have each rank's count."""
+    if not samples.all() or (rows != rows[0] // samples[0] * samples).any():
+        return "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
+    if not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
+        return "Say how to pad integers, as in executor.fetch(labels, padding_value=-100)."
+    return None
+
+
 def _in_joint_order(group: Group, joined: torch.Tensor, rows: list[int]) -> torch.Tensor:
     """Sort the ranks' joined rows by their samples' positions in the joint batch."""
-    is_moved, placement = turns.placement()
-    if not is_moved or set(rows) == {1}:
+    placement = turns.placement()
+    if placement is None or set(rows) == {1}:
         return joined
-    order = placement and row_order.joint_order(group, placement, rows)
+    order = row_order.joint_order(group, placement, rows)
     if order is not None:
         return joined.index_select(0, order.to(joined.device))
-    warnings.warn(
-        "These rows are joined in the order of ranks, not of the joint batch: ranks have shares by length, "
-        "and it is not known which sample each row belongs to. If their order matters, join a row for each "
-        "sample inside the loop and select afterwards, or pass cost=False to executor.batches.",
-        stacklevel=4,
+    if len(set(rows)) == 1 or not turns.is_open():  # Each rank's totals, or its rows of many batches.
+        return joined
+    raise PacelineError(
+        f"Cannot join these rows in the joint batch's order: ranks have shares by length, of "
+        f"{list(map(len, placement.shares))} samples, and it is not known which sample each of their {rows} "
+        "rows belongs to. Join a row for each sample and select afterwards, as in fetch(x)[fetch(mask)], or "
+        "pass cost=False to executor.batches."
     )
-    return joined
 
 
 def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:

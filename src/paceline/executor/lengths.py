@@ -1,8 +1,9 @@
 """The sizes of samples of any form: tensors, lists, text, and the containers and objects that hold them."""
 
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number, Real
 from typing import Any
 
@@ -13,11 +14,14 @@ from paceline.values.ragged import Ragged
 
 Cost = Callable[[Any], float]
 
+_SEQUENCES = (list, tuple, str, bytes)
 _MAX_DEPTH = 6  # Objects may refer to each other.
 _MAX_FIELDS = 16  # A longer list is a sequence, not a record.
 _MAX_KEYS = 256  # A larger mapping is something that samples refer to, such as a vocabulary.
 _MAX_NAME = 256
-_NAME = re.compile(r"(?=.*[\d/_])[!-~]+|.*\w\.[A-Za-z]\w{1,4}")  # An id, a path or a file's name.
+_MIN_LOADED = 1024  # Numbers in an array that may be a file's content.
+_FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{1,4}")
+_NAME = re.compile(rf"(?=.*[\d/_])[!-~]+|{_FILE_NAME.pattern}")  # An id, a path or a file's name.
 
 
 def sizes(values: Sequence[Any], depth: int = 0) -> np.ndarray:
@@ -60,16 +64,23 @@ def stated(cost: Cost, sample: Any) -> float:
     return float(result)
 
 
-def dimensions(value: Any, path: str = "", depth: int = 0) -> dict[str, int]:
+def dimensions(sample: Any) -> dict[str, int]:
     """The length of every list and of every tensor's dimensions in a sample, by where it is."""
-    if (shape := shape_of(value)) is not None:
-        return {f"{path}:{axis}": length for axis, length in enumerate(shape)}
-    is_sequence = isinstance(value, list | tuple | str | bytes)
-    found = {path: len(value)} if is_sequence else {}
-    if depth < _MAX_DEPTH and not (is_sequence and len(value) > _MAX_FIELDS):
-        for key, field in fields(value).items():
-            found |= dimensions(field, f"{path}/{key}", depth + 1)
+    found: dict[str, int] = {}
+    for path, part in _parts(sample):
+        if (shape := shape_of(part)) is not None:
+            found |= {f"{path}:{axis}": length for axis, length in enumerate(shape)}
+        elif isinstance(part, _SEQUENCES):
+            found[path] = len(part)
     return found
+
+
+def is_unloaded(sample: Any) -> bool:
+    """Whether a sample names a file and holds no large array, so that the collate function may load it."""
+    parts = [part for _, part in _parts(sample)]
+    return any(map(_is_file_name, parts)) and all(
+        math.prod(shape_of(part) or ()) < _MIN_LOADED for part in parts
+    )
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
@@ -90,6 +101,22 @@ def fields(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Ragged):
         return {"values": value.values}
     return getattr(value, "__dict__", {})
+
+
+def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """A value and the fields within it, each with its path. Arrays and long sequences are not entered."""
+    yield path, value
+    is_long = isinstance(value, _SEQUENCES) and len(value) > _MAX_FIELDS
+    if depth < _MAX_DEPTH and not is_long and shape_of(value) is None:
+        for key, field in fields(value).items():
+            if not isinstance(field, int | float):
+                yield from _parts(field, f"{path}/{key}", depth + 1)
+
+
+def _is_file_name(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _MAX_NAME and bool(_FILE_NAME.fullmatch(value))
+    return isinstance(value, os.PathLike)
 
 
 def _of_containers(values: Sequence[Any], depth: int) -> np.ndarray:

@@ -42,7 +42,8 @@ def by_length(lengths: Sequence[float], ranks: int, is_padded: bool = True) -> S
     """Each rank's positions in the batch, ascending; or None if shares in order are about as good.
 
     No share has a single sample unless a share in order would. None is padded to more than the largest share
-    in order would be if it held the longest sample.
+    in order would be if it held the longest sample. Shares are never all of one size, so a count that is the
+    same on all ranks, of fetched rows or in a loss's divisor, is not one of samples.
     """
     count = len(lengths)
     if count <= ranks or are_alike(lengths):
@@ -56,7 +57,12 @@ def by_length(lengths: Sequence[float], ranks: int, is_padded: bool = True) -> S
     descending = [lengths[position] for position in positions]
     shares = _contiguous(descending, ranks, model)
     if count <= _MAX_REFINED * ranks:
-        _refine(descending, shares, model)
+        refined = [list(share) for share in shares]
+        _refine(descending, refined, model)
+        if not _are_of_one_size(refined):
+            shares = refined
+    if _are_of_one_size(shares):
+        return None
     cost = max(model.cost_of(descending, share) for share in shares)
     if cost * MIN_GAIN >= max(model.cost_of(lengths, share) for share in in_order(count, ranks)):
         return None
@@ -66,6 +72,10 @@ def by_length(lengths: Sequence[float], ranks: int, is_padded: bool = True) -> S
 def are_alike(lengths: Sequence[float]) -> bool:
     """Whether lengths are too close for any partition to gain."""
     return max(lengths) <= MIN_GAIN * min(lengths)
+
+
+def _are_of_one_size(shares: Shares) -> bool:
+    return len(set(map(len, shares))) == 1
 
 
 def _contiguous(descending: list[float], ranks: int, model: _CostModel) -> Shares:

@@ -4,6 +4,7 @@ The answer depends only on how many rows each rank has, so tensors with equal ro
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -36,13 +37,27 @@ def joint_order(group: Group, placement: Placement, rows: list[int]) -> torch.Te
     return torch.tensor(positions).repeat_interleave(torch.tensor(counts)).argsort(stable=True)
 
 
+def is_total_length(placement: Placement, count: float) -> bool:
+    """Whether one of the lengths of this rank's samples adds up to `count`, as their tokens or nodes do."""
+    return any(sum(share) == count for options in _row_counts([placement.dimensions]) for (share,) in options)
+
+
 def _by_dimension(shares: list[list[dict[str, int]]], rows: list[int]) -> list[int] | None:
-    """Each sample's rows, if they are one of its lengths, as it is or padded to the longest of its share."""
+    """Each sample's rows, unless none of its lengths explains the ranks' rows, or two do equally well."""
+    for options in _row_counts(shares):
+        fitting = {tuple(itertools.chain(*counts)) for counts in options if list(map(sum, counts)) == rows}
+        if fitting:
+            return list(fitting.pop()) if len(fitting) == 1 else None
+    return None
+
+
+def _row_counts(shares: list[list[dict[str, int]]]) -> Iterator[list[list[list[int]]]]:
+    """The rows that samples may have, by length's name, rank and sample. The likeliest kind comes first.
+
+    A sample has as many as one of its lengths, as it is or padded to the longest of its share.
+    """
     names = [name for name in shares[0][0] if all(name in sample for share in shares for sample in share)]
     real = [[[sample[name] for sample in share] for share in shares] for name in names]
     padded = [[[max(share)] * len(share) for share in lengths] for lengths in real]
-    for offset, lengths in itertools.product(_OFFSETS, real + padded):
-        counts = [[max(0, length + offset) for length in share] for share in lengths]
-        if list(map(sum, counts)) == rows:
-            return list(itertools.chain(*counts))
-    return None
+    for offset, options in itertools.product(_OFFSETS, (real, padded)):
+        yield [[[max(0, length + offset) for length in share] for share in lengths] for lengths in options]

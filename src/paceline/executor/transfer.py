@@ -21,23 +21,23 @@ def move(
     Called by all ranks. Each holds its `samples()` at its `held` positions; both kinds of position ascend.
     """
     own = held[group.rank]
-    parcels = None
+    payloads = None
     with contextlib.suppress(Exception):  # Pickling runs the program's code, which may raise anything.
         loaded = dict(zip(own, samples(), strict=True))
-        parcels = [pack([loaded[position] for position in share if position in own]) for share in wanted]
+        payloads = [pack([loaded[position] for position in share if position in own]) for share in wanted]
     sizes = torch.empty(group.size, group.size, dtype=torch.int64)
-    given = [len(parcel) for parcel in parcels] if parcels else [-1] * group.size
+    given = [len(payload) for payload in payloads] if payloads else [-1] * group.size
     group.exchange("the sizes of the samples that move", sizes, torch.tensor(given))
-    if not parcels or sizes.min() < 0:
+    if not payloads or sizes.min() < 0:
         return None
     got = sizes[:, group.rank].tolist()
     received = torch.empty(sum(got), dtype=torch.uint8)
     group.all_to_all_rows(
-        received, torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8), got, given
+        received, torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8), got, given
     )
     moved = None
     with contextlib.suppress(Exception):
-        moved = [sample for parcel in received.split(got) for sample in unpack(parcel.numpy().data)]
+        moved = [sample for payload in received.split(got) for sample in unpack(payload.numpy().data)]
     return moved if all(Marks(group, "the samples' arrival").exchange(moved is not None)) else None
 
 

@@ -4,11 +4,17 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError
 from paceline.executor.row_order import Placement
+
+GATHER_ADVICE = (
+    "Ranks have shares by length, so a rank's own rows do not start at rank * len(x) among the gathered "
+    "ones. Gather all that the loss compares, queries too, and use executor.fetch for metrics. Or pass "
+    "cost=False to executor.batches."
+)
 
 
 class Share(NamedTuple):
@@ -29,8 +35,7 @@ class Turn:
     had_filler: bool = False  # In any turn of this loop so far.
     had_unused_filler: bool = False
     placement: Placement | None = None
-    had_placement: bool = False
-    number: int = 0  # Of this loop's turns so far.
+    gathered: set[bool] = field(default_factory=set)  # Whether each gathered float tensor needs a gradient.
 
 
 _open: list[Turn] = []
@@ -76,8 +81,7 @@ def begin(turn: Turn, share: Share) -> None:
     turn.is_filler, turn.samples, turn.is_used = share.is_filler, share.samples, False
     turn.had_filler |= share.is_filler
     turn.placement = share.placement
-    turn.had_placement |= share.placement is not None
-    turn.number += 1
+    turn.gathered.clear()
     _open.remove(turn)
     _open.append(turn)
 
@@ -97,11 +101,15 @@ def is_filler() -> bool:
     return bool(_open) and _open[-1].is_filler
 
 
-def placement() -> tuple[bool, Placement | None]:
-    """Whether rows to be joined may come from shares by length, and if it is known, from which."""
+def placement() -> Placement | None:
+    """Where the latest batch's samples stand in the joint batch, if ranks have shares by length."""
+    return (_open[-1] if _open else _ended).placement
+
+
+def note_gather(needs_gradient: bool) -> None:
+    """Record that this turn has gathered floats, which a loss may compare with this rank's own."""
     if _open:
-        return _open[-1].placement is not None, _open[-1].placement
-    return _ended.had_placement, _ended.placement if _ended.number == 1 else None
+        _open[-1].gathered.add(needs_gradient)
 
 
 def use_for_rows() -> bool:
@@ -116,6 +124,8 @@ def use_for_loss(has_weight: bool) -> bool:
             "This step runs inside two loops over executor.batches, and only one of them has samples left "
             "for this rank. Use drop_last=True, or one loop over batches that hold both."
         )
+    if _open and _open[-1].placement and _open[-1].gathered == {False}:
+        raise PacelineError(f"This step follows a paceline.gather with no gradient. {GATHER_ADVICE}")
     return _use(_ended.had_filler and not has_weight, "step")
 
 

@@ -7,6 +7,7 @@ import torch
 
 from paceline.collectives.group import Group
 from paceline.errors import MismatchError, PacelineError
+from paceline.executor import row_order, turns
 from paceline.executor.losses import Loss, are_equal
 from paceline.executor.terms import Unreadable
 
@@ -43,7 +44,7 @@ class Scales:
         self.is_accumulating, self._had_filler, self.accumulated_loss = False, False, 0.0
         self._counts: list[float] = []
         self._factors: list[float] = []
-        self._numbers = 0.0, 0, 0, False
+        self._numbers: tuple[float, ...] = 0.0, 0, 0, False, False, False
 
     def accumulate(self, loss: Loss) -> list[float]:
         """Count a micro-batch, and return its seeds."""
@@ -98,7 +99,7 @@ class Scales:
             self._counts = [old + new for old, new in zip(earlier, loss.counts, strict=True)]
             self._factors = loss.factors
             if not self._is_vetted:
-                self._numbers = loss.numbers()
+                self._numbers = _numbers_to_vet(loss)
 
     def _terms(self, fields: Columns) -> tuple[Rows, Rows]:
         """The counts and the factors. A second term takes a second exchange."""
@@ -115,18 +116,40 @@ class Scales:
         """Refuse numbers in the program that only look like counts. Later steps could mislead by chance."""
         everyones = self._own.new_empty(self._group.size, len(self._numbers))
         self._group.all_gather(everyones, self._own.new_tensor(self._numbers))
-        divisors, summed, samples, is_loop = everyones[ranks].T.tolist()
+        divisors, summed, samples, is_loop, is_by_length, is_length = everyones[ranks].T.tolist()
         # A share of another size with the same terms shows that they are not one for each sample.
         if any(is_loop) and all(loop or own < 2 for loop, own in zip(is_loop, samples, strict=True)):
             raise Unreadable("it averages as many means as there are samples, which may or may not be theirs")
         divisor = divisors[0]
-        for values, own in zip(summed, samples, strict=True) if divisor and len(set(divisors)) == 1 else ():
-            if (divisor % own or divisor == sum(samples) != values) if own else divisor > values:
+        if divisor and len(set(divisors)) == 1:
+            if all(is_by_length):  # Such shares differ in size, but may well hold equally many tokens.
+                is_count = all(is_length)
+            else:
+                is_count = all(
+                    _may_be_count(divisor, values, own, sum(samples))
+                    for values, own in zip(summed, samples, strict=True)
+                )
+            if not is_count:
                 raise Unreadable(
                     f"it divides a sum by {divisor:g} on every rank, which is not this rank's share of the "
                     "batch. Divide by len(x), not by the loader's batch size"
                 )
         self._is_vetted = True
+
+
+def _numbers_to_vet(loss: Loss) -> tuple[float, ...]:
+    """The loss's `numbers`, whether this rank's share is by length, and whether it explains the divisor."""
+    divisor, summed, *rest = loss.numbers()
+    placement = turns.placement() if turns.is_open() else None
+    is_length = placement is not None and (divisor == summed or row_order.is_total_length(placement, divisor))
+    return divisor, summed, *rest, placement is not None, is_length
+
+
+def _may_be_count(divisor: float, summed: float, samples: float, joint_samples: float) -> bool:
+    """Whether a share in order explains the divisor of a sum. `samples` is 0 if it is not known."""
+    if not samples:
+        return divisor <= summed
+    return divisor % samples == 0 and (divisor != joint_samples or divisor == summed)
 
 
 def _are_alike(rows: Sequence[Sequence[float]]) -> bool:
