@@ -22,6 +22,27 @@ def test_random_3x3(draw, check, derivatives):
         check(partial(derivatives, partial(F.conv2d, padding=padding), *tensors), ours=KERNELS)
 
 
+def test_3x3_on_images_that_are_cut_into_bands(draw, check, derivatives):
+    for size, padding in [((70, 61), 1), ((9, 700), 0), ((5, 600), 5), ((301, 13), (2, 1))]:
+        tensors = operands(draw.randint(1, 3), draw.randint(32, 70), draw.randint(32, 70), size, 3)
+        check(partial(derivatives, partial(F.conv2d, padding=padding), *tensors), ours=KERNELS)
+
+
+def test_random_depthwise(draw, check, derivatives):
+    for _ in range(16):
+        channels, size = draw.randint(16, 70), [draw.randint(23, 40) for _ in range(2)]
+        sides, stride = ([draw.randint(1, most) for _ in range(2)] for most in (7, 3))
+        x = torch.randn(1 + (1 << 16) // (channels * math.prod(size)), channels, *size)
+        w, bias = torch.randn(channels, 1, *sides), torch.randn(channels)
+        x[0, 3, 11, 11], x[0, 5, 0, 0] = torch.nan, torch.inf
+        padding = [draw.randint(0, side) for side in sides]
+        convolve = partial(F.conv2d, stride=stride, padding=padding, groups=channels)
+        reached = {"ours": ["convolution_backward"], "theirs": ["convolution"]}
+        check(partial(derivatives, convolve, x, w, bias), **reached)
+    check(lambda: derivatives(lambda x: convolve(x, w), x), **reached)
+    check(lambda: derivatives(lambda w: convolve(x, w), w), **reached)
+
+
 def test_random_1x1(draw, check, derivatives):
     for _ in range(10):
         inputs, outputs = draw.randint(16, 90), draw.randint(64, 150)

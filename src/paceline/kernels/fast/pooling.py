@@ -7,18 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.jit.pointers import at, call
+from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import if_less, if_nan, load, splat, store
+from paceline.kernels.fast.lane_maps import PIXEL, Axis, read_maps, write_maps
 from paceline.kernels.fast.matrix_copy import copy_routine
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, large
 from paceline.kernels.overrides import Kernel
 
-Axis = tuple[int, int, int, int, int]  # The input's size, the output's, the window's, stride and padding.
-
 _MAX_AREA = 1 << 20  # Of a map. Positions are counted in float32, and a thread copies LANES maps.
-_PIXEL = 4 * LANES  # The bytes of one pixel of LANES maps.
 
 
 @parallel
@@ -29,11 +27,11 @@ def _forward(
     height, out_height, window_height, row_stride, top_padding = down
     width, out_width, window_width, column_stride, left_padding = across
     area, out_area = height * width, out_height * out_width
-    maxima = work + area * _PIXEL
-    positions = maxima + out_area * _PIXEL
+    maxima = work + area * PIXEL
+    positions = maxima + out_area * PIXEL
     for first in range(start * LANES, min(stop * LANES, maps), LANES):
         count = min(LANES, maps - first)
-        call(copy, (work, _PIXEL, x + 4 * first * area, 4, 4 * area, area, count))
+        read_maps(copy, work, x, first, count, area)
         for out_row in range(out_height):
             top = out_row * row_stride - top_padding
             rows = range(max(top, 0), min(top + window_height, height))
@@ -44,14 +42,14 @@ def _forward(
                 for row in rows:
                     for column in columns:
                         pixel = row * width + column
-                        value = load(work + pixel * _PIXEL, LANES)
+                        value = load(work + pixel * PIXEL, LANES)
                         position = if_nan(value, pixel, if_less(best, value, pixel, position))
                         best = if_nan(value, value, if_less(best, value, value, best))
-                offset = (out_row * out_width + out_column) * _PIXEL
+                offset = (out_row * out_width + out_column) * PIXEL
                 store(maxima + offset, best, LANES)
                 store(positions + offset, position, LANES)
-        call(copy, (y + 4 * first * out_area, 4 * out_area, maxima, 4, _PIXEL, count, out_area))
-        call(copy, (maxima, 4 * out_area, positions, 4, _PIXEL, count, out_area))
+        write_maps(copy, y, maxima, first, count, out_area)
+        write_maps(copy, maxima, positions, 0, count, out_area)
         found, written = at(maxima, np.float32), at(indices + 8 * first * out_area, np.int64)
         for i in range(count * out_area):
             written[i] = np.int32(found[i])
@@ -92,7 +90,7 @@ def _pool(original: Kernel, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     indices = torch.empty_like(y, dtype=torch.int64)
     maps = x.shape[0] * x.shape[1]
     grain = 1 + THREAD_ELEMENTS // (LANES * height * width)
-    workspace = (height * width + 2 * out_height * out_width) * _PIXEL
+    workspace = (height * width + 2 * out_height * out_width) * PIXEL
     _forward(-(-maps // LANES), grain, workspace, copy_routine(), maps, *axes, *addresses(x, y, indices))
     return y, indices
 

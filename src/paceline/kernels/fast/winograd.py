@@ -5,8 +5,9 @@ of T @ patch @ T.t() for the tensor's own T. Between planes the convolution is o
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
 
 Pair = tuple[int, int]
+Layout = tuple[int, ...]
 
 _TRANSFORMS = {
     "input": np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]),
@@ -30,6 +32,7 @@ _TRANSFORMS = {
 }
 _CELLS = 16
 _CHUNK_TILES, _FEW_TILES, _CHUNK_OUTPUTS = 256, 256, 64
+_BAND_BYTES = 2 << 20  # Of the input's and the output's planes together.
 
 
 def _emit_sandwich(emit: Emitter, matrix: Any, cells: list[Any]) -> list[Any]:
@@ -73,19 +76,24 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
             emit.store(target, builder.fadd(value, emit.load(target)) if adds else value, count)
 
     def move(
-        start: int, stop: int, work: int, copy: int, images: int, planes: tuple[int, ...], *sizes: Any
+        start: int, stop: int, work: int, copy: int, images: Layout, planes: Layout, *sizes: Any
     ) -> None:
-        (_, channels, height, width), tiles, padding = sizes
+        """The first `summed_rows` of each image hold what the band above has added to them."""
+        (_, channels, height, width), tiles, padding, summed_rows = sizes
         area, pitch = height * width, pitch_of(channels)
         outside = work + area * pitch  # After an image's pixels, one more stands for the padding.
         table = outside + pitch
         for image in range(start, stop):
             for address in range(work if adds else outside, table, 4 * LANES):
                 store(address, 0, LANES)
-            pixels = images + 4 * image * channels * area
-            if gathers:
-                call(copy, (work, pitch, pixels, 4, 4 * area, area, channels))
-            ahead = pixels + 4 * channels * area if gathers else pixels
+            pixels = images[0] + image * images[1]
+            if gathers or summed_rows:
+                call(
+                    copy,
+                    (work, pitch, pixels, 4, images[2], area if gathers else summed_rows * width, channels),
+                )
+            ahead = pixels + images[1] if gathers else pixels
+            is_whole = images[2] == 4 * area
             plane = planes[0] + image * tiles[0] * tiles[1] * planes[2]
             for top in range(-padding[0], 2 * tiles[0] - padding[0], 2):
                 for left in range(-padding[1], 2 * tiles[1] - padding[1], 2):
@@ -95,84 +103,106 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                         at(table, np.int64)[cell] = work + (y * width + x) * pitch if inside else outside
                     for channel in range(0, channels, LANES):
                         transform(table, plane, planes[1], 4 * channel, channels - channel)
-                        for _ in range(ahead_lines):
+                        for _ in range(ahead_lines if is_whole else 0):
                             prefetch(ahead)
                             ahead += 4 * LANES
                     plane += planes[2]
             if not gathers:
-                call(copy, (pixels, 4 * area, work, 4, pitch, channels, area))
+                call(copy, (pixels, images[2], work, 4, pitch, channels, area))
 
     return parallel(variant(move, name, gathers))
 
 
-class _Tiling:
-    def __init__(self, name: str, tiles: Pair, padding: Pair = (0, 0)) -> None:
-        self._name, self._tiles, self._padding = name, tiles, padding
+class _Part(NamedTuple):
+    """Some rows of some images of a tensor, which are cut into tiles of one kind."""
 
-    def empty(self, images: Tensor) -> Tensor:
-        tiles, channels = images.shape[0] * self._tiles[0] * self._tiles[1], images.shape[1]
-        return images.new_empty_strided((_CELLS, tiles, channels), (tiles * channels + LANES, channels, 1))
+    name: str
+    slices: tuple[slice, ...]
+    tiles: Pair = (1, 1)
+    padding: Pair = (0, 0)  # Above and to the left.
+    summed_rows: int = 0  # How many it shares with the part above it.
+
+    def empty(self, tensor: Tensor) -> Tensor:
+        """Planes for this part of a tensor."""
+        images, channels = len(range(len(tensor))[self.slices[0]]), tensor.shape[1]
+        tiles = images * self.tiles[0] * self.tiles[1]
+        return tensor.new_empty_strided((_CELLS, tiles, channels), (tiles * channels + 16, channels, 1))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return self._move(True, tensor[self.slices], self.empty(tensor))
+
+    def scatter(self, tensor: Tensor, planes: Tensor) -> None:
+        self._move(False, tensor[self.slices], planes)
 
     def _move(self, gathers: bool, images: Tensor, planes: Tensor) -> Tensor:
         count, channels, height, width = shape = tuple(images.shape)
         workspace = 4 * (height * width + 1) * (channels + 32) + 8 * _CELLS
-        arguments = copy_routine(), images.data_ptr(), layout(planes), shape, self._tiles, self._padding
-        _mover(self._name, gathers)(count, THREAD_ELEMENTS * count // planes.numel(), workspace, *arguments)
+        sizes = shape, self.tiles, self.padding, min(self.summed_rows, height)
+        grain = THREAD_ELEMENTS * count // planes.numel()
+        _mover(self.name, gathers)(
+            count, grain, workspace, copy_routine(), layout(images), layout(planes), *sizes
+        )
         return planes
-
-    def gather(self, images: Tensor) -> Tensor:
-        return self._move(True, images, self.empty(images))
-
-    def scatter(self, images: Tensor, planes: Tensor) -> None:
-        self._move(False, images, planes)
 
 
 class Winograd:
-    """To keep planes in the cache it takes a few images at a time or, of small maps, a few filters."""
+    """Keeps planes in the cache by taking a few images at a time.
 
-    def __init__(self, shape: tuple[int, ...], padding: Pair) -> None:
-        count, outputs, height, width = shape
-        tiles = -(-height // 2), -(-width // 2)
-        self._x, self._w, self._y = (
-            _Tiling("input", tiles, padding),
-            _Tiling("weight", (1, 1)),
-            _Tiling("output", tiles),
-        )
-        threads, area = torch.get_num_threads(), tiles[0] * tiles[1]
-        few = count * area <= _FEW_TILES
-        images, filters = (
-            (count, threads * _CHUNK_OUTPUTS) if few else (threads * -(-_CHUNK_TILES // area), outputs)
-        )
-        self._images = [slice(start, start + images) for start in range(0, count, images)]
-        self._filters = [slice(start, start + filters) for start in range(0, outputs, filters)]
+    Of large images it takes a band of rows, and for small maps a few filters.
+    """
+
+    def __init__(self, x_shape: Sequence[int], y_shape: Sequence[int], padding: Pair) -> None:
+        count, outputs, height, width = y_shape
+        down, across = -(-height // 2), -(-width // 2)
+        threads = torch.get_num_threads()
+        if count * down * across <= _FEW_TILES:
+            images, band, filters = count, down, threads * _CHUNK_OUTPUTS
+        else:
+            images, filters = threads * -(-_CHUNK_TILES // (down * across)), outputs
+            tiles = max(_CHUNK_TILES, _BAND_BYTES // (4 * _CELLS * (x_shape[1] + outputs)))
+            band = -(-down // -(-down * across // tiles))
+        self._filters = [
+            _Part("weight", (slice(first, first + filters),)) for first in range(0, outputs, filters)
+        ]
+        self._chunks: list[tuple[_Part, _Part]] = []
+        for first, top in itertools.product(range(0, count, images), range(0, down, band)):
+            some, shape = (slice(first, first + images), slice(None)), (min(band, down - top), across)
+            row = 2 * top - padding[0]
+            rows = slice(max(0, row), max(0, row + 2 * shape[0] + 2))
+            above = max(0, -row)
+            summed_rows = max(0, 2 - above) if top else 0
+            x_part = _Part("input", (*some, rows), shape, (above, padding[1]), summed_rows)
+            y_part = _Part("output", (*some, slice(2 * top, 2 * (top + band))), shape)
+            self._chunks.append((x_part, y_part))
 
     def forward(self, x: Tensor, w: Tensor, y: Tensor) -> None:
-        for images in self._images:
-            inputs, outputs = self._x.gather(x[images]), self._y.empty(y[images])
+        """There is one chunk, or one part of the filters, so each is transformed once."""
+        for number, (x_part, y_part) in enumerate(self._chunks):
+            inputs, outputs = x_part.gather(x), y_part.empty(y)
             for filters in self._filters:
-                if not images.start:
-                    weights = self._w.gather(w[filters]).mT
-                multiply(outputs[..., filters], inputs, weights)
-            self._y.scatter(y[images], outputs)
+                if not number:
+                    weights = filters.gather(w).mT
+                multiply(outputs[..., filters.slices[0]], inputs, weights)
+            y_part.scatter(y, outputs)
 
     def backward(self, x: Tensor, w: Tensor, d_y: Tensor, d_x: Tensor | None, d_w: Tensor | None) -> None:
-        for images in self._images:
-            d_outputs = self._y.gather(d_y[images])
+        for number, (x_part, y_part) in enumerate(self._chunks):
+            d_outputs = y_part.gather(d_y)
             if d_x is not None:
-                d_inputs = self._x.empty(x[images])
+                d_inputs, so_far = x_part.empty(x), None
                 for filters in self._filters:
-                    if not images.start:
-                        weights = self._w.gather(w[filters])
-                    multiply(d_inputs, d_outputs[..., filters], weights, d_inputs if filters.start else None)
-                self._x.scatter(d_x[images], d_inputs)
-                del d_inputs
+                    if not number:
+                        weights = filters.gather(w)
+                    so_far = multiply(d_inputs, d_outputs[..., filters.slices[0]], weights, so_far)
+                x_part.scatter(d_x, d_inputs)
+                del d_inputs, so_far
             if d_w is not None:
-                inputs = self._x.gather(x[images])
+                inputs = x_part.gather(x)
                 for filters in self._filters:
-                    if not images.start:
-                        d_weights = self._w.empty(w[filters])
+                    if not number:
+                        d_weights = filters.empty(w)
                     multiply(
-                        d_weights, d_outputs[..., filters].mT, inputs, d_weights if images.start else None
+                        d_weights, d_outputs[..., filters.slices[0]].mT, inputs, d_weights if number else None
                     )
-                    if images is self._images[-1]:
-                        self._w.scatter(d_w[filters], d_weights)
+                    if number == len(self._chunks) - 1:
+                        filters.scatter(d_w, d_weights)
