@@ -160,6 +160,11 @@ def by_contrast(model, ids, gather):
     ).mean()
 
 
+def by_hinge(model, ids, gather):
+    out = gather(model(ids))
+    return (out @ out.T).relu().triu(1).sum() / (len(out) * (len(out) - 1))
+
+
 def in_pairs(samples):
     return pad(samples[0::2] + samples[1::2])
 
@@ -214,6 +219,7 @@ def test_training_gives_one_processs_result(size):
     programs = [
         (pad, by_tokens, 17),
         (pad, by_contrast, 19),
+        (pad, by_hinge, 16),
         (in_pairs, by_pairs, 16) if size == 2 else (pad, by_tokens, 21),
         (longest_first, by_packing, 17),
         (concatenated, by_nodes, 17),
@@ -326,7 +332,9 @@ def test_a_divisor_that_is_the_same_on_all_ranks_must_be_their_tokens():
     def main():
         model = nn.Embedding(200, 4)
         made = executor(model)
-        for ids in made.batches(loader(TOKENS[:8])):  # Shares of 2 and 6.
+        for ids in made.batches(
+            loader([t.repeat(3, 1).T[..., None] for t in TOKENS[:8]])
+        ):  # Shares of 2 and 6.
             with pytest.raises(ValueError, match="divides a sum by 6 on every rank"):
                 made.step(model(ids).sum() / 6)
         made = executor(model)

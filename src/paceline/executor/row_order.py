@@ -37,9 +37,10 @@ def joint_order(group: Group, placement: Placement, rows: list[int]) -> torch.Te
     return torch.tensor(positions).repeat_interleave(torch.tensor(counts)).argsort(stable=True)
 
 
-def is_total_length(placement: Placement, count: float) -> bool:
-    """Whether one of the lengths of this rank's samples adds up to `count`, as their tokens or nodes do."""
-    return any(sum(share) == count for options in _row_counts([placement.dimensions]) for (share,) in options)
+def is_total_length(shares: list[list[dict[str, int]]], count: float) -> bool:
+    """Whether one of the samples' lengths adds up to `count` in every share, as their tokens or nodes may."""
+    candidates = itertools.chain.from_iterable(_row_counts(shares))
+    return any(set(map(sum, counts)) == {count} for counts in candidates)
 
 
 def _by_dimension(shares: list[list[dict[str, int]]], rows: list[int]) -> list[int] | None:

@@ -112,6 +112,11 @@ def note_gather(needs_gradient: bool) -> None:
         _open[-1].gathered.add(needs_gradient)
 
 
+def has_gathered() -> bool:
+    """Whether this turn has gathered rows that need a gradient."""
+    return bool(_open) and True in _open[-1].gathered
+
+
 def use_for_rows() -> bool:
     """Whether rows to be joined are a filler's."""
     return _use(_ended.had_unused_filler, "fetch")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from paceline.collectives.group import Group
+from paceline.collectives.objects import gather_json
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor import row_order, turns
 from paceline.executor.losses import Loss, are_equal
@@ -14,7 +15,8 @@ from paceline.executor.terms import Unreadable
 _ASK = "Pass the count that the whole loss is a mean over as weight=."
 _OUT_OF_PROPORTION = (
     "accumulate cannot weight this loss exactly: its terms have other factors, or counts in other "
-    f"proportions, in some micro-batches or on some ranks. Use step alone on larger batches. Or: {_ASK}"
+    "proportions, in some micro-batches or on some ranks. Use step alone on larger batches, or pass "
+    f"cost=False to executor.batches if ranks have shares by length. Or: {_ASK}"
 )
 # What ranks tell each other before the backward pass. The step's own notes follow.
 _TERMS, _ACCUMULATED, _HAD_FILLER, _FITS, _COUNT, _FACTOR, _NOTES = range(7)
@@ -44,7 +46,8 @@ class Scales:
         self.is_accumulating, self._had_filler, self.accumulated_loss = False, False, 0.0
         self._counts: list[float] = []
         self._factors: list[float] = []
-        self._numbers: tuple[float, ...] = 0.0, 0, 0, False, False, False
+        self._numbers = 0.0, 0, 0, False
+        self._placement: row_order.Placement | None = None
 
     def accumulate(self, loss: Loss) -> list[float]:
         """Count a micro-batch, and return its seeds."""
@@ -99,7 +102,8 @@ class Scales:
             self._counts = [old + new for old, new in zip(earlier, loss.counts, strict=True)]
             self._factors = loss.factors
             if not self._is_vetted:
-                self._numbers = _numbers_to_vet(loss)
+                self._numbers = loss.numbers()
+                self._placement = turns.placement() if turns.is_open() else None
 
     def _terms(self, fields: Columns) -> tuple[Rows, Rows]:
         """The counts and the factors. A second term takes a second exchange."""
@@ -116,14 +120,18 @@ class Scales:
         """Refuse numbers in the program that only look like counts. Later steps could mislead by chance."""
         everyones = self._own.new_empty(self._group.size, len(self._numbers))
         self._group.all_gather(everyones, self._own.new_tensor(self._numbers))
-        divisors, summed, samples, is_loop, is_by_length, is_length = everyones[ranks].T.tolist()
+        divisors, summed, samples, is_loop = everyones[ranks].T.tolist()
         # A share of another size with the same terms shows that they are not one for each sample.
         if any(is_loop) and all(loop or own < 2 for loop, own in zip(is_loop, samples, strict=True)):
             raise Unreadable("it averages as many means as there are samples, which may or may not be theirs")
         divisor = divisors[0]
         if divisor and len(set(divisors)) == 1:
-            if all(is_by_length):  # Such shares differ in size, but may well hold equally many tokens.
-                is_count = all(is_length)
+            dimensions = gather_json(self._group, self._placement and self._placement.dimensions)
+            shares = [dimensions[rank] for rank in ranks]
+            if all(shares):  # Shares by length differ in size, but may well hold equally many tokens.
+                is_count = summed == divisors or row_order.is_total_length(shares, divisor)
+                if turns.has_gathered():  # All ranks may count the joint batch's pairs.
+                    is_count |= _may_be_count(divisor, summed[0], sum(samples), sum(samples))
             else:
                 is_count = all(
                     _may_be_count(divisor, values, own, sum(samples))
@@ -137,16 +145,8 @@ class Scales:
         self._is_vetted = True
 
 
-def _numbers_to_vet(loss: Loss) -> tuple[float, ...]:
-    """The loss's `numbers`, whether this rank's share is by length, and whether it explains the divisor."""
-    divisor, summed, *rest = loss.numbers()
-    placement = turns.placement() if turns.is_open() else None
-    is_length = placement is not None and (divisor == summed or row_order.is_total_length(placement, divisor))
-    return divisor, summed, *rest, placement is not None, is_length
-
-
 def _may_be_count(divisor: float, summed: float, samples: float, joint_samples: float) -> bool:
-    """Whether a share in order explains the divisor of a sum. `samples` is 0 if it is not known."""
+    """Whether so many samples explain the divisor of a sum. `samples` is 0 if it is not known."""
     if not samples:
         return divisor <= summed
     return divisor % samples == 0 and (divisor != joint_samples or divisor == summed)
