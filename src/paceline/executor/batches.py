@@ -14,6 +14,7 @@ from paceline.errors import MismatchError
 from paceline.executor import by_length, loaders, splitting, turns
 from paceline.executor.lengths import Cost
 from paceline.executor.turns import Share
+from paceline.kernels.fast.allocator import limit_growth
 from paceline.streams import STREAMS
 
 _END = object()
@@ -82,6 +83,7 @@ class Batches:
             if self._prefetch:
                 shares = _ahead(shares, self._prefetch)
             for share in shares:
+                limit_growth()
                 turns.begin(turn, share)
                 yield share.batch
 

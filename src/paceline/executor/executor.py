@@ -25,6 +25,7 @@ from paceline.executor.remote import CHANGED
 from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Step
 from paceline.graph.ssa import Graph
+from paceline.kernels.fast.allocator import limit_growth
 from paceline.tables.modules import TableOptimizer
 
 _open: "weakref.WeakSet[ParallelExecutor]" = weakref.WeakSet()
@@ -318,6 +319,7 @@ class ParallelExecutor:
         joint_loss = self._step.run(loss, updates)
         self._steps += 1
         self._setup.kernels.end_step()
+        limit_growth()
         if not (self._is_free and math.isnan(joint_loss) and turns.is_filler()):
             self._loss = joint_loss
         return self._loss

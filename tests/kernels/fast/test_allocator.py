@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -31,3 +34,24 @@ def test_nothing_happens_without_glibc(monkeypatch):
     monkeypatch.setattr(allocator, "_glibc", None)
     with allocator.tuned_allocator():
         allocator.trim()
+
+
+@pytest.mark.skipif(allocator._glibc is None, reason="needs glibc")
+def test_a_loop_that_keeps_something_from_each_step_does_not_keep_its_temporaries():
+    """Each step's block is larger than the last, which is cut off from the free end of the heap."""
+    script = """
+import psutil, time, torch, paceline
+model = torch.nn.Linear(1, 1)
+kept, peak = [], 0
+with paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1)) as executor:
+    start = psutil.Process().memory_info().rss
+    for step, x in enumerate(executor.batches([torch.ones(1, 1)] * 24)):
+        temporary = torch.ones((50 + step) << 20, dtype=torch.uint8)
+        kept.append(torch.empty((75 + step) << 20, dtype=torch.uint8))  # Never touched, so not resident.
+        peak = max(peak, psutil.Process().memory_info().rss - start)
+        del temporary
+        time.sleep(0.05)
+print(peak >> 20)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert 70 < int(result.stdout) < 600  # Of 1,476 MiB in all.

@@ -4,7 +4,10 @@ import contextlib
 import ctypes
 import os
 import platform
+import time
 from collections.abc import Iterator
+
+import psutil
 
 from paceline.kernels.overrides import counted
 
@@ -17,6 +20,40 @@ _USUAL = {
     _MMAP_THRESHOLD: ("MALLOC_MMAP_THRESHOLD_", 32 << 20),
     _MMAP_MAX: ("MALLOC_MMAP_MAX_", 65536),
 }
+_CHECK_SECONDS = 0.05
+_MIN_SLACK = 256 << 20
+
+
+class _GrowthLimit:
+    """Trims the heap once it has grown by twice what any one step has needed.
+
+    Whatever a program keeps from a step, such as its loss, splits a free block that a large tensor would have
+    used again. The heap then grows by that tensor in every step.
+    """
+
+    def __init__(self) -> None:
+        self._trimmed = self._last = _private_bytes()
+        self._step_bytes = 0
+        self._checked_at = time.monotonic()
+
+    def check(self) -> None:
+        if time.monotonic() < self._checked_at + _CHECK_SECONDS:
+            return
+        resident = _private_bytes()
+        self._step_bytes = max(self._step_bytes, resident - self._last)
+        if resident > self._trimmed + 2 * self._step_bytes + _MIN_SLACK:
+            trim()
+            resident = self._trimmed = _private_bytes()
+        self._last = resident
+        self._checked_at = time.monotonic()
+
+
+_limits: list[_GrowthLimit] = []  # One while the allocator is tuned.
+
+
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 @counted
@@ -28,13 +65,21 @@ def tuned_allocator() -> Iterator[None]:
         return
     _glibc.mallopt(_MMAP_MAX, 0)
     _glibc.mallopt(_TRIM_THRESHOLD, -1)
+    _limits.append(_GrowthLimit())
     try:
         yield
     finally:
+        _limits.clear()
         for setting, (variable, usual) in _USUAL.items():
             chosen = os.environ.get(variable, "")
             _glibc.mallopt(setting, int(chosen) if chosen.isdecimal() else usual)
         trim()
+
+
+def limit_growth() -> None:
+    """Called between steps: give free memory back if the heap keeps much more than a step needs."""
+    for limit in _limits:
+        limit.check()
 
 
 def trim() -> None:
