@@ -298,16 +298,34 @@ def test_each_ranks_totals_keep_the_order_of_ranks():
     ranks.run(main)
 
 
-def test_only_floats_and_booleans_with_rows_of_samples_are_padded_unasked():
+def test_only_rows_of_samples_are_padded_unasked():
     def main():
         made = executor()
         for ids in made.batches(loader(TOKENS[:8])):
             for wrong in (ids.T, ids[None, :, 0]):
                 with pytest.raises(paceline.MismatchError, match="samples in dimension 0"):
                     made.fetch(wrong)
-            with pytest.raises(paceline.MismatchError, match="how to pad integers"):
-                made.fetch(ids)
+            joint = pad(TOKENS[:8])
+            assert torch.equal(made.fetch((ids > 0).long()), (joint > 0).long())
+            for labels, expected in [(ids, joint), (ids % 2, joint % 2)]:
+                fetched = made.fetch(labels.masked_fill(ids == 0, -100))
+                assert torch.equal(fetched, expected.masked_fill(joint == 0, -100))
+        for ids in made.batches(loader([[1, 0], [0, 1]] * 2 + [[1, 1, 0]] * 4), cost=False):
+            assert made.fetch(ids)[:, 2].tolist() == [-100] * 4 + [0] * 4  # No rank has padded its labels.
+        for ids in made.batches(loader(TOKENS[:8])):
             assert made.fetch(ids[None, :, 0], padding_value=0).shape == (2, 6)
+
+    ranks.run(main)
+
+
+def test_the_size_of_an_equal_share_is_refused_as_a_weight():
+    def main():
+        model = nn.Linear(1, 1)
+        made = executor(model)
+        for ids in made.batches(loader(TOKENS[:8])):
+            made.step(model(ids[:, :1].float()).mean(), weight=len(ids))
+            with pytest.raises(paceline.PacelineError, match="is the size of an equal share"):
+                made.step(model(ids[:, :1].float()).mean(), weight=4)
 
     ranks.run(main)
 

@@ -32,7 +32,7 @@ def test_blocks_compose_and_end_in_any_order():
 
 
 def test_an_unknown_operator_changes_nothing():
-    with pytest.raises(RuntimeError), replaced({"mm": None, "no_such_operator": None}):
+    with pytest.raises(RuntimeError), replaced({"mm": pytest.fail, "no_such_operator": pytest.fail}):
         pass
     assert product() == 1
 
@@ -55,7 +55,7 @@ def test_layers_above_see_an_ordinary_kernel():
         with FlopCounterMode(display=False) as counter:
             assert product() == 11
         assert counter.get_total_flops() == 2
-    with replaced({"mm": None}), FakeTensorMode():
+    with replaced({"mm": pytest.fail}), FakeTensorMode():
         assert torch.mm(torch.ones(2, 3), torch.ones(3, 4)).shape == (2, 4)
 
 

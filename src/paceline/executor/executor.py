@@ -176,8 +176,8 @@ class ParallelExecutor:
     def fetch(self, tensor: Tensor, *, padding_value: float | None = None) -> Tensor:
         """Join the ranks' tensors along dimension 0, in the joint batch's order and without fillers.
 
-        Other dimensions are padded at their end to the largest rank's, with `padding_value`. It is 0 by
-        default, but must be given for integers, among which 0 is a label or a token like any other.
+        Other dimensions are padded at their end to the largest rank's, with `padding_value`. By default that
+        is 0, or for integers that are no attention mask -100, the label that losses ignore.
         """
         return joint.fetch(self._group, tensor, padding_value)
 

@@ -13,6 +13,7 @@ from paceline.collectives.objects import Marks, gather_rows
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor import row_order, turns
 
+_IGNORE_INDEX = -100
 _MIN_COSINE = 0.99  # Between gradients that differ only by a factor and by rounding.
 
 
@@ -98,21 +99,29 @@ def _pad_alike(group: Group, tensor: torch.Tensor, value: float | None) -> tuple
     if shapes.count(shapes[0]) == group.size:
         return tensor, rows
     real = everyones[everyones[:, 2] == everyones[:, 2].min()]  # A filler may be the largest, and is cut.
-    if value is None and (advice := _why_not_zeros(tensor, real[:, 0], real[:, 1])):
-        views = {name: f"rows of shape {shape}" for name, shape in zip(group.names, shapes, strict=True)}
-        raise MismatchError.between("The tensor to be joined", views, advice)
+    if value is None:
+        counts, samples = real[:, 0], real[:, 1]
+        if not samples.all() or (counts != counts[0] // samples[0] * samples).any():
+            views = {name: f"rows of shape {shape}" for name, shape in zip(group.names, shapes, strict=True)}
+            advice = (
+                "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
+            )
+            raise MismatchError.between("The tensor to be joined", views, advice)
+        value = _default_padding(group, tensor)
     shape = real[:, 3:].max(0).tolist()
     missing = [wanted - size for wanted, size in zip(shape, tensor.shape[1:], strict=True)]
     return F.pad(tensor, [side for count in reversed(missing) for side in (0, count)], value=value), rows
 
 
-def _why_not_zeros(tensor: torch.Tensor, rows: np.ndarray, samples: np.ndarray) -> str | None:
-    """Advice, if padding with zeros could pass for data. `rows` and `samples` have each rank's count."""
-    if not samples.all() or (rows != rows[0] // samples[0] * samples).any():
-        return "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
-    if not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
-        return "Say how to pad integers, as in executor.fetch(labels, padding_value=-100)."
-    return None
+def _default_padding(group: Group, tensor: torch.Tensor) -> int:
+    """Zero, but for integers that are no attention mask: there a zero would pass for a label or a token."""
+    if tensor.is_floating_point() or tensor.is_complex() or not tensor.dtype.is_signed:
+        return 0
+    ones = (tensor == 1).sum(-1, keepdim=True)
+    is_mask = tensor.equal((torch.arange(tensor.shape[-1], device=tensor.device) < ones).to(tensor.dtype))
+    return (
+        0 if all(Marks(group, "the padding value").exchange(is_mask and bool(ones.all()))) else _IGNORE_INDEX
+    )
 
 
 def _in_joint_order(group: Group, joined: torch.Tensor, rows: list[int]) -> torch.Tensor:

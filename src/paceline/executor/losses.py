@@ -34,6 +34,7 @@ class Loss:
             raise ValueError("The loss has no gradient: was it computed under torch.no_grad(), or detached?")
         if is_sum and stated != 0:
             stated = 1.0
+        self.assumes_equal_shares = not is_sum and _is_equal_share(weight)
         self._terms: list[Term] = [] if stated is not None else terms.read(tensor)
         known = [term.weight for term in self._terms if term.weight is not None] or [
             1.0 if stated is None else stated
@@ -115,6 +116,12 @@ def _run_backward(
 
 def are_equal(numbers: Sequence[float]) -> bool:
     return len(numbers) == 1 or all(math.isclose(number, numbers[0], rel_tol=1e-6) for number in numbers)
+
+
+def _is_equal_share(weight: Weight) -> bool:
+    """Whether ranks have shares by length, and `weight` is the size that equal shares would have."""
+    placement = turns.placement() if isinstance(weight, Real) and turns.is_open() else None
+    return placement is not None and weight == sum(map(len, placement.shares)) / len(placement.shares)
 
 
 def _stated(weight: Weight) -> float | None:

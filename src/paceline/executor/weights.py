@@ -48,6 +48,7 @@ class Scales:
         self._factors: list[float] = []
         self._numbers = 0.0, 0, 0, False
         self._placement: row_order.Placement | None = None
+        self._assumes_equal_shares = False
 
     def accumulate(self, loss: Loss) -> list[float]:
         """Count a micro-batch, and return its seeds."""
@@ -69,6 +70,11 @@ class Scales:
         self._group.exchange("the start of a step", self._all, self._own)
         fields = list(zip(*self._all.tolist(), strict=True))
         counts, factors = self._terms(fields)
+        if self._assumes_equal_shares and len(set(fields[_COUNT])) == 1:
+            raise PacelineError(
+                "weight= is the size of an equal share on every rank, but ranks have shares by length, which "
+                'differ in size. Pass weight="samples", or cost=False to executor.batches.'
+            )
         if not self._is_vetted and len(counts) > 1:
             self._vet(list(counts))
         if not all(fields[_FITS]) or (
@@ -97,6 +103,7 @@ class Scales:
 
     def _add(self, loss: Loss) -> None:
         self._had_filler |= loss.is_filler
+        self._assumes_equal_shares |= loss.assumes_equal_shares
         if any(loss.counts):
             earlier = self._counts or [0.0] * len(loss.counts)
             self._counts = [old + new for old, new in zip(earlier, loss.counts, strict=True)]

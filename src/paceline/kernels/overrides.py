@@ -27,30 +27,36 @@ class _Operator:
 
     def __init__(self, name: str, device: str) -> None:
         self._name, self._device = name, device
-        self._original = torch.library.get_kernel(f"aten::{name}", device).call_boxed
+        keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
+        self._original = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
         self._replacements: tuple[tuple[object, Kernel], ...] = ()
+        self._kernel: Kernel = self._original
 
-    def run(self, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
-        kernel: Kernel = functools.partial(self._original, keys)
-        for _, replacement in self._replacements:
-            kernel = functools.partial(replacement, kernel)
+    def run(self, *arguments: Any, **options: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            return kernel(*arguments, **options)
+            return self._kernel(*arguments, **options)
 
     def add(self, owner: object, replacement: Kernel) -> None:
         if not self._replacements:
             self._library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                self._library.impl(self._name, self.run, self._device, with_keyset=True)
+                self._library.impl(self._name, self.run, self._device)
             # Keeps the registered kernel alive for a thread that is inside it when it is removed.
             self._registered = torch.library.get_kernel(f"aten::{self._name}", self._device)
-        self._replacements += ((owner, replacement),)
+        self._chain((*self._replacements, (owner, replacement)))
 
     def remove(self, owner: object) -> None:
-        self._replacements = tuple(entry for entry in self._replacements if entry[0] is not owner)
+        self._chain(tuple(entry for entry in self._replacements if entry[0] is not owner))
         if not self._replacements:
             self._library._destroy()
+
+    def _chain(self, replacements: tuple[tuple[object, Kernel], ...]) -> None:
+        kernel: Kernel = self._original
+        for _, replacement in replacements:
+            kernel = functools.partial(replacement, kernel)
+        self._replacements = replacements
+        self._kernel = kernel
 
 
 # Dynamo would otherwise trace a replacement that the eager part of a compiled function reaches.

@@ -35,8 +35,9 @@ class _Route:
         if self._is_needed:
             self._register(self._kernel)
             return False
-        if self._shapes:
-            self._quiet_steps += 1
+        if not self._shapes:
+            return True
+        self._quiet_steps += 1
         if self._quiet_steps == QUIET_STEPS:
             self.close()
         elif self._quiet_steps == QUIET_STEPS + RECHECK_STEPS:

@@ -48,9 +48,9 @@ def _blocks(first: int, last: int, work: int, routines: Routines, alpha: float, 
             so_far = result
 
 
-def _stack(tensor: Tensor) -> tuple[int, int, int, int]:
+def _stack(tensor: Tensor, itemsize: int) -> tuple[int, int, int, int]:
     """The layout of a batch of matrices, of one matrix that serves them all, or of one row."""
-    strides, itemsize = (0, 0, *tensor.stride()), tensor.itemsize
+    strides = (0, 0, *tensor.stride())
     return tensor.data_ptr(), itemsize * strides[-3], itemsize * strides[-2], itemsize * strides[-1]
 
 
@@ -70,16 +70,21 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None, alp
     and no size is zero.
     """
     count, m, n = (1, *out.shape)[-3:]
-    k, dtype = a.shape[-1], a.dtype
-    terms = a.shape[0] if a.dim() > out.dim() else 1
+    shape, dtype = a.shape, a.dtype
+    k, terms = shape[-1], shape[0] if len(shape) > out.dim() else 1
     threads = min(torch.get_num_threads(), count * terms * m * n * k // THREAD_MULTIPLICATIONS) or 1
     height, width = m, n
     if count % threads and count < 4 * threads:
         height, width = _block(m, n, threads)
     if dtype is not torch.float32:
         height = -(-height // -(-height // _MAX_HALF_ROWS))
-    count *= -(-m // height) * -(-n // width)
-    sizes = m, n, k, terms, height, width
-    layouts = *_stack(out), *_stack(a), *_stack(b), *((0, 0, 0, 0) if start is None else _stack(start))
-    _blocks(count, count // threads, workspace(dtype, height), gemm_routines(dtype), alpha, *sizes, *layouts)
+    if height != m or width != n:
+        count *= -(-m // height) * -(-n // width)
+    itemsize = dtype.itemsize
+    _blocks(
+        count, count // threads, workspace(dtype, height), gemm_routines(dtype), alpha,
+        m, n, k, terms, height, width,
+        *_stack(out, itemsize), *_stack(a, itemsize), *_stack(b, itemsize),
+        *((0, 0, 0, 0) if start is None else _stack(start, 4)),
+    )  # fmt: skip
     return out

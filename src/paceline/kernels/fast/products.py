@@ -81,7 +81,8 @@ def _sum(dims: int, original: Kernel, start: Tensor, a: Tensor, b: Tensor, **opt
         return original(start, a, b, **options)
     if out is None:
         out = a.new_empty(shape)
-    start = start.float()
+    if start.dtype is not torch.float32:
+        start = start.float()
     if start.shape != shape[-1:]:
         start = start.expand(shape)
     if beta not in (0, 1) or start.stride(-1) != 1:

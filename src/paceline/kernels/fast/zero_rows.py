@@ -24,7 +24,7 @@ Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]  # Writes the product of t
 Rows = tuple[int, int, int]  # The address, the stride in bytes, and the length of contiguous rows.
 
 _MIN_MULTIPLICATIONS = 1 << 23  # Below this, looking for zeros would be a cost worth noticing.
-_SAMPLED_ROWS = 32
+_SAMPLED_ROWS = 64
 _COPY_COST = 3 * LANES  # The multiplications that take as long as copying one element.
 
 
@@ -50,19 +50,19 @@ def row_tests(dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _finder(dtype: torch.dtype) -> Callable[[int, int, Rows, Rows], int]:
+def _finder(dtype: torch.dtype) -> Callable[[np.ndarray, Rows, Rows], int]:
     is_zero, is_finite = row_tests(dtype)
 
-    def find_needed(indices: int, count: int, left: Rows, right: Rows) -> int:
+    def find_needed(indices: np.ndarray, left: Rows, right: Rows) -> int:
         """List the rows whose outer product is not all zero, and return how many. `right` may be empty."""
         found = 0
-        for row in range(count):
+        for row in range(len(indices)):
             one, other = (left[0] + row * left[1], left[2]), (right[0] + row * right[1], right[2])
             if is_zero(*one) and is_finite(*other):
                 continue
             if right[2] and is_zero(*other) and is_finite(*one):
                 continue
-            at(indices, np.int64)[found] = row
+            indices[found] = row
             found += 1
         return found
 
@@ -90,8 +90,8 @@ def _spread(matrix: int, rows: int, nbytes: int, indices: int, count: int, blank
         copy(matrix + row * nbytes, source, nbytes)
 
 
-def _rows(matrix: Tensor) -> Rows:
-    return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, matrix.shape[1]
+def _rows(matrix: Tensor, step: int = 1) -> Rows:
+    return matrix.data_ptr(), step * matrix.stride(0) * matrix.itemsize, matrix.shape[1]
 
 
 def _select(matrix: Tensor, indices: np.ndarray, spare: int = 0) -> Tensor:
@@ -106,26 +106,34 @@ def _select(matrix: Tensor, indices: np.ndarray, spare: int = 0) -> Tensor:
     return selected
 
 
+def _find(left: Tensor, right: Tensor | None, step: int) -> np.ndarray:
+    """Among every `step`-th row, the numbers of those whose outer product is not all zero."""
+    indices = np.empty(-(-left.shape[0] // step), np.int64)
+    others = (0, 0, 0) if right is None else _rows(right, step)
+    return indices[: _finder(left.dtype)(indices, _rows(left, step), others)]
+
+
+def _zero_fraction(left: Tensor, right: Tensor | None) -> float:
+    """An estimate from a few rows, since the scan of a tall matrix misses the cache at every row."""
+    step = left.shape[0] // _SAMPLED_ROWS | 1
+    return 1 - len(_find(left, right, step)) / -(-left.shape[0] // step)
+
+
 def _needed(left: Tensor, right: Tensor | None, lengths: tuple[int, int]) -> np.ndarray | None:
     """The rows that matter, if leaving out the others repays copying rows of these two lengths."""
-    count = left.shape[0]
-    indices = np.empty(count, np.int64)
-    others = (0, 0, 0) if right is None else _rows(right)
-    found = _finder(left.dtype)(indices.ctypes.data, count, _rows(left), others)
-    saved = (count - found - 1) * lengths[0] * lengths[1]
-    return indices[:found] if saved > _COPY_COST * found * sum(lengths) else None
+    if not _zero_fraction(left, right):
+        return None
+    indices = _find(left, right, 1)
+    saved = (left.shape[0] - len(indices) - 1) * lengths[0] * lengths[1]
+    return indices if saved > _COPY_COST * len(indices) * sum(lengths) else None
 
 
 def has_many_zero_rows(tensor: Tensor, length: int) -> bool:
-    """Whether a quarter of a contiguous tensor's rows of this length are zero, in a sample of them.
+    """Whether about a quarter of a contiguous tensor's rows of this length are zero, or more.
 
     From there on, a kernel that passes over them beats PyTorch's own on softmax and layer norm.
     """
-    rows = tensor.numel() // length
-    step = rows // _SAMPLED_ROWS | 1
-    sample = tensor.data_ptr(), step * length * tensor.itemsize, length
-    indices = np.empty(-(-rows // step), np.int64)
-    return _finder(tensor.dtype)(indices.ctypes.data, len(indices), sample, (0, 0, 0)) <= 0.75 * len(indices)
+    return _zero_fraction(tensor.view(-1, length), None) >= 0.25
 
 
 def multiply_nonzero(multiply: Multiply, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
