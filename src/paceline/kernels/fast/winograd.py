@@ -6,7 +6,7 @@ of T @ patch @ T.t() for the tensor's own T. Between planes the convolution is o
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
         start: int, stop: int, work: int, copy: int, images: Layout, planes: Layout, *sizes: Any
     ) -> None:
         """The first `summed_rows` of each image hold what the band above has added to them."""
-        (_, channels, height, width), tiles, padding, summed_rows = sizes
+        (channels, height, width), tiles, padding, summed_rows = sizes
         area, pitch = height * width, pitch_of(channels)
         outside = work + area * pitch  # After an image's pixels, one more stands for the padding.
         table = outside + pitch
@@ -93,7 +93,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                     (work, pitch, pixels, 4, images[2], area if gathers else summed_rows * width, channels),
                 )
             ahead = pixels + images[1] if gathers else pixels
-            is_whole = images[2] == 4 * area
+            ahead_step = 4 * LANES if images[2] == 4 * area else 0  # A band's pixels do not lie together.
             plane = planes[0] + image * tiles[0] * tiles[1] * planes[2]
             for top in range(-padding[0], 2 * tiles[0] - padding[0], 2):
                 for left in range(-padding[1], 2 * tiles[1] - padding[1], 2):
@@ -103,9 +103,9 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                         at(table, np.int64)[cell] = work + (y * width + x) * pitch if inside else outside
                     for channel in range(0, channels, LANES):
                         transform(table, plane, planes[1], 4 * channel, channels - channel)
-                        for _ in range(ahead_lines if is_whole else 0):
+                        for _ in range(ahead_lines):
                             prefetch(ahead)
-                            ahead += 4 * LANES
+                            ahead += ahead_step
                     plane += planes[2]
             if not gathers:
                 call(copy, (pixels, images[2], work, 4, pitch, channels, area))
@@ -114,75 +114,84 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
 
 
 class _Part(NamedTuple):
-    """Some rows of some images of a tensor, which are cut into tiles of one kind."""
+    """Some rows of some images of a contiguous tensor, which are cut into tiles of one kind."""
 
     name: str
-    slices: tuple[slice, ...]
+    images: range
+    rows: range = range(3)
     tiles: Pair = (1, 1)
     padding: Pair = (0, 0)  # Above and to the left.
     summed_rows: int = 0  # How many it shares with the part above it.
 
     def empty(self, tensor: Tensor) -> Tensor:
         """Planes for this part of a tensor."""
-        images, channels = len(range(len(tensor))[self.slices[0]]), tensor.shape[1]
-        tiles = images * self.tiles[0] * self.tiles[1]
+        tiles, channels = len(self.images) * self.tiles[0] * self.tiles[1], tensor.shape[1]
         return tensor.new_empty_strided((_CELLS, tiles, channels), (tiles * channels + 16, channels, 1))
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return self._move(True, tensor[self.slices], self.empty(tensor))
+        return self._move(True, tensor, self.empty(tensor))
 
     def scatter(self, tensor: Tensor, planes: Tensor) -> None:
-        self._move(False, tensor[self.slices], planes)
+        self._move(False, tensor, planes)
 
-    def _move(self, gathers: bool, images: Tensor, planes: Tensor) -> Tensor:
-        count, channels, height, width = shape = tuple(images.shape)
-        workspace = 4 * (height * width + 1) * (channels + 32) + 8 * _CELLS
-        sizes = shape, self.tiles, self.padding, min(self.summed_rows, height)
+    def _move(self, gathers: bool, tensor: Tensor, planes: Tensor) -> Tensor:
+        _, channels, whole_height, width = tensor.shape
+        count, height, channel_bytes = len(self.images), len(self.rows), 4 * whole_height * width
+        start = tensor.data_ptr() + self.images.start * channels * channel_bytes + 4 * self.rows.start * width
+        images = start, channels * channel_bytes, channel_bytes
+        sizes = (channels, height, width), self.tiles, self.padding, min(self.summed_rows, height)
         grain = THREAD_ELEMENTS * count // planes.numel()
-        _mover(self.name, gathers)(
-            count, grain, workspace, copy_routine(), layout(images), layout(planes), *sizes
-        )
+        workspace = 4 * (height * width + 1) * (channels + 32) + 8 * _CELLS
+        _mover(self.name, gathers)(count, grain, workspace, copy_routine(), images, layout(planes), *sizes)
         return planes
+
+    def among(self, planes: Tensor) -> Tensor:
+        """These filters' channels of the output's planes."""
+        return planes[..., self.images.start : self.images.stop]
+
+
+@functools.lru_cache(256)
+def _cut(
+    x_shape: Layout, y_shape: Layout, padding: Pair, threads: int
+) -> tuple[list[tuple[_Part, _Part]], list[_Part]]:
+    """The chunks, each a part of the input and of the output; and the parts of the filters.
+
+    To keep planes in the cache, a chunk is a few images, or a band of rows of large ones. Small maps make one
+    chunk, and only then are the filters cut.
+    """
+    (_, inputs, x_height, _), (count, outputs, height, width) = x_shape, y_shape
+    down, across = -(-height // 2), -(-width // 2)
+    if count * down * across <= _FEW_TILES:
+        images, band, filters = count, down, threads * _CHUNK_OUTPUTS
+    else:
+        images, filters = threads * -(-_CHUNK_TILES // (down * across)), outputs
+        band_tiles = max(_CHUNK_TILES, _BAND_BYTES // (4 * _CELLS * (inputs + outputs)))
+        band = -(-down // -(-down * across // band_tiles))
+    chunks = []
+    for first, top in itertools.product(range(0, count, images), range(0, down, band)):
+        some, tiles = range(count)[first : first + images], (min(band, down - top), across)
+        row = 2 * top - padding[0]
+        x_rows = range(x_height)[max(0, row) : max(0, row + 2 * tiles[0] + 2)]
+        above = max(0, -row)
+        x_part = _Part("input", some, x_rows, tiles, (above, padding[1]), max(0, 2 - above) if top else 0)
+        chunks.append((x_part, _Part("output", some, range(height)[2 * top : 2 * (top + band)], tiles)))
+    starts = range(0, outputs, filters)
+    return chunks, [_Part("weight", range(outputs)[first : first + filters]) for first in starts]
 
 
 class Winograd:
-    """Keeps planes in the cache by taking a few images at a time.
+    """The convolution of an input of one shape, a chunk at a time. Each filter is transformed once."""
 
-    Of large images it takes a band of rows, and for small maps a few filters.
-    """
-
-    def __init__(self, x_shape: Sequence[int], y_shape: Sequence[int], padding: Pair) -> None:
-        count, outputs, height, width = y_shape
-        down, across = -(-height // 2), -(-width // 2)
-        threads = torch.get_num_threads()
-        if count * down * across <= _FEW_TILES:
-            images, band, filters = count, down, threads * _CHUNK_OUTPUTS
-        else:
-            images, filters = threads * -(-_CHUNK_TILES // (down * across)), outputs
-            tiles = max(_CHUNK_TILES, _BAND_BYTES // (4 * _CELLS * (x_shape[1] + outputs)))
-            band = -(-down // -(-down * across // tiles))
-        self._filters = [
-            _Part("weight", (slice(first, first + filters),)) for first in range(0, outputs, filters)
-        ]
-        self._chunks: list[tuple[_Part, _Part]] = []
-        for first, top in itertools.product(range(0, count, images), range(0, down, band)):
-            some, shape = (slice(first, first + images), slice(None)), (min(band, down - top), across)
-            row = 2 * top - padding[0]
-            rows = slice(max(0, row), max(0, row + 2 * shape[0] + 2))
-            above = max(0, -row)
-            summed_rows = max(0, 2 - above) if top else 0
-            x_part = _Part("input", (*some, rows), shape, (above, padding[1]), summed_rows)
-            y_part = _Part("output", (*some, slice(2 * top, 2 * (top + band))), shape)
-            self._chunks.append((x_part, y_part))
+    def __init__(self, x_shape: Layout, y_shape: Layout, padding: Pair) -> None:
+        self._chunks, self._filters = _cut(x_shape, y_shape, padding, torch.get_num_threads())
 
     def forward(self, x: Tensor, w: Tensor, y: Tensor) -> None:
-        """There is one chunk, or one part of the filters, so each is transformed once."""
         for number, (x_part, y_part) in enumerate(self._chunks):
             inputs, outputs = x_part.gather(x), y_part.empty(y)
             for filters in self._filters:
                 if not number:
                     weights = filters.gather(w).mT
-                multiply(outputs[..., filters.slices[0]], inputs, weights)
+                multiply(filters.among(outputs), inputs, weights)
             y_part.scatter(y, outputs)
 
     def backward(self, x: Tensor, w: Tensor, d_y: Tensor, d_x: Tensor | None, d_w: Tensor | None) -> None:
@@ -193,7 +202,7 @@ class Winograd:
                 for filters in self._filters:
                     if not number:
                         weights = filters.gather(w)
-                    so_far = multiply(d_inputs, d_outputs[..., filters.slices[0]], weights, so_far)
+                    so_far = multiply(d_inputs, filters.among(d_outputs), weights, so_far)
                 x_part.scatter(d_x, d_inputs)
                 del d_inputs, so_far
             if d_w is not None:
@@ -201,8 +210,6 @@ class Winograd:
                 for filters in self._filters:
                     if not number:
                         d_weights = filters.empty(w)
-                    multiply(
-                        d_weights, d_outputs[..., filters.slices[0]].mT, inputs, d_weights if number else None
-                    )
+                    multiply(d_weights, filters.among(d_outputs).mT, inputs, d_weights if number else None)
                     if number == len(self._chunks) - 1:
                         filters.scatter(d_w, d_weights)
