@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -104,6 +106,34 @@ def test_a_block_may_end_while_another_thread_is_inside_the_kernel():
         ended.set()
         thread.join()
     assert results == [11]
+
+
+def test_blocks_may_begin_and_end_while_other_threads_call_the_operator():
+    """A thread that waits for the GIL inside a registration must not find it freed."""
+    script = """
+import sys, threading, torch
+from paceline.kernels.overrides import replaced
+sys.setswitchinterval(1e-4)
+torch.set_num_threads(1)
+a, results, done = torch.ones(64, 64), set(), threading.Event()
+
+def multiply():
+    while not done.is_set():
+        results.add(torch.mm(a, a)[0, 0].item())
+
+threads = [threading.Thread(target=multiply) for _ in range(2)]
+for thread in threads:
+    thread.start()
+for _ in range(3000):
+    with replaced({"mm": lambda original, a, b: original(a, b) + 1}):
+        pass
+done.set()
+for thread in threads:
+    thread.join()
+assert 64 in results and results <= {64, 65}
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_counted_setting_is_made_and_undone_once():

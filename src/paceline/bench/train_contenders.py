@@ -21,31 +21,36 @@ class Entry(NamedTuple):
     way: Way
     mode: Mode = Mode()
     is_variant: bool = False
+    needs: str | None = None  # A layer of `torch.nn` without which the row would repeat another.
 
 
 OURS = "Paceline"
-GLOBAL = 'Paceline, batch_norm="global"'
 DDP = "DDP + Gloo"
 COMPILED = "DDP + Gloo, compiled"
 ONE = "one process, all cores"
-PEERS = (DDP, COMPILED, ONE)
+DDP_CHANNELS_LAST = "DDP + Gloo, channels_last"
+ONE_CHANNELS_LAST = "one process, channels_last"
+PEERS = (DDP, COMPILED, ONE, DDP_CHANNELS_LAST, ONE_CHANNELS_LAST)
 
 _EXECUTOR = Way("executor", kernels=True)
 _DDP = Way("ddp", "gloo")
 ENTRIES = {
     OURS: Entry(_EXECUTOR),
     "Paceline, cost=False": Entry(_EXECUTOR, Mode(in_order=True)),
-    GLOBAL: Entry(_EXECUTOR._replace(batch_norm="global"), is_variant=True),
+    'Paceline, batch_norm="global"': Entry(_EXECUTOR._replace(batch_norm="global"), needs="BatchNorm2d"),
+    "Paceline, channels_last": Entry(_EXECUTOR._replace(channels_last=True), needs="Conv2d"),
     "Paceline, kernels=False": Entry(Way("executor"), is_variant=True),
     "Paceline, parameter server": Entry(_EXECUTOR._replace(servers=0), is_variant=True),
     "Paceline, parameter server apart": Entry(_EXECUTOR._replace(servers=1), is_variant=True),
     "Paceline, asynchronous server": Entry(_EXECUTOR._replace(servers=0, synchronous=False), is_variant=True),
     DDP: Entry(_DDP),
     COMPILED: Entry(_DDP, Mode(compiled=True)),
+    DDP_CHANNELS_LAST: Entry(_DDP._replace(channels_last=True), needs="Conv2d"),
     "DDP + Gloo, grouped by length": Entry(_DDP, Mode(grouped=True)),
     "DDP + Gloo, fast_kernels": Entry(_DDP._replace(kernels=True), is_variant=True),
     'DDP + "paceline" backend': Entry(Way("ddp"), is_variant=True),
     ONE: Entry(Way("one", "gloo")),
+    ONE_CHANNELS_LAST: Entry(Way("one", "gloo", channels_last=True), needs="Conv2d"),
 }
 
 
@@ -104,7 +109,8 @@ def started(
     trainers: dict[str, Trainer] = {}
     with contextlib.ExitStack() as stack:
         for group in groups.values():
-            if GLOBAL not in group or all(trainers[OURS].contender.ask("has_batch_norm")):
+            layer = ENTRIES[group[0]].needs
+            if layer is None or all(trainers[OURS].contender.ask("has_layer", layer)):
                 trainers |= _start(group, model, workers, stack, console)
         yield trainers
 

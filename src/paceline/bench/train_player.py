@@ -34,6 +34,7 @@ class Way(NamedTuple):
     batch_norm: str = "local"
     servers: int | None = None  # Of the "parameter_server" strategy. With 0 the workers hold the shares.
     synchronous: bool = True
+    channels_last: bool = False  # The layout of a convolutional network's weights and images.
 
 
 class Mode(NamedTuple):
@@ -49,6 +50,9 @@ class Player:
         join(way.backend, pinned=way.kind == "executor")
         torch.manual_seed(0)
         self._workload = load(name)
+        self._channels_last = way.channels_last
+        if way.channels_last:
+            self._workload.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._workers = workers
         self._ranks = range(workers) if way.kind == "one" else [dist.get_rank()]
         self._settings = contextlib.ExitStack()
@@ -75,8 +79,8 @@ class Player:
         if way.kind == "ddp":
             self._model = DistributedDataParallel(self._model, gradient_as_bucket_view=True)
 
-    def has_batch_norm(self) -> bool:
-        return any(isinstance(module, torch.nn.BatchNorm2d) for module in self._workload.model.modules())
+    def has_layer(self, name: str) -> bool:
+        return any(isinstance(module, getattr(torch.nn, name)) for module in self._workload.model.modules())
 
     def freeze_objects(self) -> None:
         """Keep the garbage collector off what imports and the compiler made, which would slow other modes."""
@@ -106,7 +110,8 @@ class Player:
         """This process's part of each joint batch. Random ones are made now; text is padded later."""
         workload = self._workload
         if not isinstance(workload, TextWorkload):
-            return [workload.shares(step, self._ranks, self._workers) for step in steps]
+            batches = [workload.shares(step, self._ranks, self._workers) for step in steps]
+            return list(map(_with_channels_last, batches)) if self._channels_last else batches
         choose = workload.grouped_batch if mode.grouped else workload.joint_batch
         if steps.start < MAX_WARM_UP_STEPS:
             choose = workload.warm_up_batch
@@ -133,6 +138,11 @@ def _compiled_graphs() -> int:
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
+
+
+def _with_channels_last(batch: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    images, *rest = batch
+    return images.contiguous(memory_format=torch.channels_last), *rest
 
 
 def _with_dynamic_length(batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from torch._C._dynamo import eval_frame
 
 Kernel = Callable[..., Any]
 Setting = Callable[[], contextlib.AbstractContextManager[None]]
+
+_KEPT_REGISTRATIONS = 256  # Making so many takes several times as long as a thread may hold the GIL.
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -31,6 +34,8 @@ class _Operator:
         self._original = functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
         self._replacements: tuple[tuple[object, Kernel], ...] = ()
         self._kernel: Kernel = self._original
+        # A thread that has entered a registration may still be waiting for the GIL when that is removed.
+        self._kept_alive: deque[object] = deque(maxlen=_KEPT_REGISTRATIONS)
 
     def run(self, *arguments: Any, **options: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -42,8 +47,7 @@ class _Operator:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._library.impl(self._name, self.run, self._device)
-            # Keeps the registered kernel alive for a thread that is inside it when it is removed.
-            self._registered = torch.library.get_kernel(f"aten::{self._name}", self._device)
+            self._kept_alive.append(torch.library.get_kernel(f"aten::{self._name}", self._device))
         self._chain((*self._replacements, (owner, replacement)))
 
     def remove(self, owner: object) -> None:

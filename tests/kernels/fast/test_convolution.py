@@ -28,6 +28,13 @@ def test_3x3_on_images_that_are_cut_into_bands(draw, check, derivatives):
         check(partial(derivatives, partial(F.conv2d, padding=padding), *tensors), ours=KERNELS)
 
 
+def test_channels_last(draw, check, derivatives):
+    for count, size in [(2, (70, 61)), (9, (14, 15)), (30, (3, 3)), (500, (1, 2))]:
+        x, w, bias = operands(count, draw.randint(60, 90), draw.randint(60, 150), size, 3)
+        x, w = (tensor.to(memory_format=torch.channels_last) for tensor in (x, w))
+        check(partial(derivatives, partial(F.conv2d, padding=1), x, w, bias), ours=KERNELS)
+
+
 def test_random_depthwise(draw, check, derivatives):
     for _ in range(16):
         channels, size = draw.randint(16, 70), [draw.randint(23, 40) for _ in range(2)]
@@ -86,6 +93,8 @@ def test_other_convolutions_go_to_the_original(check, derivatives):
         (F.conv2d, last(x), w),
         (F.conv2d, x, last(w)),
         (F.conv2d, x, last(w[..., :1, :1].contiguous())),
+        (partial(F.conv2d, stride=2), last(x), last(w)),
+        (partial(F.conv2d, groups=64), x, last(torch.randn(64, 1, 5, 5))),
         (F.conv2d, x[:0], w),
         (F.conv1d, x.flatten(2), w.flatten(2)),
         (F.conv_transpose2d, x, w),

@@ -107,6 +107,13 @@ def test_a_tied_embedding_adds_its_rows_to_the_slot(options, uses):
     assert lands(lambda: backward(tied)() + backward(tied)(), w)
 
 
+def test_an_embedding_of_the_transposed_weight():
+    ids, w = torch.randint(128, (100,)), leaf(128, 128)
+    once = backward(lambda: F.linear(F.embedding(ids, w.t()), w))
+    lands(once, w)
+    lands(lambda: once() + once(), w)
+
+
 def test_a_tied_embedding_in_a_nested_backward_pass():
     ids, x, w = torch.randint(128, (100,)), leaf(100, 128), leaf(128, 128)
 

@@ -68,6 +68,12 @@ def test_a_few_zero_rows_are_not_worth_a_copy(multiplications):
     assert multiplications == [256**3] * 2
 
 
+def test_a_product_too_small_to_search_stays_with_a_fast_library(check, monkeypatch):
+    monkeypatch.setattr(cpu, "gemm_dtypes", frozenset)
+    a = torch.randn(128, 128)
+    check(lambda: a @ a, theirs=["mm"])
+
+
 def test_ignored_labels_cost_no_backward_products(check, derivatives, multiplications):
     labels = torch.randint(500, (200,))
     labels[50:] = -100

@@ -49,8 +49,9 @@ class _Route:
         self._registration.close()
 
     def _register(self, kernel: Kernel) -> None:
-        self.close()
-        self._registration.enter_context(replaced({self._name: kernel}))
+        """The earlier kernel goes only then, so that other threads never find the operator without one."""
+        with self._registration.pop_all():
+            self._registration.enter_context(replaced({self._name: kernel}))
 
     def _watch(self, original: Kernel, *arguments: Any, **options: Any) -> Any:
         passed_on = []

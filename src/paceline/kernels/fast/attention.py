@@ -18,7 +18,7 @@ from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, empty, floats,
 from paceline.kernels.overrides import Kernel
 
 Layout = tuple[int, ...]
-_LEAST_MULTIPLICATIONS = 1 << 20
+_MIN_MULTIPLICATIONS = 1 << 20
 _NONE = (0, 0)
 
 
@@ -115,7 +115,7 @@ def _covers(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None
     ):
         return False
     dense = q.stride(3) == k.stride(3) == v.stride(3) == 1
-    return dense and queries >= 8 and q.numel() * keys >= _LEAST_MULTIPLICATIONS
+    return dense and queries >= 8 and q.numel() * keys >= _MIN_MULTIPLICATIONS
 
 
 def _run(

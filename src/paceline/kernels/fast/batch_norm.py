@@ -14,7 +14,7 @@ from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, flo
 from paceline.kernels.overrides import Kernel
 
 Sizes = tuple[int, int, int]  # Images, channels, and the elements of one image's channel.
-_LEAST_FOR_BACKWARD = 1 << 19  # Elements. While the tensors fit the cache, the original is as fast.
+_MIN_FOR_BACKWARD = 1 << 19  # Elements. While the tensors fit the cache, the original is as fast.
 
 
 @helper
@@ -178,7 +178,7 @@ def _normalise(original: Kernel, *arguments: Any) -> tuple[Tensor, ...]:
 def _differentiate(original: Kernel, *arguments: Any) -> tuple[Tensor | None, ...]:
     d_y, x, weight, _, _, means, scales, training, _, wanted = arguments
     covered = (
-        x.numel() >= _LEAST_FOR_BACKWARD
+        x.numel() >= _MIN_FOR_BACKWARD
         and training
         and means is not None
         and scales is not None

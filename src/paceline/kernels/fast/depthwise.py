@@ -25,7 +25,9 @@ def _outputs(axis: Axis, tap: int) -> range:
 @helper
 def _origin(down: Axis, across: Axis, out_row: int, tap_row: int, tap_column: int) -> int:
     """The offset of the input pixel that a tap joins with the first output of a row."""
-    return ((out_row * down[3] - down[4] + tap_row) * across[0] + tap_column - across[4]) * PIXEL
+    return (
+        (out_row * down.stride - down.padding + tap_row) * across.size + tap_column - across.padding
+    ) * PIXEL
 
 
 @parallel
@@ -42,7 +44,11 @@ def _backward(
     """`d_x` and `d_w` may be null."""
     x, w, d_y, d_x, d_w = tensors
     images, channels = shape
-    area, out_area, taps = down[0] * across[0], down[1] * across[1], down[2] * across[2]
+    area, out_area, taps = (
+        down.size * across.size,
+        down.out_size * across.out_size,
+        down.window * across.window,
+    )
     weights, d_weights, inputs = work, work + taps * PIXEL, work + 2 * taps * PIXEL
     d_outputs = inputs + area * PIXEL
     for channel in range(start * LANES, min(stop * LANES, channels), LANES):
@@ -64,35 +70,35 @@ def _backward(
 
 @helper
 def _add_weight_gradient(d_weights: int, inputs: int, d_outputs: int, down: Axis, across: Axis) -> None:
-    for tap in range(down[2] * across[2]):
-        tap_row, tap_column = divmod(tap, across[2])
+    for tap in range(down.window * across.window):
+        tap_row, tap_column = divmod(tap, across.window)
         columns, whole = _outputs(across, tap_column), splat(0)
         for row in _outputs(down, tap_row):
             source, sums = inputs + _origin(down, across, row, tap_row, tap_column), splat(0)
             for column in columns:
-                gradient = load(d_outputs + (row * across[1] + column) * PIXEL, LANES)
-                sums += gradient * load(source + column * across[3] * PIXEL, LANES)
+                gradient = load(d_outputs + (row * across.out_size + column) * PIXEL, LANES)
+                sums += gradient * load(source + column * across.stride * PIXEL, LANES)
             whole += sums
         store(d_weights + tap * PIXEL, load(d_weights + tap * PIXEL, LANES) + whole, LANES)
 
 
 @helper
 def _add_input_gradient(d_inputs: int, weights: int, d_outputs: int, down: Axis, across: Axis) -> None:
-    for tap in range(down[2] * across[2]):
-        tap_row, tap_column = divmod(tap, across[2])
+    for tap in range(down.window * across.window):
+        tap_row, tap_column = divmod(tap, across.window)
         weight, columns = load(weights + tap * PIXEL, LANES), _outputs(across, tap_column)
         for row in _outputs(down, tap_row):
             origin = d_inputs + _origin(down, across, row, tap_row, tap_column)
             for column in columns:
-                gradient = load(d_outputs + (row * across[1] + column) * PIXEL, LANES)
-                target = origin + column * across[3] * PIXEL
+                gradient = load(d_outputs + (row * across.out_size + column) * PIXEL, LANES)
+                target = origin + column * across.stride * PIXEL
                 store(target, load(target, LANES) + weight * gradient, LANES)
 
 
 def gains(down: Axis, across: Axis) -> bool:
     """Whether ours is the faster. oneDNN's kernel for windows up to 3x3 is good on small maps."""
-    area = down[0] * across[0]
-    if max(down[2], across[2]) > 3:
+    area = down.size * across.size
+    if max(down.window, across.window) > 3:
         return area <= _MAX_AREA
     return _MIN_SMALL_WINDOW_AREA <= area <= _MAX_SMALL_WINDOW_AREA
 
@@ -101,7 +107,7 @@ def backward(
     down: Axis, across: Axis, x: Tensor, w: Tensor, d_y: Tensor, d_x: Tensor | None, d_w: Tensor | None
 ) -> None:
     images, channels = x.shape[:2]
-    area, out_area, taps = (down[index] * across[index] for index in range(3))
+    area, out_area, taps = down.size * across.size, down.out_size * across.out_size, w[0].numel()
     grain = 1 + THREAD_ELEMENTS // (LANES * images * area)
     workspace = (area + out_area + 2 * taps) * PIXEL
     arguments = (images, channels), down, across, *addresses(x, w, d_y, d_x, d_w)

@@ -15,7 +15,7 @@ from paceline.kernels.overrides import Kernel
 
 _WORDS, _SHIFT = 624, 397
 _LEFT, _NEXT, _STATE, _STATE_BYTES = 8, 16, 24, 5056  # Offsets into `Generator.get_state()`, and its size.
-_LEAST_ELEMENTS = 4096
+_MIN_ELEMENTS = 4096
 
 
 @helper
@@ -79,7 +79,7 @@ def _matches_torch() -> bool:
     ours, theirs = Generator().manual_seed(1), Generator().manual_seed(1)
     if ours.get_state().numel() != _STATE_BYTES:
         return False
-    expected = empty(_LEAST_ELEMENTS - 1).bernoulli_(0.3, generator=theirs)
+    expected = empty(_MIN_ELEMENTS - 1).bernoulli_(0.3, generator=theirs)
     actual = torch.empty_like(expected)
     return _fill(actual, 0.3, ours) and actual.equal(expected) and ours.get_state().equal(theirs.get_state())
 
@@ -88,7 +88,7 @@ def _bernoulli(
     original: Kernel, tensor: Tensor, p: float = 0.5, generator: Generator | None = None
 ) -> Tensor:
     if (
-        tensor.numel() >= _LEAST_ELEMENTS
+        tensor.numel() >= _MIN_ELEMENTS
         and tensor.dtype is torch.float32
         and 0 < p < 1
         and (generator is None or generator.device.type == "cpu")

@@ -3,15 +3,24 @@
 `copy` is `copy_routine()`, and a tensor's maps are numbered through its images.
 """
 
+from typing import NamedTuple
+
 from paceline.jit.compile import helper
 from paceline.jit.pointers import call
 from paceline.jit.target import LANES
 from paceline.jit.vectors import store
 
-# One axis of a sliding window: the input's size, the output's, the window's, the stride and the padding.
-Axis = tuple[int, int, int, int, int]
-
 PIXEL = 4 * LANES  # Bytes.
+
+
+class Axis(NamedTuple):
+    """One axis of a sliding window."""
+
+    size: int
+    out_size: int
+    window: int
+    stride: int
+    padding: int
 
 
 @helper

@@ -1,6 +1,7 @@
 """The matrix product of tensors, shared among PyTorch's threads."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -14,9 +15,8 @@ from paceline.kernels.fast.gemm import Routines, gemm, gemm_routines, workspace
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS
 
 _SMALL_BYTES = 64 << 10  # A product this small ends before the processor learns to read ahead of it.
-_MAX_HALF_ROWS = (
-    16 * HEIGHT
-)  # Of a block of a half-width result, whose float32 sums are to stay in the cache.
+# The rows in a block of a half-width result, whose float32 sums are to stay in the cache.
+_MAX_HALF_ROWS = 16 * HEIGHT
 
 
 @helper
@@ -77,7 +77,7 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None = None, alp
     if count % threads and count < 4 * threads:
         height, width = _block(m, n, threads)
     if dtype is not torch.float32:
-        height = -(-height // -(-height // _MAX_HALF_ROWS))
+        height = math.ceil(height / math.ceil(height / _MAX_HALF_ROWS))
     if height != m or width != n:
         count *= -(-m // height) * -(-n // width)
     itemsize = dtype.itemsize

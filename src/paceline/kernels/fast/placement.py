@@ -91,7 +91,7 @@ def _weight(
     if edge is None or (depth is not None and depth == node._saved_mat2_sym_sizes[1]):
         return None
     leaf = node.next_functions[edge][0]
-    if type(leaf).__name__ == "TBackward0":
+    if depth is not None and type(leaf).__name__ == "TBackward0":
         leaf = leaf.next_functions[0][0]
     parameter: Any = getattr(leaf, "variable", None)
     slot = slots.get(id(parameter))

@@ -77,7 +77,7 @@ def _axes(
         outputs = (size + 2 * margin - side + (step - 1) * ceil_mode) // step + 1
         if (outputs - 1) * step >= size + margin:  # The last window must start before the padding.
             outputs -= 1
-        axes.append((size, outputs, side, step, margin))
+        axes.append(Axis(size, outputs, side, step, margin))
     return axes if x.shape[2] * x.shape[3] <= _MAX_AREA else None
 
 

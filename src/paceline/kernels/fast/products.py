@@ -10,7 +10,7 @@ from paceline.kernels.fast import cpu
 from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import VECTOR_DTYPES, apart
-from paceline.kernels.fast.zero_rows import multiply_nonzero
+from paceline.kernels.fast.zero_rows import may_skip_rows, multiply_nonzero
 from paceline.kernels.overrides import Kernel
 
 # PyTorch's product of half-width floats is so slow that a much smaller one repays a call from Python.
@@ -53,9 +53,12 @@ def _mm(original: Kernel, a: Tensor, b: Tensor, **options: Tensor) -> Tensor:
         return original(a, b, **options)
     if out is None:
         out = claim(shape, a.dtype, a.shape[1])
+    is_ours = a.dtype in cpu.gemm_dtypes()
+    if not is_ours and out is None and not may_skip_rows(a, b):
+        return original(a, b)
     if out is None:
         out = a.new_empty(shape)
-    return multiply_nonzero(multiply if a.dtype in cpu.gemm_dtypes() else _library_multiply, out, a, b)
+    return multiply_nonzero(multiply if is_ours else _library_multiply, out, a, b)
 
 
 def _bmm(original: Kernel, a: Tensor, b: Tensor, **options: Tensor) -> Tensor:

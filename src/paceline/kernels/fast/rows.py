@@ -11,7 +11,7 @@ from paceline.jit.pointers import at
 from paceline.jit.team import parallel
 from paceline.jit.vectors import LANES, prefetch
 from paceline.kernels.fast.placement import add_later, claim
-from paceline.kernels.fast.tensors import LEAST_ELEMENTS, THREAD_ELEMENTS, apart, layout
+from paceline.kernels.fast.tensors import MIN_ELEMENTS, THREAD_ELEMENTS, apart, layout
 from paceline.kernels.overrides import Kernel
 
 _ROWS_AHEAD = 16
@@ -23,7 +23,7 @@ def _row_ids(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
     if ids is None or ids.dtype is not torch.int64 or ids.dim() != 1 or table.dim() != 2:
         return None
     height, width = table.shape
-    if width < 32 or len(ids) * width < LEAST_ELEMENTS or table.dtype is not torch.float32:
+    if width < 32 or len(ids) * width < MIN_ELEMENTS or table.dtype is not torch.float32:
         return None
     least, most = map(int, ids.aminmax())
     return ids if table.is_contiguous() and least >= 0 and most < height else None

@@ -12,7 +12,7 @@ from paceline.jit.compile import helper, variant
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import exp, if_less, loader, prefetch, storer
-from paceline.kernels.fast.tensors import THREAD_ELEMENTS, alike
+from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike
 from paceline.kernels.numbers import dtype_name
 from paceline.kernels.overrides import Kernel
 
@@ -21,7 +21,7 @@ _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 @helper
-def _tanh(x: Any, _gradient: Any) -> Any:
+def _tanh(x: Any) -> Any:
     """Near zero, where the exponential form cancels, five terms of Lambert's continued fraction."""
     size, square = if_less(x, 0, 0 - x, x), x * x
     decay = exp(size * -2)
@@ -31,15 +31,15 @@ def _tanh(x: Any, _gradient: Any) -> Any:
 
 
 @helper
-def _gelu(x: Any, gradient: Any) -> Any:
-    return 0.5 * x * (1 + _tanh(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x), gradient))
+def _gelu(x: Any) -> Any:
+    return 0.5 * x * (1 + _tanh(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x)))
 
 
 @helper
-def _gelu_gradient(x: Any, gradient: Any) -> Any:
-    tanh = _tanh(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x), gradient)
+def _gelu_derivative(x: Any) -> Any:
+    tanh = _tanh(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x))
     slope = _GELU_SLOPE * (1 + 3 * _GELU_CUBIC * x * x)
-    return gradient * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * slope)
+    return 0.5 * (1 + tanh + x * (1 - tanh * tanh) * slope)
 
 
 @functools.cache
@@ -51,33 +51,35 @@ def _elementwise(function: Any, dtype: torch.dtype) -> Callable[..., None]:
         for i in range(start, stop, LANES):
             offset, count = itemsize * i, stop - i
             prefetch(x + offset + _AHEAD)
-            prefetch(gradient + offset + _AHEAD)
-            store(result + offset, function(load(x + offset, count), load(gradient + offset, count)), count)
+            value = function(load(x + offset, count))
+            if gradient:
+                prefetch(gradient + offset + _AHEAD)
+                value *= load(gradient + offset, count)
+            store(result + offset, value, count)
 
     return parallel(variant(apply, function.__name__, name))
 
 
-def _apply(function: Any, x: Tensor, gradient: Tensor) -> Tensor:
-    """A function that takes no gradient is given `x` twice."""
+def _apply(function: Any, x: Tensor, gradient: Tensor | None = None) -> Tensor:
+    """function(x), times the gradient if one is given."""
     result = x.new_empty(x.shape)
-    addresses = result.data_ptr(), x.data_ptr(), gradient.data_ptr()
-    _elementwise(function, x.dtype)(x.numel(), THREAD_ELEMENTS, 0, *addresses)
+    _elementwise(function, x.dtype)(x.numel(), THREAD_ELEMENTS, 0, *addresses(result, x, gradient))
     return result
 
 
 def _tanh_kernel(original: Kernel, x: Tensor) -> Tensor:
-    return _apply(_tanh, x, x) if alike(x) else original(x)
+    return _apply(_tanh, x) if alike(x) else original(x)
 
 
 def _gelu_kernel(original: Kernel, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh" and alike(x):
-        return _apply(_gelu, x, x)
+        return _apply(_gelu, x)
     return original(x, approximate=approximate)
 
 
 def _gelu_backward(original: Kernel, d_y: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh" and alike(x, d_y):
-        return _apply(_gelu_gradient, x, d_y)
+        return _apply(_gelu_derivative, x, d_y)
     return original(d_y, x, approximate=approximate)
 
 

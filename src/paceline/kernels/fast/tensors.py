@@ -9,7 +9,7 @@ VECTOR_DTYPES = HALF_DTYPES | {torch.float32}
 # What takes a core about as long as waking another thread does.
 THREAD_MULTIPLICATIONS, THREAD_ELEMENTS = 1 << 19, 1 << 14
 # Below this, a pass over memory does not repay a call from Python.
-LEAST_ELEMENTS = 1 << 16
+MIN_ELEMENTS = 1 << 16
 
 
 def layout(tensor: Tensor) -> tuple[int, ...]:
@@ -24,12 +24,12 @@ def floats(*tensors: Tensor | None) -> bool:
 
 def large(tensor: Tensor) -> bool:
     """Whether a tensor is contiguous float32, and has enough elements to be worth a kernel of ours."""
-    return tensor.numel() >= LEAST_ELEMENTS and tensor.dtype is torch.float32 and tensor.is_contiguous()
+    return tensor.numel() >= MIN_ELEMENTS and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
 def alike(tensor: Tensor, *others: Tensor) -> bool:
     """Whether tensors are large and contiguous, with one shape and one dtype that our vectors can read."""
-    if tensor.numel() < LEAST_ELEMENTS or tensor.dtype not in VECTOR_DTYPES or not tensor.is_contiguous():
+    if tensor.numel() < MIN_ELEMENTS or tensor.dtype not in VECTOR_DTYPES or not tensor.is_contiguous():
         return False
     return all(o.shape == tensor.shape and o.dtype is tensor.dtype and o.is_contiguous() for o in others)
 

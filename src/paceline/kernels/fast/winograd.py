@@ -1,4 +1,4 @@
-"""3x3 convolution of NCHW tensors by Winograd's F(2x2, 3x3), which takes 4 multiplications for every 9.
+"""3x3 convolution by Winograd's F(2x2, 3x3), which takes 4 multiplications for every 9.
 
 Input, weight and output are each cut into patches. Their planes, of (cell, tile, channel), hold the 16 cells
 of T @ patch @ T.t() for the tensor's own T. Between planes the convolution is one product for each cell.
@@ -80,20 +80,29 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
     ) -> None:
         """The first `summed_rows` of each image hold what the band above has added to them."""
         (channels, height, width), tiles, padding, summed_rows = sizes
+        origin, image_step, channel_step, pixel_step = images
         area, pitch = height * width, pitch_of(channels)
         outside = work + area * pitch  # After an image's pixels, one more stands for the padding.
         table = outside + pitch
         for image in range(start, stop):
             for address in range(work if adds else outside, table, 4 * LANES):
                 store(address, 0, LANES)
-            pixels = images[0] + image * images[1]
+            pixels = origin + image * image_step
             if gathers or summed_rows:
                 call(
                     copy,
-                    (work, pitch, pixels, 4, images[2], area if gathers else summed_rows * width, channels),
+                    (
+                        work,
+                        pitch,
+                        pixels,
+                        pixel_step,
+                        channel_step,
+                        area if gathers else summed_rows * width,
+                        channels,
+                    ),
                 )
-            ahead = pixels + images[1] if gathers else pixels
-            ahead_step = 4 * LANES if images[2] == 4 * area else 0  # A band's pixels do not lie together.
+            ahead = pixels + image_step if gathers else pixels
+            ahead_step = 4 * LANES if image_step == 4 * area * channels else 0  # Not for a band.
             plane = planes[0] + image * tiles[0] * tiles[1] * planes[2]
             for top in range(-padding[0], 2 * tiles[0] - padding[0], 2):
                 for left in range(-padding[1], 2 * tiles[1] - padding[1], 2):
@@ -107,14 +116,16 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
                             prefetch(ahead)
                             ahead += ahead_step
                     plane += planes[2]
-            if not gathers:
-                call(copy, (pixels, images[2], work, 4, pitch, channels, area))
+            if not gathers and pixel_step != 4:
+                call(copy, (pixels, pixel_step, work, pitch, 4, area, channels))
+            elif not gathers:
+                call(copy, (pixels, channel_step, work, 4, pitch, channels, area))
 
     return parallel(variant(move, name, gathers))
 
 
 class _Part(NamedTuple):
-    """Some rows of some images of a contiguous tensor, which are cut into tiles of one kind."""
+    """Some rows of some images of an NCHW or channels-last tensor, which are cut into tiles of one kind."""
 
     name: str
     images: range
@@ -136,9 +147,11 @@ class _Part(NamedTuple):
 
     def _move(self, gathers: bool, tensor: Tensor, planes: Tensor) -> Tensor:
         _, channels, whole_height, width = tensor.shape
-        count, height, channel_bytes = len(self.images), len(self.rows), 4 * whole_height * width
-        start = tensor.data_ptr() + self.images.start * channels * channel_bytes + 4 * self.rows.start * width
-        images = start, channels * channel_bytes, channel_bytes
+        count, height, area = len(self.images), len(self.rows), whole_height * width
+        image_step = 4 * channels * area
+        channel_step, pixel_step = (4 * area, 4) if tensor.is_contiguous() else (4, 4 * channels)
+        origin = tensor.data_ptr() + self.images.start * image_step + self.rows.start * width * pixel_step
+        images = origin, image_step, channel_step, pixel_step
         sizes = (channels, height, width), self.tiles, self.padding, min(self.summed_rows, height)
         grain = THREAD_ELEMENTS * count // planes.numel()
         workspace = 4 * (height * width + 1) * (channels + 32) + 8 * _CELLS
@@ -180,7 +193,10 @@ def _cut(
 
 
 class Winograd:
-    """The convolution of an input of one shape, a chunk at a time. Each filter is transformed once."""
+    """The convolution of an input of one shape, a chunk at a time. Each filter is transformed once.
+
+    There is one chunk or one part of the filters, so later chunks find the filters' planes of the first.
+    """
 
     def __init__(self, x_shape: Layout, y_shape: Layout, padding: Pair) -> None:
         self._chunks, self._filters = _cut(x_shape, y_shape, padding, torch.get_num_threads())

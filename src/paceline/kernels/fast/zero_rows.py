@@ -21,7 +21,7 @@ from paceline.kernels.fast.tensors import THREAD_ELEMENTS
 from paceline.kernels.numbers import dtype_name
 
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]  # Writes the product of the last two to the first.
-Rows = tuple[int, int, int]  # The address, the stride in bytes, and the length of contiguous rows.
+SizedRows = tuple[int, int, int]  # The address, the stride in bytes, and the length of contiguous rows.
 
 _MIN_MULTIPLICATIONS = 1 << 23  # Below this, looking for zeros would be a cost worth noticing.
 _SAMPLED_ROWS = 64
@@ -50,10 +50,10 @@ def row_tests(dtype: torch.dtype) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _finder(dtype: torch.dtype) -> Callable[[np.ndarray, Rows, Rows], int]:
+def _finder(dtype: torch.dtype) -> Callable[[np.ndarray, SizedRows, SizedRows], int]:
     is_zero, is_finite = row_tests(dtype)
 
-    def find_needed(indices: np.ndarray, left: Rows, right: Rows) -> int:
+    def find_needed(indices: np.ndarray, left: SizedRows, right: SizedRows) -> int:
         """List the rows whose outer product is not all zero, and return how many. `right` may be empty."""
         found = 0
         for row in range(len(indices)):
@@ -90,7 +90,7 @@ def _spread(matrix: int, rows: int, nbytes: int, indices: int, count: int, blank
         copy(matrix + row * nbytes, source, nbytes)
 
 
-def _rows(matrix: Tensor, step: int = 1) -> Rows:
+def _rows(matrix: Tensor, step: int = 1) -> SizedRows:
     return matrix.data_ptr(), step * matrix.stride(0) * matrix.itemsize, matrix.shape[1]
 
 
@@ -136,11 +136,16 @@ def has_many_zero_rows(tensor: Tensor, length: int) -> bool:
     return _zero_fraction(tensor.view(-1, length), None) >= 0.25
 
 
+def may_skip_rows(a: Tensor, b: Tensor) -> bool:
+    """Whether a product is large enough to be searched for rows of zeros."""
+    return a.numel() * b.shape[1] >= _MIN_MULTIPLICATIONS
+
+
 def multiply_nonzero(multiply: Multiply, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Write a @ b to a contiguous `out`. The zero rows may be those of `a`, of `a.T` or of `b`."""
-    (m, k), n = a.shape, b.shape[1]
-    if m * k * n < _MIN_MULTIPLICATIONS:
+    if not may_skip_rows(a, b):
         return multiply(out, a, b)
+    (m, k), n = a.shape, b.shape[1]
     if a.stride(1) == 1 and (rows := _needed(a, None, (k, n))) is not None:
         # One row of zeros stays, and gives the result of them all.
         count = len(rows)
