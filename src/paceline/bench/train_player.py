@@ -101,6 +101,8 @@ class Player:
         return seconds if _compiled_graphs() == graphs else math.inf
 
     def _compile(self) -> None:
+        # Inductor's cache does not tell vector widths apart, and code from another one corrupts the heap.
+        torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
         if isinstance(self._workload, TextWorkload):
             # Inductor fails on graphs of dynamic length that were split at DDP's buckets.
             torch._dynamo.config.optimize_ddp = False
