@@ -43,8 +43,9 @@ def test_a_brief_run(report):
 
 
 def test_only_padded_workloads_have_rows_about_lengths():
-    assert train_contenders.chosen("llama", True, []) == [OURS, DDP, COMPILED, ONE]
-    padded = train_contenders.chosen("distilbert", True, ["compiled", "one process"])
+    by_layer = ["batch_norm", "channels_last"]  # These rows are dropped later, for a model without the layer.
+    assert train_contenders.chosen("llama", True, by_layer) == [OURS, DDP, COMPILED, ONE]
+    padded = train_contenders.chosen("distilbert", True, [*by_layer, "compiled", "one process"])
     assert padded == [OURS, "Paceline, cost=False", DDP, "DDP + Gloo, grouped by length"]
 
 
