@@ -39,6 +39,30 @@ class WaitTimeout(PacelineError, TimeoutError):
     """Other ranks did not arrive in time. Code written for Gloo can still catch it as a `RuntimeError`."""
 
 
+class ErrorKinds:
+    """The exception classes that one protocol can send to another process, by their names in it.
+
+    The names are part of the protocol, and of any file that stores its messages. They are spelled out, so
+    that renaming a class changes neither.
+
+    Args:
+        kinds: The classes by name. A subclass must come before its base.
+    """
+
+    def __init__(self, kinds: Mapping[str, type[Exception]]) -> None:
+        self.kinds = dict(kinds)
+
+    def describe(self, error: BaseException) -> tuple[str | None, str]:
+        """The name of the first class that `error` is an instance of, or None; and its message."""
+        name = next((name for name, kind in self.kinds.items() if isinstance(error, kind)), None)
+        message = error.args[0] if len(error.args) == 1 else error  # `str` of a KeyError adds quotes.
+        return name, str(message)
+
+    def rebuild(self, name: str | None, message: str) -> Exception:
+        """The exception that `describe` described. An unknown name gives a `PacelineError`."""
+        return self.kinds.get(name or "", PacelineError)(message)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks as a message shows them: "rank 3", or "ranks 0-2, 5"."""
     ordered = sorted(ranks)

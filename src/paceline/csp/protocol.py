@@ -23,7 +23,7 @@ class Verb(enum.IntEnum):
     FAREWELL = 6  # The end of this connection will be no death.
 
 
-class Order(Struct, array_like=True, tag=True):
+class Order(Struct, array_like=True, tag="Order"):
     """With number 0 it gets no answer."""
 
     number: int
@@ -32,7 +32,7 @@ class Order(Struct, array_like=True, tag=True):
     header: bytes | None = None
 
 
-class Choose(Struct, array_like=True, tag=True):
+class Choose(Struct, array_like=True, tag="Choose"):
     """Each case is a channel and, to send, a header and how many of the frame's parts are its."""
 
     number: int
@@ -49,7 +49,7 @@ class Outcome(enum.IntEnum):
     MOVED = 5  # Never sent: the home has said goodbye, and did nothing.
 
 
-class Answer(Struct, array_like=True, tag=True):
+class Answer(Struct, array_like=True, tag="Answer"):
     number: int
     outcome: Outcome
     index: int = 0
@@ -57,14 +57,14 @@ class Answer(Struct, array_like=True, tag=True):
     failure: str = ""
 
 
-class Legacy(Struct, array_like=True, tag=True):
+class Legacy(Struct, array_like=True, tag="Legacy"):
     """A value that was still in a channel when its home's process ended."""
 
     name: str
     header: bytes
 
 
-class Goodbye(Struct, array_like=True, tag=True):
+class Goodbye(Struct, array_like=True, tag="Goodbye"):
     closed: list[str]
 
 

@@ -58,7 +58,7 @@ class Host(Struct):
         return f"{self.name} ({self.address})"
 
 
-class Attempt(Struct, tag=True):
+class Attempt(Struct, tag="Attempt"):
     """As one launcher sees it: `position` is its place among the hosts."""
 
     hosts: list[Host]
@@ -80,14 +80,14 @@ class Attempt(Struct, tag=True):
         return sum(host.workers for host in self.hosts)
 
 
-class Outcome(Struct, tag=True):
+class Outcome(Struct, tag="Outcome"):
     """Of an attempt on one host. Workers that were stopped have neither failed nor finished."""
 
     failure: Failure | None
     is_finished: bool
 
 
-class Verdict(Struct, tag=True):
+class Verdict(Struct, tag="Verdict"):
     failure: Failure | None
     is_final: bool
 

@@ -37,7 +37,7 @@ class Deadlines(NamedTuple):
     last_call_timeout: float = 30
 
 
-class Join(Struct, tag=True):
+class Join(Struct, tag="Join"):
     """`launcher` is a random name, by which one that comes back replaces itself."""
 
     launcher: str
@@ -46,13 +46,13 @@ class Join(Struct, tag=True):
     history: History
 
 
-class Pool(Struct, tag=True):
+class Pool(Struct, tag="Pool"):
     """One host's servers, and in answer all hosts'. Each attempt begins with it."""
 
     servers: list[str]
 
 
-class Stop(Struct, tag=True):
+class Stop(Struct, tag="Stop"):
     pass
 
 

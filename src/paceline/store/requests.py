@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from paceline.errors import MismatchError, PacelineError, PeerError
+from paceline.errors import ErrorKinds, MismatchError, PacelineError, PeerError
 
 SERVICE = "server"
 MOST_WORKERS = 1 << 16
@@ -77,11 +77,11 @@ class Coding(_Plain):
     devices: Positive
 
 
-class _Request(_Plain, tag=True):
-    pass
+class _Request(_Plain):
+    """A request. Its tag is written to journals, and must never change."""
 
 
-class Hello(_Request):
+class Hello(_Request, tag="Hello"):
     """The first request on a connection. Clients of one `space` see the same keys.
 
     `crew` names the workers who push and wait together; without it the server matches them by rank. A client
@@ -100,15 +100,15 @@ class Hello(_Request):
     acknowledged: Count | None = None
 
 
-class Leave(_Request):
+class Leave(_Request, tag="Leave"):
     failure: str | None
 
 
-class Barrier(_Request):
+class Barrier(_Request, tag="Barrier"):
     pass
 
 
-class Declare(_Request):
+class Declare(_Request, tag="Declare"):
     """Answered by True if the client is to fill the value, and by False once another has."""
 
     key: Key
@@ -116,14 +116,14 @@ class Declare(_Request):
     fills: bool
 
 
-class Commit(_Request):
+class Commit(_Request, tag="Commit"):
     """Ends the filling of a value, which others may then use; or gives it up."""
 
     key: Key
     keeps: bool
 
 
-class Write(_Request):
+class Write(_Request, tag="Write"):
     """Sets rows within one block: their values if it `has_values`, and then `planes` of optimizer state."""
 
     key: Key
@@ -135,7 +135,7 @@ class Write(_Request):
     step: Count
 
 
-class Read(_Request):
+class Read(_Request, tag="Read"):
     """A block as `Write` takes it, with (optimizer, planes, step) as the result."""
 
     key: Key
@@ -143,24 +143,24 @@ class Read(_Request):
     waits: bool
 
 
-class SetRule(_Request):
+class SetRule(_Request, tag="SetRule"):
     rule: Rule | None
     keys: list[Key] | None
 
 
-class Push(_Request):
+class Push(_Request, tag="Push"):
     key: Key
     block: Count
     pulls: bool
     coding: Coding | None
 
 
-class Pull(_Request):
+class Pull(_Request, tag="Pull"):
     key: Key
     block: Count
 
 
-class PushRows(_Request):
+class PushRows(_Request, tag="PushRows"):
     """Part of a sparse push. No id is in the push twice. A table's round of `is_idle` ones is no step."""
 
     key: Key
@@ -168,35 +168,35 @@ class PushRows(_Request):
     is_idle: bool = False
 
 
-class PullRows(_Request):
+class PullRows(_Request, tag="PullRows"):
     key: Key
 
 
-class Admit(_Request):
+class Admit(_Request, tag="Admit"):
     """Counts ids of a table: once each, or as often as the data says."""
 
     key: Key
 
 
-class Fill(_Request):
+class Fill(_Request, tag="Fill"):
     """Sets a table's rows. In place of ids it has cells: a row's slot is 1, and a stamp is an age."""
 
     key: Key
     has_state: bool
 
 
-class Clear(_Request):
+class Clear(_Request, tag="Clear"):
     key: Key
     head: Head
 
 
-class Describe(_Request):
+class Describe(_Request, tag="Describe"):
     """Answered by a table's `Head`."""
 
     key: Key
 
 
-class Census(_Request):
+class Census(_Request, tag="Census"):
     """Answered by the ids in one part of one segment of a table's index."""
 
     key: Key
@@ -205,30 +205,30 @@ class Census(_Request):
     parts: Positive
 
 
-class Dump(_Request):
+class Dump(_Request, tag="Dump"):
     """Answered by these ids' cells and then their rows, as `Fill` takes them."""
 
     key: Key
 
 
-class Refresh(_Request):
+class Refresh(_Request, tag="Refresh"):
     """Answered by the places and then the rows of the ids that changed `since` a `PullRows` read them."""
 
     key: Key
     since: Count
 
 
-class Catalog(_Request):
+class Catalog(_Request, tag="Catalog"):
     """Answered by the (key, form) of these keys or of all, and the (key or None, rule) of the optimizers."""
 
     keys: list[Key] | None
 
 
-class Missing(_Request):
+class Missing(_Request, tag="Missing"):
     """Answered by the ranks that this client's unanswered requests wait for."""
 
 
-class Status(_Request):
+class Status(_Request, tag="Status"):
     """The only request that needs no `Hello`."""
 
 
@@ -243,7 +243,17 @@ class Misfit(MismatchError, ValueError):
     """An argument does not fit what a server holds, or what another rank declared."""
 
 
-_KINDS = (Misfit, PeerError, KeyError, TypeError, ValueError, MemoryError, PacelineError)
+ERROR_KINDS = ErrorKinds(
+    {
+        "Misfit": Misfit,
+        "PeerError": PeerError,
+        "KeyError": KeyError,
+        "TypeError": TypeError,
+        "ValueError": ValueError,
+        "MemoryError": MemoryError,
+        "PacelineError": PacelineError,
+    }
+)
 
 
 class Failure(_Plain):
@@ -255,18 +265,19 @@ class Failure(_Plain):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        message = str(error.args[0] if len(error.args) == 1 else error)
-        kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+        kind, message = ERROR_KINDS.describe(error)
         if kind is None:
-            return cls(PacelineError.__name__, f"The server failed: {type(error).__name__}: {message}", None)
-        return cls(kind.__name__, message, error.rank if isinstance(error, PeerError) else None)
+            return cls("PacelineError", f"The server failed: {type(error).__name__}: {message}", None)
+        return cls(kind, message, error.rank if isinstance(error, PeerError) else None)
 
     def error(self) -> Exception:
-        kind = next((kind for kind in _KINDS if kind.__name__ == self.kind), PacelineError)
-        return PeerError(self.message, self.rank) if kind is PeerError else kind(self.message)
+        error = ERROR_KINDS.rebuild(self.kind, self.message)
+        if isinstance(error, PeerError):
+            error.rank = self.rank
+        return error
 
 
-class Refusal(_Request):
+class Refusal(_Request, tag="Refusal"):
     """Only in a journal: the change of this number failed, and so must its retry."""
 
     failure: Failure

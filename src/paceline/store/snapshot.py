@@ -18,22 +18,22 @@ from paceline.store.rules import TORCH_OPTIMIZERS, Rules, Updater
 _Listed = list[tuple[Key | None, Rule | None]]
 
 
-class _Entry(Struct, tag=lambda name: name.strip("_").lower()):
+class _Entry(Struct):
     """Each belongs to the nearest entry before it that can own it."""
 
 
-class _Keeper(_Entry):
+class _Keeper(_Entry, tag="keeper"):
     block_bytes: int
 
 
-class _Space(_Entry):
+class _Space(_Entry, tag="space"):
     name: str
     index: int
     servers: int
     rules: _Listed
 
 
-class _Shard(_Entry):
+class _Shard(_Entry, tag="shard"):
     """Followed by the shard's pieces, and None."""
 
     key: Key
@@ -42,14 +42,14 @@ class _Shard(_Entry):
     pushes: int
 
 
-class _Crew(_Entry):
+class _Crew(_Entry, tag="crew"):
     hello: Hello
     active: list[int]
     rules: _Listed
     failure: Failure | None
 
 
-class _Member(_Entry):
+class _Member(_Entry, tag="member"):
     hello: Hello
     applied: int
     barriers: int
@@ -59,13 +59,13 @@ class _Member(_Entry):
     refusals: dict[int, Failure] = {}
 
 
-class _Rounds(_Entry):
+class _Rounds(_Entry, tag="rounds"):
     key: Key
     sent: list[int]
     summed: int
 
 
-class _Contribution(_Entry):
+class _Contribution(_Entry, tag="contribution"):
     """Followed by its joined rows or None, and by what it holds."""
 
     rank: int
