@@ -52,6 +52,32 @@ def test_eight_processes_fill_it_at_once_and_it_follows_a_callee(start, tmp_path
     assert output(start(2)) == "[10] 1"
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"callee": "from paceline.sub import amount", "sub/__init__": "from paceline.origin import amount"},
+        {"callee": "from .sub import amount", "sub/__init__": "from ..origin import amount"},
+        {"callee": "from paceline import origin\namount = origin.amount"},
+        {"callee": "if True:\n    import paceline.origin, paceline.caller\namount = paceline.origin.amount"},
+    ],
+    ids=["re-export", "relative", "module", "nested and cyclic"],
+)
+def test_it_follows_a_callee_through_any_import(start, tmp_path, files):
+    (tmp_path / "paceline/sub").mkdir()
+    for name, text in {**files, "origin": CALLEE.format(7)}.items():
+        (tmp_path / f"paceline/{name}.py").write_text(text)
+    assert output(start(2)) == "[14] 1"
+    (tmp_path / "paceline/origin.py").write_text(CALLEE.format(5))
+    assert output(start(2)) == "[10] 1"
+
+
+def test_a_moved_module_does_not_load_the_entries_of_its_old_name(start, tmp_path):
+    output(start(2))
+    (tmp_path / "paceline/caller.py").rename(tmp_path / "paceline/moved.py")
+    (tmp_path / "paceline/caller.py").write_text("from paceline.moved import times")
+    assert output(start(2)) == "[14] 1"
+
+
 def test_a_damaged_or_unwritable_cache_costs_only_time(start, tmp_path):
     output(start(2))
     (entry,) = (tmp_path / "cache").iterdir()

@@ -5,16 +5,17 @@ each other's entries. Here an entry is one file, written atomically and named af
 depends on. A cache that cannot be read or written costs only the time to compile.
 """
 
+import ast
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
 import pickle
-import re
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +40,48 @@ def _read(path: Path) -> bytes:
     return source
 
 
+def _file_of(module: str) -> Path | None:
+    """The source file of one of this package's modules or sub-packages, or None for any other name."""
+    top, *parts = module.split(".")
+    if top != _PACKAGE.name or not parts:
+        return None
+    stem = _PACKAGE.joinpath(*parts)
+    return next((path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.exists()), None)
+
+
+def _imported_modules(path: Path, source: bytes) -> Iterator[str]:
+    """Every name that a file imports and that may be a module, absolute or relative, at any depth."""
+    package = ".".join([_PACKAGE.name, *Path(os.path.relpath(path.parent, _PACKAGE)).parts])
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield module
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@functools.cache
+def _scan(path: Path) -> tuple[bytes, frozenset[Path]]:
+    """The digest of one file, and the files of this package that it imports."""
+    source = _read(path)
+    imported = frozenset(filter(None, map(_file_of, _imported_modules(path, source))))
+    return hashlib.sha256(source).digest(), imported
+
+
 @functools.cache
 def _source_digest(path: Path) -> str:
-    """A digest of a file and of all the files of this package that it imports, directly or not."""
-    source = _read(path)
-    digest = hashlib.sha256(source)
-    for module in re.findall(rb"^from paceline\.([\w.]+) import", source, re.MULTILINE):
-        imported = _PACKAGE.joinpath(*module.decode().split("."))
-        files = sorted(imported.glob("*.py")) if imported.is_dir() else [imported.with_suffix(".py")]
-        for file in files:
-            digest.update(_read(file) if imported.is_dir() else _source_digest(file).encode())
-    return digest.hexdigest()
+    """A digest of a file and of all the files of this package that it imports, directly or not.
+
+    A package's `__init__.py` is followed like any other file, so a re-exported name is tracked too.
+    """
+    seen = {path}
+    pending = [path]
+    while pending:
+        _, imported = _scan(pending.pop())
+        pending += imported - seen
+        seen |= imported
+    return hashlib.sha256(b"".join(_scan(file)[0] for file in sorted(seen))).hexdigest()
 
 
 class KernelCache(caching.NullCache):
@@ -60,7 +92,8 @@ class KernelCache(caching.NullCache):
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         source = _source_digest(Path(self._function.__code__.co_filename))
-        key = (source, str(signature), codegen.magic_tuple(), numba.__version__, sys.version)
+        module = self._function.__module__  # Loading an entry imports the module that saved it.
+        key = (module, source, str(signature), codegen.magic_tuple(), numba.__version__, sys.version)
         return folder() / f"{self._function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
