@@ -23,7 +23,7 @@ from transformers.utils import logging
 
 import paceline
 
-BATCH, LONGEST, MOST_HELD_OUT, IGNORED = 8, 64, 64, -100
+BATCH, LONGEST, MAX_HELD_OUT, IGNORED = 8, 64, 64, -100
 
 
 def load(name: str) -> tuple[PreTrainedTokenizerBase, nn.Module]:
@@ -82,7 +82,7 @@ def main() -> None:
     samples = passages(text, tokenizer)
     if len(samples) < 2:
         sys.exit(f"The tokenizer of {args.model} makes fewer than two passages of this text.")
-    split = len(samples) - min(MOST_HELD_OUT, max(1, len(samples) // 10))
+    split = len(samples) - min(MAX_HELD_OUT, max(1, len(samples) // 10))
     training = Subset(samples, range(split))
     sampler = RandomSampler(training, num_samples=args.steps * BATCH)
     loader = DataLoader(training, BATCH, sampler=sampler, collate_fn=collate)

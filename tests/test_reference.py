@@ -9,7 +9,7 @@ import pytest
 from support.manual import PAGES, ROOT, resolve, split_command
 
 import paceline
-from paceline.checkpoint.streamed import Streamed, Wary
+from paceline.checkpoint.streamed import Streamed, SupportsValidation
 from paceline.cli import main
 
 ENTRIES = PAGES["reference.md"].entries()
@@ -21,13 +21,13 @@ NAMES = {e.partition("(")[0]: e for e in ENTRIES if e not in (*COMMANDS, *VARIAB
 HOMES = {
     "KVStore": "kvstore",
     "Master": "program.transpiler",
-    "Service": "csp.services",
+    "Service": "csp.services.server",
     "Work": "work",
     "Worker": "program.transpiler",
 }
 # Without an underscore, but for PyTorch or the rest of Paceline to call.
 INTERNAL = {"between", "extra_repr", "named_weights", "state_is_per_rank", "train"}.union(
-    vars(Streamed), vars(Wary)
+    vars(Streamed), vars(SupportsValidation)
 )
 UNCALLED = ("Program", "kvstore.KVStore", "ray.PacelineConfig")
 

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from paceline import kvstore as kvstore
     from paceline.checkpoint import load as load
     from paceline.checkpoint import save as save
-    from paceline.csp.calling import call as call
-    from paceline.csp.channel import Channel as Channel
-    from paceline.csp.channel import select as select
-    from paceline.csp.parcels import CLOSED as CLOSED
-    from paceline.csp.requests import RemoteError as RemoteError
-    from paceline.csp.services import listen_and_do as listen_and_do
+    from paceline.csp.channels.channel import Channel as Channel
+    from paceline.csp.channels.channel import select as select
+    from paceline.csp.channels.messages import CLOSED as CLOSED
+    from paceline.csp.services.client import call as call
+    from paceline.csp.services.protocol import RemoteError as RemoteError
+    from paceline.csp.services.server import listen_and_do as listen_and_do
     from paceline.csp.tasks import go as go
     from paceline.csp.tasks import parallel_do as parallel_do
     from paceline.csp.tasks import parallel_for as parallel_for
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import PeerError as PeerError
     from paceline.executor.executor import ParallelExecutor as ParallelExecutor
-    from paceline.executor.joint import gather as gather
+    from paceline.executor.gather import gather as gather
     from paceline.job import init as init
     from paceline.job import once as once
     from paceline.job import rank as rank
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from paceline.wire.endpoint import Endpoint as Endpoint
 
 _HOMES = {
-    "CLOSED": "csp.parcels",
-    "Channel": "csp.channel",
+    "CLOSED": "csp.channels.messages",
+    "Channel": "csp.channels.channel",
     "ChannelClosed": "errors",
     "Embedding": "tables.modules",
     "EmbeddingBag": "tables.modules",
@@ -56,22 +56,22 @@ _HOMES = {
     "PeerError": "errors",
     "Program": "program.program",
     "Ragged": "values.ragged",
-    "RemoteError": "csp.requests",
+    "RemoteError": "csp.services.protocol",
     "SparseRows": "values.sparse_rows",
-    "call": "csp.calling",
+    "call": "csp.services.client",
     "fast_kernels": "kernels.fast",
-    "gather": "executor.joint",
+    "gather": "executor.gather",
     "go": "csp.tasks",
     "init": "job",
     "launch": "launcher.local",
-    "listen_and_do": "csp.services",
+    "listen_and_do": "csp.services.server",
     "load": "checkpoint",
     "once": "job",
     "parallel_do": "csp.tasks",
     "parallel_for": "csp.tasks",
     "rank": "job",
     "save": "checkpoint",
-    "select": "csp.channel",
+    "select": "csp.channels.channel",
     "shared_empty": "job",
     "transpile": "program.transpiler",
     "world_size": "job",
@@ -85,7 +85,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     if name in ("Endpoint", "call", "listen_and_do"):
-        import_module("paceline.csp.channel")  # What they receive may hold a channel.
+        import_module("paceline.csp.channels.channel")  # What they receive may hold a channel.
     value = globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)
     return value
 

@@ -39,6 +39,10 @@ class WaitTimeout(PacelineError, TimeoutError):
     """Other ranks did not arrive in time. Code written for Gloo can still catch it as a `RuntimeError`."""
 
 
+class Unavailable(Exception):
+    """This machine lacks what a benchmark or a network namespace needs: a program, a GPU, a permission."""
+
+
 class ErrorKinds:
     """The exception classes that one protocol can send to another process, by their names in it.
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from paceline.cluster import arrival, gpus, identity
-from paceline.cluster.meeting import Meeting
-from paceline.collectives.backend import ProcessGroupPaceline
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.group import Group
 from paceline.collectives.objects import broadcast_object
+from paceline.collectives.process_group import ProcessGroupPaceline
 from paceline.errors import PeerError
 from paceline.register import NAME, register
 
@@ -74,12 +74,14 @@ def another_group(of: dist.ProcessGroup | None = None) -> Group:
     """Called by all ranks of a process group: a new group of them, whose collectives have their own order."""
     ranks: Any = of or dist.group.WORLD
     timeout = ranks.group.meeting.timeout if isinstance(ranks, ProcessGroupPaceline) else _TIMEOUT_SECONDS
-    return Group(Meeting(ranks.get_group_store(), ranks.rank(), dist.get_process_group_ranks(ranks), timeout))
+    return Group(
+        Rendezvous(ranks.get_group_store(), ranks.rank(), dist.get_process_group_ranks(ranks), timeout)
+    )
 
 
 def group_of_one() -> Group:
     """A group of this rank alone, whose collectives wait for nobody."""
-    return Group(Meeting(dist.HashStore(), 0, [rank()], _TIMEOUT_SECONDS))
+    return Group(Rendezvous(dist.HashStore(), 0, [rank()], _TIMEOUT_SECONDS))
 
 
 _group = group

@@ -20,11 +20,11 @@ from paceline.store.arguments import (
     users_of,
     variables_of,
 )
-from paceline.store.calls import RULES, Call
-from paceline.store.client import Client
+from paceline.store.client.client import Client
+from paceline.store.client.operations import RULES, StoreCall
 from paceline.store.keys import Entry, Keys, form_of
 from paceline.store.optimizers import UPDATER, Optimizers
-from paceline.store.requests import NO_OPTIMIZER, Barrier, Key
+from paceline.store.protocol import NO_OPTIMIZER, Barrier, Key
 from paceline.store.rules import TORCH_OPTIMIZERS
 from paceline.store.saving import Savable
 from paceline.store.states import State
@@ -79,7 +79,7 @@ def create(
         raise PacelineError(
             'The nccl store needs CUDA, and PyTorch sees no GPU here. Use "local" or "device".'
         )
-    from paceline.nccl_store import NcclStore
+    from paceline.store.nccl.store import NcclStore
 
     return NcclStore(joining.alone(True, timeout))
 
@@ -113,7 +113,7 @@ class KVStore(Savable):
         self._check_push(pushes, priority)
         for entry, values in pushes.items():
             transfer.push(entry, values, None, self._compressor)
-        call = Call(self._client, "push", transfer.asks, variables_of(pushes), RULES, (), priority, [])
+        call = StoreCall(self._client, "push", transfer.asks, variables_of(pushes), RULES, (), priority, [])
         return self._post(call) if async_op else self._client.run(call, waits_for_others=False)
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, *, async_op: bool = False) -> Any:
@@ -206,7 +206,7 @@ class KVStore(Savable):
 
     def barrier(self) -> None:
         """Wait for all workers that have not left. The servers then have all of their earlier pushes."""
-        self._client.run(Call(self._client, "barrier", self._client.to_all(Barrier()), writes=RULES))
+        self._client.run(StoreCall(self._client, "barrier", self._client.to_all(Barrier()), writes=RULES))
 
     def close(self) -> None:
         """Deliver this worker's pushes, and leave: rounds go on without it. Also at exit."""
@@ -272,7 +272,7 @@ class KVStore(Savable):
     ) -> Any:
         writes, outputs = variables_of(pushes), list(out) if is_list(out) else [out]
         pulled, reads = writes or variables_of(pulls), RULES if writes else ()
-        call = Call(
+        call = StoreCall(
             self._client, name, transfer.asks, writes, reads, pulled, priority, outputs, transfer.finish
         )
         if async_op:
@@ -280,6 +280,6 @@ class KVStore(Savable):
         self._client.run(call)
         return out
 
-    def _post(self, call: Call) -> Call:
+    def _post(self, call: StoreCall) -> StoreCall:
         call.owner = self
         return self._client.post(call)

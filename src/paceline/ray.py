@@ -9,7 +9,7 @@ from ray.train.torch import TorchConfig
 from paceline.launcher.local import check_count
 from paceline.launcher.ray_crew import Crew
 from paceline.launcher.ray_launch import launch
-from paceline.launcher.servers import MOST_SERVERS
+from paceline.launcher.servers import MAX_SERVERS
 from paceline.register import NAME
 
 __all__ = ["PacelineConfig", "launch"]
@@ -23,7 +23,7 @@ class PacelineConfig(TorchConfig):
     servers: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_count("servers", self.servers, 0, MOST_SERVERS)
+        check_count("servers", self.servers, 0, MAX_SERVERS)
 
     @property
     def backend_cls(self) -> type:

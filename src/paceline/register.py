@@ -31,7 +31,7 @@ def _leave() -> None:
 
 def _create(options: Any, _backend_options: Any) -> Any:
     from paceline.cluster import arrival
-    from paceline.collectives.backend import ProcessGroupPaceline
+    from paceline.collectives.process_group import ProcessGroupPaceline
 
     made = ProcessGroupPaceline(
         options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group

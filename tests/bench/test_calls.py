@@ -8,8 +8,9 @@ from click.testing import CliRunner
 from paceline.bench.calls import referee
 from paceline.bench.calls.case import agree, flattened
 from paceline.bench.calls.topics import CASES
-from paceline.bench.contest import Contender, Unavailable
+from paceline.bench.contest import Contender
 from paceline.cli import main
+from paceline.errors import Unavailable
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

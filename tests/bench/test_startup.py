@@ -8,7 +8,7 @@ import pytest
 from support import ranks
 
 from paceline.bench import startup, startup_job
-from paceline.bench.contest import Unavailable
+from paceline.errors import Unavailable
 
 
 def test_a_command_is_timed(report):

@@ -79,7 +79,7 @@ DAMAGE = {
     "names the format 'other'": lambda path: replace(path, "paceline-checkpoint", "other"),
     "is malformed (TypeError": lambda path: (path / manifest.NAME).write_text("[]"),
     "is malformed (RecursionError": lambda path: (path / manifest.NAME).write_text("[" * 10**6),
-    "and the limit is 67108864": lambda path: os.truncate(path / manifest.NAME, manifest.MOST_BYTES + 1),
+    "and the limit is 67108864": lambda path: os.truncate(path / manifest.NAME, manifest.MAX_BYTES + 1),
     "which is not a file of this checkpoint": point_outside,
     "unknown tag 'os.getcwd'": lambda path: rewrite(path, lambda c: c["values"].update(x={"os.getcwd": []})),
     "cannot create an OBJECT array": lambda path: rewrite(
@@ -219,7 +219,7 @@ def nested(depth):
     ],
 )
 def test_what_cannot_be_stored_leaves_the_last_checkpoint(tmp_path, monkeypatch, value, kind, cause):
-    monkeypatch.setattr(manifest, "MOST_BYTES", 10**5)
+    monkeypatch.setattr(manifest, "MAX_BYTES", 10**5)
     paceline.save(tmp_path, value=nested(64))
     files = sorted(tmp_path.iterdir())
     with pytest.raises(kind, match=cause):

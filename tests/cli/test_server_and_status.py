@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import paceline
 from paceline.cli import main
-from paceline.store.server import Server
+from paceline.store.server.server import Server
 from paceline.wire.address import Address
 
 RULES = """
@@ -135,7 +135,7 @@ def test_rates_are_of_what_happens_between_two_samples(invoke, address, monkeypa
     store = client(address)
     store.init("w", torch.zeros(250))
     store.pull("w")
-    monkeypatch.setattr("paceline.store.status.sleep", lambda _: [store.pull("w") for _ in range(5)])
+    monkeypatch.setattr("paceline.store.client.status.sleep", lambda _: [store.pull("w") for _ in range(5)])
     (report,) = json.loads(invoke("status", address, "--json").stdout)["servers"]
     rates = report["per_second"]
     assert rates["pulls"] > 5 / report["seconds"] and rates["bytes_out"] == pytest.approx(

@@ -14,7 +14,7 @@ from support import ranks
 
 import paceline
 from paceline import MismatchError, PacelineError, PeerError
-from paceline.cluster import patience
+from paceline.cluster import deadline as patience
 
 
 @contextlib.contextmanager

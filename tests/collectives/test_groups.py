@@ -16,9 +16,9 @@ import torch.distributed as dist
 from support import ranks
 
 import paceline
-from paceline.cluster.meeting import Meeting
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.shared import PLANS_KEPT
-from paceline.shm.neighbours import Neighbours
+from paceline.shm.peers import LocalPeers
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="makes namespaces")
 
@@ -143,7 +143,7 @@ def test_another_users_rank_is_not_handed_memory():
     def main(rank, path):
         client = dist.TCPStore("127.0.0.1", port, 2, False)
         os.seteuid(65534 * rank)
-        return Neighbours.connect(Meeting(client, rank, [0, 1], 30))[1]
+        return LocalPeers.connect(Rendezvous(client, rank, [0, 1], 30))[1]
 
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]

@@ -7,8 +7,8 @@ import time
 import torch.distributed as dist
 from support import ranks
 
-from paceline.cluster.meeting import Meeting
-from paceline.shm import neighbours
+from paceline.cluster.rendezvous import Rendezvous
+from paceline.shm import peers
 
 
 @ranks.needs_shm
@@ -21,15 +21,15 @@ def test_many_ranks_of_an_ordinary_user_connect_and_their_programs_inherit_nothi
         room = len(os.listdir("/proc/self/fd")) + 3 * size
         assert room < size * (size - 1)
         resource.setrlimit(resource.RLIMIT_NOFILE, (room, room))
-        receive = neighbours._receive
+        receive = peers._receive
 
         def receive_late(*arguments):
-            neighbours._receive = receive
+            peers._receive = receive
             time.sleep(0.3)
             return receive(*arguments)
 
-        neighbours._receive = receive_late
-        found, hosts = neighbours.Neighbours.connect(Meeting(dist.FileStore(store), rank, range(size), 60))
+        peers._receive = receive_late
+        found, hosts = peers.LocalPeers.connect(Rendezvous(dist.FileStore(store), rank, range(size), 60))
         return hosts, [os.get_inheritable(process) for process in found._processes]
 
     assert ranks.run(main, ranks=size, backend=None) == [([list(range(size))], [False] * size)] * size

@@ -19,7 +19,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from paceline import PeerError
-from paceline.collectives.backend import ProcessGroupPaceline
+from paceline.collectives.process_group import ProcessGroupPaceline
 
 
 def network(sparse=False):

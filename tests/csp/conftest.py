@@ -3,12 +3,12 @@ import contextlib
 import pytest
 from support.reaches import REACHES, Reach
 
-from paceline.shm import neighbours
+from paceline.shm import peers
 
 
 @pytest.fixture
 def shared_memory():
-    if not neighbours.is_enabled():
+    if not peers.is_enabled():
         pytest.skip("needs shared memory")
 
 

@@ -18,7 +18,8 @@ import torch
 from support.reaches import PATIENCE, await_blocked, eventually
 
 from paceline import Channel, ChannelClosed, PeerError, go, select
-from paceline.csp import heap, holds, keeping, remote
+from paceline.csp import holds, keeping, remote
+from paceline.csp.channels.shm import heap
 from paceline.wire.address import Address
 
 
@@ -404,7 +405,7 @@ def test_pickles_that_are_never_loaded_keep_only_so_many_channels(apart):
             (channel := Channel(1)).send(number)
             return pickle.dumps(channel)
 
-        holds._MOST_STRAYS = 3
+        holds._MAX_STRAYS = 3
         young = [pickled(number) for number in range(6)]
         assert pickle.loads(young[0]).recv(0) == 0
         holds._TRAVEL_SECONDS = holds._next_sweep = 0

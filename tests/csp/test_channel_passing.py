@@ -139,11 +139,11 @@ def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
 
 
 def test_a_receiver_may_keep_more_than_stays_in_shared_memory(shared_memory, monkeypatch):
-    monkeypatch.setattr(keeping, "MOST_BYTES", keeping._bytes + (3 << 20))
+    monkeypatch.setattr(keeping, "MAX_BYTES", keeping._bytes + (3 << 20))
     channel = pickle.loads(pickle.dumps(Channel(1)))
     kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in range(10)]
     assert [tensor.unique().tolist() for tensor in kept] == [[n] for n in range(10)]
-    assert 0 < keeping._bytes <= keeping.MOST_BYTES
+    assert 0 < keeping._bytes <= keeping.MAX_BYTES
 
 
 def test_launch_takes_channels():

@@ -15,7 +15,7 @@ import torch
 from support.endpoints import CARRIERS, child, eventually
 
 from paceline import Channel, Endpoint, PeerError, RemoteError, call, go, listen_and_do, parallel_for
-from paceline.csp import calling, requests
+from paceline.csp.services import client, protocol
 from paceline.values import codec
 from paceline.wire.address import Address
 
@@ -23,7 +23,7 @@ carriers = pytest.mark.parametrize("carrier", CARRIERS)
 
 
 def line_to(service):
-    return calling._phone().lines[Address.parse(service.address)]
+    return client._phone().lines[Address.parse(service.address)]
 
 
 @carriers
@@ -109,7 +109,7 @@ def test_what_is_no_service_is_named():
 
 def test_requests_past_the_bound_wait_with_their_callers_and_late_answers_are_dropped(monkeypatch):
     gate, seen = threading.Event(), []
-    monkeypatch.setattr(requests, "MOST_CALLS", 2)
+    monkeypatch.setattr(protocol, "MAX_CALLS", 2)
     with listen_and_do(lambda value: (seen.append(value), value and gate.wait(60), value)[2]) as service:
         call(service.address, 0)
         for value, fate in [(1, "may have acted"), (2, "may have acted"), (3, "was not sent")]:

@@ -23,7 +23,7 @@ TRAINING = (FOLDER / "training.txt").read_text()
 
 
 def work():
-    from paceline.store.status import status
+    from paceline.store.client.status import status
     from paceline.wire.address import Address
 
     draws, names = [torch.rand(1).item(), random.random()], {}

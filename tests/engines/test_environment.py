@@ -12,7 +12,7 @@ from support import ranks
 import paceline
 from paceline.cli import main
 from paceline.cluster import coordinator, identity, slurm
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
 
 TASK = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3", "SLURM_NTASKS": "9"}
 
@@ -99,9 +99,9 @@ def test_two_jobs_that_try_the_same_ports_find_their_own_stores(monkeypatch):
     monkeypatch.setattr(coordinator, "_sign_ports", lambda job: ports)
     coordinator.put_up_sign("127.0.0.1", "first", 1111)
     with pytest.raises(TimeoutError, match=r"waiting for rank 0 at 127\.0\.0\.1"):
-        coordinator.read_sign("127.0.0.1", "second", Patience(1, "init", 0.05))
+        coordinator.read_sign("127.0.0.1", "second", Deadline(1, "init", 0.05))
     coordinator.put_up_sign("127.0.0.1", "second", 2222)
-    found = [coordinator.read_sign("127.0.0.1", job, Patience(1, "init", 30)) for job in ("first", "second")]
+    found = [coordinator.read_sign("127.0.0.1", job, Deadline(1, "init", 30)) for job in ("first", "second")]
     assert found == [1111, 2222]
     with pytest.raises(paceline.PacelineError, match="Set MASTER_PORT"):
         coordinator.put_up_sign("127.0.0.1", "third", 3333)

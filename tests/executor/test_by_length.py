@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.executor import by_length
+from paceline.executor.data import by_length
 
 LENGTHS = [30, 3, 4, 28, 5, 2, 6, 3, 9, 9, 9, 9, 2, 40, 3, 4, 7]
 TOKENS = [torch.arange(length) % 7 + 10 * index + 1 for index, length in enumerate(LENGTHS)]

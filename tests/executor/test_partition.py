@@ -7,8 +7,8 @@ import statistics
 
 import pytest
 
-from paceline.executor import partition
-from paceline.executor.splitting import in_order
+from paceline.executor.data import partition
+from paceline.executor.data.split_batch import in_order
 
 
 def padded(lengths, share):

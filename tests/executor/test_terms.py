@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.executor.terms import Unreadable, read
+from paceline.executor.loss.autograd_terms import Unreadable, read
 
 LABELS = torch.tensor([0, -100, 2, 1, -100])
 MASK = LABELS >= 0

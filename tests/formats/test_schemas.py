@@ -9,7 +9,7 @@ import pytest
 
 import paceline
 from paceline.errors import PacelineError, PeerError
-from paceline.store.requests import Failure, Head, Misfit
+from paceline.store.protocol import Failure, SpecMismatch, TableHeader
 
 PACKAGE = Path(paceline.__file__).parent
 PINNED = Path(__file__).with_name("schemas.txt")
@@ -54,7 +54,7 @@ def test_no_tag_derives_from_a_class_name():
 @pytest.mark.parametrize(
     ("name", "kind"),
     {
-        "Misfit": Misfit,
+        "Misfit": SpecMismatch,
         "PeerError": PeerError,
         "KeyError": KeyError,
         "TypeError": TypeError,
@@ -73,4 +73,4 @@ def test_a_server_stores_each_error_under_its_pinned_name(name, kind):
 def test_a_saved_table_keeps_the_names_of_its_header():
     # These are stored by their Python names, although the header travels as an array.
     names = ("rows", "candidates", "seed", "scale", "optimizer", "states", "initial", "step")
-    assert Head.__struct_fields__ == names
+    assert TableHeader.__struct_fields__ == names

@@ -15,7 +15,6 @@ from fuzz.forgery import Trial
 # Numba cannot compile instrumented code, so whatever has kernels comes first.
 import paceline.job
 import paceline.wire.dial
-from paceline.kernels import compress, fold, ids, row_updates, table  # noqa: F401
 
 with atheris.instrument_imports(include=["paceline"]):
     import paceline.checkpoint

@@ -107,10 +107,10 @@ def test_calls_are_routed_by_device_and_a_mismatch_found_in_the_background_abort
 
 
 def _death(is_compared):
-    from paceline.collectives import nccl
+    from paceline.collectives.nccl import transport
 
     gpus.stand_in()
-    nccl._GRACE_SECONDS = nccl._WATCH_SECONDS = 0.05
+    transport._GRACE_SECONDS = transport._WATCH_SECONDS = 0.05
     dist.all_reduce(torch.ones(2))
     gpus.Nccl.is_deaf = gpus.Event.is_stuck = True
     if dist.get_rank() == 0 or is_compared:

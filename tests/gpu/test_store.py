@@ -5,7 +5,7 @@ import torch
 from support import gpus
 
 from paceline import PacelineError, SparseRows, gpu, kvstore
-from paceline.store import launches
+from paceline.store.nccl import launches
 
 SHAPES = {"a": (5, 3), "b": (7,), "c": (), "empty": (0, 2)}
 KEYS = list(SHAPES)

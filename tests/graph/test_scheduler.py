@@ -12,7 +12,7 @@ import pytest
 
 from paceline.graph.scheduler import Scheduler
 from paceline.graph.ssa import Graph, Operation
-from paceline.graph.timeline import SPANS_KEPT, Timeline
+from paceline.graph.trace import SPANS_KEPT, Timeline
 
 
 def nothing():

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from paceline.bench.contest import Unavailable
-from paceline.bench.network import Network
+from paceline.cluster.netns import Network
+from paceline.errors import Unavailable
 
 
 @pytest.fixture

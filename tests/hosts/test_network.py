@@ -119,7 +119,7 @@ def test_a_host_killed_in_the_middle_of_a_message_is_named_within_15_seconds(mak
 def test_a_network_goes_with_its_killed_maker_and_leaves_the_machines_alone(make_network):
     program = """
 import subprocess, time
-from paceline.bench.network import Network
+from paceline.cluster.netns import Network
 network = Network(2)
 subprocess.Popen(network.hosts[0].command("setsid", "sh", "-c", "echo; exec sleep 1000"))
 time.sleep(1000)

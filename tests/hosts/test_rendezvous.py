@@ -18,7 +18,7 @@ from support import ranks
 from paceline import PeerError, job
 from paceline.cli import main
 from paceline.cluster import address
-from paceline.cluster.meeting import Meeting
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.launcher.attempts import DEATH, ERROR, LOST_PEER, Failure, Host, Outcome, Terms, Verdict
 from paceline.launcher.coordinator import Deadlines
 from paceline.launcher.member import Member
@@ -194,7 +194,7 @@ def test_ranks_meet_in_a_store_that_other_attempts_have_left_their_keys_in():
     store = dist.HashStore()
 
     def meet(rank, value, timeout=60):
-        meeting = Meeting(store, rank, [0, 1, 2], timeout)
+        meeting = Rendezvous(store, rank, [0, 1, 2], timeout)
         return meeting.exchange(value), meeting.exchange(rank)
 
     for value in ("old", "new"):

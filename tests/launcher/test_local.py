@@ -15,7 +15,7 @@ import torch
 import paceline
 from paceline.cluster import cores
 from paceline.launcher.servers import Servers
-from paceline.store.status import status
+from paceline.store.client.status import status
 from paceline.wire.address import Address
 
 TRAINING = """

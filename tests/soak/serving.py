@@ -12,7 +12,7 @@ from support.stores import figures
 
 import paceline
 from paceline.cli import main
-from paceline.store import journal
+from paceline.store.persistence import journal
 from soak.scene import TIMEOUT, Scene, require, require_error
 
 CREWS = {"pair": ("dist_sync", 2), "loner": ("dist_async", 1)}
@@ -21,7 +21,7 @@ IDS = torch.arange(-20, 20) * (2**40 + 1)
 
 
 def serve(_cues, address, folder):
-    journal.LEAST_LOG_BYTES = 4 << 20  # So that faults also strike while a snapshot is written.
+    journal.MIN_LOG_BYTES = 4 << 20  # So that faults also strike while a snapshot is written.
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         main(["server", "--listen", address, "--dir", str(folder)], standalone_mode=False)
 

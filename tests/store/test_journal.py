@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from paceline.store import backlog, journal, records
-from paceline.store import requests as ask
-from paceline.store.journal import Journal
+from paceline.store import backlog, protocol, records
 from paceline.store.keeper import Keeper
+from paceline.store.persistence import journal
+from paceline.store.persistence.journal import Journal
 from paceline.store.records import read_records, write_records
 from paceline.store.rules import Updater, make_rule
 from paceline.values.memory import NOTHING, bytes_of
@@ -39,7 +39,7 @@ def new_keeper():
 class Client:
     def __init__(self, keeper, name, rank=0, size=1, is_sync=True, space="", after=None):
         self.keeper, self.member, self.answers, self.number = keeper, None, {}, after or 0
-        hello = ask.Hello(name, space, None, rank, size, is_sync, None, 0, 1, after)
+        hello = protocol.Hello(name, space, None, rank, size, is_sync, None, 0, 1, after)
         keeper.handle(self, 0, hello, NOTHING, NOTHING)
 
     def answer(self, number, outcome):
@@ -55,19 +55,20 @@ class Client:
         return self.answers.get(self.number)
 
     def init(self, key):
-        self.ask(ask.Declare(key, ask.Form("float32", (HEIGHT, 4)), True))
-        self.ask(ask.Commit(key, True))
+        self.ask(protocol.Declare(key, protocol.TensorSpec("float32", (HEIGHT, 4)), True))
+        self.ask(protocol.Commit(key, True))
 
     def optimize(self, name, **settings):
-        self.ask(ask.SetRule(make_rule(name, settings, None), None))
+        self.ask(protocol.SetRule(make_rule(name, settings, None), None))
 
     def push(self, key, value, blocks=range(BLOCKS)):
         return [
-            self.ask(ask.Push(key, block, False, None), value[2 * block : 2 * block + 2]) for block in blocks
+            self.ask(protocol.Push(key, block, False, None), value[2 * block : 2 * block + 2])
+            for block in blocks
         ]
 
     def pull(self, key):
-        data = bytearray().join(self.ask(ask.Pull(key, block)) for block in range(BLOCKS))
+        data = bytearray().join(self.ask(protocol.Pull(key, block)) for block in range(BLOCKS))
         return torch.frombuffer(data, dtype=torch.float32).view(HEIGHT, 4)
 
 
@@ -86,7 +87,7 @@ PASSING = {"caller", "waiting", "_parked", "seen", "backlog", "_address", "_stat
 def picture(thing, seen):
     """Every attribute that can be reached, so that one which snapshots forget is noticed."""
     if isinstance(thing, BaseException):
-        return ask.Failure.of(thing)
+        return protocol.Failure.of(thing)
     if isinstance(thing, Updater):
         return thing.name, np.hstack([0, *filter(None, thing.rule.settings.values())]).tolist()
     if isinstance(thing, torch.Tensor | np.ndarray | memoryview):
@@ -118,26 +119,29 @@ def doings(rank, rng):
     """What a worker asks, one request a step."""
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     for key in ("a", 7):
-        if (yield (ask.Declare(key, ask.Form("float32", (HEIGHT, 4)), rank == 0),)):
-            yield ask.Write(key, 2, 2, True, None, 0, 0), torch.randn(2, 4, generator=generator)
-            yield (ask.Commit(key, True),)
-    yield (ask.SetRule(make_rule("adam", {"lr": 0.1}, None), None),)
+        if (yield (protocol.Declare(key, protocol.TensorSpec("float32", (HEIGHT, 4)), rank == 0),)):
+            yield protocol.Write(key, 2, 2, True, None, 0, 0), torch.randn(2, 4, generator=generator)
+            yield (protocol.Commit(key, True),)
+    yield (protocol.SetRule(make_rule("adam", {"lr": 0.1}, None), None),)
     for _ in range(rng.randrange(4, 12)):
         key, value = rng.choice(["a", 7]), torch.randn(HEIGHT, 4, generator=generator)
         match rng.choice(["dense"] * 4 + ["sparse"] * 4 + ["rule", "rule", "barrier"]):
             case "dense":
                 for block in range(BLOCKS):
-                    yield ask.Push(key, block, rng.random() < 0.5, None), value[2 * block : 2 * block + 2]
+                    yield (
+                        protocol.Push(key, block, rng.random() < 0.5, None),
+                        value[2 * block : 2 * block + 2],
+                    )
             case "sparse":
                 ids = torch.tensor(rng.sample(range(HEIGHT), 3))
-                yield ask.PushRows(key, False), value[:2], ids[:2]
-                yield ask.PushRows(key, True), value[2:3], ids[2:]
+                yield protocol.PushRows(key, False), value[:2], ids[:2]
+                yield protocol.PushRows(key, True), value[2:3], ids[2:]
             case "rule":
                 name, settings = rng.choice([("sgd", {"momentum": 0.9}), ("adagrad", {}), ("picky", {})])
-                yield (ask.SetRule(make_rule(name, settings, None), rng.choice([None, [key]])),)
+                yield (protocol.SetRule(make_rule(name, settings, None), rng.choice([None, [key]])),)
             case "barrier":
-                yield (ask.Barrier(),)
-    yield (ask.Leave(rng.choice([None, None, "crashed"])),)
+                yield (protocol.Barrier(),)
+    yield (protocol.Leave(rng.choice([None, None, "crashed"])),)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -314,7 +318,7 @@ def test_a_failed_sync_is_never_forgotten(tmp_path, monkeypatch):
 
 
 def test_the_log_is_compacted_and_drafts_are_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "LEAST_LOG_BYTES", 4000)
+    monkeypatch.setattr(journal, "MIN_LOG_BYTES", 4000)
     (tmp_path / f"{records.UNFINISHED}0123").write_text("what a killed compaction left")
     with Journal(tmp_path, keeper := new_keeper()) as book:
         client = counting(keeper)
@@ -331,7 +335,7 @@ def test_snapshots_need_no_second_copy_of_the_values(tmp_path):
     tracemalloc.start()
     try:
         with Journal(tmp_path, keeper := Keeper(512 << 10, {})):
-            Client(keeper, "a").ask(ask.Declare("w", ask.Form("uint8", (nbytes,)), True))
+            Client(keeper, "a").ask(protocol.Declare("w", protocol.TensorSpec("uint8", (nbytes,)), True))
         with Journal(tmp_path, Keeper(512 << 10, {})):
             assert 2 * nbytes < tracemalloc.get_traced_memory()[1] < 2.1 * nbytes  # Both keepers'.
     finally:
@@ -346,7 +350,7 @@ def write_fixture(folder):
         first.optimize("adam", lr=0.5)
         first.push("w", ONES), second.push("w", ONES), first.push("w", 2 * ONES)
         book._compact()
-        second.ask(ask.PushRows("w", False), ONES[:1], torch.tensor([4]))
+        second.ask(protocol.PushRows("w", False), ONES[:1], torch.tensor([4]))
         book.commit()
         content = (folder / "state").read_bytes()[: book._writer.end]
     (folder / "state").write_bytes(content)
@@ -355,7 +359,7 @@ def write_fixture(folder):
 def test_format_1_opens_and_its_round_goes_on(tmp_path):
     with Journal(shutil.copytree(FIXTURE, tmp_path / "copy"), keeper := new_keeper()):
         second = Client(keeper, "b", 1, 2, after=4)
-        second.ask(ask.PushRows("w", True), -5 * ONES[:1], torch.tensor([0]))
+        second.ask(protocol.PushRows("w", True), -5 * ONES[:1], torch.tensor([0]))
         pulled = second.pull("w")
     weight = torch.zeros(HEIGHT, 4)
     optimizer = torch.optim.Adam([weight], lr=0.5)

@@ -14,14 +14,14 @@ from support import ranks
 from support.stores import TIMEOUT, connect, noise, same, servers
 
 from paceline import PeerError, kvstore
-from paceline.store import requests as ask
+from paceline.store import protocol
 from paceline.wire import handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
 from paceline.wire.tcp import SocketStream
 
 VALUE = noise((10, 4), 0)
-HELLO = ask.Hello("raw", "", None, 0, 1, True, None, 0, 1)
+HELLO = protocol.Hello("raw", "", None, 0, 1, True, None, 0, 1)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ class Raw(contextlib.AbstractContextManager):
         _, host, port = Address.parse(address)
         self.line, self.number = socket.create_connection((host, port)), 0
         if proves:
-            handshake.respond(SocketStream(self.line), secret(), ask.SERVICE, TIMEOUT)
+            handshake.respond(SocketStream(self.line), secret(), protocol.SERVICE, TIMEOUT)
         self.line.settimeout(TIMEOUT)
         self._file = self.line.makefile("rb")
         self.read = self._file.read
@@ -78,32 +78,37 @@ def ids(*numbers):
 def test_requests_that_do_not_fit_get_an_error(address):
     adam = torch.optim.Adam([torch.zeros(1)]).defaults
     with Raw(address) as raw:
-        assert "has not joined" in raw.ask(ask.Pull("w", 0))
+        assert "has not joined" in raw.ask(protocol.Pull("w", 0))
         assert "no rank 1 among 1" in raw.ask(msgspec.structs.replace(HELLO, rank=1))
         assert raw.ask(HELLO) is None
         for message, *request in [
             ("has joined already", msgspec.structs.replace(HELLO, client="other")),
-            ("not been initialised", ask.Push("nope", 0, False, None), b"", bytes(160)),
-            ("not the next part", ask.Push("w", 0, False, None), b"", bytes(159)),
-            ("not the next part", ask.Push("w", 1, True, None)),
-            ("not the next part", ask.Push("w", 0, False, ask.Coding("2bit", 1.0, 2)), b"", bytes(10)),
-            ("not the next part", ask.PushRows("w", True), ids(1), bytes(15)),
-            ("outside", ask.PushRows("w", True), ids(10), bytes(16)),
-            ("outside", ask.PullRows("w"), ids(-1)),
-            ("multiple", ask.PullRows("w"), bytes(7)),
-            ("no block 1", ask.Pull("w", 1)),
-            ("no block 1", ask.Read("w", 1, False)),
-            ("are not 2 rows", ask.Write("w", 9, 2, True, None, 0, 0), b"", bytes(32)),
-            ("no optimizer", ask.SetRule(ask.Rule("os.system", {}), None)),
-            ("momentum", ask.SetRule(ask.Rule("sgd", {}), None)),
-            ("two numbers", ask.SetRule(ask.Rule("adam", adam | {"betas": ()}), None)),
-            ("not complex64", ask.Declare("new", ask.Form("complex64", (1,)), True)),
-            ("in the store", ask.Declare("w", ask.Form("float32", (1,)), True)),
-            ("", ask.Declare("new", ask.Form("float32", (1 << 62, 1 << 62)), True)),
+            ("not been initialised", protocol.Push("nope", 0, False, None), b"", bytes(160)),
+            ("not the next part", protocol.Push("w", 0, False, None), b"", bytes(159)),
+            ("not the next part", protocol.Push("w", 1, True, None)),
+            (
+                "not the next part",
+                protocol.Push("w", 0, False, protocol.Coding("2bit", 1.0, 2)),
+                b"",
+                bytes(10),
+            ),
+            ("not the next part", protocol.PushRows("w", True), ids(1), bytes(15)),
+            ("outside", protocol.PushRows("w", True), ids(10), bytes(16)),
+            ("outside", protocol.PullRows("w"), ids(-1)),
+            ("multiple", protocol.PullRows("w"), bytes(7)),
+            ("no block 1", protocol.Pull("w", 1)),
+            ("no block 1", protocol.Read("w", 1, False)),
+            ("are not 2 rows", protocol.Write("w", 9, 2, True, None, 0, 0), b"", bytes(32)),
+            ("no optimizer", protocol.SetRule(protocol.Rule("os.system", {}), None)),
+            ("momentum", protocol.SetRule(protocol.Rule("sgd", {}), None)),
+            ("two numbers", protocol.SetRule(protocol.Rule("adam", adam | {"betas": ()}), None)),
+            ("not complex64", protocol.Declare("new", protocol.TensorSpec("complex64", (1,)), True)),
+            ("in the store", protocol.Declare("w", protocol.TensorSpec("float32", (1,)), True)),
+            ("", protocol.Declare("new", protocol.TensorSpec("float32", (1 << 62, 1 << 62)), True)),
         ]:
             assert message in raw.ask(*request)
-        assert raw.ask(ask.Leave(None)) is None
-        assert "has left" in raw.ask(ask.Pull("w", 0))
+        assert raw.ask(protocol.Leave(None)) is None
+        assert "has left" in raw.ask(protocol.Pull("w", 0))
 
 
 def test_a_place_in_a_named_crew_is_checked(address):
@@ -137,37 +142,41 @@ def test_random_requests_are_answered_and_refused_ones_change_nothing(address, s
 
     def request():
         key, odd = rng.choice(["w"] * 6 + [0, "", ("table",)]), rng.choice([None, "", -1, 0.5, [], {}])
-        form = ask.Form(rng.choice(["float32", "int8", "?"]), tuple(count() for _ in range(rng.randrange(3))))
-        coding = ask.Coding(rng.choice(["2bit", "fp16"]), 0.5, rng.choice([1, 2])) if flag() else None
+        form = protocol.TensorSpec(
+            rng.choice(["float32", "int8", "?"]), tuple(count() for _ in range(rng.randrange(3)))
+        )
+        coding = protocol.Coding(rng.choice(["2bit", "fp16"]), 0.5, rng.choice([1, 2])) if flag() else None
         return rng.choice(
             [
-                ask.Push(key, count(), flag(), coding),
-                ask.PushRows(key, flag()),
-                ask.Pull(key, count()),
-                ask.PullRows(key),
-                ask.Read(key, count(), flag()),
-                ask.Write(
+                protocol.Push(key, count(), flag(), coding),
+                protocol.PushRows(key, flag()),
+                protocol.Pull(key, count()),
+                protocol.PullRows(key),
+                protocol.Read(key, count(), flag()),
+                protocol.Write(
                     key, count(), count(), flag(), rng.choice([None, "adagrad"]), rng.randrange(4), count()
                 ),
-                ask.Declare(key, form, True),
-                ask.Commit(key, flag()),
-                ask.SetRule(ask.Rule("adagrad", settings | {rng.choice(list(settings)): odd}), None),
-                ask.Catalog([key]),
-                ask.Barrier(),
-                ask.Missing(),
+                protocol.Declare(key, form, True),
+                protocol.Commit(key, flag()),
+                protocol.SetRule(
+                    protocol.Rule("adagrad", settings | {rng.choice(list(settings)): odd}), None
+                ),
+                protocol.Catalog([key]),
+                protocol.Barrier(),
+                protocol.Missing(),
             ]
         )
 
     def held():
         raw.number += 1
-        raw.send([0, 0], [(raw.number, ask.Read("w", 0, False))])
+        raw.send([0, 0], [(raw.number, protocol.Read("w", 0, False))])
         lengths, [(_, *answer)] = msgspec.msgpack.decode(raw.read(int.from_bytes(raw.read(4), "little")))
         return answer, raw.read(sum(lengths))
 
     with Raw(address) as raw:
         raw.ask(msgspec.structs.replace(HELLO, space="other"))
-        raw.ask(ask.Declare("w", ask.Form("float32", (10, 4)), True))
-        raw.ask(ask.Commit("w", True))
+        raw.ask(protocol.Declare("w", protocol.TensorSpec("float32", (10, 4)), True))
+        raw.ask(protocol.Commit("w", True))
         for _ in range(400):
             before, asked, rows = (
                 held(),

@@ -5,8 +5,8 @@ import signal
 import socket
 
 from paceline.errors import PacelineError
-from paceline.store import journal
-from paceline.store.server import Server
+from paceline.store.persistence import journal
+from paceline.store.server.server import Server
 from paceline.wire.address import Address
 from support.ranks import CONTEXT
 
@@ -14,7 +14,7 @@ READING, SERVING = "reading", "serving"
 
 
 class Killable:
-    def __init__(self, least_log_bytes=journal.LEAST_LOG_BYTES):
+    def __init__(self, least_log_bytes=journal.MIN_LOG_BYTES):
         self._claim = socket.socket()  # Keeps others off the port between two servers.
         self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._claim.bind(("127.0.0.1", 0))
@@ -57,7 +57,7 @@ class Killable:
 
 
 def _serve(pipe, address, folder, least_log_bytes, most_file_bytes):
-    journal.LEAST_LOG_BYTES = least_log_bytes
+    journal.MIN_LOG_BYTES = least_log_bytes
     if most_file_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_file_bytes, most_file_bytes))
     try:

@@ -16,8 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from paceline.bench.network import enter
-from paceline.shm import neighbours
+from paceline.cluster.netns import enter
+from paceline.shm import peers
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.warm"])
@@ -26,7 +26,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH")])
 )
 NO_SHM = {"PACELINE_SHM": "0"}
-needs_shm = pytest.mark.skipif(not neighbours.is_enabled(), reason="needs shared memory")
+needs_shm = pytest.mark.skipif(not peers.is_enabled(), reason="needs shared memory")
 DIED = "died without a result"
 
 
@@ -36,7 +36,7 @@ def on_hosts(labels):
 
 
 def on_network(network, counts):
-    """Environments that put so many ranks on each host of a `paceline.bench.network.Network`."""
+    """Environments that put so many ranks on each host of a `paceline.cluster.netns.Network`."""
     hosts = (host for host, count in zip(network.hosts, counts, strict=True) for _ in range(count))
     return [{"NAMESPACE": host.namespace, "PACELINE_HOST": ""} for host in hosts]
 

@@ -9,7 +9,7 @@ import traceback
 import cloudpickle
 
 import paceline
-from paceline.csp.states import OFFER, RECEIVER, SENDER
+from paceline.csp.channels.states import OFFER, RECEIVER, SENDER
 from support.ranks import CONTEXT, NO_SHM
 
 REACHES = ("threads", "processes", "hosts")
@@ -85,7 +85,7 @@ def await_blocked(channel, receivers=0, senders=0, selects=0):
 
 
 def _seated(core, role):
-    from paceline.csp import heap
+    from paceline.csp.channels.shm import heap
 
     if hasattr(core, "_seats"):
         return len(core._seats[role])

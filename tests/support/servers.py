@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from paceline.store.server import Server
+from paceline.store.server.server import Server
 from paceline.wire.address import Address
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from paceline import SparseRows, kvstore
-from paceline.store.server import Server
-from paceline.store.status import status
+from paceline.store.client.status import status
+from paceline.store.server.server import Server
 from paceline.wire.address import Address
 
 LISTEN = {"shm": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "grpc": "grpc://127.0.0.1:0"}

@@ -30,7 +30,7 @@ def _for_aarch64(library):
 
 
 def pytest_terminal_summary(terminalreporter):
-    from paceline.kernels.fast.blocking import COLUMNS, ROWS
+    from paceline.kernels.fast.matmul.blocking import COLUMNS, ROWS
 
     terminalreporter.write_line(f"{target.LANES} lanes")
     if target.LANES == 4:

@@ -6,12 +6,12 @@ import pytest  # noqa: F401
 import torch
 import torch._dynamo
 
-import paceline.csp.channel
+import paceline.csp.channels.channel
 import paceline.executor.executor
-import paceline.store.server  # noqa: F401
+import paceline.store.server.server  # noqa: F401
 from paceline import SparseRows, kvstore
-from paceline.csp.entries import kernels
-from paceline.kernels.fold import fold
+from paceline.csp.channels.shm.entries import kernels
+from paceline.kernels.reduce import fold
 
 torch.set_num_threads(1)
 fold(torch.zeros(1), [torch.zeros(1)] * 2, torch.float32, "sum")

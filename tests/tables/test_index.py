@@ -8,8 +8,8 @@ from support import ranks
 from support.stores import same
 from support.tables import LEAST, MOST, Recency, first_rows, learn, peek, table
 
-from paceline.kernels.hash_index import SEGMENTS, Index
-from paceline.kernels.ids import owners, unique
+from paceline.kernels.embedding.hash_index import SEGMENTS, Index
+from paceline.kernels.embedding.ids import owners, unique
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -12,7 +12,7 @@ from torch import nn, tensor
 
 import paceline
 from paceline import Embedding, EmbeddingBag, EmbeddingDict, Ragged
-from paceline.store.remote_link import RemoteLink
+from paceline.store.client.remote_link import RemoteLink
 
 
 @pytest.fixture(scope="module", params=[0, 2])

@@ -13,9 +13,9 @@ from support.stores import connect, crew, figures, same, servers, solo, together
 from support.tables import IDS, LEAST, MOST, contents, first_rows, learn, peek, some_ids, table
 
 from paceline import Embedding, EmbeddingBag, PacelineError
-from paceline.kernels.hash_index import CELL
-from paceline.store import requests as ask
-from paceline.store.calls import Ask, Call
+from paceline.kernels.embedding.hash_index import CELL
+from paceline.store import protocol
+from paceline.store.client.operations import PendingRequest, StoreCall
 from paceline.tables.contents import heads
 
 COUNTER = {"optimizer": "sgd", "lr": 1.0, "maximize": True, "init_scale": 0}
@@ -171,38 +171,44 @@ def test_a_round_that_is_half_done_survives_a_restart(tmp_path):
 
 
 def send(store, request, ids=b"", data=b""):
-    asked = Ask(0, request, memoryview(bytearray(data)), None, memoryview(bytearray(ids)))
-    store._client.run(Call(store._client, "request", [asked]))
+    asked = PendingRequest(0, request, memoryview(bytearray(data)), None, memoryview(bytearray(ids)))
+    store._client.run(StoreCall(store._client, "request", [asked]))
 
 
 def test_requests_that_do_not_fit_a_table_are_refused():
-    key, cell, growth = ("t",), np.array([(8, 1, 0)], CELL).tobytes(), ask.Growth(0, 1.0, None, 1)
+    key, cell, growth = ("t",), np.array([(8, 1, 0)], CELL).tobytes(), protocol.TableOptions(0, 1.0, None, 1)
     with solo(1) as store:
         store.init("w", torch.zeros(2, 3))
         learn(module := table(store=store), [1, 2])
         before = contents(module)
         for message, *request in [
-            ("not the next part", ask.PushRows(key, True), bytes(8), bytes(11)),
-            ("not the next part", ask.PushRows(key, True, True), bytes(8), bytes(12)),
-            ("not the next part", ask.PushRows("w", True, True)),
-            ("multiple", ask.PushRows(key, True), bytes(7)),
-            ("multiple", ask.PullRows(key), bytes(9)),
-            ("multiple", ask.Refresh(key, 0), bytes(9)),
-            ("multiple", ask.Fill(key, False), cell[:8]),
-            ("does not fit", ask.Admit(key), bytes(7)),
-            ("does not fit", ask.Admit(key), bytes(16), bytes(8)),
-            ("does not fit", ask.Fill(key, True), cell, bytes(12)),
-            ("does not fit", ask.Fill(key, False), cell, bytes(24)),
-            ("does not fit", ask.Clear(key, ask.Head(0, 0, 0, 1.0, "adam", 1 << 40, 0.0, 0))),
-            ("has no blocks", ask.Pull(key, 0)),
-            ("has no blocks", ask.Write(key, 0, 1, True, None, 0, 0), b"", bytes(12)),
-            ("not a table", ask.Admit("w"), bytes(8)),
-            ("not a table", ask.Dump("w"), bytes(8)),
-            ("not been initialised", ask.Describe(("other",))),
-            ("cannot be", ask.Declare(("new",), ask.Form("float32", (3,)), True)),
-            ("cannot be", ask.Declare("new", ask.Form("float32", (3,), growth), True)),
-            ("holds floats", ask.Declare(("new",), ask.Form("int32", (3,), growth), True)),
-            ("1 to 65536 values", ask.Declare(("new",), ask.Form("float32", (1 << 40,), growth), True)),
+            ("not the next part", protocol.PushRows(key, True), bytes(8), bytes(11)),
+            ("not the next part", protocol.PushRows(key, True, True), bytes(8), bytes(12)),
+            ("not the next part", protocol.PushRows("w", True, True)),
+            ("multiple", protocol.PushRows(key, True), bytes(7)),
+            ("multiple", protocol.PullRows(key), bytes(9)),
+            ("multiple", protocol.Refresh(key, 0), bytes(9)),
+            ("multiple", protocol.Fill(key, False), cell[:8]),
+            ("does not fit", protocol.Admit(key), bytes(7)),
+            ("does not fit", protocol.Admit(key), bytes(16), bytes(8)),
+            ("does not fit", protocol.Fill(key, True), cell, bytes(12)),
+            ("does not fit", protocol.Fill(key, False), cell, bytes(24)),
+            (
+                "does not fit",
+                protocol.Clear(key, protocol.TableHeader(0, 0, 0, 1.0, "adam", 1 << 40, 0.0, 0)),
+            ),
+            ("has no blocks", protocol.Pull(key, 0)),
+            ("has no blocks", protocol.Write(key, 0, 1, True, None, 0, 0), b"", bytes(12)),
+            ("not a table", protocol.Admit("w"), bytes(8)),
+            ("not a table", protocol.Dump("w"), bytes(8)),
+            ("not been initialised", protocol.Describe(("other",))),
+            ("cannot be", protocol.Declare(("new",), protocol.TensorSpec("float32", (3,)), True)),
+            ("cannot be", protocol.Declare("new", protocol.TensorSpec("float32", (3,), growth), True)),
+            ("holds floats", protocol.Declare(("new",), protocol.TensorSpec("int32", (3,), growth), True)),
+            (
+                "1 to 65536 values",
+                protocol.Declare(("new",), protocol.TensorSpec("float32", (1 << 40,), growth), True),
+            ),
         ]:
             with pytest.raises((ValueError, TypeError, KeyError), match=message):
                 send(store, *request)
@@ -216,12 +222,22 @@ def test_random_requests_leave_a_table_working():
         module = table(store=store, max_rows=9, min_count=2)
         for _ in range(600):
             name = rng.choice([None, "sgd", "adam", "adagrad", "rowwise_adagrad", "other"])
-            head = ask.Head(0, 0, LEAST, 1.0, name, rng.randrange(10), 1.0, rng.choice([0, 1, 2**62]))
+            head = protocol.TableHeader(
+                0, 0, LEAST, 1.0, name, rng.randrange(10), 1.0, rng.choice([0, 1, 2**62])
+            )
             request = rng.choice(
                 [
-                    *(ask.PushRows(key, True), ask.PullRows(key), ask.Admit(key), ask.Dump(key)),
-                    *(ask.Fill(key, rng.random() < 0.5), ask.Clear(key, head)),
-                    *(ask.Refresh(key, rng.choice([0, 9, MOST])), ask.Census(key, MOST, rng.randrange(3), 2)),
+                    *(
+                        protocol.PushRows(key, True),
+                        protocol.PullRows(key),
+                        protocol.Admit(key),
+                        protocol.Dump(key),
+                    ),
+                    *(protocol.Fill(key, rng.random() < 0.5), protocol.Clear(key, head)),
+                    *(
+                        protocol.Refresh(key, rng.choice([0, 9, MOST])),
+                        protocol.ListIds(key, MOST, rng.randrange(3), 2),
+                    ),
                 ]
             )
             ids, data = (rng.randbytes(rng.choice([0, 12, 16, 24, 32])) for _ in range(2))

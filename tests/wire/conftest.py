@@ -2,12 +2,12 @@ import pytest
 from support.endpoints import CARRIERS
 
 from paceline import Endpoint
-from paceline.shm import neighbours
+from paceline.shm import peers
 
 
 @pytest.fixture(params=CARRIERS)
 def listen(request):
-    if request.param == "shm" and not neighbours.is_enabled():
+    if request.param == "shm" and not peers.is_enabled():
         pytest.skip("needs shared memory")
     return CARRIERS[request.param]
 

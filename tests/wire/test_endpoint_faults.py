@@ -188,7 +188,7 @@ def test_a_silent_client_is_timed_out(listen, monkeypatch):
 
 
 def test_strangers_past_the_limit_are_turned_away_until_there_is_room(monkeypatch):
-    monkeypatch.setattr("paceline.wire.listener.MOST_STRANGERS", 3)
+    monkeypatch.setattr("paceline.wire.listener.MAX_STRANGERS", 3)
     with Endpoint() as endpoint:
         with contextlib.ExitStack() as stack:
             lines = [stack.enter_context(connected(endpoint)) for _ in range(4)]

@@ -12,7 +12,7 @@ import paceline
 from paceline.bench.player import seconds_each
 
 _STREAM_CAPACITY = 128
-_LEAST_REPEATS = {"stream": 20_000, "round trip": 1000}  # So that starting a thread counts for little.
+_MIN_REPEATS = {"stream": 20_000, "round trip": 1000}  # So that starting a thread counts for little.
 
 
 def _line(name: str, capacity: int) -> tuple[Callable[[Any], None], Callable[[], Any]]:
@@ -26,7 +26,7 @@ def _line(name: str, capacity: int) -> tuple[Callable[[Any], None], Callable[[],
 class Player:
     def time(self, name: str, pattern: str, kind: str, repeats: int) -> float:
         value, is_stream = 7 if kind == "int" else torch.empty(1 << 18), pattern == "stream"
-        repeats = max(repeats, _LEAST_REPEATS[pattern])
+        repeats = max(repeats, _MIN_REPEATS[pattern])
         put, get = _line(name, _STREAM_CAPACITY if is_stream else 1)
         put_back, get_back = _line(name, 1)
 

@@ -17,15 +17,12 @@ import psutil
 
 import paceline
 from paceline.cluster import cores
+from paceline.errors import Unavailable
 
 _PLAYER = ("-P", "-m", "paceline.bench.player")
 
 Row = dict[str, Any]
 Sample = TypeVar("Sample")
-
-
-class Unavailable(Exception):
-    """A contender cannot do this here."""
 
 
 class NoSuchCase(Exception):

@@ -60,7 +60,7 @@ def draw_ids(rows: int, is_zipf: bool, *shape: int) -> Tensor:
     return torch.from_numpy(random.choice(random.permutation(rows), shape, p=odds / odds.sum()))
 
 
-class Head(nn.Module):
+class TableHeader(nn.Module):
     """All of a DLRM but its tables."""
 
     def __init__(self, case: Clicks) -> None:
@@ -82,7 +82,7 @@ class Head(nn.Module):
 class Recommender(nn.Module):
     def __init__(self, case: Clicks, tables: nn.Module, look_up: Callable[[Any, Any], Sequence[Tensor]]):
         super().__init__()
-        self.head, self.tables, self._look_up = Head(case), tables, look_up
+        self.head, self.tables, self._look_up = TableHeader(case), tables, look_up
 
     def rows(self, ids: Any) -> Sequence[Tensor]:
         return self._look_up(self.tables, ids)
@@ -127,7 +127,7 @@ class Worker:
             rows = torch.cat(list(model.rows(self.arrange(joint.view(-1, FEATURES).T - starts))), 1)
             return rows.view(-1, case.dim)
 
-        checked, head = (ids[:_CHECKED_STEPS] + starts).mT, Head(case)
+        checked, head = (ids[:_CHECKED_STEPS] + starts).mT, TableHeader(case)
         oracle = _Oracle(case.optimizer, checked.flatten(), read)
         optimizer = dense_optimizer(head)
         batches = itertools.cycle([(self.arrange(each[:, own]), numbers[own], clicks[own]) for each in ids])

@@ -15,7 +15,7 @@ import psutil
 from paceline.cluster import cores
 
 VERSION = 1
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 _UNDRAWABLE = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")  # No line of an SVG holds these.
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
@@ -80,10 +80,10 @@ def of(document: Any) -> Figures:
 
 def read(path: str) -> Figures:
     with open(path, "rb") as file:
-        data = file.read(_MOST_BYTES + 1)
+        data = file.read(_MAX_BYTES + 1)
     try:
-        if len(data) > _MOST_BYTES:
-            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        if len(data) > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         return of(json.loads(data))
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(f"Cannot plot {path}: {error}. Write it with `paceline bench ... --json`.") from None

@@ -14,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import paceline
 from paceline import gpu, kvstore
-from paceline.bench.contest import Timing, Unavailable, interleave, versus
+from paceline.bench.contest import Timing, interleave, versus
 from paceline.bench.models import MODELS, step_plainly
 from paceline.bench.store_cases import resnet_50
 from paceline.bench.tables import table
+from paceline.errors import Unavailable
 from paceline.kernels import compress
 
 _SECONDS = 0.3  # Of each turn.

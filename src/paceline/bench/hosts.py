@@ -9,13 +9,13 @@ import numpy as np
 from rich.console import Console
 
 from paceline.bench.contest import Contender, Row, interleave, summary, versus
-from paceline.bench.network import Network
 from paceline.bench.tables import in_bytes, table
+from paceline.cluster.netns import Network
 
 OURS, GLOO = "Paceline", "Gloo"
 _TURN_SECONDS = 0.05
 _CACHED_MIB = 4
-_LEAST_FITTED_BYTES = 512  # Smaller calls take a short cut.
+_MIN_FITTED_BYTES = 512  # Smaller calls take a short cut.
 _HEADINGS = (f"{OURS} µs", f"{GLOO} µs", "speed", "CPU", "switches", "bytes between hosts", "load")
 
 
@@ -48,7 +48,7 @@ def run(
         cells = [(f"{row['bytes']:,}", *_cells(row)) for row in reductions]
         console.print(table(f"{name} ranks: all-reduce of float32", ("bytes", *_HEADINGS), cells))
         yield from reductions
-        if len(fitted := [row for row in reductions if row["bytes"] >= _LEAST_FITTED_BYTES]) > 1:
+        if len(fitted := [row for row in reductions if row["bytes"] >= _MIN_FITTED_BYTES]) > 1:
             yield _show_fit(name, fitted, console)
         if steps:
             cells = [(row["model"], *_cells(row)) for row in steps]

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import paceline
-from paceline.bench import network
 from paceline.bench.joining import join
 from paceline.bench.models import MODELS, step_plainly
 from paceline.bench.player import seconds_each
+from paceline.cluster import netns
 from paceline.kernels.fast.allocator import tuned_allocator
 
 
@@ -23,7 +23,7 @@ class Player:
     """Pairs hold Gloo's first and ours second."""
 
     def __init__(self, namespaces: Sequence[str]) -> None:
-        network.enter(namespaces[int(os.environ["RANK"])])
+        netns.enter(namespaces[int(os.environ["RANK"])])
         unpinned = os.sched_getaffinity(0)
         join("paceline", pinned=True)
         self._cpus = unpinned, os.sched_getaffinity(0)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from paceline.bench.figures import Comparison
 
-MOST_BARS = 500
+MAX_BARS = 500
 _INK, _FASTER, _SLOWER = "#767d86", "#2f81f7", "#d9730d"  # Each stands out on white and on near black.
 _LINE_INCHES, _WIDTH_INCHES = 0.22, 4.6
 _STYLE = {
@@ -25,9 +25,9 @@ _STYLE = {
 
 def draw(groups: Mapping[str, Sequence[Comparison]], path: Path) -> None:
     """The same ratios give the same bytes, whatever the user's settings for Matplotlib."""
-    if (count := sum(map(len, groups.values()))) > MOST_BARS:
+    if (count := sum(map(len, groups.values()))) > MAX_BARS:
         raise ValueError(
-            f"A plot holds {MOST_BARS} bars, not {count:,}. Pick some with `paceline bench plot --case`."
+            f"A plot holds {MAX_BARS} bars, not {count:,}. Pick some with `paceline bench plot --case`."
         )
     kind, picture = path.suffix[1:].lower(), io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]):

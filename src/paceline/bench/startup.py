@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from paceline.bench.contest import Row, Timing, Unavailable, picked, summary, take_turns, versus
+from paceline.bench.contest import Row, Timing, picked, summary, take_turns, versus
 from paceline.bench.tables import in_milliseconds, table
 from paceline.cluster.address import LOOPBACK
+from paceline.errors import Unavailable
 
 OURS = "Paceline"
 _PACELINE, _TORCHRUN, _JOB = (

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from paceline.bench.contest import Contender, Unavailable, is_named
+from paceline.bench.contest import Contender, is_named
 from paceline.bench.models import PRETRAINED
 from paceline.bench.train_player import MAX_WARM_UP_STEPS, Mode, Way
+from paceline.errors import Unavailable
 
 _WARM_UP_SECONDS = 2
 

@@ -24,7 +24,7 @@ from paceline.checkpoint.refilling import Refill
 from paceline.checkpoint.streamed import is_streamed, streaming
 from paceline.checkpoint.together import Call
 from paceline.checkpoint.trees import Decoder
-from paceline.streams import STREAMS, Streams
+from paceline.rng import STREAMS, RngState
 
 
 def load(path: str | os.PathLike[str], **objects: Any) -> dict[str, Any]:
@@ -54,9 +54,9 @@ class _Change(NamedTuple):
     after: Any
 
 
-def _usable(saved: Any) -> Streams:
+def _usable(saved: Any) -> RngState:
     """The generators are the judges of their states, but NumPy would read its key at any position."""
-    streams, before = Streams(*saved), Streams.capture()
+    streams, before = RngState(*saved), RngState.capture()
     try:
         streams.install()
     finally:

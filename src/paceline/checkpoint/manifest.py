@@ -16,7 +16,7 @@ from paceline.errors import PacelineError
 
 NAME = "paceline-manifest.json"
 FORMAT, VERSION = "paceline-checkpoint", 2
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 _SAVED_FILE = re.compile(r"paceline-([0-9a-f]{16})-[a-z0-9-]+\.(safetensors|pending)")
 
@@ -73,9 +73,9 @@ def render(contents: Contents) -> bytes:
     body, version = compact(contents).encode(), 2 if "streaming" in contents else 1
     head = compact({"format": FORMAT, "version": version, "xxh3_64": xxhash.xxh3_64_hexdigest(body)}).encode()
     text = b'%s,"contents":%s}\n' % (head[:-1], body)
-    if len(text) > MOST_BYTES:
+    if len(text) > MAX_BYTES:
         raise ValueError(
-            f"The manifest would take {len(text)} bytes, and the limit is {MOST_BYTES}. "
+            f"The manifest would take {len(text)} bytes, and the limit is {MAX_BYTES}. "
             "Pass long lists as tensors or arrays, and long texts as bytes."
         )
     return text
@@ -85,8 +85,8 @@ def read(folder: Path) -> Contents:
     if not (folder / NAME).is_file():
         raise FileNotFoundError(errno.ENOENT, f"Not a checkpoint, since it has no {NAME}", str(folder))
     with refusing_damage(folder):
-        if (size := (folder / NAME).stat().st_size) > MOST_BYTES:
-            raise ValueError(f"{NAME} has {size} bytes, and the limit is {MOST_BYTES}")
+        if (size := (folder / NAME).stat().st_size) > MAX_BYTES:
+            raise ValueError(f"{NAME} has {size} bytes, and the limit is {MAX_BYTES}")
         try:
             manifest = json.loads((folder / NAME).read_bytes())
         except ValueError as error:

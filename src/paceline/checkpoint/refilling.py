@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.checkpoint import manifest, parts, pieces
 from paceline.checkpoint.objects import label_of
-from paceline.checkpoint.streamed import Streamed, Wary
+from paceline.checkpoint.streamed import Streamed, SupportsValidation
 from paceline.checkpoint.together import Call
 
 
@@ -72,11 +72,11 @@ class Refill:
         group, path = self._call.group, self._call.path
         for number, (_, target, label) in enumerate(self._targets.values()):
             with manifest.refusing_damage(path, f"what it holds of {label}"):
-                if isinstance(target, Wary):
+                if isinstance(target, SupportsValidation):
                     target.check_own_state(self._outlines[label], self._own_states.get(label))
                 if number % group.size == group.rank:
                     skimmed = pieces.read(path, self._files, label, skims=True)
-                    if isinstance(target, Wary):
+                    if isinstance(target, SupportsValidation):
                         target.check_pieces(self._outlines[label], skimmed)
                     deque(skimmed, 0)
 

@@ -13,7 +13,7 @@ from paceline.checkpoint.parts import Blob, Part, PiecePart
 from paceline.checkpoint.streamed import Streamed, streaming
 from paceline.checkpoint.together import Call
 from paceline.checkpoint.trees import Encoder
-from paceline.streams import STREAMS
+from paceline.rng import STREAMS
 
 _SHARE_BYTES = 8 << 20  # Less is not worth a file of its own.
 

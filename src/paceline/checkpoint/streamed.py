@@ -44,7 +44,7 @@ class Streamed(Protocol):
 
 
 @runtime_checkable
-class Wary(Protocol):
+class SupportsValidation(Protocol):
     """What a streamed object may add, to refuse malformed contents before anything changes."""
 
     def check_pieces(self, outline: Any, pieces: Iterable[Any]) -> None:

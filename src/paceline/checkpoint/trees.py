@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.parts import DTYPE_NAMES, Blob
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 
 # A subclass comes before its base. Each is rebuilt from the list of its items, or from its text.
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -34,14 +34,14 @@ class Encoder:
         self._names: dict[tuple, str] = {}
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
-        if depth > MOST_DEPTH:
-            raise ValueError(f"{where[:60]}... holds itself, or is nested more than {MOST_DEPTH} deep.")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{where[:60]}... holds itself, or is nested more than {MAX_DEPTH} deep.")
         if type(value) in _FLAT or (type(value) is float and math.isfinite(value)):
             return value
         if type(value) is dict:
             return {"dict": self._pairs(value, where, depth + 1)}
         if isinstance(value, list):
-            if depth < MOST_DEPTH and _is_flat(value):
+            if depth < MAX_DEPTH and _is_flat(value):
                 return list(value)
             return [self.encode(item, f"{where}/{at}", depth + 1) for at, item in enumerate(value)]
         if isinstance(value, Tensor):

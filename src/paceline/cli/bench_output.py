@@ -92,7 +92,8 @@ def plot(files: tuple[str, ...], output: str, patterns: tuple[str, ...]) -> None
 def _measured(measure: Callable[..., Rows], options: dict[str, Any]) -> Rows:
     from rich.console import Console
 
-    from paceline.bench.contest import NoSuchCase, Unavailable
+    from paceline.bench.contest import NoSuchCase
+    from paceline.errors import Unavailable
 
     console = Console()
     if not console.is_terminal:

@@ -51,10 +51,10 @@ def _cores() -> dict[str, Any]:
 
 def _shared_memory() -> dict[str, Any]:
     """Tries the calls that a sandbox may refuse."""
-    from paceline.shm import neighbours, segment
+    from paceline.shm import peers, segment
 
-    if not neighbours.is_enabled():
-        return {"works": False, "cause": "PACELINE_SHM=0" if neighbours.SUPPORTED else "not on this platform"}
+    if not peers.is_enabled():
+        return {"works": False, "cause": "PACELINE_SHM=0" if peers.SUPPORTED else "not on this platform"}
     try:
         os.close(os.pidfd_open(os.getpid()))
         segment.Segment.take(segment.create(1 << 20))[-1] = 1

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from paceline.cli.run import MOST_HOSTS
+from paceline.cli.run import MAX_HOSTS
 
 
 @click.group()
@@ -16,7 +16,7 @@ def k8s() -> None:
 @click.argument("name")
 @click.argument("program", metavar="SCRIPT [ARGUMENTS]...", nargs=-1, required=True)
 @click.option("--image", required=True, help="It must hold Paceline and SCRIPT.")
-@click.option("--pods", default=1, type=click.IntRange(1, MOST_HOSTS), help="Pods of workers. Default: 1.")
+@click.option("--pods", default=1, type=click.IntRange(1, MAX_HOSTS), help="Pods of workers. Default: 1.")
 @click.option("-n", "--workers", default=1, type=click.IntRange(1, 1024), help="In each pod. Default: 1.")
 @click.option("--servers", default=0, type=click.IntRange(0, 256), help="Parameter servers, a pod each.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT names a module, as with `python -m`.")

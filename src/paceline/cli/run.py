@@ -8,21 +8,21 @@ from typing import Any
 
 import click
 
-from paceline import imports
 from paceline.cluster.address import RENDEZVOUS_PORT
 from paceline.errors import PacelineError
+from paceline.util import imports
 from paceline.wire.address import Address
 
-MOST_HOSTS = 4096
+MAX_HOSTS = 4096
 _TIMEOUTS = ("join_timeout", "last_call_timeout")
 
 
 def _span(_context: Any, _option: Any, text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", text):
         least, most = int(match[1]), int(match[2] or match[1])
-        if 1 <= least <= most <= MOST_HOSTS:
+        if 1 <= least <= most <= MAX_HOSTS:
             return least, most
-    raise click.BadParameter(f"{text!r} is not N or MIN:MAX, from 1 to {MOST_HOSTS}.")
+    raise click.BadParameter(f"{text!r} is not N or MIN:MAX, from 1 to {MAX_HOSTS}.")
 
 
 def _endpoint(_context: Any, _option: Any, text: str | None) -> Address | None:
@@ -94,7 +94,7 @@ def run(
     if (node_rank or 0) >= most:
         raise click.BadParameter(f"there is no host {node_rank} among {most}.", param_hint="--node-rank")
 
-    with imports.lasting():
+    with imports.frozen_gc():
         from paceline.launcher.attempts import Alone, Host, Terms
         from paceline.launcher.local import count_workers, run_script
 

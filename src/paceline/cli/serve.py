@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from paceline import imports
 from paceline.cli.options import bound_to, listen
 from paceline.errors import PacelineError
+from paceline.util import imports
 from paceline.wire.address import Address
 
 
@@ -18,10 +18,10 @@ from paceline.wire.address import Address
 @click.option("--threads", type=click.IntRange(1), help="For each operation. Default: PyTorch's choice.")
 def serve(file: Path, address: Address, threads: int | None) -> None:
     """Run a saved program as a worker until SIGTERM or Ctrl-C. It prints its address first."""
-    with imports.lasting():
+    with imports.frozen_gc():
         import torch
 
-        from paceline.csp.services import Service
+        from paceline.csp.services.server import Service
         from paceline.program.program import Program
         from paceline.program.transpiler import transpile
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from paceline import imports
 from paceline.cli.options import bound_to, listen
 from paceline.errors import PacelineError
+from paceline.util import imports
 from paceline.wire.address import Address
 
 
@@ -29,8 +29,8 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
     """Run a parameter server until SIGTERM or Ctrl-C. It prints its address first."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Read when torch loads.
 
-    with imports.lasting():
-        from paceline.store.server import Server
+    with imports.frozen_gc():
+        from paceline.store.server.server import Server
 
     customs = _load_rules(rules) if rules else {}
     bound = bound_to(address)

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from paceline import imports
 from paceline.cli.options import ADDRESS
+from paceline.util import imports
 from paceline.wire.address import Address
 
 _SECONDS = click.FloatRange(0.01, 3600)
@@ -25,8 +25,8 @@ _SECONDS = click.FloatRange(0.01, 3600)
 )
 def status(addresses: tuple[Address, ...], as_json: bool, interval: float, timeout: float) -> None:
     """Show how parameter servers are doing. The exit code is 1 if any is unreachable."""
-    with imports.lasting():
-        from paceline.store.status import status as ask
+    with imports.frozen_gc():
+        from paceline.store.client.status import status as ask
 
     with ThreadPoolExecutor(len(addresses)) as pool:
         reports = list(pool.map(lambda address: ask(address, interval, timeout), addresses))

@@ -12,8 +12,8 @@ import torch
 
 from paceline.cluster import coordinator, cores, identity, slurm
 from paceline.cluster.address import LOOPBACK
-from paceline.cluster.meeting import SET_UP, Meeting
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
+from paceline.cluster.rendezvous import SET_UP, Rendezvous
 
 
 class _Generator(NamedTuple):
@@ -67,7 +67,7 @@ def arrive(place: identity.Identity, timeout: float) -> None:
     if place.source == "launcher":
         return
     host, port = identity.coordinator() or "", os.environ.get("MASTER_PORT", "")
-    patience, is_slurm = Patience(place.rank, SET_UP, timeout), place.source == "slurm"
+    patience, is_slurm = Deadline(place.rank, SET_UP, timeout), place.source == "slurm"
     opens = slurm.leads_first_node() if is_slurm and not os.environ.get("MASTER_ADDR") else not place.rank
     if is_slurm and not host:
         host = LOOPBACK
@@ -91,7 +91,7 @@ def arrive(place: identity.Identity, timeout: float) -> None:
     _unsettled[:] = [place] if is_slurm else []
 
 
-def settle(meeting: Meeting) -> bool:
+def settle(meeting: Rendezvous) -> bool:
     """Called by all ranks in their first group: take this rank's cores and the common random streams.
 
     Returns whether there was anything to do.

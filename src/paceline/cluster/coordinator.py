@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from paceline.cluster.address import LOOPBACK
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
 from paceline.errors import PacelineError
 
 _SIGN_PORTS = range(15000, 30000)  # Below those that Linux hands out by itself.
@@ -36,7 +36,7 @@ def open_store(host: str, port: int = 0) -> int:
     return port
 
 
-def await_store(host: str, port: int, patience: Patience) -> int:
+def await_store(host: str, port: int, patience: Deadline) -> int:
     """PyTorch's own wait for a store is deaf to Ctrl-C, and does not say who is missing."""
 
     def look() -> int:
@@ -65,7 +65,7 @@ def put_up_sign(host: str, job: str, store_port: int) -> None:
     raise PacelineError(f"rank 0 found all of the ports {ports} taken. Set MASTER_PORT to a free one.")
 
 
-def read_sign(host: str, job: str, patience: Patience) -> int:
+def read_sign(host: str, job: str, patience: Deadline) -> int:
     """The port of the job's store. Nothing is sent to whoever else listens on a port that is tried."""
 
     def look_at(port: int) -> Callable[[], int | None]:
@@ -79,7 +79,7 @@ def read_sign(host: str, job: str, patience: Patience) -> int:
     return _keep_looking([look_at(port) for port in _sign_ports(job)], host, patience)
 
 
-def _keep_looking(looks: list[Callable[[], int | None]], where: str, patience: Patience) -> int:
+def _keep_looking(looks: list[Callable[[], int | None]], where: str, patience: Deadline) -> int:
     pause = 0.01
     while True:
         cause = ""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from paceline import gpu
-from paceline.kernels.numbers import FORMATS, dtype_name
+from paceline.kernels.dtypes import FORMATS, dtype_name
 
 _BITWISE, _ARITHMETIC = ("band", "bor", "bxor"), ("sum", "avg", "product", "min", "max")
 _PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided

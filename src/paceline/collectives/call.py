@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from paceline.errors import MismatchError
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
 
 DESCRIPTION_BYTES = 4096
 

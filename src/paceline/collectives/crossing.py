@@ -12,11 +12,11 @@ from torch import Tensor
 from paceline.collectives.call import Call
 from paceline.collectives.gloo import Parcel
 from paceline.collectives.topology import Topology, cut
-from paceline.kernels.fold import fold
+from paceline.kernels.reduce import fold
 from paceline.values.memory import new_tensor
 
 # For each rank of a host, and for all. One chunk is reduced in the host while others travel.
-_CHUNK_BYTES, _MOST_CHUNK_BYTES = 4 << 20, 32 << 20
+_CHUNK_BYTES, _MAX_CHUNK_BYTES = 4 << 20, 32 << 20
 _ONE_PHASE_BYTES = 32 << 10  # Up to here every host reduces all of a chunk itself, to save a round trip.
 
 
@@ -71,7 +71,7 @@ class Crossing:
         return [slice(start + own.start, start + own.stop) for start, own in owns]
 
     def _chunk(self, itemsize: int) -> int:
-        return min(_CHUNK_BYTES * self._topology.widest, _MOST_CHUNK_BYTES) // itemsize
+        return min(_CHUNK_BYTES * self._topology.widest, _MAX_CHUNK_BYTES) // itemsize
 
     def _all_reduce(self, flat: Tensor, op: str, gathers: bool) -> None:
         """Each turn starts a chunk, and takes those before it a stage further."""

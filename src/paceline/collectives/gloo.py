@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.cluster.meeting import Meeting
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.mailbox import ANYONE
 from paceline.errors import WaitTimeout
 from paceline.work import Work
@@ -31,7 +31,7 @@ _held: list[Any] = []
 os.register_at_fork(before=lambda: _held.extend(_backends), after_in_parent=_held.clear)
 
 
-def connect(meeting: Meeting, address: str, name: str = "gloo", is_lazy: bool = False) -> Any:
+def connect(meeting: Rendezvous, address: str, name: str = "gloo", is_lazy: bool = False) -> Any:
     """A Gloo backend that listens on `address`. A lazy one connects to a peer only on first use."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
@@ -75,7 +75,7 @@ class Courier:
     So only threads of ours wait in Gloo, and those who wait for them can be let go.
     """
 
-    def __init__(self, meeting: Meeting, address: str, name: str) -> None:
+    def __init__(self, meeting: Rendezvous, address: str, name: str) -> None:
         self.backend, self._meeting = connect(meeting, address, name), meeting
         self.waiters: dict[Ending, int] = {}  # Each with a peer that it waits for.
         self._is_broken = False
@@ -154,7 +154,7 @@ class Mailbox:
     """A program's own sends and receives. Gloo's end only inside a wait, so each gets a thread."""
 
     def __init__(
-        self, courier: Courier, meeting: Meeting, explain: Callable[[Broken, str], Exception]
+        self, courier: Courier, meeting: Rendezvous, explain: Callable[[Broken, str], Exception]
     ) -> None:
         self._courier, self._meeting, self._explain = courier, meeting, explain
 
@@ -198,7 +198,7 @@ class Mailbox:
 class _Message(Work):
     """The group's timeout counts from the wait. Gloo can take nothing back, so it ends the connections."""
 
-    def __init__(self, tensor: Tensor, courier: Courier, meeting: Meeting) -> None:
+    def __init__(self, tensor: Tensor, courier: Courier, meeting: Rendezvous) -> None:
         super().__init__(None, [tensor])
         self._courier, self._meeting = courier, meeting
         self.reached: float | None = None

@@ -9,15 +9,15 @@ from functools import partial
 import torch
 
 from paceline import gpu
-from paceline.cluster.meeting import Meeting
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
 from paceline.collectives.hosts import HostsTransport
-from paceline.collectives.nccl import GpuCollectives, stage_for_receiving
+from paceline.collectives.nccl.transport import GpuCollectives, stage_for_receiving
 from paceline.collectives.order import Order
 from paceline.collectives.shared import SharedTransport
 from paceline.collectives.sparse import sum_sparse
 from paceline.errors import PeerError
-from paceline.shm.neighbours import Neighbours
+from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment
 from paceline.values.memory import plain
 from paceline.work import Work
@@ -35,9 +35,9 @@ class Group:
     Each checks its arguments at once. With `later` it then returns a pending `Work`; otherwise it blocks.
     """
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, meeting: Rendezvous) -> None:
         self.rank, self.size, self.names = meeting.rank, meeting.size, meeting.names
-        neighbours, hosts = Neighbours.connect(meeting)
+        neighbours, hosts = LocalPeers.connect(meeting)
         self.shares_memory, self.has_memory = (
             neighbours is not None and len(hosts) == 1,
             neighbours is not None,

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.cluster.meeting import Meeting
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives import gloo, presence
 from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, mismatch
 from paceline.collectives.crossing import Crossing
@@ -24,8 +24,8 @@ from paceline.collectives.shared import SharedTransport
 from paceline.collectives.topology import Topology
 from paceline.errors import PeerError, WaitTimeout
 from paceline.jit.buffers import address
-from paceline.kernels.fold import fold_at
-from paceline.shm.neighbours import Neighbours
+from paceline.kernels.reduce import fold_at
+from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment, aligned
 from paceline.wire.tcp import SILENT_SECONDS
 
@@ -40,7 +40,7 @@ _WATCH_SECONDS, _NEWS_SECONDS = 0.2, 1.0
 class HostsTransport:
     """Every call starts with a meeting, through each host's first rank. Long waits happen there."""
 
-    def __init__(self, meeting: Meeting, hosts: list[list[int]], neighbours: Neighbours | None) -> None:
+    def __init__(self, meeting: Rendezvous, hosts: list[list[int]], neighbours: LocalPeers | None) -> None:
         self._meeting, self._names, self.topology = meeting, meeting.names, Topology(hosts, meeting.rank)
         topology, own = self.topology, meeting.locate()
         self._partners = frozenset(topology.partners())
@@ -58,7 +58,7 @@ class HostsTransport:
         self._positions = np.argsort([rank for ranks in hosts for rank in ranks]).tolist()
         self._rows = functools.cache(_make_rows)
         self._call, self._timeout, self.calls = Call(""), meeting.timeout, 0
-        self._patience: Patience | None = None
+        self._patience: Deadline | None = None
         self._reason: BaseException | None = None
         self._is_closed = threading.Event()
         if self.local and self._leaders:

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from paceline.cluster.meeting import SET_UP, Meeting
+from paceline.cluster.rendezvous import SET_UP, Rendezvous
 from paceline.collectives.presence import CUT_OFF, PRESENT, Words
 from paceline.errors import PeerError
 from paceline.values.recycling import fresh
@@ -25,7 +25,7 @@ from paceline.wire.secret import VARIABLE
 from paceline.wire.stream import Stream
 from paceline.wire.tcp import is_silence
 
-_SERVICE, _MOST_BYTES, _LOOK_SECONDS = "group", 64 << 20, 0.1
+_SERVICE, _MAX_BYTES, _LOOK_SECONDS = "group", 64 << 20, 0.1
 _HELLO, _DATA, _PARCEL, _AWAITS, _LAST_WORDS = range(5)
 
 Parcels = Sequence[tuple[int, memoryview]]
@@ -35,7 +35,7 @@ Stalled = Callable[[list[int]], None]  # Hears of the peers that are late, and m
 class Lines:
     """`words` has the partners that are gone, and `awaits` the ranks that a late one is waiting for."""
 
-    def __init__(self, meeting: Meeting, address: str, partners: Sequence[int]) -> None:
+    def __init__(self, meeting: Rendezvous, address: str, partners: Sequence[int]) -> None:
         self.words: dict[int, Words] = {}
         self.awaits: dict[int, list[int]] = {}
         self._loop, self._driving, self._lines = Loop(), threading.RLock(), dict[int, _Line]()
@@ -127,7 +127,7 @@ class Lines:
             _Line(self, stream, -1)
         self._loop.kick()
 
-    def _dial(self, meeting: Meeting, ports: dict[int, int], key: bytes) -> tuple[str, int] | None:
+    def _dial(self, meeting: Rendezvous, ports: dict[int, int], key: bytes) -> tuple[str, int] | None:
         """If a partner cannot be reached: why, and its rank in the job."""
         for partner, port in ports.items():
             host = meeting.places[partner][1]
@@ -163,7 +163,7 @@ class _Line:
 
     def receive(self, message: tuple[int, list[int]], lengths: list[int]) -> Iterator[memoryview]:
         (kind, numbers), lines, nbytes = message, self._lines, sum(lengths)
-        if nbytes > _MOST_BYTES:
+        if nbytes > _MAX_BYTES:
             raise BadFrame(f"it sent {nbytes} bytes")
         if kind in (_DATA, _PARCEL):
             lines.awaits.pop(self.peer, None)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.cluster.meeting import Meeting
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives import rings
 from paceline.collectives.presence import Presence, refusal
 from paceline.errors import MismatchError, PacelineError
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
 from paceline.shm.ring import CONTROL_BYTES
 from paceline.shm.segment import LINE, Segment
 from paceline.work import DONE, Progress, Work
@@ -50,7 +50,7 @@ class _Transfer:
     work: Work
     finish: Callable[[], None] | None = None
     done: int = rings.UNSENT
-    patience: Patience | None = None
+    patience: Deadline | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +71,7 @@ def _capacity(size: int) -> int:
 
 
 class Mailbox:
-    def __init__(self, segment: Segment, offset: int, meeting: Meeting, presence: Presence) -> None:
+    def __init__(self, segment: Segment, offset: int, meeting: Rendezvous, presence: Presence) -> None:
         rank, size, capacity = meeting.rank, meeting.size, _capacity(meeting.size)
         bells = segment.address + offset
         controls = bells + size * LINE

@@ -13,7 +13,7 @@ import numpy as np
 
 from paceline.collectives.call import DATA_CALLS, Call
 from paceline.collectives.rounds import SPARE
-from paceline.kernels.fold import fold_routine
+from paceline.kernels.reduce import fold_routine
 from paceline.shm.segment import LINE, aligned
 
 # Up to here every rank reduces all of a message itself, to save a round.

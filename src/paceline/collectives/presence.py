@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.cluster.meeting import Meeting
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.errors import PacelineError, PeerError, WaitTimeout
-from paceline.shm.neighbours import Neighbours
+from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment, aligned
 
 PRESENT, LEFT, ABORTED, TIMED_OUT, INTERRUPTED, LOST_PEER, CUT_OFF = range(7)
@@ -48,7 +48,7 @@ def last_words(fate: int, reason: BaseException) -> Words:
     return Words(fate)
 
 
-def blame(gone: Mapping[int, Words], meeting: Meeting, call: str) -> PeerError:
+def blame(gone: Mapping[int, Words], meeting: Rendezvous, call: str) -> PeerError:
     """The error that names, of these ranks of the job, the one whose end began it."""
     causes = [(name, w.fate) if w.culprit < 0 else (w.culprit, w.culprit_fate) for name, w in gone.items()]
     name, fate = min(causes, key=lambda cause: cause[1] not in (PRESENT, CUT_OFF))
@@ -64,7 +64,7 @@ class Presence:
     """Each rank's last words, at the start of the host's segment; and whom it awaits on another host."""
 
     def __init__(
-        self, segment: Segment, neighbours: Neighbours, meeting: Meeting, on_leave: Callable[[], None]
+        self, segment: Segment, neighbours: LocalPeers, meeting: Rendezvous, on_leave: Callable[[], None]
     ) -> None:
         self._words = np.frombuffer(segment, np.int64, _WORDS * meeting.size).reshape(-1, _WORDS)
         self._neighbours, self._meeting, self._rank, self._on_leave = (

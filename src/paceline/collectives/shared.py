@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.cluster.meeting import Meeting
-from paceline.cluster.patience import Patience
+from paceline.cluster.deadline import Deadline
+from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives import rounds
 from paceline.collectives.call import DESCRIPTION_BYTES, Call, mismatch
 from paceline.collectives.mailbox import Mailbox
@@ -20,7 +20,7 @@ from paceline.collectives.presence import Presence, refusal
 from paceline.errors import PeerError
 from paceline.jit.compile import entry
 from paceline.shm import segment as segments
-from paceline.shm.neighbours import Neighbours
+from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment, aligned
 
 PLANS_KEPT = 512
@@ -40,7 +40,7 @@ class Route(NamedTuple):
 class SharedTransport:
     """Runs one collective at a time; the group keeps them in order."""
 
-    def __init__(self, meeting: Meeting, neighbours: Neighbours) -> None:
+    def __init__(self, meeting: Rendezvous, neighbours: LocalPeers) -> None:
         self._rank, self._size, self._names = meeting.rank, meeting.size, meeting.names
         self._neighbours, self._meeting = neighbours, meeting
         # A slot stays in the core's own cache, unless that would leave many ranks very thin lanes.
@@ -120,7 +120,7 @@ class SharedTransport:
             verdict = self._run(*route.arguments)
         return verdict
 
-    def _look_after(self, call: str, patience: Patience) -> None:
+    def _look_after(self, call: str, patience: Deadline) -> None:
         if self.presence.reason is not None:
             raise refusal(self.presence.reason)
         # A rank may stamp and leave at any moment, so ask whether it is missing after whether it is gone.

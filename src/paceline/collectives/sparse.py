@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from paceline.collectives.call import Call
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
 
 
 def sum_sparse(tensor: torch.Tensor, run: Callable[[Call, Sequence[torch.Tensor]], None], ranks: int) -> None:

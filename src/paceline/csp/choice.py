@@ -11,18 +11,18 @@ import time
 from itertools import groupby
 from typing import Any
 
+from paceline.csp.channels.messages import Hand, Packed, detach, refusal
+from paceline.csp.channels.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.holds import Case, Hold
 from paceline.csp.local import LocalCore
-from paceline.csp.parcels import Hand, Packed, detach, refusal
 from paceline.csp.remote import Moved, Request
 from paceline.csp.shared import SharedCore
-from paceline.csp.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
 from paceline.errors import PeerError
 
 GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner who was there in time.
 _LAST_SECONDS, _GLANCE_SECONDS, _DAY_SECONDS = 1e-6, 0.001, 86_400
-_FIRST_PAUSE_SECONDS, _MOST_DOUBLINGS = 50e-6, 9
+_FIRST_PAUSE_SECONDS, _MAX_DOUBLINGS = 50e-6, 9
 
 dice = random.Random()  # Not the user's stream, which a select must neither follow nor advance.
 _spare: Seat | None = None  # Making one is a tenth of a wait between threads.
@@ -201,7 +201,7 @@ def _wait_for_any(cases: list[Case], far: list[Case], hand: Hand, clock: _Clock)
                 if chosen := stake.outcome():
                     return chosen
                 # Two selects that face each other may give way to each other for ever, but for this.
-                stake, changes = None, min(changes + 1, _MOST_DOUBLINGS)
+                stake, changes = None, min(changes + 1, _MAX_DOUBLINGS)
                 pause = dice.random() * _FIRST_PAUSE_SECONDS * 2**changes
                 continue
             if ready and not stake:

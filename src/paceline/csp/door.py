@@ -20,11 +20,11 @@ from paceline.csp.holds import Hold, Ticket
 from paceline.csp.kinds import named
 from paceline.csp.leases import Lender
 from paceline.csp.shared import SharedCore
-from paceline.shm.neighbours import is_same_user, receive_with_descriptor
+from paceline.shm.peers import is_same_user, receive_with_descriptor
 from paceline.wire.handshake import SECONDS
 from paceline.wire.stream import private
 
-_MOST_BYTES = 16 << 10
+_MAX_BYTES = 16 << 10
 
 
 class Door:
@@ -93,7 +93,7 @@ def _knock(door: int, ticket: Ticket, given: list[int]) -> Iterator[list[int]]:
 
 def _answer(line: socket.socket) -> None:
     line.settimeout(SECONDS)
-    message, given = receive_with_descriptor(line, _MOST_BYTES)
+    message, given = receive_with_descriptor(line, _MAX_BYTES)
     ticket = msgspec.msgpack.decode(message, type=Ticket)
     if given:
         _attach(ticket, given[0]).pin(ticket)

@@ -13,7 +13,7 @@ from typing import Any
 
 from paceline.csp.holds import Hold
 
-_DEPTH, _MOST_OBJECTS = 8, 20_000
+_DEPTH, _MAX_OBJECTS = 8, 20_000
 
 
 def handed_to_child(every: list[Hold]) -> set[Hold]:
@@ -29,7 +29,7 @@ def handed_to_child(every: list[Hold]) -> set[Hold]:
         for thing in last:
             if type(thing) is Hold:
                 found.add(thing)
-            elif id(thing) not in seen and len(seen) < _MOST_OBJECTS:
+            elif id(thing) not in seen and len(seen) < _MAX_OBJECTS:
                 seen.add(id(thing))
                 level.extend(filter(gc.is_tracked, _referents(thing)))
     return found
@@ -39,6 +39,6 @@ def _referents(thing: Any) -> Iterable[Any]:
     kind = type(thing)
     if kind is FunctionType:
         return thing.__closure__, thing.__defaults__, *map(thing.__globals__.get, thing.__code__.co_names)
-    if issubclass(kind, type | ModuleType) or (kind in (list, tuple, dict) and len(thing) > _MOST_OBJECTS):
+    if issubclass(kind, type | ModuleType) or (kind in (list, tuple, dict) and len(thing) > _MAX_OBJECTS):
         return ()
     return gc.get_referents(thing)

@@ -15,9 +15,10 @@ from array import array
 from collections.abc import Callable
 from typing import Any, Self
 
-from paceline.csp import heap, holds
+from paceline.csp import holds
 from paceline.csp import operations as do
-from paceline.csp.entries import kernels
+from paceline.csp.channels.shm import heap
+from paceline.csp.channels.shm.entries import kernels
 from paceline.csp.waiter import NAP_SECONDS
 from paceline.shm import segment
 from paceline.shm.segment import Segment

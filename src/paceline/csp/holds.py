@@ -10,23 +10,23 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from paceline.csp.channels.messages import Hand
+from paceline.csp.channels.states import RECEIVER
 from paceline.csp.kinds import Kinds
-from paceline.csp.parcels import Hand
-from paceline.csp.states import RECEIVER
 from paceline.errors import PeerError
 
 Thing = TypeVar("Thing")
 
-MOST_CAPACITY = (1 << 63) - 1
+MAX_CAPACITY = (1 << 63) - 1
 _TRAVEL_SECONDS = 30.0  # For so long, a ticket that is on its way counts as a holder.
-_MOST_STRAYS = 256  # Older tickets that are kept although no channel carries them.
+_MAX_STRAYS = 256  # Older tickets that are kept although no channel carries them.
 
 
 class Ticket(msgspec.Struct, array_like=True, frozen=True):
     """A channel on its way. `doors` may hand out its memory; from other hosts it is reached at `address`."""
 
     name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
-    capacity: Annotated[int, msgspec.Meta(ge=0, le=MOST_CAPACITY)]
+    capacity: Annotated[int, msgspec.Meta(ge=0, le=MAX_CAPACITY)]
     kinds: tuple[str, ...]
     address: str
     doors: Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
@@ -58,7 +58,7 @@ class Hold:
         """Keep the channel until `ticket` is redeemed, or is given up for lost."""
         self.issued[ticket.number] = ticket, time.monotonic()
         pinned[ticket.number] = self, id(carrier)
-        if len(pinned) > _MOST_STRAYS:
+        if len(pinned) > _MAX_STRAYS:
             _give_up_strays()
 
     def unpin(self, number: int) -> None:
@@ -103,7 +103,7 @@ def _give_up_strays() -> None:
     if (now := time.monotonic()) >= _next_sweep:
         _next_sweep = now + _TRAVEL_SECONDS / 10
         strays = [(hold, number) for number, (hold, carrier) in pinned.copy().items() if carrier == id(None)]
-        for hold, number in strays[:-_MOST_STRAYS]:
+        for hold, number in strays[:-_MAX_STRAYS]:
             if now - hold.issued.get(number, (None, now))[1] >= _TRAVEL_SECONDS:
                 hold.unpin(number)
 

@@ -8,12 +8,13 @@ from functools import partial
 from itertools import islice
 
 from paceline.csp import holds
+from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack
+from paceline.csp.channels.states import RECEIVER, SENDER
 from paceline.csp.choice import choose
 from paceline.csp.door import fetch
 from paceline.csp.holds import Case, Hold, Ticket
 from paceline.csp.kinds import named
 from paceline.csp.leases import Lender
-from paceline.csp.parcels import CLOSED, Hand, Packed, pack
 from paceline.csp.protocol import (
     SERVICE,
     Answer,
@@ -27,10 +28,9 @@ from paceline.csp.protocol import (
     room_for,
 )
 from paceline.csp.remote import RemoteCore
-from paceline.csp.states import RECEIVER, SENDER
 from paceline.csp.waiter import Waiter
 from paceline.errors import ChannelClosed
-from paceline.shm import neighbours
+from paceline.shm import peers
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.listener import Listener
@@ -47,7 +47,7 @@ def redeem(ticket: Ticket) -> Hold:
         return hold
     if hold and not ticket.number:
         return hold
-    if neighbours.is_enabled() and (near := fetch(ticket)):
+    if peers.is_enabled() and (near := fetch(ticket)):
         return near
     with holds.lock:
         hold = holds.known.get(ticket.name) or Hold(

@@ -13,15 +13,15 @@ import numpy as np
 from paceline.shm import segment
 from paceline.shm.segment import Segment
 
-LEAST_BYTES = 128 << 10
-MOST_BYTES = 160 << 20  # In all. It bounds what a fork copies; values beyond it are copied as they come.
+MIN_BYTES = 128 << 10
+MAX_BYTES = 160 << 20  # In all. It bounds what a fork copies; values beyond it are copied as they come.
 
 _kept: dict[int, tuple[Segment, int, int]] = {}
 _bytes = 0
 
 
 def has_room(nbytes: int) -> bool:
-    return nbytes <= MOST_BYTES - _bytes
+    return nbytes <= MAX_BYTES - _bytes
 
 
 def keep(view: np.ndarray, mapping: Segment, start: int, free: Callable[[], object]) -> None:

@@ -11,7 +11,7 @@ import torch
 from msgspec import msgpack
 from torch import Tensor
 
-from paceline.csp.parcels import Packed, pack
+from paceline.csp.channels.messages import Packed, pack
 from paceline.shm.segment import aligned
 from paceline.values.format import DTYPES
 

@@ -5,9 +5,9 @@ from collections import deque
 from queue import Empty
 from typing import Any
 
-from paceline.csp.parcels import CLOSED, Hand, duplicate, refusal
+from paceline.csp.channels.messages import CLOSED, Hand, duplicate, refusal
+from paceline.csp.channels.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.shared import SharedCore
-from paceline.csp.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.waiter import Seat, Waiter
 
 

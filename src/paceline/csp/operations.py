@@ -5,7 +5,7 @@ A record belongs to a holder, which is a process, and to a token, which is one o
 
 import numpy as np
 
-from paceline.csp.heap import (
+from paceline.csp.channels.shm.heap import (
     CAPACITY,
     COUNT,
     DEAD,
@@ -35,8 +35,8 @@ from paceline.csp.heap import (
     roll_back,
     unlink,
 )
+from paceline.csp.channels.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.libc import OWNER_DIED, acquire, libc, poke
-from paceline.csp.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import address_of, at, scratch
 from paceline.shm.atomics import SYS_SCHED_YIELD, load, nanoseconds, swap, syscall

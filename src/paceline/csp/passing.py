@@ -20,9 +20,9 @@ from paceline.csp.local import LocalCore
 from paceline.csp.protocol import Verb
 from paceline.csp.remote import RemoteCore
 from paceline.csp.shared import SharedCore
-from paceline.shm import neighbours
+from paceline.shm import peers
 
-_MOST_HEIRS = 8
+_MAX_HEIRS = 8
 
 
 def issue(hold: Hold, carrier: Any = None) -> Ticket:
@@ -32,9 +32,9 @@ def issue(hold: Hold, carrier: Any = None) -> Ticket:
         core.tell(Verb.PIN, ticket := msgspec.structs.replace(core.ticket, number=number))
         return ticket
     doors: Sequence[int] = ()
-    if neighbours.is_enabled() and (near := _share(hold)):
+    if peers.is_enabled() and (near := _share(hold)):
         heirs = [*(carrier.doors() if type(carrier) is SharedCore else ()), *near.doors()]
-        doors = near.door.it.name, *list(dict.fromkeys(heirs))[:_MOST_HEIRS]
+        doors = near.door.it.name, *list(dict.fromkeys(heirs))[:_MAX_HEIRS]
     hold.pin(ticket := hold.ticket(_address(hold), tuple(doors), number), carrier)
     return ticket
 
@@ -71,7 +71,7 @@ class _Fork:
         self._holds = holds.alive(holds.known)
         handed = handed_to_child(self._holds) if self._holds else set()
         # A shared channel takes a descriptor. Past a part of the limit, the child connects as a guest would.
-        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if neighbours.is_enabled() else 0
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if peers.is_enabled() else 0
         for hold in sorted(self._holds, key=lambda hold: hold not in handed):
             if len(holder.every) < room:
                 _share(hold)

@@ -14,10 +14,11 @@ from functools import partial
 from typing import Any
 
 from paceline.csp import holds
+from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack, refusal
+from paceline.csp.channels.states import RECEIVER
 from paceline.csp.holds import Case, Ticket
 from paceline.csp.leases import Lease, Lender
 from paceline.csp.local import LocalCore
-from paceline.csp.parcels import CLOSED, Hand, Packed, pack, refusal
 from paceline.csp.protocol import (
     SERVICE,
     Answer,
@@ -30,7 +31,6 @@ from paceline.csp.protocol import (
     parts_of,
     room_for,
 )
-from paceline.csp.states import RECEIVER
 from paceline.csp.waiter import Waiter
 from paceline.errors import PeerError
 from paceline.wire.address import Address

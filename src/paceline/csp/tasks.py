@@ -20,13 +20,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from paceline.csp import threads
-from paceline.csp.inheritance import Modes
+from paceline.csp.thread_state import Modes
 from paceline.errors import PacelineError
+from paceline.util import thread_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_NOTES = 8
+_MAX_NOTES = 8
 _CREW = 32  # Threads that a loop starts at a time.
 _LOOK_SECONDS, _STALL_SECONDS = 0.005, 1.0
 
@@ -68,7 +68,7 @@ def go(fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result
     """Start `fn(*args, **kwargs)` at once, however many other tasks are blocked."""
     task: Task[Result] = Task(_name_of(fn))
     call = partial(contextvars.copy_context().run, Modes.current().run, partial(fn, *args, **kwargs))
-    threads.start(partial(_settle, [task], call))
+    thread_pool.start(partial(_settle, [task], call))
     return task
 
 
@@ -134,7 +134,7 @@ class _Loop(Generic[Item, Result]):
     def _hire(self, count: int) -> None:
         for _ in range(min(count, len(self._left))):
             if self._left:
-                threads.start(self._work)
+                thread_pool.start(self._work)
 
     def _oversee(self) -> None:
         """More threads would only slow calls that compute. Even so one may be waiting for a later item."""
@@ -171,7 +171,7 @@ class _Loop(Generic[Item, Result]):
                 self._failures[index] = failure
                 if self._is_abandoned:
                     _print_failure(self._name, failure)
-            if threads.is_exiting():
+            if thread_pool.is_exiting():
                 raise
         self._finished.append(index)
         if len(self._finished) == len(self._results):
@@ -180,10 +180,10 @@ class _Loop(Generic[Item, Result]):
 
 def _with_notes(failures: dict[int, BaseException]) -> BaseException:
     (_, first), *others = sorted(failures.items())
-    for index, failure in others[:_MOST_NOTES]:
+    for index, failure in others[:_MAX_NOTES]:
         if failure is not first:
             first.add_note(f"\nItem {index} failed too:\n{_described(failure)}")
-    if rest := others[_MOST_NOTES:]:
+    if rest := others[_MAX_NOTES:]:
         lines: dict[str, int] = {}
         for index, failure in rest:
             lines.setdefault(f"{type(failure).__name__}: {failure}", index)

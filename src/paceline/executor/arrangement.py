@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from paceline import job
 from paceline.executor.arguments import Options
-from paceline.executor.batch_norm import joint_statistics
+from paceline.executor.loss.term_values import remembering, remembering_on_gpus
+from paceline.executor.loss.weighting import LossNormalizer
 from paceline.executor.remote import Serving
 from paceline.executor.scaling import Scaling
+from paceline.executor.sync_batch_norm import joint_statistics
 from paceline.executor.tables import Tables
-from paceline.executor.term_values import remembering, remembering_on_gpus
 from paceline.executor.vigil import NOTES
-from paceline.executor.weights import Scales
-from paceline.graph.timeline import Timeline
+from paceline.graph.trace import Timeline
 from paceline.kernels.fast import routes
 from paceline.kernels.fast.adaptive import AdaptiveKernels
 from paceline.kernels.fast.allocator import tuned_allocator
@@ -61,7 +61,7 @@ class Arrangement:
             self.compression = None
         self.tables = Tables(tables_in(model), everyone, self.group, self.serving.rate if self.serving else 1)
         stack.callback(self.tables.close)
-        self.scales, self.timeline = Scales(self.group, self.is_sum, NOTES), Timeline()
+        self.scales, self.timeline = LossNormalizer(self.group, self.is_sum, NOTES), Timeline()
         self.scaling = scaler and Scaling(scaler, optimizers, gpu or torch.device("cpu"))
         self.trained: set[Tensor] = set()
         self.kernels = AdaptiveKernels({})

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from paceline import job
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
-from paceline.executor import joint, replicas, report, turns
+from paceline.executor import gather, replicas, report
 from paceline.executor.arguments import Options, check_arguments, gpu_of
 from paceline.executor.arrangement import Arrangement
-from paceline.executor.batches import Batches
-from paceline.executor.losses import Loss, Weight
+from paceline.executor.data import batch_context
+from paceline.executor.data.batches import Batches
+from paceline.executor.loss.local_loss import Loss, Weight
 from paceline.executor.optimizers import parameters_of
 from paceline.executor.remote import CHANGED
 from paceline.executor.shared_state import would_strand_views
@@ -100,7 +101,7 @@ class ParallelExecutor:
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._close.atexit = False
         self._step.gradients.forget_grads()
-        self._steps, self._passes, self._has_failed, self._loss = 0, turns.passes, False, math.nan
+        self._steps, self._passes, self._has_failed, self._loss = 0, batch_context.passes, False, math.nan
         self._returned: float | None = None
         _open.add(self)
 
@@ -179,7 +180,7 @@ class ParallelExecutor:
         Other dimensions are padded at their end to the largest rank's, with `padding_value`. By default that
         is 0, or for integers that are no attention mask -100, the label that losses ignore.
         """
-        return joint.fetch(self._group, tensor, padding_value)
+        return gather.fetch(self._group, tensor, padding_value)
 
     def synchronize(self) -> None:
         """Called by all ranks after asynchronous steps: wait for the others, and take the same parameters.
@@ -295,7 +296,7 @@ class ParallelExecutor:
         tables = self._setup.tables
         is_in_table = tables and not self._setup.scales.is_accumulating and any(tables.marks())
         # Another executor's loss may leave some, as a generator's does in its discriminator.
-        is_own = strays and self._passes == turns.passes
+        is_own = strays and self._passes == batch_context.passes
         if is_in_table or (is_own and any(stray.to_dense().any() for stray in strays)):
             raise PacelineError(
                 "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate "
@@ -311,8 +312,8 @@ class ParallelExecutor:
         try:
             return run(*arguments)
         finally:
-            turns.entangled = False
-            self._passes = turns.passes = turns.passes + 1
+            batch_context.entangled = False
+            self._passes = batch_context.passes = batch_context.passes + 1
             self._returned = time.perf_counter()
 
     def _finish(self, loss: Loss | None, updates: bool) -> float:
@@ -320,6 +321,6 @@ class ParallelExecutor:
         self._steps += 1
         self._setup.kernels.end_step()
         limit_growth()
-        if not (self._is_free and math.isnan(joint_loss) and turns.is_filler()):
+        if not (self._is_free and math.isnan(joint_loss) and batch_context.is_filler()):
             self._loss = joint_loss
         return self._loss

@@ -12,9 +12,9 @@ from paceline.executor import one_pass
 from paceline.executor.gradients import Gradients
 from paceline.executor.optimizers import Guard, mark_stepped
 from paceline.executor.shared_state import SharedState
-from paceline.kernels import updates
 from paceline.kernels.fast.allocator import trim
-from paceline.kernels.fold import fold_routine
+from paceline.kernels.optim import rules
+from paceline.kernels.reduce import fold_routine
 from paceline.shm.segment import aligned
 
 
@@ -45,7 +45,7 @@ class FusedUpdate:
         self._sources = self._rows[:, one_pass.SOURCE]
         self.numbers = {index: number for number, index in enumerate(layout.fused)}
         self._grouping: list[int] = []
-        self._updates: list[updates.Update] = []
+        self._updates: list[rules.Update] = []
         self._shown = -1  # How many parameters had state when it was last published.
         self._scale: float | None = None  # The one that the rules' settings were last written with.
         self._slices = _slices(gradients, group)
@@ -63,7 +63,7 @@ class FusedUpdate:
 
     def read_settings(self) -> None:
         entries = [(optimizer, entry) for optimizer in self._optimizers for entry in optimizer.param_groups]
-        current = [updates.describe(type(optimizer).__name__.lower(), entry) for optimizer, entry in entries]
+        current = [rules.describe(type(optimizer).__name__.lower(), entry) for optimizer, entry in entries]
         grouping = [len(entry["params"]) for _, entry in entries]
         if grouping != self._grouping or [u.states for u in current] != [u.states for u in self._updates]:
             self._assign_rules([entry["params"] for _, entry in entries], current)
@@ -99,7 +99,7 @@ class FusedUpdate:
             self._scale = scale
             for settings, update in zip(self._settings, self._updates, strict=True):
                 settings[: len(update.settings)] = update.settings
-                settings[updates.SCALE] *= scale
+                settings[rules.SCALE] *= scale
         for start, lines in self._slices:
             self._run(start, lines, 0)
         if started != self._shown:
@@ -116,9 +116,9 @@ class FusedUpdate:
             hook.remove()
         self.state.release()
 
-    def _assign_rules(self, groups: list[list[torch.Tensor]], current: list[updates.Update]) -> None:
+    def _assign_rules(self, groups: list[list[torch.Tensor]], current: list[rules.Update]) -> None:
         group_of = {parameter: number for number, parameters in enumerate(groups) for parameter in parameters}
-        self._settings = np.zeros((len(groups), updates.MOST_SETTINGS))
+        self._settings = np.zeros((len(groups), rules.MAX_SETTINGS))
         self._states = [current[group_of[parameter]].states for parameter in self._parameters]
         self._rows[:, one_pass.HAS_STATE] = list(map(any, self._states))
         self._shown = -1

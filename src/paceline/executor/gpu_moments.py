@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.group import Group
-from paceline.kernels.fast.batch_norm import moments
+from paceline.kernels.fast.layers.batch_norm import moments
 
 
 def join_on_gpus(

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from paceline.executor.optimizers import obstacle, parameters_of
 from paceline.kernels.fast.tensors import is_dense
-from paceline.kernels.updates import ALL_DTYPES
+from paceline.kernels.optim.rules import ALL_DTYPES
 from paceline.shm.segment import aligned
 
 BUCKET_BYTES = 16 << 20

@@ -13,11 +13,11 @@ import torch
 from paceline.jit.compile import helper, kernel, routine, variant
 from paceline.jit.pointers import address_of, at, call, copy, scratch
 from paceline.jit.team import parallel
-from paceline.kernels.numbers import FORMATS, dtype_name
+from paceline.kernels.dtypes import FORMATS, dtype_name
 
 GRAIN = 256 << 10  # The least bytes worth a thread.
 _BLOCK_BYTES = 8 << 10
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 
 # The words of the job: what holds for all parameters. Marks are bytes, a row of them for each rank.
 # RANK and RANKS count within the host. With more hosts, a gradient has been summed before it gets here.
@@ -95,7 +95,7 @@ def run(first_line: int, last_line: int, _work: int, job_address: int, squares: 
     own_gradients = job[GRADIENTS] + job[RANK] * job[GRADIENT_SPACING]
     own_values = job[VALUES] + job[RANK] * job[VALUE_SPACING]
     block, target = scratch(_BLOCK_BYTES, np.uint8), scratch(1, np.int64)
-    bases, sources = scratch(_MOST_RANKS, np.int64), scratch(_MOST_RANKS, np.int64)
+    bases, sources = scratch(_MAX_RANKS, np.int64), scratch(_MAX_RANKS, np.int64)
     total = scratch(1, np.float64)
     total[0] = 0
     for index in range(job[ROW_COUNT]):

@@ -10,8 +10,8 @@ from torch import Tensor, optim
 from paceline.collectives.group import Group
 from paceline.executor.layout import Layout, overlapping, shaped_like
 from paceline.executor.optimizers import obstacle, parameters_of
-from paceline.kernels import updates
 from paceline.kernels.fast.tensors import is_dense
+from paceline.kernels.optim import rules
 from paceline.store.layout import BLOCK_BYTES
 from paceline.values.memory import bytes_of
 from paceline.values.sparse_rows import SparseRows
@@ -43,7 +43,7 @@ class Key:
 
     @property
     def planes(self) -> tuple[str | None, ...]:
-        return updates.describe(self.rule, _ADAM_OF_ROWS | self.settings).planes
+        return rules.describe(self.rule, _ADAM_OF_ROWS | self.settings).planes
 
     def is_current(self) -> bool:
         return _form(self.parameter) == self._form

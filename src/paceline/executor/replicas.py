@@ -11,7 +11,7 @@ from paceline import gpu
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import MismatchError
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
 
 _ALONE_BYTES = 16 << 10  # Smaller tensors travel together.
 

@@ -9,7 +9,7 @@ from paceline import job
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
 from paceline.executor.strategies import WAITS
-from paceline.graph.timeline import Timeline
+from paceline.graph.trace import Timeline
 
 OUTSIDE = "data and forward"  # All that the program does between steps.
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from paceline.collectives.group import Group
 from paceline.executor.layout import Layout, shaped_like
 from paceline.executor.optimizers import parameters_of
-from paceline.kernels import updates
+from paceline.kernels.optim import rules
 from paceline.shm.segment import Segment, aligned
 
 _VIEWS_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -37,7 +37,7 @@ class SharedState:
         # Planes an odd number of lines apart do not compete for the same sets of the cache.
         self.plane = aligned(self.nbytes, 4096) + 1088
         self.replicas = group.allocate(f"replicas of {self.nbytes} bytes", self.nbytes, per_rank=True)
-        self.planes = group.allocate("optimizer state", updates.MOST_STATES * self.plane)
+        self.planes = group.allocate("optimizer state", rules.MAX_STATES * self.plane)
         self.spacing = len(self.replicas) // len(group.neighbours)
         owners = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
         self.members: list[Member] = []
@@ -82,7 +82,7 @@ class SharedState:
 
     def adopt(self, states: Sequence[tuple[str | None, ...]]) -> None:
         """Called by all ranks: take over rank 0's `optimizer.state`. `states` names each member's planes."""
-        is_written = torch.zeros(len(self.members), updates.MOST_STATES, dtype=torch.bool)
+        is_written = torch.zeros(len(self.members), rules.MAX_STATES, dtype=torch.bool)
         for number, (member, names) in enumerate(zip(self.members, states, strict=True)):
             state = member.optimizer.state.get(member.parameter) or {}
             present = any(state.get(name) is not None for name in names)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, optim
 
 from paceline.executor.optimizers import is_altered
-from paceline.kernels.row_moves import merge_parts
-from paceline.kernels.row_updates import Rows, update_rows
-from paceline.kernels.updates import DTYPES, describe_lazy
+from paceline.kernels.embedding.row_moves import merge_parts
+from paceline.kernels.optim.row_updates import Rows, update_rows
+from paceline.kernels.optim.rules import DTYPES, describe_lazy
 from paceline.values.memory import bytes_of
 
 

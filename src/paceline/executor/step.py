@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.objects import agree_on_items
-from paceline.executor import strategies, turns
+from paceline.executor import strategies
 from paceline.executor.arrangement import Arrangement
+from paceline.executor.data import batch_context
 from paceline.executor.fused import FusedUpdate
 from paceline.executor.gpu_buckets import BucketStream
 from paceline.executor.gradients import IN_SLOT, Gradients
 from paceline.executor.joining import Joining
 from paceline.executor.layout import Bucket, Layout
-from paceline.executor.losses import Loss
+from paceline.executor.loss.local_loss import Loss
+from paceline.executor.loss.weighting import LossWeights
 from paceline.executor.optimizers import Settings
 from paceline.executor.reduction import Reduction
 from paceline.executor.remote import RemoteUpdate
@@ -25,7 +27,6 @@ from paceline.executor.replicas import Buffers
 from paceline.executor.sparse_update import update_tables
 from paceline.executor.tally import Tally
 from paceline.executor.vigil import Vigil
-from paceline.executor.weights import Weighing
 from paceline.graph.scheduler import Scheduler
 
 
@@ -53,7 +54,7 @@ class Step:
         self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
         # Of the run under way.
         self._loss: Loss | None = None
-        self._weighing, self._updates = Weighing([], 0.0, True, 0, []), True
+        self._weighing, self._updates = LossWeights([], 0.0, True, 0, []), True
 
     def accumulate(self, loss: Loss) -> None:
         start = time.perf_counter()
@@ -130,7 +131,7 @@ class Step:
         if loss:
             ready, moved = self._release if self._overlaps else None, None
             # Collectives inside the pass would fall between the buckets differently on each rank.
-            if self._stream and self._group.size > 1 and not turns.entangled:
+            if self._stream and self._group.size > 1 and not batch_context.entangled:
                 ready, moved = self._release, self._stream.note_source
             with self.tables.hearing(matters := loss.matters(weighing.is_empty)):
                 self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready, moved)

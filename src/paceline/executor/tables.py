@@ -9,10 +9,10 @@ import torch
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
-from paceline.kernels.row_moves import merge_repeats, sum_rows
-from paceline.store.calls import Call
-from paceline.tables import spreading
-from paceline.tables.routes import Route
+from paceline.kernels.embedding.row_moves import merge_repeats, sum_rows
+from paceline.store.client.operations import StoreCall
+from paceline.tables import autograd
+from paceline.tables.routing import Route
 from paceline.tables.table import Table, pushes
 
 
@@ -21,7 +21,7 @@ class Tables(list[Table]):
 
     def __init__(self, tables: Sequence[Table], job: Group, group: Group, rate: float) -> None:
         super().__init__(tables)
-        self._group, self._sent = group, list[Call]()
+        self._group, self._sent = group, list[StoreCall]()
         names = ", ".join(repr(table.key[0]) for table in tables) or "none"
         agree_on_items(job, {"The list of tables": names}, "Every rank must have the same model.")
         for table in tables:
@@ -51,7 +51,7 @@ class Tables(list[Table]):
 
     def hearing(self, matters: bool) -> contextlib.AbstractContextManager:
         """Around a backward pass."""
-        return spreading.only(self, matters)
+        return autograd.only(self, matters)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from paceline.collectives.group import Group
 from paceline.executor.gradients import Gradients
 from paceline.executor.strategies import WAITS
 from paceline.executor.tables import Tables
-from paceline.graph.timeline import Timeline
+from paceline.graph.trace import Timeline
 from paceline.shm.segment import aligned
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import MismatchError, PacelineError
-from paceline.executor import turns
+from paceline.executor.data import batch_context
 from paceline.executor.fused import FusedUpdate
+from paceline.executor.loss.weighting import Columns
 from paceline.executor.optimizers import Settings
 from paceline.executor.remote import RemoteUpdate
-from paceline.executor.weights import Columns
 
 NOTES = 4
 
@@ -29,7 +29,7 @@ class Vigil:
     ) -> None:
         self._parameters, self._settings, self._update, self._group = parameters, settings, update, group
         self._versions: list[int] | None = None
-        self._first_turn, self._updates, self._is_replaced = turns.begun, True, False
+        self._first_turn, self._updates, self._is_replaced = batch_context.begun, True, False
 
     def notes(self, updates: bool) -> tuple[float, ...]:
         has_changed, update, is_edited = self._settings.read(), self._update, False
@@ -42,7 +42,7 @@ class Vigil:
             self._is_replaced, is_edited = update.state.inspect()
         self._updates = updates
         digest = 4 * self._settings.digest + 2 * self._is_replaced + updates
-        return digest, turns.begun - self._first_turn, is_touched, is_edited
+        return digest, batch_context.begun - self._first_turn, is_touched, is_edited
 
     def check(self, notes: Columns) -> None:
         digests, turn_numbers, touched, edited = notes

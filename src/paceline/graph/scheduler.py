@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from paceline.graph.agenda import Agenda
+from paceline.graph.ready_queue import ReadyQueue
 from paceline.graph.ssa import Graph, Node
-from paceline.graph.timeline import Timeline
+from paceline.graph.trace import Timeline
 
 
 class Scheduler:
@@ -38,7 +38,7 @@ class Scheduler:
                 self._perform(node)
             return
         with self._changed:
-            self._agenda, self._busy = Agenda(), 0
+            self._agenda, self._busy = ReadyQueue(), 0
             self._failure: BaseException | None = None
             for node in self.graph.nodes:
                 self._agenda.add(node)

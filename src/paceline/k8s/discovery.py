@@ -17,7 +17,7 @@ _ADVICE = {
     401: "The caller's credentials are wrong, or have expired.",
     403: "The caller needs the right to list pods there, which the manifest gives to the workers' account.",
 }
-_REQUEST_SECONDS, _LEAST_SECONDS = 10.0, 1.0
+_REQUEST_SECONDS, _MIN_SECONDS = 10.0, 1.0
 
 
 def self_address(port: int | None = None) -> str:
@@ -104,7 +104,7 @@ def _pods(api: Any, job: str, namespace: str, deadline: float) -> Iterator[dict[
 
     selector, page = ",".join(map("=".join, names.labels(job, "worker").items())), None
     while True:
-        seconds = min(max(deadline - time.monotonic(), _LEAST_SECONDS), _REQUEST_SECONDS)
+        seconds = min(max(deadline - time.monotonic(), _MIN_SECONDS), _REQUEST_SECONDS)
         answer = api.list_namespaced_pod(
             namespace,
             label_selector=selector,

@@ -11,7 +11,7 @@ import torch
 from paceline.jit.compile import variant
 from paceline.jit.pointers import at
 from paceline.jit.team import parallel
-from paceline.kernels.numbers import FORMATS, dtype_name
+from paceline.kernels.dtypes import FORMATS, dtype_name
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _GRAIN = 1 << 14

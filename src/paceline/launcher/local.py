@@ -29,11 +29,11 @@ from paceline.launcher.attempts import (
 )
 from paceline.launcher.desk import Desk
 from paceline.launcher.exits import describe_exit
-from paceline.launcher.servers import MOST_SERVERS, Servers
+from paceline.launcher.servers import MAX_SERVERS, Servers
 
 Result = TypeVar("Result")
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 _DEFAULT_MOST = 8
 
 
@@ -81,12 +81,12 @@ def count_workers(asked: int | None, room: int | None = None) -> int:
     if asked is None and room is None:
         asked = gpu.count() or None
     workers = min(cores.usable() if room is None else max(room, 1), _DEFAULT_MOST) if asked is None else asked
-    check_count("workers", workers, 1, MOST_WORKERS)
+    check_count("workers", workers, 1, MAX_WORKERS)
     return workers
 
 
 def _run(task: Callable[[], Any], rendezvous: Rendezvous, servers: int, shows_all_output: bool) -> list[Any]:
-    check_count("servers", servers, 0, MOST_SERVERS)
+    check_count("servers", servers, 0, MAX_SERVERS)
     pickled, reports = cloudpickle.dumps(task), list[worker.Report | None]()
     while isinstance(news := rendezvous.next_attempt(), Attempt):
         if news.history.attempts > 1:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from paceline.cluster.patience import NOTICE_SECONDS
+from paceline.cluster.deadline import NOTICE_SECONDS
 from paceline.errors import PacelineError, PeerError
 from paceline.launcher import attempts
 from paceline.launcher.attempts import LOST_HOST, Attempt, Failure, History, Host, Outcome, Terms, Verdict

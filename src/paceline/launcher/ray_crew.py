@@ -89,7 +89,7 @@ def _proof(nonce: bytes) -> bytes | None:
 
 class _Server:
     def open(self, host: str, token: str) -> str:
-        from paceline.store.server import Server
+        from paceline.store.server.server import Server
 
         os.environ[TOKEN_VARIABLE] = token
         self._server = Server(Address("", host, 0))

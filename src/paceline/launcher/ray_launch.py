@@ -17,7 +17,7 @@ from paceline.cluster.identity import hash_seed
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.launcher import local, worker
 from paceline.launcher.ray_crew import TIMEOUT_SECONDS, Crew, locate
-from paceline.launcher.servers import MOST_SERVERS
+from paceline.launcher.servers import MAX_SERVERS
 
 Result = TypeVar("Result")
 
@@ -46,7 +46,7 @@ def launch(
     if not bundle["CPU"] > 0:
         raise ValueError(f"A worker needs some CPU, but resources is {resources!r}.")
     workers = local.count_workers(workers, int(ray.cluster_resources().get("CPU", 0) // bundle["CPU"]))
-    local.check_count("servers", servers, 0, MOST_SERVERS)
+    local.check_count("servers", servers, 0, MAX_SERVERS)
     task = ray.put(cloudpickle.dumps(partial(worker.run_function, fn, args)))
     with contextlib.ExitStack() as stack:
         room = ray.util.placement_group([bundle] * workers, strategy="PACK")

@@ -10,19 +10,19 @@ import threading
 import traceback
 from typing import NamedTuple
 
-from paceline import imports
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.errors import PacelineError
 from paceline.launcher.attempts import DEATH, Failure
 from paceline.launcher.exits import describe_exit
+from paceline.util import imports
 from paceline.wire.address import Address, bind
 from paceline.wire.stream import private
 
-MOST_SERVERS = 256
+MAX_SERVERS = 256
 _OWNED = "PACELINE_LAUNCH_SERVERS"  # Equal to it where a launcher set it, and not the user.
 _PROGRAM = "import paceline.launcher.servers as servers; servers.main()"
-_MOST_CAUSE_BYTES = 8192  # The line holds that much unread.
+_MAX_CAUSE_BYTES = 8192  # The line holds that much unread.
 _READY = b"\0"  # What a server writes on its line. Anything else is its failure.
 
 
@@ -91,15 +91,15 @@ def main() -> None:
     bound, line = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
     threading.Thread(target=_follow, args=(line,), name="paceline-launcher", daemon=True).start()
     try:
-        with imports.lasting():
-            from paceline.store.server import Server
+        with imports.frozen_gc():
+            from paceline.store.server.server import Server
 
         server = Server(Address("", *bound.getsockname()[:2]), bound=bound)
         line.sendall(_READY)
         server.serve()
     except Exception as error:
         cause = str(error) if isinstance(error, PacelineError) else traceback.format_exc().rstrip()
-        line.sendall(cause.encode()[-_MOST_CAUSE_BYTES:])
+        line.sendall(cause.encode()[-_MAX_CAUSE_BYTES:])
     os._exit(1)
 
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import cloudpickle
 
-from paceline import imports
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.cores import Share
 from paceline.errors import PeerError
+from paceline.util import imports
 
 KEY_VARIABLE = "PACELINE_LAUNCH_KEY"
 _CALLERS = (__name__, "runpy", "paceline.launcher.ray_launch")
@@ -88,7 +88,7 @@ def main() -> None:
     rank = int(os.environ["RANK"])
     launcher.send(rank)
     orders: Orders = launcher.recv()
-    with imports.lasting():
+    with imports.frozen_gc():
         _settle(orders, rank)
     nods = threading.Semaphore(0)  # One once the job's servers answer, and one for the report.
     threading.Thread(target=_follow, args=(launcher, nods), name="paceline-launcher", daemon=True).start()

@@ -8,7 +8,7 @@ from paceline.program.sizes import FUNCTIONS, Expression
 from paceline.program.weights import Weight
 from paceline.values.format import DTYPE_NAMES, DTYPES
 
-MOST_DEPTH = 32
+MAX_DEPTH = 32
 _ANY_NUMBER_OF_OPERANDS = ("Add", "Mul", "And", "Or", "Max", "Min")
 
 
@@ -30,8 +30,8 @@ def check(description: Description, weights: Mapping[str, Weight]) -> None:
 
 
 def _check_block(block: Block, depth: int) -> None:
-    if depth > MOST_DEPTH:
-        raise ValueError(f"its blocks are nested more than {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its blocks are nested more than {MAX_DEPTH} deep")
     defined = set(block.inputs)
     for step in block.steps:
         _check_defined(step.operands(), defined)
@@ -81,7 +81,7 @@ def _check_expression(expression: Expression, free: Container[str] | None, depth
             return
         case str() if free is None or expression in free:
             return
-        case [str(name), *operands] if name in FUNCTIONS and depth < MOST_DEPTH:
+        case [str(name), *operands] if name in FUNCTIONS and depth < MAX_DEPTH:
             least = 1 if name == "Not" else 2
             if len(operands) == least or (len(operands) > least and name in _ANY_NUMBER_OF_OPERANDS):
                 for operand in operands:

@@ -22,13 +22,13 @@ from paceline.checkpoint.folders import sync_folder
 from paceline.errors import PacelineError
 from paceline.program import operators
 from paceline.program.blocks import Block, Description, Record, Ref
-from paceline.program.checks import MOST_DEPTH, check
+from paceline.program.checks import MAX_DEPTH, check
 from paceline.program.hazards import Hazards
 from paceline.program.weights import Weight, shared_memory
 from paceline.values.format import DTYPE_NAMES
 
 FORMAT, VERSION = "paceline-program", "1"
-MOST_HEADER_BYTES = 64 << 20
+MAX_HEADER_BYTES = 64 << 20
 
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 _CONSTANTS = {str(constant): constant for constant in (*DTYPE_NAMES, *_FORMATS, torch.strided)}
@@ -57,8 +57,8 @@ def write(path: Path, description: Description, weights: Mapping[str, Weight]) -
     chunks = parts.whole(
         encoder.blobs, {"format": FORMAT, "version": VERSION, "xxh3_64": checksum, "program": text}
     )
-    if len(header := next(chunks)) > MOST_HEADER_BYTES:
-        raise ValueError(f"The program takes {len(header):,} bytes, and the limit is {MOST_HEADER_BYTES:,}.")
+    if len(header := next(chunks)) > MAX_HEADER_BYTES:
+        raise ValueError(f"The program takes {len(header):,} bytes, and the limit is {MAX_HEADER_BYTES:,}.")
     target = path.resolve()
     draft = target.with_name(f".paceline-unfinished-{secrets.token_hex(8)}")
     try:
@@ -79,7 +79,7 @@ def read(path: Path) -> tuple[Description, dict[str, Weight]]:
         raise PacelineError(f"{path} is not a file, as a saved program is.")
     with open(path, "rb") as file:
         size, start = os.fstat(file.fileno()).st_size, 8 + int.from_bytes(file.read(8), "little")
-        if start > MOST_HEADER_BYTES or file.read(1) != b"{":
+        if start > MAX_HEADER_BYTES or file.read(1) != b"{":
             raise _foreign(path)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     with _refusing_damage(path):
@@ -216,8 +216,8 @@ def _encoded(tree: Any) -> Any:
 
 
 def _decoded(node: Any, depth: int = 0) -> Any:
-    if depth > MOST_DEPTH:
-        raise ValueError(f"an argument is nested more than {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"an argument is nested more than {MAX_DEPTH} deep")
     if isinstance(node, list):
         return [_decoded(item, depth + 1) for item in node]
     if not isinstance(node, dict):

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from paceline.csp import threads as pool
-from paceline.csp.inheritance import Modes
+from paceline.csp.thread_state import Modes
+from paceline.graph.chains import Chain, chains
 from paceline.graph.scheduler import Scheduler
 from paceline.graph.ssa import Graph, Operation
-from paceline.graph.strands import Strand, strands
 from paceline.program import operators, routines
 from paceline.program.blocks import NUMBER, Block, Form, Ref, Step, filled, names_in
 from paceline.program.hazards import Access, Hazards, effects
 from paceline.program.operators import family
 from paceline.program.routines import Place, Routine
 from paceline.program.sizes import evaluated
+from paceline.util import thread_pool as pool
 
 # Rough costs, in microseconds. They decide only whether threads are worth their hand-offs.
 _CALL, _ELEMENT, _MULTIPLY_ADD = 2.0, 5e-4, 4e-5
 _RUN_ON_THREADS, _STRAND = 1000.0, 15.0
-_LEAST_GAIN = 0.1
-_MOST_THREADED_STEPS = 20_000
+_MIN_GAIN = 0.1
+_MAX_THREADED_STEPS = 20_000
 _UNKNOWN_SIZE = 16
 _HEAVY = operators.PRODUCTS | operators.RECURRENT | {"einsum", "scaled_dot_product_attention"}
 
@@ -56,23 +56,23 @@ class Plan:
     @functools.cached_property
     def _may_use_threads(self) -> bool:
         """Batch norm in training may meet other ranks, which must all come to its layers in one order."""
-        return len(self._accesses) <= _MOST_THREADED_STEPS and not any(
+        return len(self._accesses) <= _MAX_THREADED_STEPS and not any(
             family(step.op) == "batch_norm" and operators.arguments(step)["training"]
             for step in self._block.all_steps()
         )
 
     def _choose(self, threads: int, sizes: Mapping[str, int]) -> Callable[..., Any]:
         costs = [_cost(step, self._forms, sizes) for step in self._block.steps]
-        found = strands(graph_of(self._accesses), costs)
-        span = max([sum(costs) / threads, *(strand.remaining for strand in found)])
+        found = chains(graph_of(self._accesses), costs)
+        span = max([sum(costs) / threads, *(chain.remaining for chain in found)])
         if not is_worth_threads(sum(costs), span, len(found)):
             return self._in_order
         graph, addressees = self._weave(found)
         return partial(self._run, graph, addressees, threads)
 
-    def _weave(self, found: list[Strand]) -> tuple[Graph, dict[str, list[int]]]:
+    def _weave(self, found: list[Chain]) -> tuple[Graph, dict[str, list[int]]]:
         """Each strand has a mailbox, which it empties: a value lives until its last reader is done."""
-        members = [[self._block.steps[position] for position in strand.members] for strand in found]
+        members = [[self._block.steps[position] for position in chain.members] for chain in found]
         wanted = [
             {name for step in steps for name in step.operands()} - {step.name for step in steps}
             for steps in members
@@ -82,7 +82,7 @@ class Plan:
             for name in names - self._weights.keys():
                 addressees[name].append(index)
         graph = Graph()
-        for index, (strand, steps) in enumerate(zip(found, members, strict=True)):
+        for index, (chain, steps) in enumerate(zip(found, members, strict=True)):
             routine = Routine(self._forms, self._weights)
             for name in wanted[index] - self._weights.keys():
                 routine.line(
@@ -93,8 +93,8 @@ class Plan:
                 for other in addressees.get(step.name, ()):
                     key, value = routine.expression(step.name), routine.expression(Ref(step.name))
                     routine.line(f"mail[{other}][{key}] = {value}")
-            after, run = tuple(map(str, strand.after)), routine.function(["mail"])
-            graph.add(Operation(steps[0].name, run, after, (str(index),), round(strand.remaining)))
+            after, run = tuple(map(str, chain.after)), routine.function(["mail"])
+            graph.add(Operation(steps[0].name, run, after, (str(index),), round(chain.remaining)))
         return graph, dict(addressees)
 
     def _run(self, graph: Graph, addressees: dict[str, list[int]], threads: int, *inputs: Any) -> Any:
@@ -112,8 +112,8 @@ class Plan:
         return filled(self._block.results, mail[-1].__getitem__)
 
 
-def is_worth_threads(total: float, span: float, strands: int) -> bool:
-    return span + _RUN_ON_THREADS + _STRAND * strands < (1 - _LEAST_GAIN) * total
+def is_worth_threads(total: float, span: float, chains: int) -> bool:
+    return span + _RUN_ON_THREADS + _STRAND * chains < (1 - _MIN_GAIN) * total
 
 
 def graph_of(accesses: Sequence[Access]) -> Graph:

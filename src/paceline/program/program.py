@@ -24,7 +24,7 @@ from paceline.program.signature import Signature
 from paceline.program.weights import Weight, install, shared_memory
 
 Fetch = str | tuple[str, ...] | None
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 _INPUTS = "inputs"  # One memory for all: a caller may pass a tensor twice, or views of one.
 
 
@@ -200,7 +200,7 @@ def _on_copies(run: Callable[..., Any], *tensors: Tensor) -> Any:
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= _MOST_REMEMBERED:
+    if len(cache) >= _MAX_REMEMBERED:
         cache.clear()
     cache[key] = value
     return value

@@ -18,7 +18,7 @@ from paceline.program.sizes import evaluated
 
 _COMPARISONS = ("__bool__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _ASK_FOR_THE_MODULE = ("torch._dynamo.utils", "torch._dynamo.symbolic_convert")
-_MOST_ONES = 3  # Sizes that are 1 in the same trial.
+_MAX_ONES = 3  # Sizes that are 1 in the same trial.
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def rule_out(
     sizes = signature.sizes(tensors)
     if 0 in doubted:
         description.conditions.extend(["Unequality", name, 0] for name in sizes)
-    for count in range(1, _MOST_ONES + 1) if 1 in doubted else ():
+    for count in range(1, _MAX_ONES + 1) if 1 in doubted else ():
         for names in itertools.combinations(sizes, count):
             trial = sizes | dict.fromkeys(names, 1)
             if signature.broken_condition(trial):

@@ -11,8 +11,8 @@ import xxhash
 from torch import Tensor
 
 from paceline.checkpoint import parts, trees
-from paceline.csp.calling import call
-from paceline.csp.services import Service, listen_and_do
+from paceline.csp.services.client import call
+from paceline.csp.services.server import Service, listen_and_do
 from paceline.csp.tasks import parallel_for
 from paceline.errors import PeerError
 from paceline.program.blocks import filled, matched, names_in

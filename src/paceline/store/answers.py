@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.errors import PeerError
 from paceline.jit.buffers import allocate
-from paceline.store import requests as ask
+from paceline.store import protocol
 from paceline.store.crews import Caller, Member, Space
 from paceline.store.rounds import Rounds, rounds_of, table_of
 from paceline.store.shard import Shard
@@ -29,41 +29,41 @@ def answer(
     """Whatever the request changes has been changed."""
     produce: Producer
     match request:
-        case ask.Push(pulls=True) | ask.Pull() | ask.Read():
+        case protocol.Push(pulls=True) | protocol.Pull() | protocol.Read():
             rounds = rounds_of(member, request.key)
             if request.block >= rounds.blocks:
                 raise ValueError(f"Key {request.key!r} has no block {request.block} on this server.")
             keeper.figures.pulls += not request.block
-            is_read = type(request) is ask.Read
+            is_read = type(request) is protocol.Read
             produce = partial(_read if is_read else _pull, rounds.shard, request.block)
-            if isinstance(request, ask.Read) and not request.waits:
+            if isinstance(request, protocol.Read) and not request.waits:
                 caller.answer(number, produce)
             else:
                 rounds.when_fresh(caller, number, member, produce)
-        case ask.PullRows():
+        case protocol.PullRows():
             wanted = _wanted(keeper, rounds := rounds_of(member, request.key), ids)
             keeper.figures.pulls += 1
             rounds.when_fresh(caller, number, member, partial(_take, rounds.shard, wanted))
-        case ask.Describe() | ask.Refresh() | ask.Census() | ask.Dump():
+        case protocol.Describe() | protocol.Refresh() | protocol.ListIds() | protocol.Dump():
             wanted = _wanted(keeper, rounds := rounds_of(member, request.key), ids)
             produce = partial(table_of(member, request.key).produce, request, wanted)
-            if isinstance(request, ask.Census | ask.Dump):
+            if isinstance(request, protocol.ListIds | protocol.Dump):
                 caller.answer(number, produce)
             else:
                 rounds.when_fresh(caller, number, member, produce)
-        case ask.Declare() | ask.Barrier():
+        case protocol.Declare() | protocol.Barrier():
             if (outcome := _outcome(member, request)) is _LATER:
                 member.crew.space.waiting.append((caller, number, request))
             else:
                 caller.answer(number, outcome)
-        case ask.Catalog():
+        case protocol.Catalog():
             shards = member.crew.space.shards
             keys = list(shards) if request.keys is None else request.keys
             keys = [key for key in keys if key in shards and not shards[key].filler]
             caller.answer(
                 number, ([(key, shards[key].form) for key in keys], member.crew.space.rules.listed())
             )
-        case ask.Missing():
+        case protocol.Missing():
             caller.answer(number, _missing(caller, member))
         case _:
             caller.answer(number, None)
@@ -71,7 +71,7 @@ def answer(
 
 def _wanted(keeper: "Keeper", rounds: Rounds, ids: memoryview) -> np.ndarray:
     rounds.shard.check_ids(wanted := np.frombuffer(ids, np.int64).copy())
-    if len(wanted) * rounds.shard.gradient_bytes > max(ask.MOST_FRAME_BYTES, keeper.block_bytes):
+    if len(wanted) * rounds.shard.gradient_bytes > max(protocol.MAX_FRAME_BYTES, keeper.block_bytes):
         raise ValueError(f"{len(wanted)} rows are past the limit of one answer.")
     return wanted
 
@@ -86,9 +86,9 @@ def look_again(keeper: "Keeper", space: Space) -> None:
                 caller.answer(number, error)
 
 
-def _outcome(member: Member, request: ask.Declare | ask.Barrier) -> Any:
+def _outcome(member: Member, request: protocol.Declare | protocol.Barrier) -> Any:
     crew = member.crew
-    if isinstance(request, ask.Barrier):
+    if isinstance(request, protocol.Barrier):
         return None if not _late(member) and not crew.loss() else crew.loss() or _LATER
     shard, key = crew.space.shards.get(request.key), request.key
     if shard is None:
@@ -96,7 +96,7 @@ def _outcome(member: Member, request: ask.Declare | ask.Barrier) -> Any:
             raise PeerError(f"The worker that was to initialise key {key!r} has gone without doing so.", 0)
         return _LATER
     if shard.form != request.form:
-        raise ask.Misfit(
+        raise protocol.SpecMismatch(
             f"Key {key!r} is {shard.form} in the store, but rank {member.rank} has {request.form}."
         )
     return shard.filler is member if shard.filler in (None, member) else _LATER
@@ -111,7 +111,7 @@ def _missing(caller: Caller, member: Member) -> list[int]:
     ranks = {rank for rounds in member.crew.rounds.values() for rank in rounds.missing(caller)}
     for who, _, request in member.crew.space.waiting:
         if who is caller:
-            ranks.update(_late(member) if isinstance(request, ask.Barrier) else [0])
+            ranks.update(_late(member) if isinstance(request, protocol.Barrier) else [0])
     return sorted(ranks)
 
 

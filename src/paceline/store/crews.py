@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from paceline.errors import PeerError
 from paceline.store.backlog import Backlog
-from paceline.store.requests import Failure, Hello, Key, Request
+from paceline.store.protocol import Failure, Hello, Key, Request
 from paceline.store.rules import Rules
 from paceline.store.shard import Shard
 

@@ -10,13 +10,13 @@ from typing import Any
 from paceline import job
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.collectives.objects import agree_on_items, gather_json
-from paceline.store.client import Client, Place
-from paceline.store.remote_link import BRIEF_SECONDS, PATIENT_SECONDS
-from paceline.store.requests import MOST_WORKERS
+from paceline.store.client.client import Client, Place
+from paceline.store.client.remote_link import BRIEF_SECONDS, PATIENT_SECONDS
+from paceline.store.protocol import MAX_WORKERS
 from paceline.store.roster import SHARED_SPACE
 from paceline.wire.address import Address
 
-MOST_SERVERS = 1024
+MAX_SERVERS = 1024
 
 
 def alone(is_sync: bool, timeout: float) -> Client:
@@ -72,8 +72,8 @@ def _addresses(servers: Any) -> list[str]:
     if not isinstance(servers, Sequence):
         raise TypeError(f'servers is a list of addresses such as "127.0.0.1:7000", not {servers!r}.')
     addresses = [str(Address.parse(each)) for each in servers]
-    if len(set(addresses)) < len(addresses) or len(addresses) > MOST_SERVERS:
-        raise ValueError(f"servers must be at most {MOST_SERVERS} different addresses.")
+    if len(set(addresses)) < len(addresses) or len(addresses) > MAX_SERVERS:
+        raise ValueError(f"servers must be at most {MAX_SERVERS} different addresses.")
     return addresses
 
 
@@ -81,6 +81,6 @@ def _outside(rank: int | None, size: int | None) -> tuple[int, int]:
     if size is None or (rank is None and size != 1):
         raise ValueError("A worker outside a job gives both its rank and num_workers.")
     rank, size = operator.index(rank or 0), operator.index(size)
-    if not 0 <= rank < size <= MOST_WORKERS:
-        raise ValueError(f"There is no rank {rank} among {size} workers, which may be up to {MOST_WORKERS}.")
+    if not 0 <= rank < size <= MAX_WORKERS:
+        raise ValueError(f"There is no rank {rank} among {size} workers, which may be up to {MAX_WORKERS}.")
     return rank, size

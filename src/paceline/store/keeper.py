@@ -14,7 +14,7 @@ import torch
 from paceline.errors import PacelineError
 from paceline.jit.buffers import allocate
 from paceline.kernels import compress
-from paceline.store import requests as ask
+from paceline.store import protocol
 from paceline.store.answers import answer, look_again
 from paceline.store.crews import Caller, Member, Space
 from paceline.store.figures import Figures
@@ -22,14 +22,14 @@ from paceline.store.layout import WHOLE, Layout
 from paceline.store.roster import Roster
 from paceline.store.rounds import Rounds, rounds_of, table_of
 from paceline.store.rules import Custom, Updater
+from paceline.store.server.table_shard import TableShard
 from paceline.store.shard import Shard
-from paceline.store.table_shard import TableShard
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
 # Is told of a change once it has been applied, with what that raised.
-Log = Callable[[str, int, ask.Change, memoryview, memoryview, Exception | None], None]
+Log = Callable[[str, int, protocol.Change, memoryview, memoryview, Exception | None], None]
 
-_MOST_REFUSALS = 4096  # That are remembered of one client.
+_MAX_REFUSALS = 4096  # That are remembered of one client.
 
 
 class Keeper:
@@ -42,24 +42,24 @@ class Keeper:
         """`ids` and `data` are borrowed for this call."""
         member = caller.member
         try:
-            if type(request) is ask.Hello:
+            if type(request) is protocol.Hello:
                 self._greet(caller, number, request)
-            elif type(request) is ask.Status:
+            elif type(request) is protocol.Status:
                 report = self.figures.report(self.roster.spaces.values())
                 caller.answer(number, report | {"is_durable": self.log is not None})
             elif member is None or member.is_gone:
                 raise PacelineError("This client has not joined the server, or has left it.")
-            elif isinstance(request, ask.Dense) and type(request.key) is tuple:
+            elif isinstance(request, protocol.Dense) and type(request.key) is tuple:
                 raise ValueError(f"Key {request.key!r} is a table's, which has no blocks.")
             else:
-                if isinstance(request, ask.Change):
+                if isinstance(request, protocol.Change):
                     self._change_once(member, number, request, ids, data)
                 answer(self, caller, member, number, request, ids)
         except Exception as error:
             caller.answer(number, error)
 
     def give_up(self, member: Member) -> None:
-        self.change(member, member.applied, ask.Leave("died or was cut off"), NOTHING, NOTHING)
+        self.change(member, member.applied, protocol.Leave("died or was cut off"), NOTHING, NOTHING)
 
     def change(self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
         member.applied, crew, space = number, member.crew, member.crew.space
@@ -69,7 +69,7 @@ class Keeper:
         except Exception as error:
             raised = error
             if crew.sums and isinstance(
-                request, ask.Push | ask.PushRows | ask.Leave
+                request, protocol.Push | protocol.PushRows | protocol.Leave
             ):  # A round is half done.
                 crew.failure = error
                 for rounds in crew.rounds.values():
@@ -78,17 +78,19 @@ class Keeper:
         finally:
             if self.log:
                 self.log(member.hello.client, number, request, ids, data, raised)
-            if space.waiting and (crew.failure or isinstance(request, ask.Barrier | ask.Commit | ask.Leave)):
+            if space.waiting and (
+                crew.failure or isinstance(request, protocol.Barrier | protocol.Commit | protocol.Leave)
+            ):
                 look_again(self, space)
 
-    def make_shard(self, space: Space, key: ask.Key, form: ask.Form) -> Any:
+    def make_shard(self, space: Space, key: protocol.Key, form: protocol.TensorSpec) -> Any:
         if isinstance(key, tuple) != (form.growth is not None):
             raise ValueError(f"Key {key!r} cannot be {form}.")
         if form.growth:
             return TableShard(key, form, space.index, space.servers, self.block_bytes == WHOLE)
         return Shard(Layout(key, form, space.servers, self.block_bytes), space.index)
 
-    def _greet(self, caller: Caller, number: int, hello: ask.Hello) -> None:
+    def _greet(self, caller: Caller, number: int, hello: protocol.Hello) -> None:
         if caller.member and caller.member.hello.client != hello.client:
             raise ValueError("This connection has joined already, as another client.")
         if hello.acknowledged is not None or hello.client in self.roster.members:
@@ -113,36 +115,38 @@ class Keeper:
                 self.change(member, number, request, ids, data)
             except Exception as error:
                 if not member.is_gone:
-                    self.change(member, number, ask.Refusal(ask.Failure.of(error)), NOTHING, NOTHING)
+                    self.change(
+                        member, number, protocol.Refusal(protocol.Failure.of(error)), NOTHING, NOTHING
+                    )
                 raise
         elif number in member.refusals:
             raise member.refusals[number].error()
 
     def _check(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
         match request:
-            case ask.Push() | ask.PushRows():
+            case protocol.Push() | protocol.PushRows():
                 self._check_push(member, request, ids, data)
-            case ask.Write():
+            case protocol.Write():
                 shard = member.crew.space.shards.get(request.key)
                 shard = shard if shard and shard.filler is member else rounds_of(member, request.key).shard
                 shard.check_write(request, len(data))
-            case ask.SetRule(rule=ask.Rule() as rule):
+            case protocol.SetRule(rule=protocol.Rule() as rule):
                 Updater(rule, self.customs)
-            case ask.Admit() | ask.Fill() | ask.Clear():
+            case protocol.Admit() | protocol.Fill() | protocol.Clear():
                 table_of(member, request.key).check(request, ids, data)
 
     def _check_push(
-        self, member: Member, push: ask.Push | ask.PushRows, ids: memoryview, data: memoryview
+        self, member: Member, push: protocol.Push | protocol.PushRows, ids: memoryview, data: memoryview
     ) -> None:
         rounds = rounds_of(member, push.key)
         shard, updater = rounds.shard, rounds.updater_for(member)
         if member.crew.failure:
             raise member.crew.failure
         if updater is None and not member.hello.is_sync:
-            raise PacelineError(ask.NO_OPTIMIZER)
+            raise PacelineError(protocol.NO_OPTIMIZER)
         shard.check_updater(updater)
         due = rounds.sent[member.rank] % shard.blocks if shard.blocks else -1
-        if isinstance(push, ask.PushRows):
+        if isinstance(push, protocol.PushRows):
             shard.check_ids(np.frombuffer(ids, np.int64))
             fits = due == 0 and len(data) == len(ids) // 8 * shard.gradient_bytes
             fits &= not push.is_idle or (isinstance(shard, TableShard) and not ids)
@@ -159,40 +163,40 @@ class Keeper:
     def _apply(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
         space = member.crew.space
         match request:
-            case ask.Push():
+            case protocol.Push():
                 rounds = rounds_of(member, request.key)
                 if not request.block:
                     self._count_push(member, rounds)
                 if request.coding:
                     data = _decoded(rounds.shard, request.block, request.coding, data)
                 rounds.push(member, request.block, data)
-            case ask.PushRows():
+            case protocol.PushRows():
                 rounds = rounds_of(member, request.key)
                 if request.is_last:
                     self._count_push(member, rounds)
                 rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last, request.is_idle)
-            case ask.Write():
+            case protocol.Write():
                 space.shards[request.key].write(request, data)
-            case ask.SetRule():
+            case protocol.SetRule():
                 updater = Updater(request.rule, self.customs) if request.rule else None
                 member.rules.assign(updater, request.keys)
                 space.rules.assign(updater, request.keys)
-            case ask.Declare() if request.fills and request.key not in space.shards:
+            case protocol.Declare() if request.fills and request.key not in space.shards:
                 space.shards[request.key] = self.make_shard(space, request.key, request.form)
                 space.shards[request.key].filler = member
-            case ask.Commit() if (shard := space.shards.get(request.key)) and shard.filler is member:
+            case protocol.Commit() if (shard := space.shards.get(request.key)) and shard.filler is member:
                 shard.filler = None
                 if not request.keeps:
                     del space.shards[request.key]
-            case ask.Barrier():
+            case protocol.Barrier():
                 member.barriers += 1
-            case ask.Refusal():
+            case protocol.Refusal():
                 member.refusals[member.applied] = request.failure
-                if len(member.refusals) > _MOST_REFUSALS:
+                if len(member.refusals) > _MAX_REFUSALS:
                     del member.refusals[next(iter(member.refusals))]
-            case ask.Leave():
+            case protocol.Leave():
                 self.roster.dismiss(member, request.failure)
-            case ask.Admit() | ask.Fill() | ask.Clear():
+            case protocol.Admit() | protocol.Fill() | protocol.Clear():
                 updater = rounds_of(member, request.key).updater_for(member)
                 table_of(member, request.key).apply(request, ids, data, updater)
 
@@ -203,7 +207,7 @@ class Keeper:
         rounds.shard.pushes += 1
 
 
-def _decoded(shard: Shard, block: int, coding: ask.Coding, data: memoryview) -> memoryview:
+def _decoded(shard: Shard, block: int, coding: protocol.Coding, data: memoryview) -> memoryview:
     total = tensor_of(allocate(len(shard.block(block))), shard.dtype)
     if halves := compress.HALVES.get(coding.type):
         torch.sum(tensor_of(data, halves).view(coding.devices, -1).to(shard.dtype), 0, out=total)

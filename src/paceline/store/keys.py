@@ -7,24 +7,24 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from paceline.kernels.numbers import dtype_name
-from paceline.store import requests as ask
-from paceline.store.calls import RULES, Ask, Call
-from paceline.store.client import Client
+from paceline.kernels.dtypes import dtype_name
+from paceline.store import protocol
+from paceline.store.client.client import Client
+from paceline.store.client.operations import RULES, PendingRequest, StoreCall
 from paceline.store.layout import Layout
-from paceline.store.requests import Form, Key, Rule
+from paceline.store.protocol import Key, Rule, TensorSpec
 from paceline.values.memory import bytes_of, plain
 from paceline.wire.keyed import checked_key
 
 _BATCH = 256  # Keys that are declared in one frame, so that two jobs cannot each hold what the other needs.
 
-_Catalog = tuple[list[tuple[Key, Form]], list[tuple[Key | None, Rule | None]]]
+_Catalog = tuple[list[tuple[Key, TensorSpec]], list[tuple[Key | None, Rule | None]]]
 
 
 class Entry(Layout):
     """`blocks` has each block's server, its number there, and its place in the value's bytes."""
 
-    def __init__(self, key: Key, form: Form, client: Client) -> None:
+    def __init__(self, key: Key, form: TensorSpec, client: Client) -> None:
         client.require_open()
         super().__init__(key, form, len(client.links), client.block_bytes)
         self.variable = repr(key)
@@ -35,12 +35,12 @@ class Entry(Layout):
         ]
 
 
-def form_of(value: Tensor) -> Form:
+def form_of(value: Tensor) -> TensorSpec:
     if value.is_meta:
         raise ValueError("A tensor on the meta device has no values to store.")
-    if value.dim() > ask.MOST_DIMENSIONS:
-        raise ValueError(f"A value has at most {ask.MOST_DIMENSIONS} dimensions, not {value.dim()}.")
-    return Form(dtype_name(value.dtype), tuple(value.shape))
+    if value.dim() > protocol.MAX_DIMENSIONS:
+        raise ValueError(f"A value has at most {protocol.MAX_DIMENSIONS} dimensions, not {value.dim()}.")
+    return TensorSpec(dtype_name(value.dtype), tuple(value.shape))
 
 
 class Keys:
@@ -68,30 +68,37 @@ class Keys:
             each for each in rules if not isinstance(each[0], tuple)
         ]
 
-    def table(self, name: str) -> tuple[Form, Rule | None]:
+    def table(self, name: str) -> tuple[TensorSpec, Rule | None]:
         forms, rules = self._ask([key := (str(checked_key(name)),)])
         if not forms:
             raise KeyError(f"The store has no table {name!r}.")
         return forms[0][1], dict(rules).get(key)
 
-    def declare(self, forms: Mapping[Key, Form], values: Mapping[Key, Tensor]) -> None:
+    def declare(self, forms: Mapping[Key, TensorSpec], values: Mapping[Key, Tensor]) -> None:
         """Rank 0 makes the keys that are new, as zeros where there is no value. The others wait for it."""
         entries = [Entry(key, form, self._client) for key, form in forms.items()]
         for start in range(0, len(entries), _BATCH):
             batch = entries[start : start + _BATCH]
-            asks = [Ask(0, ask.Declare(each.key, each.form, not self._client.place.rank)) for each in batch]
+            asks = [
+                PendingRequest(0, protocol.Declare(each.key, each.form, not self._client.place.rank))
+                for each in batch
+            ]
             try:
                 self._run(asks)
                 self._fill([each for each, own in zip(batch, asks, strict=True) if own.result], values)
             except BaseException:
                 with contextlib.suppress(Exception):
-                    abandoning = [own for e in batch for own in self._client.to_all(ask.Commit(e.key, False))]
-                    self._client.post(Call(self._client, "init", abandoning, writes=RULES))
+                    abandoning = [
+                        own for e in batch for own in self._client.to_all(protocol.Commit(e.key, False))
+                    ]
+                    self._client.post(StoreCall(self._client, "init", abandoning, writes=RULES))
                 raise
             self._entries |= {each.key: each for each in batch}
 
     def _ask(self, keys: list[Key] | None) -> _Catalog:
-        self._client.run(Call(self._client, "catalog", [question := Ask(0, ask.Catalog(keys))]))
+        self._client.run(
+            StoreCall(self._client, "catalog", [question := PendingRequest(0, protocol.Catalog(keys))])
+        )
         return msgspec.convert(msgspec.to_builtins(question.result), _Catalog)
 
     def _fill(self, entries: Sequence[Entry], values: Mapping[Key, Tensor]) -> None:
@@ -99,17 +106,19 @@ class Keys:
         others = [
             (s, each) for each in entries for s in (everywhere if each.form.growth else each.holders) if s
         ]
-        self._run([Ask(server, ask.Declare(each.key, each.form, True)) for server, each in others])
+        self._run(
+            [PendingRequest(server, protocol.Declare(each.key, each.form, True)) for server, each in others]
+        )
         writes = []
         for each in (each for each in entries if each.key in values):
             writes += write_asks(each, 0, each.height, [bytes_of(plain(values[each.key]))], True, None, 0)
         self._run(writes)
-        self._run([Ask(server, ask.Commit(each.key, True)) for server, each in others])
-        self._run([Ask(0, ask.Commit(each.key, True)) for each in entries])
+        self._run([PendingRequest(server, protocol.Commit(each.key, True)) for server, each in others])
+        self._run([PendingRequest(0, protocol.Commit(each.key, True)) for each in entries])
 
-    def _run(self, asks: list[Ask]) -> None:
+    def _run(self, asks: list[PendingRequest]) -> None:
         if asks:
-            self._client.run(Call(self._client, "init", asks, reads=RULES))
+            self._client.run(StoreCall(self._client, "init", asks, reads=RULES))
 
 
 def write_asks(
@@ -120,7 +129,7 @@ def write_asks(
     has_values: bool,
     optimizer: str | None,
     step: int,
-) -> list[Ask]:
+) -> list[PendingRequest]:
     """Set these rows. `parts` are their values if it `has_values`, and then their planes of state."""
     asks = []
     for server, _, place in entry.blocks:
@@ -129,6 +138,12 @@ def write_asks(
         if first < last:
             cuts = [part[first * len(part) // rows : last * len(part) // rows] for part in parts]
             planes = len(parts) - has_values
-            write = ask.Write(entry.key, start + first, last - first, has_values, optimizer, planes, step)
-            asks.append(Ask(server, write, cuts[0] if len(cuts) == 1 else memoryview(bytearray().join(cuts))))
+            write = protocol.Write(
+                entry.key, start + first, last - first, has_values, optimizer, planes, step
+            )
+            asks.append(
+                PendingRequest(
+                    server, write, cuts[0] if len(cuts) == 1 else memoryview(bytearray().join(cuts))
+                )
+            )
     return asks

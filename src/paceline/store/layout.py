@@ -5,12 +5,12 @@ import zlib
 
 import torch
 
-from paceline.kernels.numbers import FORMATS, dtype_name
-from paceline.store.requests import Form, Key
+from paceline.kernels.dtypes import FORMATS, dtype_name
+from paceline.store.protocol import Key, TensorSpec
 
 BLOCK_BYTES = 512 << 10  # Stays in a core's cache from its arrival to its update.
 WHOLE = 1 << 62  # The size of a block where nothing travels.
-_LEAST_ELEMENTS = 8192  # Of a server's run.
+_MIN_ELEMENTS = 8192  # Of a server's run.
 _DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
 
 
@@ -23,7 +23,7 @@ def dtype_of(name: str) -> torch.dtype:
 class Layout:
     """A value whose rows are larger than a block is laid out as if it were flat."""
 
-    def __init__(self, key: Key, form: Form, servers: int, block_bytes: int) -> None:
+    def __init__(self, key: Key, form: TensorSpec, servers: int, block_bytes: int) -> None:
         self.key, self.form, self.dtype, self.shape = key, form, dtype_of(form.dtype), torch.Size(form.shape)
         self.addition = "max" if self.dtype is torch.bool else "sum"  # A bool's byte must stay 0 or 1.
         count, width = math.prod(form.shape), math.prod(form.shape[1:])
@@ -31,7 +31,7 @@ class Layout:
         self.width, self.row_shape = (width, form.shape[1:]) if self.has_rows else (1, ())
         self.height, self.row_bytes = count // self.width, self.width * self.dtype.itemsize
         self.block_rows = block_bytes // self.row_bytes
-        runs = max(1, min(servers, self.height // -(-_LEAST_ELEMENTS // self.width)))
+        runs = max(1, min(servers, self.height // -(-_MIN_ELEMENTS // self.width)))
         self._bounds = [self.height * run // runs for run in range(runs + 1)]
         self._servers, self._first = servers, zlib.crc32(repr(key).encode()) % servers
 

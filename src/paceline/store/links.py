@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from paceline.store.calls import Ask, Order
+from paceline.store.client.operations import Order, PendingRequest
 from paceline.store.crews import Member
 from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
-from paceline.store.requests import MOST_REQUESTS
+from paceline.store.protocol import MAX_REQUESTS
 
 Soon = Callable[[Callable[[], object]], object]
 
@@ -21,13 +21,13 @@ class Link:
     """Requests are numbered as they leave. Sending is left for `soon`, so that calls can travel together."""
 
     def __init__(self, name: str, order: Order, soon: Soon) -> None:
-        self.name, self.unanswered = name, dict[int, Ask]()
+        self.name, self.unanswered = name, dict[int, PendingRequest]()
         self.failure: BaseException | None = None
         self._order, self._soon, self._numbers = order, soon, itertools.count(1)
-        self._queue: list[tuple[float, int, deque[Ask]]] = []
+        self._queue: list[tuple[float, int, deque[PendingRequest]]] = []
         self._is_due = False
 
-    def post(self, asks: list[Ask], priority: float) -> None:
+    def post(self, asks: list[PendingRequest], priority: float) -> None:
         heapq.heappush(self._queue, (-priority, next(_arrivals), deque(asks)))
         self._pump_soon()
 
@@ -59,10 +59,10 @@ class Link:
     def _send(self) -> None:
         raise NotImplementedError
 
-    def _take(self) -> list[tuple[int, Ask]]:
+    def _take(self) -> list[tuple[int, PendingRequest]]:
         """The next frame's requests."""
-        queue, frame, total = self._queue, list[tuple[int, Ask]](), 0
-        while queue and total < BLOCK_BYTES and len(frame) < MOST_REQUESTS:
+        queue, frame, total = self._queue, list[tuple[int, PendingRequest]](), 0
+        while queue and total < BLOCK_BYTES and len(frame) < MAX_REQUESTS:
             asks = queue[0][2]
             ask = self.unanswered[number := next(self._numbers)] = asks.popleft()
             if not asks:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from paceline.store.calls import RULES, Call
-from paceline.store.client import Client
-from paceline.store.requests import Key, Rule, SetRule
+from paceline.store.client.client import Client
+from paceline.store.client.operations import RULES, StoreCall
+from paceline.store.protocol import Key, Rule, SetRule
 from paceline.store.rules import TORCH_OPTIMIZERS, make_rule
 
 UPDATER = "<updater>"  # The name of the rule that `set_updater` was given.
@@ -33,7 +33,9 @@ class Optimizers:
             self.assign(rule, None if keys is None else group)
 
     def assign(self, rule: Rule | None, keys: list[Key] | None) -> None:
-        call = Call(self._client, "set_optimizer", self._client.to_all(SetRule(rule, keys)), writes=RULES)
+        call = StoreCall(
+            self._client, "set_optimizer", self._client.to_all(SetRule(rule, keys)), writes=RULES
+        )
         self._client.run(call, waits_for_others=False)
         if keys is None:
             self._rules.clear()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paceline.errors import PeerError
 from paceline.store.crews import Crew, Member, Space
-from paceline.store.requests import Hello, Misfit
+from paceline.store.protocol import Hello, SpecMismatch
 
 SHARED_SPACE = ""  # That of all clients who name their servers. Any other ends with its workers.
 
@@ -37,7 +37,7 @@ class Roster:
             and (space.shards or space.crews)
             and (space.index, space.servers) != (hello.index, hello.servers)
         ):
-            raise Misfit(
+            raise SpecMismatch(
                 f"This is server {space.index + 1} of {space.servers}, but was named as {hello.index + 1} of "
                 f"{hello.servers}. Name the same servers in the same order, or move the keys to others with "
                 "paceline.save and paceline.load."

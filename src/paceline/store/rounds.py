@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from paceline.jit.buffers import address, allocate
-from paceline.kernels.fold import fold_at
-from paceline.kernels.row_moves import Part
+from paceline.kernels.embedding.row_moves import Part
+from paceline.kernels.reduce import fold_at
 from paceline.store.backlog import Held
 from paceline.store.crews import Caller, Crew, Member
-from paceline.store.requests import Key
+from paceline.store.protocol import Key
 from paceline.store.rules import Updater
+from paceline.store.server.table_shard import TableShard
 from paceline.store.shard import Shard
-from paceline.store.table_shard import TableShard
 from paceline.values.memory import bytes_of, tensor_of
 
 _arrivals = itertools.count()

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from paceline.kernels.row_updates import run_updater
-from paceline.kernels.updates import ROWWISE, Update, describe, describe_lazy
-from paceline.store.requests import Key, Rule
+from paceline.kernels.optim.row_updates import run_updater
+from paceline.kernels.optim.rules import ROWWISE, Update, describe, describe_lazy
+from paceline.store.protocol import Key, Rule
 
 Custom = Callable[..., object]
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from paceline.store import states
-from paceline.store.client import Client
+from paceline.store.client.client import Client
 from paceline.store.keys import Keys
 from paceline.store.layout import WHOLE, Layout, dtype_of
 from paceline.store.optimizers import UPDATER, Optimizers
+from paceline.store.protocol import Key, Rule, TensorSpec
 from paceline.store.records import read_records, write_records
-from paceline.store.requests import Form, Key, Rule
 from paceline.store.rules import make_rule
 from paceline.store.transfers import Compressor
 from paceline.wire.keyed import checked_key
@@ -133,8 +133,10 @@ class Savable:
                 )
 
 
-def _forms(outline: Any) -> dict[Key, Form]:
-    return {checked_key(key): msgspec.convert((dtype, shape), Form) for key, dtype, shape in outline["keys"]}
+def _forms(outline: Any) -> dict[Key, TensorSpec]:
+    return {
+        checked_key(key): msgspec.convert((dtype, shape), TensorSpec) for key, dtype, shape in outline["keys"]
+    }
 
 
 def _rules(outline: Any) -> list[tuple[Key | None, Rule | None]]:

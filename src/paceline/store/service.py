@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.jit.buffers import allocate
-from paceline.store import requests as ask
+from paceline.store import protocol
 from paceline.store.crews import Member
 from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
@@ -43,7 +43,7 @@ class Service:
         self._absent: dict[Member, float] = {}
         self._is_open, self._is_ticking = True, False
         with loop.lock:
-            self._listener = Listener(address, ask.SERVICE, self._admit, bound)
+            self._listener = Listener(address, protocol.SERVICE, self._admit, bound)
             self.address = str(self._listener.address)
             for member in list(keeper.roster.members.values()):
                 self.miss(member, RESTART_SECONDS)
@@ -102,11 +102,11 @@ class Session:
         self._service, self._figures, self._handle = service, service.keeper.figures, service.keeper.handle
         self._answers: deque[tuple[int, Any]] = deque()
         self._buffer = NOTHING
-        self._connection = Connection(stream, service.loop, self, ask.Requests, pushes_back=True)
+        self._connection = Connection(stream, service.loop, self, protocol.Requests, pushes_back=True)
 
     def receive(self, message: Any, lengths: list[int]) -> Iterator[memoryview]:
         total = sum(lengths)
-        if len(lengths) != 2 * len(message) or total > ask.MOST_FRAME_BYTES:
+        if len(lengths) != 2 * len(message) or total > protocol.MAX_FRAME_BYTES:
             raise BadFrame(f"it sent {len(lengths)} parts of {total} bytes for {len(message)} requests")
         buffer = self._buffer
         if total > len(buffer):
@@ -129,14 +129,14 @@ class Session:
     def flush(self) -> None:
         answers, connection = self._answers, self._connection
         while answers and connection.is_open and not connection.outbox:
-            message: ask.Answers = []
+            message: protocol.Answers = []
             parts, total = [], 0
-            while answers and total < BLOCK_BYTES and len(message) < ask.MOST_REQUESTS:
+            while answers and total < BLOCK_BYTES and len(message) < protocol.MAX_REQUESTS:
                 (number, result), failure, data = answers.popleft(), None, NOTHING
                 if callable(result):
                     result, data = result(None)
                 elif isinstance(result, BaseException):
-                    failure, result = ask.Failure.of(result), None
+                    failure, result = protocol.Failure.of(result), None
                 message.append((number, failure, result))
                 parts.append(data)
                 total += len(data)

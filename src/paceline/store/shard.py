@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from paceline.jit.buffers import address, allocate
-from paceline.kernels.row_moves import Part, merge_parts, take_rows
-from paceline.kernels.row_updates import Rows, update_rows, working_dtype
+from paceline.kernels.embedding.row_moves import Part, merge_parts, take_rows
+from paceline.kernels.optim.row_updates import Rows, update_rows, working_dtype
 from paceline.store.layout import Layout
-from paceline.store.requests import Write
+from paceline.store.protocol import Write
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 

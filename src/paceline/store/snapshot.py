@@ -11,7 +11,7 @@ from msgspec import Struct, msgpack
 
 from paceline.store.crews import Crew, Member, Space
 from paceline.store.keeper import Keeper
-from paceline.store.requests import Failure, Form, Hello, Key, Rule
+from paceline.store.protocol import Failure, Hello, Key, Rule, TensorSpec
 from paceline.store.rounds import Contribution, Rounds
 from paceline.store.rules import TORCH_OPTIMIZERS, Rules, Updater
 
@@ -37,7 +37,7 @@ class _Shard(_Entry, tag="shard"):
     """Followed by the shard's pieces, and None."""
 
     key: Key
-    form: Form
+    form: TensorSpec
     filler: str | None
     pushes: int
 

@@ -7,10 +7,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paceline.kernels.row_updates import working_dtype
-from paceline.store import requests as ask
-from paceline.store.calls import Ask, Call
-from paceline.store.client import Client
+from paceline.kernels.optim.row_updates import working_dtype
+from paceline.store import protocol
+from paceline.store.client.client import Client
+from paceline.store.client.operations import PendingRequest, StoreCall
 from paceline.store.keys import Entry, Keys, write_asks
 from paceline.store.layout import BLOCK_BYTES, Layout
 from paceline.values.memory import bytes_of, plain, tensor_of
@@ -28,11 +28,11 @@ class State(NamedTuple):
 
 class _Piece(msgspec.Struct):
     key: int | str
-    start: ask.Count
+    start: protocol.Count
     values: Tensor
     optimizer: str | None
-    step: ask.Count
-    planes: Annotated[list[Tensor], msgspec.Meta(max_length=ask.MOST_PLANES)]
+    step: protocol.Count
+    planes: Annotated[list[Tensor], msgspec.Meta(max_length=protocol.MAX_PLANES)]
 
 
 def read_pieces(
@@ -46,13 +46,16 @@ def read_pieces(
             nbytes += blocks[count][3].stop - blocks[count][3].start
             count += 1
         batch, blocks = blocks[:count], blocks[count:]
-        asks = [Ask(server, ask.Read(entry.key, number, waits)) for entry, server, number, _ in batch]
-        client.run(Call(client, "read", asks, pulls=[entry.variable for entry, *_ in batch]))
+        asks = [
+            PendingRequest(server, protocol.Read(entry.key, number, waits))
+            for entry, server, number, _ in batch
+        ]
+        client.run(StoreCall(client, "read", asks, pulls=[entry.variable for entry, *_ in batch]))
         for (entry, _, _, place), answer in zip(batch, asks, strict=True):
             yield from _pieces(entry, place, answer)
 
 
-def _pieces(entry: Entry, place: slice, answer: Ask) -> Iterator[dict[str, Any]]:
+def _pieces(entry: Entry, place: slice, answer: PendingRequest) -> Iterator[dict[str, Any]]:
     assert answer.into is not None
     (optimizer, planes, step), nbytes = answer.result, place.stop - place.start
     values = tensor_of(answer.into[:nbytes], entry.dtype).view(-1, entry.width)
@@ -69,9 +72,9 @@ def _pieces(entry: Entry, place: slice, answer: Ask) -> Iterator[dict[str, Any]]
         }
 
 
-def check_pieces(layouts: Mapping[ask.Key, Layout], pieces: Iterable[Any]) -> None:
+def check_pieces(layouts: Mapping[protocol.Key, Layout], pieces: Iterable[Any]) -> None:
     """Raise unless they have each row of each key once."""
-    runs: dict[ask.Key, list[tuple[int, int]]] = {key: [] for key in layouts}
+    runs: dict[protocol.Key, list[tuple[int, int]]] = {key: [] for key in layouts}
     for piece in (msgspec.convert(each, _Piece) for each in pieces):
         layout, rows = layouts[piece.key], len(piece.values)
         dtypes = layout.dtype, *[working_dtype(layout.dtype)] * len(piece.planes)
@@ -92,7 +95,7 @@ def write_pieces(client: Client, keys: Keys, pieces: Iterable[dict[str, Any]]) -
         parts = [bytes_of(plain(part)) for part in [values] * has_values + piece["planes"]]
         rows = len(values) if has_values else values
         asks = write_asks(entry, piece["start"], rows, parts, has_values, piece["optimizer"], piece["step"])
-        client.run(Call(client, "write", asks, writes=[entry.variable]))
+        client.run(StoreCall(client, "write", asks, writes=[entry.variable]))
 
 
 def read_state(client: Client, entry: Entry) -> State:
@@ -107,8 +110,8 @@ def read_state(client: Client, entry: Entry) -> State:
 
 def as_piece(entry: Entry, state: State, value: Tensor | None) -> dict[str, Any]:
     try:
-        write = ask.Write(entry.key, 0, 0, False, state.optimizer, len(state.planes), state.step)
-        msgspec.msgpack.decode(msgspec.msgpack.encode(write), type=ask.Write)
+        write = protocol.Write(entry.key, 0, 0, False, state.optimizer, len(state.planes), state.step)
+        msgspec.msgpack.decode(msgspec.msgpack.encode(write), type=protocol.Write)
     except (msgspec.ValidationError, OverflowError):
         found = f"{state.optimizer!r} at step {state.step} with {len(state.planes)} planes"
         raise ValueError(f"{found} is not an optimizer's state.") from None

@@ -10,13 +10,13 @@ from torch.autograd.graph import increment_version
 
 from paceline import gpu
 from paceline.kernels import compress
-from paceline.kernels.fold import fold
-from paceline.kernels.row_moves import merge_repeats
-from paceline.kernels.row_updates import working_dtype
-from paceline.store import requests as ask
-from paceline.store.calls import Ask
+from paceline.kernels.embedding.row_moves import merge_repeats
+from paceline.kernels.optim.row_updates import working_dtype
+from paceline.kernels.reduce import fold
+from paceline.store import protocol
+from paceline.store.client.operations import PendingRequest
 from paceline.store.keys import Entry
-from paceline.store.requests import Key
+from paceline.store.protocol import Key
 from paceline.values.arguments import as_integers
 from paceline.values.memory import NOTHING, bytes_of, is_plain, new_tensor, plain
 from paceline.values.sparse_rows import SparseRows
@@ -56,14 +56,14 @@ class Compressor:
         self._type = settings["type"]
         self.residuals: dict[tuple[Key, int], Tensor] = {}
 
-    def encode(self, entry: Entry, values: list[Tensor]) -> tuple[ask.Coding, list[memoryview]]:
+    def encode(self, entry: Entry, values: list[Tensor]) -> tuple[protocol.Coding, list[memoryview]]:
         """The data of each block."""
         flat, itemsize, blocks = [value.detach().reshape(-1) for value in values], entry.dtype.itemsize, []
         for _, _, place in entry.blocks:
             span = slice(place.start // itemsize, place.stop // itemsize)
             codes = [plain(self._encode(entry.key, device, each, span)) for device, each in enumerate(flat)]
             blocks.append(bytes_of(codes[0] if len(codes) == 1 else torch.cat(codes)))
-        return ask.Coding(self._type, self._threshold, len(values)), blocks
+        return protocol.Coding(self._type, self._threshold, len(values)), blocks
 
     def sum_on(self, root: torch.device, entry: Entry, values: Sequence[Tensor]) -> Tensor:
         """What a server would make of these values. Only their codes leave their devices."""
@@ -92,7 +92,7 @@ class Transfer:
 
     def __init__(self, sums_on_gpu: bool = False) -> None:
         self._sums_on_gpu = sums_on_gpu
-        self.asks: list[Ask] = []
+        self.asks: list[PendingRequest] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def finish(self) -> None:
@@ -114,7 +114,8 @@ class Transfer:
     def pull(self, entry: Entry, into: memoryview) -> None:
         key = entry.key
         self.asks += [
-            Ask(server, ask.Pull(key, block), NOTHING, into[at]) for server, block, at in entry.blocks
+            PendingRequest(server, protocol.Pull(key, block), NOTHING, into[at])
+            for server, block, at in entry.blocks
         ]
 
     def push(
@@ -126,7 +127,7 @@ class Transfer:
                 self._push_rows(entry, values)
                 return self.pull(entry, into) if into else None
             values = [value.to_dense() if type(value) is SparseRows else value for value in values]
-        coding: ask.Coding | None = None
+        coding: protocol.Coding | None = None
         if compressor and entry.dtype.is_floating_point:
             coding, blocks = compressor.encode(entry, values)
         else:
@@ -134,7 +135,9 @@ class Transfer:
             blocks = [data[at] for _, _, at in entry.blocks]
         for (server, block, at), data in zip(entry.blocks, blocks, strict=True):
             self.asks.append(
-                Ask(server, ask.Push(entry.key, block, bool(into), coding), data, into and into[at])
+                PendingRequest(
+                    server, protocol.Push(entry.key, block, bool(into), coding), data, into and into[at]
+                )
             )
         return None
 
@@ -150,7 +153,9 @@ class Transfer:
             first, last = ids.searchsorted((held.start, held.stop)).tolist()
             for start, stop in _chunks(first, last, entry.block_rows):
                 into = memory[start * entry.row_bytes : stop * entry.row_bytes]
-                self.asks.append(Ask(server, ask.PullRows(entry.key), NOTHING, into, _raw(ids[start:stop])))
+                self.asks.append(
+                    PendingRequest(server, protocol.PullRows(entry.key), NOTHING, into, _raw(ids[start:stop]))
+                )
         return rows
 
     def _push_rows(self, entry: Entry, values: list[SparseRows]) -> None:
@@ -167,8 +172,8 @@ class Transfer:
         for server, first, last in zip(holders, bounds, bounds[1:], strict=False):
             for start, stop in _chunks(first, last, entry.block_rows) or [(last, last)]:
                 part = data[start * entry.row_bytes : stop * entry.row_bytes]
-                push = ask.PushRows(entry.key, stop == last)
-                self.asks.append(Ask(server, push, part, None, _raw(distinct[start:stop])))
+                push = protocol.PushRows(entry.key, stop == last)
+                self.asks.append(PendingRequest(server, push, part, None, _raw(distinct[start:stop])))
 
     def _sum(self, entry: Entry, values: list[Tensor]) -> Tensor:
         if self._sums_on_gpu and entry.dtype.is_floating_point and gpu.holds(values[0]):

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.kernels.hash_index import CELL, SEGMENTS
-from paceline.kernels.ids import owners
-from paceline.kernels.table_rows import state_offset
-from paceline.store import requests as ask
-from paceline.store.calls import Ask
+from paceline.kernels.embedding.hash_index import CELL, SEGMENTS
+from paceline.kernels.embedding.ids import owners
+from paceline.kernels.embedding.table_rows import state_offset
+from paceline.store import protocol
+from paceline.store.client.operations import PendingRequest
 from paceline.store.layout import BLOCK_BYTES
-from paceline.store.requests import Head
-from paceline.tables import readings
-from paceline.tables.routes import Route
+from paceline.store.protocol import TableHeader
+from paceline.tables import lookup
+from paceline.tables.routing import Route
 from paceline.tables.table import Table
 from paceline.values.memory import bytes_of, plain
 
@@ -29,19 +29,19 @@ Piece = dict[str, Tensor]
 _PIECE_BYTES, _CENSUS_IDS, _JOINED_IDS = 2 * BLOCK_BYTES, 1 << 20, 1 << 14
 
 
-def heads(table: Table) -> list[Head]:
+def heads(table: Table) -> list[TableHeader]:
     """Each server's, after the rounds that this worker has pushed to."""
-    answers = table.query("description of a table", table.client.to_all(ask.Describe(table.key)))
-    return [msgspec.convert(msgspec.to_builtins(answer.result), Head) for answer in answers]
+    answers = table.query("description of a table", table.client.to_all(protocol.Describe(table.key)))
+    return [msgspec.convert(msgspec.to_builtins(answer.result), TableHeader) for answer in answers]
 
 
-def whole(each: list[Head]) -> Head:
+def whole(each: list[TableHeader]) -> TableHeader:
     leader = max(each, key=lambda head: (head.step, head.states))
     rows, candidates = sum(head.rows for head in each), sum(head.candidates for head in each)
     return msgspec.structs.replace(leader, rows=rows, candidates=candidates)
 
 
-def read(table: Table, each: list[Head], rank: int = 0, size: int = 1) -> Iterator[Piece]:
+def read(table: Table, each: list[TableHeader], rank: int = 0, size: int = 1) -> Iterator[Piece]:
     """Every `size`-th segment."""
     leader = whole(each)
     for server, ids in _listed(table, each, rank, size):
@@ -49,22 +49,28 @@ def read(table: Table, each: list[Head], rank: int = 0, size: int = 1) -> Iterat
         count = max(1, _PIECE_BYTES // (table.row_bytes + 8 * head.states + CELL.itemsize))
         for start in range(0, len(ids), count):
             wanted = ids[start : start + count]
-            (dump,) = table.query("read", [Ask(server, ask.Dump(table.key), ids=wanted.view(np.uint8).data)])
+            (dump,) = table.query(
+                "read", [PendingRequest(server, protocol.Dump(table.key), ids=wanted.view(np.uint8).data)]
+            )
             piece = _piece(table, np.asarray(dump.into), len(wanted), head.states)
             if (head.optimizer, head.states) != (leader.optimizer, leader.states):  # It has had no push.
                 del piece["state"]
             yield piece
 
 
-def _listed(table: Table, each: list[Head], rank: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
+def _listed(table: Table, each: list[TableHeader], rank: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
     """Servers and runs of their ids. Small segments come together, and large ones in parts."""
     for server, head in enumerate(each):
         if total := head.rows + head.candidates:
             parts, count = total // (SEGMENTS * _CENSUS_IDS) + 1, _JOINED_IDS * SEGMENTS // total + 1
             segments = range((rank - server * SEGMENTS) % size, SEGMENTS, size)
-            requests = [ask.Census(table.key, s, part, parts) for s in segments for part in range(parts)]
+            requests = [
+                protocol.ListIds(table.key, s, part, parts) for s in segments for part in range(parts)
+            ]
             for start in range(0, len(requests), count):
-                answers = table.query("read", [Ask(server, one) for one in requests[start : start + count]])
+                answers = table.query(
+                    "read", [PendingRequest(server, one) for one in requests[start : start + count]]
+                )
                 yield server, np.frombuffer(bytearray().join(one.into or b"" for one in answers), np.int64)
 
 
@@ -78,14 +84,14 @@ def exported(table: Table) -> tuple[Tensor, Tensor]:
     rows = torch.empty(len(ids), table.width, dtype=table.dtype, device="cpu")
     count = max(1, _PIECE_BYTES // table.row_bytes)
     for start in range(0, len(ids), count):
-        (reading,) = readings.read([(table, ids[start : start + count], False)])
+        (reading,) = lookup.read([(table, ids[start : start + count], False)])
         torch.index_select(reading.rows, 0, torch.from_numpy(reading.route.places), out=rows[start:][:count])
     return torch.from_numpy(ids), rows
 
 
 def have_rows(table: Table, route: Route) -> np.ndarray:
     asks = [
-        Ask(s, ask.Dump(table.key), ids=route.raw(start, stop))
+        PendingRequest(s, protocol.Dump(table.key), ids=route.raw(start, stop))
         for s, start, stop in route.chunks(table.chunk)
     ]
     cells = [np.frombuffer(each.into or b"", CELL, len(each.ids) // 8) for each in table.query("read", asks)]
@@ -117,12 +123,12 @@ def write(table: Table, piece: Piece) -> None:
     if has_state:
         padding = np.zeros((len(rows), state_offset(table.width, table.dtype) - rows.shape[1]), np.uint8)
         rows = np.concatenate([rows, padding, _raw(piece["state"])], 1)
-    servers, asks, fill = owners(ids, table.servers), table.ruling(), ask.Fill(table.key, has_state)
+    servers, asks, fill = owners(ids, table.servers), table.ruling(), protocol.Fill(table.key, has_state)
     for server in np.flatnonzero(np.bincount(servers)).tolist():
         own_cells, own_rows = cells, rows
         if table.servers > 1:
             own_cells, own_rows = cells.compress(servers == server), rows[servers[counts == 0] == server]
-        asks.append(Ask(server, fill, own_rows.ravel().data, None, own_cells.view(np.uint8).data))
+        asks.append(PendingRequest(server, fill, own_rows.ravel().data, None, own_cells.view(np.uint8).data))
     table.change("write", asks)
 
 
@@ -136,7 +142,7 @@ def split(whole: Piece) -> Iterator[Piece]:
         yield {"ids": ids, "counts": counts, "ages": ages, **rows}
 
 
-def joined(table: Table, each: list[Head], with_state: bool) -> Piece:
+def joined(table: Table, each: list[TableHeader], with_state: bool) -> Piece:
     """All of it as one piece, in the order of the ids."""
     head = whole(each)
     states = head.states if with_state else 0

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from paceline.errors import PacelineError
-from paceline.kernels.row_moves import sum_rows
-from paceline.tables.routes import Route
+from paceline.kernels.embedding.row_moves import sum_rows
+from paceline.tables.routing import Route
 
-_MOST_PARTS = 64  # Then they are merged, so that memory follows the distinct ids.
+_MAX_PARTS = 64  # Then they are merged, so that memory follows the distinct ids.
 
 
 class Gradient(NamedTuple):
@@ -33,7 +33,7 @@ class Gradients:
 
     def add(self, part: Gradient) -> None:
         self._parts.append(part)
-        if len(self._parts) > _MOST_PARTS:
+        if len(self._parts) > _MAX_PARTS:
             self.total()
 
     def borrow(self, route: Route, gradient: Tensor) -> None:

@@ -10,14 +10,14 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
 from paceline.kvstore import KVStore
-from paceline.store import requests as ask
-from paceline.store.table_shard import check_form
-from paceline.tables import homes, inputs, readings
+from paceline.store import protocol
+from paceline.store.server.table_shard import check_form
+from paceline.tables import default_store, inputs, lookup
+from paceline.tables.autograd import spread
 from paceline.tables.inputs import Inputs
 from paceline.tables.saving import SavableTable
-from paceline.tables.spreading import spread
 from paceline.tables.table import Table, checked_rule, step
 from paceline.wire.keyed import checked_key
 
@@ -72,12 +72,18 @@ class TableModule(SavableTable):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
         if not isinstance(init_scale, numbers.Real) or not 0 <= init_scale < math.inf:
             raise ValueError(f"init_scale must be a number that is not negative, not {init_scale!r}.")
-        self.name, self.dim, self.dtype = str(checked_key(name)), _whole("dim", dim, 1, ask.MOST_WIDTH), dtype
+        self.name, self.dim, self.dtype = (
+            str(checked_key(name)),
+            _whole("dim", dim, 1, protocol.MAX_WIDTH),
+            dtype,
+        )
         limit = None if max_rows is None else _whole("max_rows", max_rows, 1, 2**63 - 1)
         seed = (_whole("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-        growth = ask.Growth(seed, float(init_scale), limit, _whole("min_count", min_count, 1, ask.MOST_COUNT))
-        check_form(form := ask.Form(dtype_name(dtype), (self.dim,), growth))
-        place = homes.at_home if store is None else functools.partial(homes.declared, store)
+        growth = protocol.TableOptions(
+            seed, float(init_scale), limit, _whole("min_count", min_count, 1, protocol.MAX_COUNT)
+        )
+        check_form(form := protocol.TensorSpec(dtype_name(dtype), (self.dim,), growth))
+        place = default_store.at_home if store is None else functools.partial(default_store.declared, store)
         self._table = place(self.name, form, checked_rule(optimizer, hyperparameters, None))
         self.requires_grad = True
 
@@ -85,7 +91,7 @@ class TableModule(SavableTable):
     def open(cls, name: str, store: KVStore, **options: Any) -> Self:
         """Read a table that the store's servers hold, whoever trains it. Look-ups change nothing."""
         form, rule = store._keys.table(name)
-        seed, scale, max_rows, min_count = msgspec.structs.astuple(cast(ask.Growth, form.growth))
+        seed, scale, max_rows, min_count = msgspec.structs.astuple(cast(protocol.TableOptions, form.growth))
         options |= {"seed": seed, "init_scale": scale, "max_rows": max_rows, "min_count": min_count}
         if rule and "optimizer" not in options:  # A reader's checkpoint names the trainers' optimizer.
             options = {"optimizer": rule.name, **rule.settings, **options}
@@ -121,7 +127,7 @@ class TableModule(SavableTable):
     @_eagerly
     def prefetch(self, input: Any, *_: Any, **__: Any) -> None:
         """Start to fetch the rows of a later call with the same ids."""
-        readings.prefetch([(self._table, inputs.of_ids(input).ids)])
+        lookup.prefetch([(self._table, inputs.of_ids(input).ids)])
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {self.dim}, optimizer={self._table.rule().name!r}"
@@ -180,7 +186,7 @@ class EmbeddingDict(nn.ModuleDict):
 
     @_eagerly
     def prefetch(self, features: Mapping[str, Any]) -> None:
-        readings.prefetch([(t._table, inputs.of_ids(given[0]).ids) for t, given in self._paired(features)])
+        lookup.prefetch([(t._table, inputs.of_ids(given[0]).ids) for t, given in self._paired(features)])
 
     def step(self) -> None:
         step(tables_in(self))
@@ -233,7 +239,7 @@ def _look_up(wanted: Sequence[tuple[TableModule, Inputs]]) -> list[Tensor]:
     ]
     return [
         spread(module._table, reading, given, module.requires_grad, module.training)
-        for (module, given), reading in zip(wanted, readings.read(asked), strict=True)
+        for (module, given), reading in zip(wanted, lookup.read(asked), strict=True)
     ]
 
 

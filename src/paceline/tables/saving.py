@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from paceline.checkpoint.streamed import is_streaming
-from paceline.kernels.ids import unique
-from paceline.store import requests as ask
-from paceline.store.requests import Head
+from paceline.kernels.embedding.ids import unique
+from paceline.store import protocol
+from paceline.store.protocol import TableHeader
 from paceline.tables import contents
 from paceline.tables.contents import Piece
 from paceline.tables.table import Table, checked_rule
@@ -72,7 +72,7 @@ class SavableTable(nn.Module):
             saved = f"{outline['dim']} of {outline['dtype']}"
             raise ValueError(f"The table's rows are {table.width} of {form.dtype}, but those saved {saved}.")
         head = _head_of(outline)
-        if head.states > (ask.MOST_PLANES * table.width if head.optimizer else 0):
+        if head.states > (protocol.MAX_PLANES * table.width if head.optimizer else 0):
             raise ValueError(f"A row cannot have {head.states} numbers of state for {head.optimizer}.")
         self._check_room(head.rows)
         _rule_of(outline)
@@ -105,7 +105,7 @@ class SavableTable(nn.Module):
         table.gradients.clear()
         table.prefetched.clear()
         if not table.store.rank:
-            table.change("clear", table.client.to_all(ask.Clear(table.key, _head_of(outline))))
+            table.change("clear", table.client.to_all(protocol.Clear(table.key, _head_of(outline))))
 
     def load_pieces(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -114,7 +114,7 @@ class SavableTable(nn.Module):
     def load_own_state(self, state: None) -> None:
         pass
 
-    def _outline(self, heads: list[Head]) -> dict[str, Any]:
+    def _outline(self, heads: list[TableHeader]) -> dict[str, Any]:
         table, rule = self._table, self._table.rule()
         form = {"dtype": table.form.dtype, "dim": table.width, "optimizer": rule.name}
         return form | {
@@ -159,10 +159,10 @@ class SavableTable(nn.Module):
         store.barrier()
 
 
-def _head_of(outline: Any) -> Head:
-    return msgspec.convert(msgspec.structs.astuple(Head(**outline["head"])), Head)
+def _head_of(outline: Any) -> TableHeader:
+    return msgspec.convert(msgspec.structs.astuple(TableHeader(**outline["head"])), TableHeader)
 
 
-def _rule_of(outline: Any) -> ask.Rule:
-    rule = msgspec.convert((outline["optimizer"], outline["hyperparameters"]), ask.Rule)
+def _rule_of(outline: Any) -> protocol.Rule:
+    rule = msgspec.convert((outline["optimizer"], outline["hyperparameters"]), protocol.Rule)
     return checked_rule(rule.name, rule.settings, None)

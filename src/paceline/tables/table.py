@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from paceline.kernels.row_updates import working_dtype
+from paceline.kernels.optim.row_updates import working_dtype
 from paceline.kvstore import KVStore
-from paceline.store import requests as ask
-from paceline.store.calls import RULES, Ask, Call
-from paceline.store.client import Client
+from paceline.store import protocol
+from paceline.store.client.client import Client
+from paceline.store.client.operations import RULES, PendingRequest, StoreCall
 from paceline.store.layout import dtype_of
 from paceline.store.rules import TORCH_OPTIMIZERS, make_rule, plain_setting
 from paceline.tables.gradients import Gradient, Gradients
-from paceline.tables.routes import Route
+from paceline.tables.routing import Route
 from paceline.values.memory import bytes_of
 
 if TYPE_CHECKING:
-    from paceline.tables.readings import Reading
+    from paceline.tables.lookup import Reading
 
-MOST_PREFETCHED = 4
+MAX_PREFETCHED = 4
 
 # The rule and rate that each client last sent for a name, which several modules may share.
 _sent_rules: "weakref.WeakKeyDictionary[Client, dict[str, tuple]]" = weakref.WeakKeyDictionary()
 
 
-def checked_rule(name: str, settings: Mapping[str, Any], before: ask.Rule | None) -> ask.Rule:
+def checked_rule(name: str, settings: Mapping[str, Any], before: protocol.Rule | None) -> protocol.Rule:
     if (rule := make_rule(name, settings, before)).name not in TORCH_OPTIMIZERS:
         raise ValueError(f"A table has no optimizer {name!r}. There are {', '.join(TORCH_OPTIMIZERS)}.")
     return rule
@@ -40,9 +40,9 @@ class Table:
     Its `managers` are the open executors whose models have it.
     """
 
-    _rule: ask.Rule
+    _rule: protocol.Rule
 
-    def __init__(self, store: KVStore, name: str, form: ask.Form, rule: ask.Rule) -> None:
+    def __init__(self, store: KVStore, name: str, form: protocol.TensorSpec, rule: protocol.Rule) -> None:
         assert form.growth
         self.store, self.client, self.key, self.variable = store, store._client, (name,), repr((name,))
         self.form, self.growth, self.width = form, form.growth, form.shape[0]
@@ -50,7 +50,7 @@ class Table:
         self.working, self.row_bytes = working_dtype(self.dtype), self.width * self.dtype.itemsize
         self.is_choosy = self.growth.max_rows is not None or self.growth.min_count > 1
         self.chunk = max(1, self.client.block_bytes // ((self.width + 3) * self.working.itemsize))
-        self.gradients, self.prefetched = Gradients(self.servers), deque["Reading"](maxlen=MOST_PREFETCHED)
+        self.gradients, self.prefetched = Gradients(self.servers), deque["Reading"](maxlen=MAX_PREFETCHED)
         self.version = self.managers = 0  # The version counts this worker's changes of rows.
         self.rate = 1.0  # Multiplies the learning rate that is sent.
         self.group: dict[str, Any] = {}
@@ -66,32 +66,32 @@ class Table:
         place = self.client.place
         return bool(self.managers) or (self.is_choosy and place.is_sync and place.size > 1)
 
-    def rule(self) -> ask.Rule:
+    def rule(self) -> protocol.Rule:
         settings = {label: self.group[label] for label in self._rule.settings}
         if settings != self._rule.settings:
-            self._rule = ask.Rule(
+            self._rule = protocol.Rule(
                 self._rule.name, {k: plain_setting(k, each) for k, each in settings.items()}
             )
         return self._rule
 
-    def set_rule(self, rule: ask.Rule) -> None:
+    def set_rule(self, rule: protocol.Rule) -> None:
         self._rule = rule
         self.group.update(rule.settings)
 
-    def ruling(self) -> list[Ask]:
+    def ruling(self) -> list[PendingRequest]:
         """What must go before a change. A worker that only reads never touches the trainers' optimizer."""
         if (rule := self.rule(), self.rate) == self._sent.get(self.variable):
             return []
         self._sent[self.variable] = rule, self.rate
-        rule = ask.Rule(rule.name, rule.settings | {"lr": rule.settings["lr"] * self.rate})
-        return self.client.to_all(ask.SetRule(rule, [self.key]))
+        rule = protocol.Rule(rule.name, rule.settings | {"lr": rule.settings["lr"] * self.rate})
+        return self.client.to_all(protocol.SetRule(rule, [self.key]))
 
-    def change(self, name: str, asks: list[Ask]) -> None:
+    def change(self, name: str, asks: list[PendingRequest]) -> None:
         self.version += 1
-        self.client.run(Call(self.client, name, asks, writes=[self.variable], reads=RULES))
+        self.client.run(StoreCall(self.client, name, asks, writes=[self.variable], reads=RULES))
 
-    def query(self, name: str, asks: list[Ask]) -> list[Ask]:
-        self.client.run(Call(self.client, name, asks, pulls=[self.variable]))
+    def query(self, name: str, asks: list[PendingRequest]) -> list[PendingRequest]:
+        self.client.run(StoreCall(self.client, name, asks, pulls=[self.variable]))
         return asks
 
     def gradient(self) -> Gradient:
@@ -100,7 +100,7 @@ class Table:
         nothing = Route.of(np.zeros(0, np.int64), self.servers)
         return Gradient(nothing, torch.zeros(0, self.width, dtype=self.working, device="cpu"), None)
 
-    def pushing(self) -> list[Ask]:
+    def pushing(self) -> list[PendingRequest]:
         """Every server gets the push, even with no rows: it is a round, and a step unless all are idle."""
         is_idle, (route, rows, counts) = not self.gradients, self.gradients.unmerged() or self.gradient()
         if self.growth.min_count > 1:
@@ -108,21 +108,25 @@ class Table:
             rows = torch.cat([rows, seen[:, None]], 1)
         data, nbytes, asks = bytes_of(rows), rows.shape[1] * rows.itemsize, self.ruling()
         for server, start, stop in route.chunks(self.chunk, at_least_one=True):
-            push = ask.PushRows(self.key, stop == route.bounds[server + 1], is_idle)
-            asks.append(Ask(server, push, data[start * nbytes : stop * nbytes], None, route.raw(start, stop)))
+            push = protocol.PushRows(self.key, stop == route.bounds[server + 1], is_idle)
+            asks.append(
+                PendingRequest(
+                    server, push, data[start * nbytes : stop * nbytes], None, route.raw(start, stop)
+                )
+            )
         self.gradients.clear()
         self.version += 1
         return asks
 
 
-def pushes(tables: Iterable[Table]) -> list[Call]:
+def pushes(tables: Iterable[Table]) -> list[StoreCall]:
     """One call for each store, which takes these tables' gradients."""
     calls, groups = [], dict[Client, list[Table]]()
     for table in tables:
         groups.setdefault(table.client, []).append(table)
     for client, group in groups.items():
         asks = [each for table in group for each in table.pushing()]
-        calls.append(Call(client, "step of tables", asks, [table.variable for table in group], RULES))
+        calls.append(StoreCall(client, "step of tables", asks, [table.variable for table in group], RULES))
     return calls
 
 

@@ -13,7 +13,7 @@ from paceline.values.format import ARRAY_KINDS, DTYPE_NAMES, LONG, MAX_NESTING, 
 from paceline.values.memory import NOTHING, bytes_of, plain
 
 _INLINE = 4096  # Longer strings and bytes are parts.
-_LEAST_INT, _MOST_INT = -(1 << 63), (1 << 64) - 1
+_MIN_INT, _MAX_INT = -(1 << 63), (1 << 64) - 1
 _pack = msgpack.Encoder().encode
 
 
@@ -90,7 +90,7 @@ def _tensor_part(tensor: Tensor) -> memoryview:
 def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
     kind = type(value)
     if kind is int:
-        if _LEAST_INT <= value <= _MOST_INT:
+        if _MIN_INT <= value <= _MAX_INT:
             return value
     elif kind is float or kind is bool or value is None:
         return value
@@ -130,7 +130,7 @@ def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
 def _are_numbers(items: Any) -> bool:
     """Whether they all stand for themselves, found without a loop in Python."""
     kinds = set(map(type, items))
-    return kinds == {float} or (kinds == {int} and min(items) >= _LEAST_INT and max(items) <= _MOST_INT)
+    return kinds == {float} or (kinds == {int} and min(items) >= _MIN_INT and max(items) <= _MAX_INT)
 
 
 def _container(value: Any, parts: list[memoryview], depth: int) -> list[Any]:

@@ -15,9 +15,9 @@ import msgspec
 from paceline.wire.loop import Loop
 from paceline.wire.stream import READS, WRITES, Bytes, Stream
 
-MOST_HEADER_BYTES = 32 << 20
+MAX_HEADER_BYTES = 32 << 20
 _INBOX_BYTES = 16 << 10  # Shorter things are read ahead, and written joined.
-_MOST_VIEWS = 256  # In one gathering write.
+_MAX_VIEWS = 256  # In one gathering write.
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -62,8 +62,8 @@ class Connection:
         """Write what can be written now. The parts are borrowed until the outbox is empty, or `keep`."""
         lengths = list(map(len, parts))
         header = _encode((lengths, message))
-        if len(header) > MOST_HEADER_BYTES:
-            raise ValueError(f"A header of {len(header)} bytes is past the limit of {MOST_HEADER_BYTES}.")
+        if len(header) > MAX_HEADER_BYTES:
+            raise ValueError(f"A header of {len(header)} bytes is past the limit of {MAX_HEADER_BYTES}.")
         if not self.is_open:
             return
         was_idle, head = not self.outbox, len(header).to_bytes(4, "little") + header
@@ -125,7 +125,7 @@ class Connection:
         outbox = self.outbox
         while outbox:
             try:
-                nbytes = self.stream.write(list(islice(outbox, _MOST_VIEWS)))
+                nbytes = self.stream.write(list(islice(outbox, _MAX_VIEWS)))
             except OSError:  # What the peer said before it went is still to be read, and then its end.
                 self._wish(READS | WRITES)
                 return False
@@ -169,8 +169,8 @@ class Connection:
         while True:
             yield self._prefix
             nbytes = int.from_bytes(self._prefix, "little")
-            if nbytes > MOST_HEADER_BYTES:
-                raise BadFrame(f"it sent a header of {nbytes} bytes, and the limit is {MOST_HEADER_BYTES}")
+            if nbytes > MAX_HEADER_BYTES:
+                raise BadFrame(f"it sent a header of {nbytes} bytes, and the limit is {MAX_HEADER_BYTES}")
             if nbytes <= self._stop - self._start:
                 header = self._inbox[self._start : self._start + nbytes]
                 self._start += nbytes

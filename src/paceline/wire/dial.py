@@ -3,7 +3,7 @@
 import contextlib
 import socket
 
-from paceline.shm import neighbours
+from paceline.shm import peers
 from paceline.wire import grpc_calls, handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
@@ -35,11 +35,11 @@ def _open(address: Address, seconds: float) -> Stream:
 
 def _through_door(door: str, key: bytes, service: str, seconds: float) -> Stream | None:
     """Sharing is proved, never guessed: only a process beside the listener can reach its Unix socket."""
-    if not neighbours.is_enabled():
+    if not peers.is_enabled():
         return None
     with contextlib.ExitStack() as stack:
         line = stack.enter_context(socket.socket(socket.AF_UNIX))
-        if line.connect_ex(f"\0paceline-{door}") or not neighbours.is_same_user(line):
+        if line.connect_ex(f"\0paceline-{door}") or not peers.is_same_user(line):
             return None
         handshake.respond(SocketStream(line), key, service, seconds)
         line.settimeout(seconds)

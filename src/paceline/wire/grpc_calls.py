@@ -13,12 +13,12 @@ from typing import Any
 from paceline.errors import PacelineError
 from paceline.wire import grpc_tls, handshake
 from paceline.wire.address import Address
-from paceline.wire.grpc_stream import MOST_CHUNK_BYTES, GrpcStream
+from paceline.wire.grpc_stream import MAX_CHUNK_BYTES, GrpcStream
 from paceline.wire.stream import READS, Stream
 
 _METHOD = "/paceline.v1.Wire/Connect"
 _OPTIONS = {
-    "grpc.max_receive_message_length": MOST_CHUNK_BYTES + 5,  # With its tag and length.
+    "grpc.max_receive_message_length": MAX_CHUNK_BYTES + 5,  # With its tag and length.
     # A peer that answers nothing is given up after about ten seconds, as over TCP.
     "grpc.keepalive_time_ms": 4000,
     "grpc.keepalive_timeout_ms": 6000,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from paceline.wire.stream import READS, WRITES, Bytes, Stream, private
 
-MOST_CHUNK_BYTES = 2 << 20
+MAX_CHUNK_BYTES = 2 << 20
 _CHUNK_BYTES = 1088 << 10  # A mebibyte and its frame's header travel as one.
 _QUEUED_BYTES, _QUEUED_CHUNKS = 2 << 20, 256  # Each way.
 _LINGER_SECONDS = 5.0  # For what was written to arrive, after `close`.

@@ -16,7 +16,7 @@ Key = int | str
 SERVICE = "endpoint"
 WINDOW = 16 << 20
 OVERHEAD = 16 << 10
-MOST_KEY_BYTES = 4096
+MAX_KEY_BYTES = 4096
 
 
 class Hello(Struct, array_like=True, tag=0):
@@ -83,8 +83,8 @@ class Peers:
 
 def checked_key(key: Any) -> Key:
     if isinstance(key, str):
-        if (length := len(encoded := key.encode())) > MOST_KEY_BYTES:
-            raise ValueError(f"A key has at most {MOST_KEY_BYTES} bytes, not {length}.")
+        if (length := len(encoded := key.encode())) > MAX_KEY_BYTES:
+            raise ValueError(f"A key has at most {MAX_KEY_BYTES} bytes, not {length}.")
         return encoded.decode()  # Of no subclass.
     if isinstance(key, bool) or not hasattr(key, "__index__"):
         raise TypeError(f"A key is an int or a string, not {type(key).__name__}.")

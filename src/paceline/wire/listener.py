@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from paceline.shm import neighbours
+from paceline.shm import peers
 from paceline.wire import grpc_calls, handshake
 from paceline.wire.address import Address, bind
 from paceline.wire.secret import secret
@@ -16,7 +16,7 @@ from paceline.wire.shared import SharedStream
 from paceline.wire.stream import Stream, private
 from paceline.wire.tcp import SocketStream
 
-MOST_STRANGERS = 256  # Callers that have yet to prove anything. One more is hung up on.
+MAX_STRANGERS = 256  # Callers that have yet to prove anything. One more is hung up on.
 
 
 class Listener:
@@ -34,8 +34,8 @@ class Listener:
         key: bytes = b"",
     ) -> None:
         self._secret, self._service, self._admit = key or secret(), service, admit
-        self._room = threading.BoundedSemaphore(MOST_STRANGERS)
-        self._door = secrets.token_hex(16) if not address.scheme and neighbours.is_enabled() else ""
+        self._room = threading.BoundedSemaphore(MAX_STRANGERS)
+        self._door = secrets.token_hex(16) if not address.scheme and peers.is_enabled() else ""
         self._is_open, self._sockets, self._grpc = True, [], None
         if address.scheme == "grpc":
             self._grpc = grpc_calls.Server(address, lambda: bound or bind(address), self._welcome)

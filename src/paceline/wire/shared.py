@@ -18,7 +18,7 @@ from paceline.jit.compile import entry, helper, kernel
 from paceline.jit.pointers import at, start_of
 from paceline.shm import segment
 from paceline.shm.atomics import load, swap
-from paceline.shm.neighbours import receive_with_descriptor
+from paceline.shm.peers import receive_with_descriptor
 from paceline.shm.ring import CONTROL_BYTES, enter_condition, move_piece
 from paceline.shm.segment import LINE, Segment
 from paceline.shm.wait import spin

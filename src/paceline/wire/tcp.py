@@ -14,7 +14,7 @@ from paceline.wire.stream import Bytes, Stream, private
 # TCP_USER_TIMEOUT, also drops a live peer that is slow to read. Hence `check`.
 SILENT_SECONDS = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
-_LEAST_PROBES = 3
+_MIN_PROBES = 3
 _TCP_RTO_MAX_MS = 44  # Since Linux 6.15. Without it, probes of a full window grow two minutes apart.
 _TCP_INFO = struct.Struct("2xBB40xI4xII")  # retransmits, probes; last_data_sent, _data_recv and _ack_recv.
 
@@ -68,7 +68,7 @@ class SocketStream(Stream):
             info = self.line.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             retransmits, probes, since_sent, *since_heard = _TCP_INFO.unpack(info)
             since_answer = min(since_heard)
-            is_ignored = probes >= _LEAST_PROBES or (retransmits and since_sent < since_answer)
+            is_ignored = probes >= _MIN_PROBES or (retransmits and since_sent < since_answer)
             if is_ignored and since_answer >= 1000 * SILENT_SECONDS:
                 self._has_vanished = True
                 self.line.shutdown(socket.SHUT_RDWR)

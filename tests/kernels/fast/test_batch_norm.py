@@ -3,7 +3,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast.batch_norm import KERNELS
+from paceline.kernels.fast.layers.batch_norm import KERNELS
 
 
 def train(derivatives, x, *affine, order=1):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from paceline.jit import target
-from paceline.kernels.numbers import FORMATS
+from paceline.kernels.dtypes import FORMATS
 
 HALF_DTYPES = frozenset({torch.bfloat16, torch.float16} & FORMATS.keys())
 

@@ -16,7 +16,7 @@ from paceline.jit.compile import helper, routine
 from paceline.jit.pointers import call
 from paceline.jit.target import CACHE_LINE, LANES
 from paceline.jit.vectors import FLOATS, Emitter, operation
-from paceline.kernels.fast.blocking import COLUMNS, DEPTH, HEIGHT, ROWS, WIDTH
+from paceline.kernels.fast.matmul.blocking import COLUMNS, DEPTH, HEIGHT, ROWS, WIDTH
 from paceline.kernels.fast.matrix_copy import copy_routine, rounding_routine
 
 _LEFT_PITCH = 4 * DEPTH + CACHE_LINE

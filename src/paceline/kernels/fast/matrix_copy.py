@@ -7,8 +7,8 @@ import torch
 from paceline.jit.compile import helper, routine, variant
 from paceline.jit.target import CACHE_LINE, LANES
 from paceline.jit.vectors import load, loader, store, storer, transposer
-from paceline.kernels.fast.blocking import COLUMNS, HEIGHT
-from paceline.kernels.numbers import dtype_name
+from paceline.kernels.dtypes import dtype_name
+from paceline.kernels.fast.matmul.blocking import COLUMNS, HEIGHT
 
 
 @helper

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from paceline.kernels.fast import (
     attention,
-    batch_norm,
     convolution,
     cpu,
     dropout,
@@ -18,6 +17,7 @@ from paceline.kernels.fast import (
     widening,
 )
 from paceline.kernels.fast.allocator import tuned_allocator
+from paceline.kernels.fast.layers import batch_norm
 from paceline.kernels.overrides import Kernel, counted, replaced
 
 

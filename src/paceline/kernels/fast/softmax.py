@@ -27,9 +27,9 @@ from paceline.jit.vectors import (
     storer,
     total,
 )
+from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, empty, large
 from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
-from paceline.kernels.numbers import dtype_name
 from paceline.kernels.overrides import Kernel
 
 _AHEAD = 4096  # Bytes.

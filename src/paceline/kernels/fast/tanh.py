@@ -12,8 +12,8 @@ from paceline.jit.compile import helper, variant
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import exp, if_less, loader, prefetch, storer
+from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike
-from paceline.kernels.numbers import dtype_name
 from paceline.kernels.overrides import Kernel
 
 _AHEAD = 4096  # Bytes. The long chain of arithmetic keeps the processor from reading ahead by itself.

@@ -17,8 +17,8 @@ from paceline.jit.pointers import at, copy
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import any_nonzero, loader
+from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS
-from paceline.kernels.numbers import dtype_name
 
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]  # Writes the product of the last two to the first.
 SizedRows = tuple[int, int, int]  # The address, the stride in bytes, and the length of contiguous rows.

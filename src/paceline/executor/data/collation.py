@@ -1,0 +1,140 @@
+"""Finds out how a collate function treats its samples, by calling it on a few of them.
+
+Samples may change ranks only if the function treats them alike wherever they stand. Then collating them
+rotated by one place gives the same batch, rotated.
+
+It gets copies of the samples, which it may change in place, and its own state is restored afterwards.
+"""
+
+import enum
+from collections.abc import Callable, Iterator
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.executor.data import lengths, partition
+from paceline.executor.data.rollback import rolled_back
+from paceline.executor.data.transfer import pack, unpack
+
+Collate = Callable[[list[Any]], Any]
+
+PROBED_SAMPLES = 6
+_MAX_DEPTH = 8
+
+
+class Collation(enum.IntEnum):
+    """What a collate function does with samples of different lengths."""
+
+    OTHER = 0  # It looks at their positions, sorts them, gives them one size, or fails here.
+    PADS = 1
+    CONCATENATES = 2
+
+
+class _Field(enum.Enum):
+    """What becomes of one of the batch's fields when the samples are rotated."""
+
+    ROWS = enum.auto()  # It rotates by a sample's equal part of a dimension.
+    RUNS = enum.auto()  # It rotates by some other amount.
+    POSITIONAL = enum.auto()  # It has a row for each sample, which does not follow its sample.
+    CHANGED = enum.auto()  # In another way, as the indices of a batch of graphs are.
+
+
+def probe(collate: Collate, ascending: list[Any]) -> Collation:
+    """Classify `collate` from samples sorted by length."""
+    try:
+        with rolled_back(collate):
+            if partition.are_alike([_collated_size(collate, ascending[end]) for end in (0, -1)]):
+                return Collation.OTHER
+            rotated = ascending[1:] + ascending[:1]
+            batches = [collate(_copied(samples)) for samples in (ascending, ascending, rotated)]
+        found = set(_compare(batches, len(ascending), 0))
+    except Exception:  # The program's own code. If it is at fault, it raises again on a real share.
+        return Collation.OTHER
+    if _Field.POSITIONAL in found:
+        return Collation.OTHER
+    if _Field.RUNS in found:
+        return Collation.CONCATENATES
+    return Collation.PADS if found == {_Field.ROWS} else Collation.OTHER
+
+
+def collated_sizes(collate: Collate, samples: list[Any]) -> list[float]:
+    """The size of a batch of each sample alone: after tokenising and truncation, if `collate` does those."""
+    with rolled_back(collate):
+        return [_collated_size(collate, sample) for sample in samples]
+
+
+def _collated_size(collate: Collate, sample: Any) -> float:
+    numbers, characters = lengths.sizes([collate(_copied([sample]))])[:, 0]
+    is_tokenised = numbers > lengths.sizes([sample])[0, 0]
+    return float(numbers if is_tokenised else numbers + characters)
+
+
+def _copied(samples: list[Any]) -> list[Any]:
+    return unpack(pack(samples))
+
+
+def _compare(versions: list[Any], samples: int, depth: int) -> Iterator[_Field]:
+    """Classify the fields of a batch, given with a repetition and with that of the rotated samples.
+
+    Fields that are random, or do not depend on the samples, tell nothing.
+    """
+    first, _, rotated = versions
+    arrays = [array for version in versions if (array := _as_array(version)) is not None]
+    if len(arrays) == len(versions):
+        if _are_equal(arrays[0], arrays[1]):
+            yield from _compare_arrays(arrays[0], arrays[2], samples)
+    elif isinstance(first, list | tuple) and len(first) == samples and _is_rotated_list(first, rotated):
+        yield _Field.ROWS
+    elif depth < _MAX_DEPTH:
+        records = [lengths.fields(version) for version in versions]
+        for key in records[0]:
+            yield from _compare([record[key] for record in records], samples, depth + 1)
+
+
+def _compare_arrays(first: np.ndarray, rotated: np.ndarray, samples: int) -> Iterator[_Field]:
+    has_rows = first.shape[:1] == (samples,)
+    if has_rows and _are_offsets(first) and _are_offsets(rotated):
+        return
+    if _are_equal(first, rotated):
+        if has_rows and not _is_rolled(first, rotated, 0, 1):
+            yield _Field.POSITIONAL
+    elif any(_is_rolled(first, rotated, axis, size // samples) for axis, size in enumerate(first.shape)):
+        yield _Field.ROWS
+    elif has_rows or first.shape != rotated.shape:
+        yield _Field.POSITIONAL
+    elif any(_is_rotation(first, rotated, axis) for axis in range(first.ndim)):
+        yield _Field.RUNS
+    else:
+        yield _Field.CHANGED
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense()
+        return (dense.float() if dense.dtype is torch.bfloat16 else dense).numpy()
+    items = value if isinstance(value, list | tuple) else [value]
+    is_plain = all(isinstance(item, Number | str | bytes) for item in items)
+    return np.asarray(value) if is_plain or isinstance(value, np.ndarray) else None
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and first.tobytes() == second.tobytes()
+
+
+def _are_offsets(array: np.ndarray) -> bool:
+    """Whether these may be where each sample starts, or the samples' own numbers."""
+    return array.ndim == 1 and array.dtype.kind in "iu" and array[0] == 0 and bool((np.diff(array) > 0).all())
+
+
+def _is_rolled(first: np.ndarray, rotated: np.ndarray, axis: int, shift: int) -> bool:
+    return _are_equal(np.roll(first, -shift, axis), rotated)
+
+
+def _is_rotation(first: np.ndarray, rotated: np.ndarray, axis: int) -> bool:
+    return np.moveaxis(rotated, axis, 0).tobytes() in np.moveaxis(first, axis, 0).tobytes() * 2
+
+
+def _is_rotated_list(first: Any, rotated: Any) -> bool:
+    return list(map(pack, [*first[1:], first[0]])) == list(map(pack, rotated))

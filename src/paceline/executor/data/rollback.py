@@ -1,0 +1,85 @@
+"""Undoes what trial calls of a function do to its state: its counters, logs and random generators."""
+
+import contextlib
+import functools
+import operator
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.rng import RngState
+
+_MAX_OBJECTS = 128  # The nearest ones. A function may refer to a whole model or data set.
+_MAX_ITEMS = 256  # A larger dict is a lookup table, and a longer list can only be cut to its old length.
+_STATELESS = (str, bytes, int, float, type(None), type, types.ModuleType, torch.Tensor, np.ndarray)
+
+
+@contextlib.contextmanager
+def rolled_back(function: Callable[..., Any]) -> Iterator[None]:
+    """On exit, restore the random streams and the variables, attributes and generators of `function`."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(RngState.capture().install)
+        pending: deque[Any] = deque([function])
+        seen: set[int] = set()
+        while pending and len(seen) < _MAX_OBJECTS:
+            value = pending.popleft()
+            if not isinstance(value, _STATELESS) and id(value) not in seen:
+                seen.add(id(value))
+                pending.extend(_save(value, undo))
+        yield
+
+
+def _save(value: Any, undo: contextlib.ExitStack) -> Iterable[Any]:
+    """Add the restoring of one object to `undo`, and return the objects that it refers to."""
+    match value:
+        case torch.Generator() | np.random.RandomState():
+            undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+        case np.random.Generator():
+            undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        case random.Random():
+            with contextlib.suppress(NotImplementedError):  # The system's generator has no state.
+                undo.callback(value.setstate, value.getstate())
+        case types.FunctionType():
+            scope = value.__globals__
+            used = {name: scope[name] for name in _global_names(value.__code__) if name in scope}
+            undo.callback(scope.update, used)
+            return [*(value.__closure__ or ()), *used.values(), value.__defaults__, vars(value) or None]
+        case types.CellType():
+            with contextlib.suppress(ValueError):  # It is empty.
+                undo.callback(setattr, value, "cell_contents", value.cell_contents)
+                return [value.cell_contents]
+        case types.MethodType():
+            return [value.__self__, value.__func__]
+        case functools.partial():
+            return [value.func, *value.args, *value.keywords.values()]
+        case list() if len(value) > _MAX_ITEMS:
+            undo.callback(value.__delitem__, slice(len(value), None))
+        case list():
+            undo.callback(value.__setitem__, slice(None), list(value))
+            return value
+        case tuple() if len(value) <= _MAX_ITEMS:
+            return value
+        case dict() if len(value) <= _MAX_ITEMS:
+            undo.callback(_restore_items, value, dict(value))
+            return value.values()
+        case _:
+            return [getattr(value, "__dict__", None)]
+    return ()
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    """The global names and attributes that code uses, in its comprehensions and inner functions too."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _global_names(each))]
+
+
+def _restore_items(mapping: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    if len(mapping) != len(saved) or not all(map(operator.is_, mapping.values(), saved.values())):
+        mapping.clear()
+        for key, value in saved.items():
+            mapping[key] = value

@@ -1,0 +1,1 @@
+"""Plumbing that several packages share: threads, retries, exit hooks and nested values."""
