@@ -10,8 +10,8 @@ from torch import Tensor
 
 from paceline import gpu
 from paceline.errors import PacelineError
-from paceline.store import joining, states
-from paceline.store.arguments import (
+from paceline.store.client import connect, pieces
+from paceline.store.client.arguments import (
     all_writable,
     check_priority,
     check_writable,
@@ -21,14 +21,14 @@ from paceline.store.arguments import (
     variables_of,
 )
 from paceline.store.client.client import Client
+from paceline.store.client.keys import Entry, Keys, form_of
 from paceline.store.client.operations import RULES, StoreCall
-from paceline.store.keys import Entry, Keys, form_of
-from paceline.store.optimizers import UPDATER, Optimizers
+from paceline.store.client.optimizers import UPDATER, Optimizers
+from paceline.store.client.pieces import State
+from paceline.store.client.saving import Savable
+from paceline.store.client.transfers import Compressor, Transfer, fitting, per_device
 from paceline.store.protocol import NO_OPTIMIZER, Barrier, Key
 from paceline.store.rules import TORCH_OPTIMIZERS
-from paceline.store.saving import Savable
-from paceline.store.states import State
-from paceline.store.transfers import Compressor, Transfer, fitting, per_device
 from paceline.values.memory import new_tensor
 from paceline.wire.keyed import checked_key
 
@@ -67,21 +67,21 @@ def create(
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if kind in _DISTRIBUTED:
         return KVStore(
-            kind, joining.join(kind != "dist_async", staleness, servers, rank, num_workers, timeout)
+            kind, connect.join(kind != "dist_async", staleness, servers, rank, num_workers, timeout)
         )
     if (servers, rank, num_workers) != (None, None, None):
         raise ValueError(
             f"A {kind} store lives in one process: servers, rank and num_workers are for dist types."
         )
     if kind != "nccl":
-        return KVStore(kind, joining.alone(True, timeout))
+        return KVStore(kind, connect.alone(True, timeout))
     if not gpu.count():
         raise PacelineError(
             'The nccl store needs CUDA, and PyTorch sees no GPU here. Use "local" or "device".'
         )
     from paceline.store.nccl.store import NcclStore
 
-    return NcclStore(joining.alone(True, timeout))
+    return NcclStore(connect.alone(True, timeout))
 
 
 class KVStore(Savable):
@@ -196,13 +196,13 @@ class KVStore(Savable):
 
     def read_state(self, key: Any) -> State:
         """A key's optimizer state, after this worker's earlier pushes."""
-        return states.read_state(self._client, self._keys.find(key))
+        return pieces.read_state(self._client, self._keys.find(key))
 
     def write_state(self, key: Any, state: State | None, value: Tensor | None = None) -> None:
         """Set a key's optimizer state, or with None clear it; and its value if one is given."""
         entry = self._keys.find(key)
         value = value if value is None else fitting(entry, value, may_be_sparse=False)
-        self.load_pieces([states.as_piece(entry, state or State(None, 0, []), value)])
+        self.load_pieces([pieces.as_piece(entry, state or State(None, 0, []), value)])
 
     def barrier(self) -> None:
         """Wait for all workers that have not left. The servers then have all of their earlier pushes."""

@@ -6,7 +6,7 @@ from support.stores import TIMEOUT, connect, servers
 
 from paceline import kvstore
 from paceline.store.client.status import status
-from paceline.store.records import read_records
+from paceline.store.persistence.records import read_records
 from paceline.wire.address import Address
 
 PIECE_FIELDS = {"key", "start", "values", "optimizer", "step", "planes"}

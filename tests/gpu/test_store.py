@@ -5,7 +5,7 @@ import torch
 from support import gpus
 
 from paceline import PacelineError, SparseRows, gpu, kvstore
-from paceline.store.nccl import launches
+from paceline.store.nccl import launch_queue
 
 SHAPES = {"a": (5, 3), "b": (7,), "c": (), "empty": (0, 2)}
 KEYS = list(SHAPES)
@@ -85,7 +85,7 @@ def test_rows_are_pushed_and_pulled_between_dense_pushes(stand_in):
 
 
 def test_keys_launch_by_priority_in_groups_with_one_wait_for_each_gpu(stand_in, monkeypatch):
-    monkeypatch.setattr(launches, "GROUP_BYTES", 4 * 100)
+    monkeypatch.setattr(launch_queue, "GROUP_BYTES", 4 * 100)
     sizes = {"low": 1, "late": 2, "high": 60, "higher": 30, "middle": 20}
     with kvstore.create("nccl") as store:
         store.init(list(sizes), [torch.zeros(size) for size in sizes.values()])

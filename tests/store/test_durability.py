@@ -18,7 +18,7 @@ import torch
 from support.killable import SERVING, Killable
 
 from paceline import PeerError, SparseRows, kvstore
-from paceline.store.records import UNFINISHED
+from paceline.store.persistence.records import UNFINISHED
 
 KILLS = int(os.environ.get("PACELINE_TEST_KILLS", 100))
 HEIGHT, WIDTH = 4500, 64  # Three blocks.

@@ -14,12 +14,13 @@ import pytest
 import torch
 
 from paceline.errors import PacelineError
-from paceline.store import backlog, protocol, records
-from paceline.store.keeper import Keeper
-from paceline.store.persistence import journal
+from paceline.store import protocol
+from paceline.store.persistence import journal, records
 from paceline.store.persistence.journal import Journal
-from paceline.store.records import read_records, write_records
+from paceline.store.persistence.records import read_records, write_records
 from paceline.store.rules import Updater, make_rule
+from paceline.store.server import backlog
+from paceline.store.server.state import Keeper
 from paceline.values.memory import NOTHING, bytes_of
 
 FIXTURE = Path(__file__).parent / "format-1"

@@ -22,9 +22,9 @@ from support.killable import Killable
 from support.stores import TIMEOUT, belongings, connect, eventually, same, servers, solo
 
 from paceline import PacelineError, PeerError, kvstore
-from paceline.store import service
 from paceline.store.layout import BLOCK_BYTES
-from paceline.store.shard import Shard
+from paceline.store.server import service
+from paceline.store.server.shard import Shard
 
 TALL = (4500, 64)
 

@@ -7,8 +7,8 @@ import torch
 from support.stores import TIMEOUT, connect, crew, eventually, figures, same, servers, together, whole
 
 from paceline import MismatchError, PeerError
-from paceline.store import backlog
-from paceline.store.service import Session
+from paceline.store.server import backlog
+from paceline.store.server.service import Session
 
 TALL, ONE = (4500, 64), torch.ones(1)
 

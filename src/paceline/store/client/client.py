@@ -16,14 +16,14 @@ from paceline.cluster import exits
 from paceline.cluster.deadline import Deadline
 from paceline.errors import PacelineError, PeerError, WaitTimeout
 from paceline.store import protocol
+from paceline.store.client.connection import DirectLink, Link
+from paceline.store.client.interrupts import Shield
 from paceline.store.client.operations import RULES, Order, PendingRequest, StoreCall
 from paceline.store.client.remote_link import RemoteLink, reach
-from paceline.store.interrupts import Shield
-from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES, WHOLE
-from paceline.store.links import DirectLink, Link
-from paceline.store.rounds import table_of
-from paceline.store.service import Service
+from paceline.store.server.rounds import table_of
+from paceline.store.server.service import Service
+from paceline.store.server.state import Keeper
 from paceline.store.threads import started
 from paceline.wire.address import Address
 from paceline.wire.driver import Driver

@@ -10,8 +10,8 @@ import msgspec
 
 from paceline.errors import PeerError
 from paceline.store import protocol
+from paceline.store.client.connection import Link
 from paceline.store.client.operations import Order, PendingRequest
-from paceline.store.links import Link
 from paceline.store.threads import started
 from paceline.values.memory import NOTHING
 from paceline.values.recycling import fresh

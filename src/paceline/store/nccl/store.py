@@ -10,18 +10,18 @@ from torch import Tensor
 from paceline import gpu
 from paceline.kernels.optim.rules import ROWWISE
 from paceline.kvstore import KVStore
-from paceline.store import states
-from paceline.store.arguments import (
+from paceline.store.client import pieces as states
+from paceline.store.client.arguments import (
     all_writable,
     is_list,
     users_of,
 )
 from paceline.store.client.client import Client
-from paceline.store.keys import Entry
-from paceline.store.nccl.launches import Item, Launches
-from paceline.store.nccl.root import Root
+from paceline.store.client.keys import Entry
+from paceline.store.client.pieces import State
+from paceline.store.nccl.launch_queue import Item, Launches
+from paceline.store.nccl.root_gpu import Root
 from paceline.store.rules import Updater
-from paceline.store.states import State
 
 Paired = Mapping[Entry, list[Any]]
 

@@ -10,9 +10,10 @@ from msgspec import msgpack
 
 from paceline.checkpoint.folders import locked, sync_folder
 from paceline.errors import PacelineError
-from paceline.store import records, snapshot
-from paceline.store.keeper import Keeper
+from paceline.store.persistence import records
 from paceline.store.protocol import Change, Hello, Push, PushRows, Refusal
+from paceline.store.server import snapshot
+from paceline.store.server.state import Keeper
 
 NAME = "state"
 KIND = "server state"

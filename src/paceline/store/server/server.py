@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
-from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
 from paceline.store.persistence.journal import Journal
 from paceline.store.rules import Custom
-from paceline.store.service import Service
+from paceline.store.server.service import Service
+from paceline.store.server.state import Keeper
 from paceline.wire.address import Address
 from paceline.wire.loop import Loop
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.graph.ready_queue import ReadyQueue
 from paceline.graph.ssa import Node, Operation, Versions
-from paceline.store.keys import Entry
+from paceline.store.client.keys import Entry
 from paceline.store.rules import Updater
 from paceline.work import Progress, Work
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from paceline.errors import PeerError
-from paceline.store.backlog import Backlog
 from paceline.store.protocol import Failure, Hello, Key, Request
 from paceline.store.rules import Rules
-from paceline.store.shard import Shard
+from paceline.store.server.backlog import Backlog
+from paceline.store.server.shard import Shard
 
 if TYPE_CHECKING:
-    from paceline.store.rounds import Rounds
+    from paceline.store.server.rounds import Rounds
 
 
 class Caller(Protocol):

@@ -10,8 +10,8 @@ from torch import Tensor
 from paceline.kernels.optim.row_updates import working_dtype
 from paceline.store import protocol
 from paceline.store.client.client import Client
+from paceline.store.client.keys import Entry, Keys, write_asks
 from paceline.store.client.operations import PendingRequest, StoreCall
-from paceline.store.keys import Entry, Keys, write_asks
 from paceline.store.layout import BLOCK_BYTES, Layout
 from paceline.values.memory import bytes_of, plain, tensor_of
 

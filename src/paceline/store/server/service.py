@@ -9,9 +9,9 @@ from typing import Any
 
 from paceline.jit.buffers import allocate
 from paceline.store import protocol
-from paceline.store.crews import Member
-from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
+from paceline.store.server.groups import Member
+from paceline.store.server.state import Keeper
 from paceline.store.threads import started
 from paceline.values.memory import NOTHING
 from paceline.wire.address import Address

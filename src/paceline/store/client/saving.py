@@ -10,15 +10,15 @@ import msgspec
 import torch
 from torch import Tensor
 
-from paceline.store import states
+from paceline.store.client import pieces as states
 from paceline.store.client.client import Client
-from paceline.store.keys import Keys
+from paceline.store.client.keys import Keys
+from paceline.store.client.optimizers import UPDATER, Optimizers
+from paceline.store.client.transfers import Compressor
 from paceline.store.layout import WHOLE, Layout, dtype_of
-from paceline.store.optimizers import UPDATER, Optimizers
+from paceline.store.persistence.records import read_records, write_records
 from paceline.store.protocol import Key, Rule, TensorSpec
-from paceline.store.records import read_records, write_records
 from paceline.store.rules import make_rule
-from paceline.store.transfers import Compressor
 from paceline.wire.keyed import checked_key
 
 _KIND = "optimizer states"

@@ -13,7 +13,7 @@ from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.store.client.client import Client, Place
 from paceline.store.client.remote_link import BRIEF_SECONDS, PATIENT_SECONDS
 from paceline.store.protocol import MAX_WORKERS
-from paceline.store.roster import SHARED_SPACE
+from paceline.store.server.membership import SHARED_SPACE
 from paceline.wire.address import Address
 
 MAX_SERVERS = 1024

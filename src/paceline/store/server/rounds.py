@@ -14,12 +14,12 @@ from torch import Tensor
 from paceline.jit.buffers import address, allocate
 from paceline.kernels.embedding.row_moves import Part
 from paceline.kernels.reduce import fold_at
-from paceline.store.backlog import Held
-from paceline.store.crews import Caller, Crew, Member
 from paceline.store.protocol import Key
 from paceline.store.rules import Updater
+from paceline.store.server.backlog import Held
+from paceline.store.server.groups import Caller, Crew, Member
+from paceline.store.server.shard import Shard
 from paceline.store.server.table_shard import TableShard
-from paceline.store.shard import Shard
 from paceline.values.memory import bytes_of, tensor_of
 
 _arrivals = itertools.count()

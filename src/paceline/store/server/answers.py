@@ -9,13 +9,13 @@ import numpy as np
 from paceline.errors import PeerError
 from paceline.jit.buffers import allocate
 from paceline.store import protocol
-from paceline.store.crews import Caller, Member, Space
-from paceline.store.rounds import Rounds, rounds_of, table_of
-from paceline.store.shard import Shard
+from paceline.store.server.groups import Caller, Member, Space
+from paceline.store.server.rounds import Rounds, rounds_of, table_of
+from paceline.store.server.shard import Shard
 from paceline.values.memory import NOTHING
 
 if TYPE_CHECKING:
-    from paceline.store.keeper import Keeper
+    from paceline.store.server.state import Keeper
 
 # Makes an answer's result and data, given the memory that the data may go straight into.
 Producer = Callable[[memoryview | None], tuple[Any, memoryview]]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from paceline.errors import PeerError
-from paceline.store.crews import Crew, Member, Space
 from paceline.store.protocol import Hello, SpecMismatch
+from paceline.store.server.groups import Crew, Member, Space
 
 SHARED_SPACE = ""  # That of all clients who name their servers. Any other ends with its workers.
 

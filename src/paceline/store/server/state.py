@@ -15,15 +15,15 @@ from paceline.errors import PacelineError
 from paceline.jit.buffers import allocate
 from paceline.kernels import compress
 from paceline.store import protocol
-from paceline.store.answers import answer, look_again
-from paceline.store.crews import Caller, Member, Space
-from paceline.store.figures import Figures
 from paceline.store.layout import WHOLE, Layout
-from paceline.store.roster import Roster
-from paceline.store.rounds import Rounds, rounds_of, table_of
 from paceline.store.rules import Custom, Updater
+from paceline.store.server.answers import answer, look_again
+from paceline.store.server.groups import Caller, Member, Space
+from paceline.store.server.membership import Roster
+from paceline.store.server.metrics import Figures
+from paceline.store.server.rounds import Rounds, rounds_of, table_of
+from paceline.store.server.shard import Shard
 from paceline.store.server.table_shard import TableShard
-from paceline.store.shard import Shard
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
 # Is told of a change once it has been applied, with what that raised.

@@ -12,10 +12,10 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from paceline import gpu
 from paceline.kernels.optim.row_updates import working_dtype
 from paceline.kernels.optim.rules import describe
-from paceline.store.keys import Entry
-from paceline.store.nccl.launches import Item
+from paceline.store.client.keys import Entry
+from paceline.store.client.pieces import State
+from paceline.store.nccl.launch_queue import Item
 from paceline.store.rules import TORCH_OPTIMIZERS, Updater
-from paceline.store.states import State
 
 
 @dataclass

@@ -14,8 +14,8 @@ from paceline.kernels.embedding.row_moves import merge_repeats
 from paceline.kernels.optim.row_updates import working_dtype
 from paceline.kernels.reduce import fold
 from paceline.store import protocol
+from paceline.store.client.keys import Entry
 from paceline.store.client.operations import PendingRequest
-from paceline.store.keys import Entry
 from paceline.store.protocol import Key
 from paceline.values.arguments import as_integers
 from paceline.values.memory import NOTHING, bytes_of, is_plain, new_tensor, plain

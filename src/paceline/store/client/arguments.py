@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.store.keys import Entry
+from paceline.store.client.keys import Entry
 
 
 def is_list(given: Any) -> bool:

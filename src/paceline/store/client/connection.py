@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.store.client.operations import Order, PendingRequest
-from paceline.store.crews import Member
-from paceline.store.keeper import Keeper
 from paceline.store.layout import BLOCK_BYTES
 from paceline.store.protocol import MAX_REQUESTS
+from paceline.store.server.groups import Member
+from paceline.store.server.state import Keeper
 
 Soon = Callable[[Callable[[], object]], object]
 

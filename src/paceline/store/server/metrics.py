@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from paceline.store.crews import Space
+from paceline.store.server.groups import Space
 
 
 @dataclass

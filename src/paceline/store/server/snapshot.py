@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, msgpack
 
-from paceline.store.crews import Crew, Member, Space
-from paceline.store.keeper import Keeper
 from paceline.store.protocol import Failure, Hello, Key, Rule, TensorSpec
-from paceline.store.rounds import Contribution, Rounds
 from paceline.store.rules import TORCH_OPTIMIZERS, Rules, Updater
+from paceline.store.server.groups import Crew, Member, Space
+from paceline.store.server.rounds import Contribution, Rounds
+from paceline.store.server.state import Keeper
 
 _Listed = list[tuple[Key | None, Rule | None]]
 
