@@ -135,3 +135,6 @@ class Model:
         sent = np.select([left >= threshold, left <= -threshold], [threshold, -threshold]).astype(np.float32)
         self._residuals[sender] = left - sent
         return sent
+
+
+worker_group, server_status = crew, figures

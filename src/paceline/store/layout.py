@@ -6,7 +6,7 @@ import zlib
 import torch
 
 from paceline.kernels.dtypes import FORMATS, dtype_name
-from paceline.store.protocol import Key, TensorSpec
+from paceline.store.protocol import MAX_WIDTH, Key, TensorSpec
 
 BLOCK_BYTES = 512 << 10  # Stays in a core's cache from its arrival to its update.
 WHOLE = 1 << 62  # The size of a block where nothing travels.
@@ -18,6 +18,14 @@ def dtype_of(name: str) -> torch.dtype:
     if name not in _DTYPES:
         raise TypeError(f"A store holds {', '.join(_DTYPES)}, but not {name}.")
     return _DTYPES[name]
+
+
+def check_table_spec(form: TensorSpec) -> None:
+    dtype = dtype_of(form.dtype)
+    if not dtype.is_floating_point:
+        raise TypeError(f"A table holds floats, not {form.dtype}.")
+    if len(form.shape) != 1 or not 0 < form.shape[0] <= MAX_WIDTH:
+        raise ValueError(f"A table's rows have 1 to {MAX_WIDTH} values, not {list(form.shape)}.")
 
 
 class Layout:

@@ -14,6 +14,7 @@ from paceline.errors import ErrorKinds, MismatchError, PacelineError, PeerError
 SERVICE = "server"
 MAX_WORKERS = 1 << 16
 MAX_DIMENSIONS, MAX_PLANES = 64, 3
+MAX_STATE_BUFFERS = MAX_PLANES
 MAX_WIDTH, MAX_COUNT = 1 << 16, 1 << 24  # Of a table's row, and of its `min_count`.
 MAX_REQUESTS = 512  # In a frame.
 MAX_FRAME_BYTES = 128 << 20
@@ -64,6 +65,10 @@ class TensorSpec(_Plain):
     dtype: str
     shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
     growth: TableOptions | None = None
+
+    @property
+    def table_options(self) -> TableOptions | None:
+        return self.growth
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}" + (f" with {self.growth}" if self.growth else "")

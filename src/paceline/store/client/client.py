@@ -46,11 +46,12 @@ class Place(NamedTuple):
     staleness: int | None
 
 
-class Client:
+class StoreClient:
     """Without `is_networked` its one server is in this process, and every call ends before it returns."""
 
     def __init__(self, place: Place, timeout: float, is_networked: bool) -> None:
         self.place, self.timeout = place, timeout
+        self.worker, self.is_networked = place, is_networked
         self.block_bytes = BLOCK_BYTES if is_networked else WHOLE
         self.links: list[Link] = []
         self.keeper: Keeper | None = None
@@ -63,6 +64,10 @@ class Client:
         self._is_open, self._is_stopping, self._stopped = True, False, threading.Event()
         self._unseen: BaseException | None = None
         self._at_exit = is_networked and multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @property
+    def num_servers(self) -> int:
+        return len(self.links)
 
     def host(self) -> str:
         """Keep a share of the store here, and return the address at which other workers reach it."""
@@ -106,6 +111,8 @@ class Client:
             link = self.links[0]
             assert isinstance(link, DirectLink) and link.member
             return table_of(link.member, key).table.read(ids, target)
+
+    read_local_rows = read_own
 
     def run(self, call: StoreCall, waits_for_others: bool = True) -> None:
         """Begin a call and wait for it. If it is interrupted it goes on, without the caller's tensors.
@@ -298,3 +305,6 @@ class Client:
     def _exit(self) -> None:
         self.close(error := exits.uncaught())
         self._stopped.wait(None if exits.is_clean(error) else _FAREWELL_SECONDS)
+
+
+Client = StoreClient

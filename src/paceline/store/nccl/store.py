@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline import gpu
 from paceline.kernels.optim.rules import ROWWISE
-from paceline.kvstore import KVStore
+from paceline.store.api import KVStore
 from paceline.store.client import pieces as states
 from paceline.store.client.arguments import (
     all_writable,

@@ -13,19 +13,13 @@ from paceline.kernels.embedding.row_moves import Part, merge_parts, take_rows
 from paceline.kernels.embedding.table import GrowingTable
 from paceline.kernels.optim.row_updates import update_rows, working_dtype
 from paceline.store import protocol
-from paceline.store.layout import BLOCK_BYTES, dtype_of
+from paceline.store.layout import BLOCK_BYTES, check_table_spec, dtype_of
 from paceline.store.protocol import Key, TableHeader, TensorSpec
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING
 from paceline.values.recycling import fresh
 
-
-def check_form(form: TensorSpec) -> None:
-    dtype = dtype_of(form.dtype)
-    if not dtype.is_floating_point:
-        raise TypeError(f"A table holds floats, not {form.dtype}.")
-    if len(form.shape) != 1 or not 0 < form.shape[0] <= protocol.MAX_WIDTH:
-        raise ValueError(f"A table's rows have 1 to {protocol.MAX_WIDTH} values, not {list(form.shape)}.")
+check_form = check_table_spec
 
 
 class TableShard:
@@ -38,7 +32,7 @@ class TableShard:
     blocks = 1
 
     def __init__(self, key: Key, form: TensorSpec, server: int, servers: int, is_private: bool) -> None:
-        check_form(form)
+        check_table_spec(form)
         assert form.growth
         self.key, self.form, self.dtype = key, form, dtype_of(form.dtype)
         growth, self._width = form.growth, form.shape[0]
