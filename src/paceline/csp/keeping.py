@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from paceline.shm import segment
 from paceline.shm.segment import Segment
 
 MIN_BYTES = 128 << 10
@@ -53,8 +52,4 @@ def make_private(photographs: list[tuple[Segment, int, bytes]]) -> None:
     _bytes = 0
     while photographs:
         mapping, start, contents = photographs.pop()
-        address, access = mapping.address + start, mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | segment._MAP_FIXED
-        if segment._libc_mmap()(address, len(contents), access, flags, -1, 0) != address:
-            raise MemoryError("A forked child has no memory for its copy of a received value.")
-        mapping[start : start + len(contents)] = contents
+        mapping.make_private(start, contents)

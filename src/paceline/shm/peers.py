@@ -1,7 +1,8 @@
-"""Connects ranks that can share memory: they pass descriptors, and watch each other's processes.
+"""Connects the ranks that can share memory, so that they can pass descriptors and watch each other.
 
 Sharing is proved, never guessed from host names: each rank listens on an abstract Unix socket, and joins the
-first one that it can reach as the same user. Once all have joined, nothing listens.
+lowest rank that it can reach as the same user, which is its host's leader. Once all have joined, nothing
+listens.
 """
 
 import contextlib
@@ -14,7 +15,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from paceline.errors import PeerError
+from paceline.shm import fd_passing
 from paceline.shm.atomics import SUPPORTED
+from paceline.shm.fd_passing import is_same_user  # noqa: F401
 
 if TYPE_CHECKING:
     from paceline.cluster.rendezvous import Rendezvous
@@ -22,91 +25,109 @@ if TYPE_CHECKING:
 _RANK = struct.Struct("i")
 
 
-class LocalPeers:
-    """The ranks of one host. They count from 0 here, and `links` join the first to the others."""
+def is_enabled() -> bool:
+    """Whether this process may use shared memory: the platform allows it, and `PACELINE_SHM` is not 0."""
+    return SUPPORTED and os.environ.get("PACELINE_SHM") != "0"
 
-    def __init__(self, links: Sequence[socket.socket], processes: Sequence[int]) -> None:
-        self._links = links
-        # A pidfd signals the very process's end; a socket stays open in its forked children.
+
+class LocalPeers:
+    """The ranks of one host, numbered from 0. Rank 0 is the leader.
+
+    Args:
+        connections: The leader's to each other rank, or another rank's one to the leader.
+        processes: A pidfd for each rank. It signals the end of that very process, whereas a socket stays
+            open in forked children.
+    """
+
+    def __init__(self, connections: Sequence[socket.socket], processes: Sequence[int]) -> None:
+        self._connections = connections
         self._processes = processes
 
     @classmethod
-    def connect(cls, meeting: "Rendezvous") -> tuple["LocalPeers | None", list[list[int]]]:
-        """Called by all ranks: this one's neighbours, if it can share memory; and every host's ranks."""
-        own, rank, label = _watch_self(), meeting.rank, os.environ.get("PACELINE_HOST", "")
+    def connect(cls, rendezvous: "Rendezvous") -> tuple["LocalPeers | None", list[list[int]]]:
+        """Group the ranks by host. Every rank must call this.
+
+        Returns:
+            This rank's peers, or None if it cannot share memory; and the ranks of every host.
+        """
+        rank = rendezvous.rank
+        label = os.environ.get("PACELINE_HOST", "")
+        pidfd = _own_pidfd()
         with contextlib.ExitStack() as stack:
-            name, first = f"paceline-{secrets.token_hex(16)}", rank
-            if own is not None:
-                stack.callback(os.close, own)
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-                listener.bind(f"\0{name}")
-                listener.listen(socket.SOMAXCONN)
-            doors = meeting.exchange((own is not None and name, label))
-            for earlier, (door, there) in enumerate(doors[:rank]):
-                if own is not None and door and there == label and (joined := _join(door, rank, own)):
-                    link, first = stack.enter_context(joined), earlier
+            name = secrets.token_hex(16)
+            if pidfd is not None:
+                stack.callback(os.close, pidfd)
+                listener = stack.enter_context(fd_passing.listen(name))
+            listeners = rendezvous.exchange((pidfd is not None and name, label))
+
+            leader = rank
+            for other, (other_name, other_label) in enumerate(listeners[:rank]):
+                if pidfd is None or not other_name or other_label != label:
+                    continue
+                if joined := _join(other_name, rank, pidfd):
+                    connection = stack.enter_context(joined)
+                    leader = other
                     break
-            firsts = meeting.exchange(first)
-            hosts = [[r for r, each in enumerate(firsts) if each == leader] for leader in sorted(set(firsts))]
-            if own is None:
+            hosts = _group_by_leader(rendezvous.exchange(leader))
+
+            if pidfd is None:
                 return None, hosts
             ranks = next(ranks for ranks in hosts if rank in ranks)
-            if first == rank:
-                return cls._admit(listener, ranks, os.dup(own)), hosts
-            processes = [_receive(link, meeting.names[first]) for _ in ranks]
+            if leader == rank:
+                return cls._accept_all(listener, ranks, os.dup(pidfd)), hosts
+            processes = [_receive(connection, rendezvous.names[leader]) for _ in ranks]
             with contextlib.suppress(ConnectionError):
-                link.send(b".")
-            return cls([link.dup()], processes), hosts
+                connection.send(b".")
+            return cls([connection.dup()], processes), hosts
 
     @classmethod
-    def _admit(cls, listener: socket.socket, ranks: Sequence[int], own: int) -> "LocalPeers":
-        links, processes = [], {ranks[0]: own}
+    def _accept_all(cls, listener: socket.socket, ranks: Sequence[int], pidfd: int) -> "LocalPeers":
+        """On the leader: collect each rank's pidfd, and send all of them to each."""
+        connections = []
+        processes = {ranks[0]: pidfd}
         while len(processes) < len(ranks):
-            link, _ = listener.accept()
-            if not is_same_user(link):
-                link.close()
-                continue
-            message, (process,) = receive_with_descriptor(link, _RANK.size)
-            processes[_RANK.unpack(message)[0]] = process
-            links.append(link)
+            connection = fd_passing.accept(listener)
+            message, process = fd_passing.receive(connection, _RANK.size)
+            if process is None:
+                raise OSError("A rank's process cannot be watched: it died, or too many files are open.")
+            [rank] = _RANK.unpack(message)
+            processes[rank] = process
+            connections.append(connection)
         # One rank at a time: Linux lets a user have only as many descriptors in flight as open files.
-        for link in links:
+        for connection in connections:
             with contextlib.suppress(ConnectionError):
                 for rank in ranks:
-                    socket.send_fds(link, [b"."], [processes[rank]])
-                link.recv(1)
-        return cls(links, [processes[rank] for rank in ranks])
+                    fd_passing.send(connection, processes[rank])
+                connection.recv(1)
+        return cls(connections, [processes[rank] for rank in ranks])
 
     def hand_out(self, descriptor: int) -> None:
-        """On rank 0: give every other rank a copy. A rank that has died is left for the next wait to name."""
-        for link in self._links:
-            try:
-                socket.send_fds(link, [b"."], [descriptor])
-            except ConnectionError:
-                continue
+        """On the leader: send every other rank a copy. A rank that has died is left for the next wait."""
+        for connection in self._connections:
+            with contextlib.suppress(ConnectionError):
+                fd_passing.send(connection, descriptor)
 
-    def receive(self, giver: int) -> int:
-        """On the other ranks: the next descriptor that rank 0, known to users as `giver`, handed out."""
-        return _receive(self._links[0], giver)
+    def receive(self, leader: int) -> int:
+        """On the other ranks: the leader's next descriptor. `leader` is its global rank, for errors."""
+        return _receive(self._connections[0], leader)
 
     def has_ended(self, rank: int) -> bool:
+        """Whether the process of a rank of this host has ended."""
         poll = select.poll()
         poll.register(self._processes[rank], select.POLLIN)
         return bool(poll.poll(0))
 
     def close(self) -> None:
-        for link in self._links:
-            link.close()
+        """Close the connections and the pidfds."""
+        for connection in self._connections:
+            connection.close()
         for process in self._processes:
             os.close(process)
-        self._links = self._processes = ()
+        self._connections = self._processes = ()
 
 
-def is_enabled() -> bool:
-    return SUPPORTED and os.environ.get("PACELINE_SHM") != "0"
-
-
-def _watch_self() -> int | None:
+def _own_pidfd() -> int | None:
+    """A pidfd of this process, or None if it cannot share memory."""
     if not is_enabled():
         return None
     try:
@@ -115,31 +136,29 @@ def _watch_self() -> int | None:
         return None
 
 
-def _join(name: str, rank: int, own: int) -> socket.socket | None:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link, contextlib.suppress(OSError):
-        link.connect(f"\0{name}")
-        if is_same_user(link) and socket.send_fds(link, [_RANK.pack(rank)], [own]):
-            return link.dup()
+def _join(name: str, rank: int, pidfd: int) -> socket.socket | None:
+    """Connect to another rank's listener, and send it this rank's pidfd. None if it is out of reach."""
+    with contextlib.suppress(OSError), fd_passing.connect(name) as connection:
+        fd_passing.send(connection, pidfd, _RANK.pack(rank))
+        return connection.dup()
     return None
 
 
-def is_same_user(link: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return user == os.geteuid()
+def _group_by_leader(leaders: Sequence[int]) -> list[list[int]]:
+    """The ranks of each host, given each rank's leader."""
+    return [[rank for rank, own in enumerate(leaders) if own == leader] for leader in sorted(set(leaders))]
 
 
-def receive_with_descriptor(link: socket.socket, nbytes: int) -> tuple[bytes, list[int]]:
-    """A message, and its descriptor if it has one, which no program that this process runs will inherit."""
-    message, descriptors, _, _ = socket.recv_fds(link, nbytes, 1)
-    for descriptor in descriptors:  # `recv_fds` does not pass on its flags, such as MSG_CMSG_CLOEXEC.
-        os.set_inheritable(descriptor, False)
-    return message, descriptors
-
-
-def _receive(link: socket.socket, giver: int) -> int:
-    message, descriptors = receive_with_descriptor(link, 1)
+def _receive(connection: socket.socket, leader: int) -> int:
+    message, descriptor = fd_passing.receive(connection)
     if not message:
-        raise PeerError(f"rank {giver} died while it was handing out shared memory.", giver)
-    if not descriptors:
+        raise PeerError(f"rank {leader} died while it was handing out shared memory.", leader)
+    if descriptor is None:
         raise OSError("Shared memory could not be received: this process has too many open files.")
-    return descriptors[0]
+    return descriptor
+
+
+def receive_with_descriptor(connection: socket.socket, nbytes: int) -> tuple[bytes, list[int]]:
+    """`fd_passing.receive`, with its descriptor in a list."""
+    message, descriptor = fd_passing.receive(connection, nbytes)
+    return message, [] if descriptor is None else [descriptor]
