@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paceline import k8s as k8s
     from paceline import kvstore as kvstore
-    from paceline.checkpoint import load as load
-    from paceline.checkpoint import save as save
+    from paceline.checkpoint.loading import load as load
+    from paceline.checkpoint.saving import save as save
     from paceline.csp.channels.channel import Channel as Channel
     from paceline.csp.channels.channel import select as select
     from paceline.csp.channels.messages import CLOSED as CLOSED
@@ -65,12 +65,12 @@ _HOMES = {
     "init": "job",
     "launch": "launcher.local",
     "listen_and_do": "csp.services.server",
-    "load": "checkpoint",
+    "load": "checkpoint.loading",
     "once": "job",
     "parallel_do": "csp.tasks",
     "parallel_for": "csp.tasks",
     "rank": "job",
-    "save": "checkpoint",
+    "save": "checkpoint.saving",
     "select": "csp.channels.channel",
     "shared_empty": "job",
     "transpile": "program.transpiler",

@@ -10,7 +10,7 @@ from support import gpus, ranks
 from torch import nn
 
 from paceline import PacelineError, ParallelExecutor, gpu
-from paceline.executor import layout
+from paceline.executor.grads import buckets
 
 
 class Net(nn.Module):
@@ -36,7 +36,7 @@ def _loss(model, x, y):
 
 
 def _equals_one_process(device):
-    layout.BUCKET_BYTES = 64
+    buckets.BUCKET_BYTES = 64
     for norm, most in ((False, 0), (True, 0.5)):
         model, plain, optimizer, plain_optimizer, batches = _twins(device, norm)
         expected, found = [], []
@@ -61,7 +61,7 @@ def test_training_equals_one_process(device):
 
 
 def _overlap_and_streams(device):
-    layout.BUCKET_BYTES, generator = 64, torch.Generator().manual_seed(0)
+    buckets.BUCKET_BYTES, generator = 64, torch.Generator().manual_seed(0)
     gpu.generator, common = lambda: generator, generator.get_state()
     model, _, optimizer, _, batches = _twins(device)
     optimizer.register_step_pre_hook(lambda *_: gpus.LOG.append("update"))

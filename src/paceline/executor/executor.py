@@ -15,16 +15,16 @@ from torch.optim import Optimizer
 from paceline import job
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import PacelineError
-from paceline.executor import gather, replicas, report
-from paceline.executor.arguments import Options, check_arguments, gpu_of
-from paceline.executor.arrangement import Arrangement
+from paceline.executor import gather, profiling, replicas
+from paceline.executor.config import Options, check_arguments, gpu_of
+from paceline.executor.context import Arrangement
 from paceline.executor.data import batch_context
 from paceline.executor.data.batches import Batches
 from paceline.executor.loss.local_loss import Loss, Weight
 from paceline.executor.optimizers import parameters_of
-from paceline.executor.remote import CHANGED
-from paceline.executor.shared_state import would_strand_views
 from paceline.executor.step import Step
+from paceline.executor.strategies.server.strategy import CHANGED
+from paceline.executor.strategies.sharded.shared_state import would_strand_views
 from paceline.graph.ssa import Graph
 from paceline.kernels.fast.allocator import limit_growth
 from paceline.tables.modules import TableOptimizer
@@ -216,11 +216,11 @@ class ParallelExecutor:
     def summary(self) -> str:
         """Where a step's time goes, and which rank the others wait for. Any rank may ask alone."""
         waits = self._step.tally.waits.tolist()
-        return report.summary(self._setup.timeline, self._steps, waits, self._group.rank)
+        return profiling.summary(self._setup.timeline, self._steps, waits, self._group.rank)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """Called by all ranks: write their latest steps to one file, for https://ui.perfetto.dev."""
-        report.write_trace(self._setup.timeline, self._group, path)
+        profiling.write_trace(self._setup.timeline, self._group, path)
 
     def close(self) -> None:
         """Give the model and optimizers private memory again, and PyTorch its kernels.
@@ -308,7 +308,7 @@ class ParallelExecutor:
     def _pass(self, run: Callable[..., Any], *arguments: object) -> Any:
         """Call what makes a backward pass."""
         if self._returned is not None:
-            self._setup.timeline.record(report.OUTSIDE, self._returned, time.perf_counter())
+            self._setup.timeline.record(profiling.OUTSIDE, self._returned, time.perf_counter())
         try:
             return run(*arguments)
         finally:

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.objects import agree_on_items
-from paceline.executor import strategies
-from paceline.executor.arrangement import Arrangement
+from paceline.executor.consistency import Vigil
+from paceline.executor.context import Arrangement
 from paceline.executor.data import batch_context
-from paceline.executor.fused import FusedUpdate
-from paceline.executor.gpu_buckets import BucketStream
-from paceline.executor.gradients import IN_SLOT, Gradients
-from paceline.executor.joining import Joining
-from paceline.executor.layout import Bucket, Layout
+from paceline.executor.grads.all_reduce import Reduction
+from paceline.executor.grads.buckets import Bucket, Layout
+from paceline.executor.grads.joint import Joining
+from paceline.executor.grads.local import IN_SLOT, Gradients
+from paceline.executor.grads.metadata import Tally
+from paceline.executor.grads.reducers import BucketStream
 from paceline.executor.loss.local_loss import Loss
 from paceline.executor.loss.weighting import LossWeights
 from paceline.executor.optimizers import Settings
-from paceline.executor.reduction import Reduction
-from paceline.executor.remote import RemoteUpdate
 from paceline.executor.replicas import Buffers
-from paceline.executor.sparse_update import update_tables
-from paceline.executor.tally import Tally
-from paceline.executor.vigil import Vigil
+from paceline.executor.strategies import base
+from paceline.executor.strategies.server.strategy import RemoteUpdate
+from paceline.executor.strategies.sharded.sparse_update import update_tables
+from paceline.executor.strategies.sharded.update import FusedUpdate
 from paceline.graph.scheduler import Scheduler
 
 
@@ -175,14 +175,12 @@ class Step:
         if self._stream:
             self._stream.release(bucket)
         else:
-            self.schedulers[self._updates].release(strategies.variable(self, bucket))
+            self.schedulers[self._updates].release(base.variable(self, bucket))
 
     def _schedule(self, updates: bool) -> Scheduler:
-        graph = strategies.all_reduce(self, updates)
+        graph = base.all_reduce(self, updates)
         if self._fused:
-            graph = strategies.reduce(self, graph)
+            graph = base.reduce(self, graph)
         if self.remote:
-            graph = strategies.parameter_server(self, self.remote, graph)
-        return Scheduler(
-            strategies.overlap(graph) if self._overlaps else graph, timeline=self._setup.timeline
-        )
+            graph = base.parameter_server(self, self.remote, graph)
+        return Scheduler(base.overlap(graph) if self._overlaps else graph, timeline=self._setup.timeline)

@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor, optim
 
 from paceline.collectives.group import Group
-from paceline.executor.layout import Layout, overlapping, shaped_like
+from paceline.executor.grads.buckets import Layout, overlapping, shaped_like
 from paceline.executor.optimizers import obstacle, parameters_of
 from paceline.kernels.fast.tensors import is_dense
 from paceline.kernels.optim import rules

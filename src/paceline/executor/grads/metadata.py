@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from paceline.collectives.group import Group
-from paceline.executor.gradients import Gradients
-from paceline.executor.strategies import WAITS
-from paceline.executor.tables import Tables
+from paceline.executor.embeddings import Tables
+from paceline.executor.grads.local import Gradients
+from paceline.executor.strategies.base import WAITS
 from paceline.graph.trace import Timeline
 from paceline.shm.segment import aligned
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from paceline import gpu
-from paceline.executor.layout import Bucket
+from paceline.executor.grads.buckets import Bucket
 
 
 class BucketStream:

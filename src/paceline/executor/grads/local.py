@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.group import Group
-from paceline.executor.layout import Bucket, Layout, shaped_like
+from paceline.executor.grads.buckets import Bucket, Layout, shaped_like
 from paceline.kernels.fast.placement import gradients_into
 
 # A rank's mark for a parameter. A gradient set aside is dense, or has (mark >> 2) sparse dimensions.

@@ -8,10 +8,10 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.collectives.group import Group
-from paceline.executor import one_pass
-from paceline.executor.gradients import Gradients
+from paceline.executor.grads.local import Gradients
 from paceline.executor.optimizers import Guard, mark_stepped
-from paceline.executor.shared_state import SharedState
+from paceline.executor.strategies.sharded import kernel
+from paceline.executor.strategies.sharded.shared_state import SharedState
 from paceline.kernels.fast.allocator import trim
 from paceline.kernels.optim import rules
 from paceline.kernels.reduce import fold_routine
@@ -37,12 +37,12 @@ class FusedUpdate:
             "Leave out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
         )
         self._hooks = [optimizer.register_step_pre_hook(self.guard) for optimizer in self._optimizers]
-        self._rows = np.zeros((len(members), one_pass.ROW_WORDS), np.int64)
+        self._rows = np.zeros((len(members), kernel.ROW_WORDS), np.int64)
         for row, member, index in zip(self._rows, members, layout.fused, strict=True):
             replica, fold = member.replica, fold_routine(member.replica.dtype, "sum")
-            row[: one_pass.RULE] = member.offset, replica.nbytes, replica.itemsize, index, fold
-            row[one_pass.SQUARES] = one_pass.squares_routine(replica.dtype)
-        self._sources = self._rows[:, one_pass.SOURCE]
+            row[: kernel.RULE] = member.offset, replica.nbytes, replica.itemsize, index, fold
+            row[kernel.SQUARES] = kernel.squares_routine(replica.dtype)
+        self._sources = self._rows[:, kernel.SOURCE]
         self.numbers = {index: number for number, index in enumerate(layout.fused)}
         self._grouping: list[int] = []
         self._updates: list[rules.Update] = []
@@ -50,7 +50,7 @@ class FusedUpdate:
         self._scale: float | None = None  # The one that the rules' settings were last written with.
         self._slices = _slices(gradients, group)
         self._squares = np.zeros(
-            max((lines for _, lines in self._slices), default=0) * 64 // one_pass.GRAIN + 1
+            max((lines for _, lines in self._slices), default=0) * 64 // kernel.GRAIN + 1
         )
         spacing = aligned(layout.nbytes, mmap.PAGESIZE)
         state, own = self.state, gradients.memory.data_ptr()
@@ -75,11 +75,11 @@ class FusedUpdate:
 
     def begin(self, is_summed: bool) -> None:
         """Note which parameters have a gradient on any rank, and whether each rank holds the sum already."""
-        one_pass.choose_sources(self._job_address, one_pass.OWN if is_summed else one_pass.ALL_RANKS)
+        kernel.choose_sources(self._job_address, kernel.OWN if is_summed else kernel.ALL_RANKS)
 
     def settle(self, index: int, has_gradient: bool) -> None:
         """Note that this rank's slot holds a parameter's joint gradient, or that hooks took it away."""
-        self._sources[self.numbers[index]] = one_pass.OWN if has_gradient else one_pass.NONE
+        self._sources[self.numbers[index]] = kernel.OWN if has_gradient else kernel.NONE
 
     def sum_of_squares(self) -> float:
         """Called by all ranks: sum this rank's slice in place, and return the whole joint gradient's."""
@@ -88,13 +88,13 @@ class FusedUpdate:
             self._squares[:] = 0
             self._run(start, lines, self._squares.ctypes.data)
             total += self._squares.sum()
-        self._sources[self._sources == one_pass.ALL_RANKS] = one_pass.OWN
+        self._sources[self._sources == kernel.ALL_RANKS] = kernel.OWN
         self._group.all_reduce(total)
         return total.item()
 
     def update(self, scale: float) -> None:
         """Called by all ranks. When it returns, every slice has reached this rank's replica."""
-        started = one_pass.count_steps(self._job_address, self._steps_address)
+        started = kernel.count_steps(self._job_address, self._steps_address)
         if scale != self._scale:
             self._scale = scale
             for settings, update in zip(self._settings, self._updates, strict=True):
@@ -120,15 +120,15 @@ class FusedUpdate:
         group_of = {parameter: number for number, parameters in enumerate(groups) for parameter in parameters}
         self._settings = np.zeros((len(groups), rules.MAX_SETTINGS))
         self._states = [current[group_of[parameter]].states for parameter in self._parameters]
-        self._rows[:, one_pass.HAS_STATE] = list(map(any, self._states))
+        self._rows[:, kernel.HAS_STATE] = list(map(any, self._states))
         self._shown = -1
         for row, parameter in zip(self._rows, self._parameters, strict=True):
-            row[one_pass.RULE] = current[group_of[parameter]].routine(parameter.dtype)
-            row[one_pass.SETTINGS] = self._settings[group_of[parameter]].ctypes.data
+            row[kernel.RULE] = current[group_of[parameter]].routine(parameter.dtype)
+            row[kernel.SETTINGS] = self._settings[group_of[parameter]].ctypes.data
 
     def _run(self, start: int, lines: int, squares: int) -> None:
-        self._job[one_pass.START] = start
-        one_pass.run(lines, one_pass.GRAIN // 64, 0, self._job_address, squares)
+        self._job[kernel.START] = start
+        kernel.run(lines, kernel.GRAIN // 64, 0, self._job_address, squares)
 
 
 def _slices(gradients: Gradients, group: Group) -> list[tuple[int, int]]:

@@ -9,14 +9,14 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from paceline import job
-from paceline.executor.arguments import Options
+from paceline.executor.config import Options
+from paceline.executor.consistency import NOTES
+from paceline.executor.embeddings import Tables
+from paceline.executor.grads.amp import Scaling
 from paceline.executor.loss.term_values import remembering, remembering_on_gpus
 from paceline.executor.loss.weighting import LossNormalizer
-from paceline.executor.remote import Serving
-from paceline.executor.scaling import Scaling
+from paceline.executor.strategies.server.strategy import Serving
 from paceline.executor.sync_batch_norm import joint_statistics
-from paceline.executor.tables import Tables
-from paceline.executor.vigil import NOTES
 from paceline.graph.trace import Timeline
 from paceline.kernels.fast import routes
 from paceline.kernels.fast.adaptive import AdaptiveKernels

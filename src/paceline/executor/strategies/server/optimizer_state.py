@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from paceline.errors import PeerError
-from paceline.executor.remote_keys import Key
+from paceline.executor.strategies.server.keys import Key
 from paceline.kvstore import KVStore, State
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.collectives.group import Group
-from paceline.executor.layout import Layout, shaped_like
+from paceline.executor.grads.buckets import Layout, shaped_like
 from paceline.executor.optimizers import parameters_of
 from paceline.kernels.optim import rules
 from paceline.shm.segment import Segment, aligned

@@ -13,11 +13,11 @@ from paceline import kvstore
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_rows
 from paceline.errors import PacelineError
-from paceline.executor.gradients import ASIDE, IN_SLOT, Gradients
-from paceline.executor.lead import Lead
+from paceline.executor.grads.local import ASIDE, IN_SLOT, Gradients
 from paceline.executor.optimizers import Guard, mark_stepped
-from paceline.executor.remote_keys import Key, has_obstacle, keys_of
-from paceline.executor.remote_state import RemoteState
+from paceline.executor.strategies.server.keys import Key, has_obstacle, keys_of
+from paceline.executor.strategies.server.optimizer_state import RemoteState
+from paceline.executor.strategies.server.staleness import Lead
 from paceline.values.sparse_rows import SparseRows
 from paceline.work import Work
 

@@ -9,10 +9,10 @@ from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor.data import batch_context
-from paceline.executor.fused import FusedUpdate
 from paceline.executor.loss.weighting import Columns
 from paceline.executor.optimizers import Settings
-from paceline.executor.remote import RemoteUpdate
+from paceline.executor.strategies.server.strategy import RemoteUpdate
+from paceline.executor.strategies.sharded.update import FusedUpdate
 
 NOTES = 4
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from paceline.executor.layout import Bucket
-from paceline.executor.remote import RemoteUpdate
+from paceline.executor.grads.buckets import Bucket
+from paceline.executor.strategies.server.strategy import RemoteUpdate
 from paceline.graph.ssa import Graph, Operation
 
 if TYPE_CHECKING:

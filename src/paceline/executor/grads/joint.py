@@ -5,11 +5,11 @@ import math
 import numpy as np
 from torch import Tensor, nn
 
-from paceline.executor.arrangement import Arrangement
-from paceline.executor.fused import FusedUpdate
-from paceline.executor.gradients import ASIDE, IN_SLOT, Gradients
-from paceline.executor.reduction import Reduction
-from paceline.executor.tally import Tally
+from paceline.executor.context import Arrangement
+from paceline.executor.grads.all_reduce import Reduction
+from paceline.executor.grads.local import ASIDE, IN_SLOT, Gradients
+from paceline.executor.grads.metadata import Tally
+from paceline.executor.strategies.sharded.update import FusedUpdate
 
 
 class Joining:

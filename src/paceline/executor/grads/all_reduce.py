@@ -6,8 +6,8 @@ from torch import Tensor
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_rows
-from paceline.executor.gradients import ASIDE, IN_SLOT, Gradients
-from paceline.executor.layout import Bucket
+from paceline.executor.grads.buckets import Bucket
+from paceline.executor.grads.local import ASIDE, IN_SLOT, Gradients
 from paceline.kernels import compress
 from paceline.kernels.compress import Compression
 

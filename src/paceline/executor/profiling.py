@@ -8,7 +8,7 @@ from pathlib import Path
 from paceline import job
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
-from paceline.executor.strategies import WAITS
+from paceline.executor.strategies.base import WAITS
 from paceline.graph.trace import Timeline
 
 OUTSIDE = "data and forward"  # All that the program does between steps.
