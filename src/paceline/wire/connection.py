@@ -75,7 +75,7 @@ class Connection:
             try:
                 self._write()
             except BaseException as interruption:
-                self._fail(interruption)
+                self.abort(interruption)
                 raise
 
     def keep(self) -> None:
@@ -95,9 +95,9 @@ class Connection:
             if self.is_open and self._wishes & READS:
                 self._read()
         except BadFrame as cause:
-            self._fail(cause)
+            self.abort(cause)
         except BaseException as interruption:
-            self._fail(interruption)
+            self.abort(interruption)
             raise
 
     def close(self) -> None:
@@ -110,7 +110,8 @@ class Connection:
             del self._receiver
             self._targets = iter(())
 
-    def _fail(self, cause: BaseException) -> None:
+    def abort(self, cause: BaseException) -> None:
+        """Close the connection, and tell its owner that it was lost."""
         if self.is_open:
             receiver = self._receiver
             self.close()
@@ -152,7 +153,7 @@ class Connection:
                 try:
                     nbytes = self.stream.read(target if is_direct else inbox)
                 except OSError as cause:
-                    self._fail(cause)
+                    self.abort(cause)
                 if not nbytes:
                     return
                 if not is_direct:

@@ -49,6 +49,10 @@ class Loop:
     def connections(self) -> list["Connection"]:
         return list(self._connections.values())
 
+    def has_unsent(self) -> bool:
+        """Whether any connection still has bytes to write."""
+        return any(connection.outbox for connection in self.connections)
+
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
