@@ -13,51 +13,13 @@ import pytest
 import safetensors.torch
 import torch
 from support import ranks
+from support.checkpoints import Store
 from torch import nn
 
 import paceline
 from paceline.checkpoint import loading, manifest, pieces, streamed
 
 FORMAT_2 = Path(__file__).parent / "format-2"
-
-
-class Store:
-    """Each rank holds some rows, and gives them through one reused buffer."""
-
-    is_replicated = False
-
-    def __init__(self, rows=(), width=3):
-        super().__init__()
-        self.rows, self.width, self.own = {key: [key / 2] * width for key in rows}, width, "untouched"
-
-    def state_outline(self):
-        return {"width": self.width, "steps": torch.tensor([7])}
-
-    def state_pieces(self, rank, size):
-        assert (rank, size) == ((0, 1) if self.is_replicated else (paceline.rank(), paceline.world_size()))
-        buffer = torch.empty(self.width, dtype=torch.float64)
-        for key, row in self.rows.items():
-            buffer.copy_(torch.tensor(row))
-            yield {"key": key, "odd": b"abc", "row": buffer, "none": buffer[:0], "flag": torch.tensor(True)}
-
-    def own_state(self):
-        return {"residual": torch.tensor(paceline.rank())}
-
-    def check_outline(self, outline):
-        if outline["width"] != self.width:
-            raise ValueError("it has another width")
-
-    def load_outline(self, outline):
-        assert outline["steps"].tolist() == [7]
-        self.rows = {}
-
-    def load_pieces(self, pieces):
-        for piece in pieces:
-            assert piece["key"] not in self.rows and piece["odd"] == b"abc" and piece["flag"]
-            self.rows[piece["key"]] = piece["row"].tolist()
-
-    def load_own_state(self, state):
-        self.own = state and state["residual"].item()
 
 
 class Table(Store, nn.Module):

@@ -32,6 +32,11 @@ def test_the_first_format_still_opens_and_can_be_saved_again(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["again"]
 
 
+def test_saving_writes_the_bytes_of_the_first_format(tmp_path):
+    Program.load(FIXTURE).save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == FIXTURE.read_bytes()
+
+
 def rewritten(path, change, **metadata):
     """The fixture with other JSON and the right checksum, written by the safetensors library."""
     with safetensors.safe_open(FIXTURE, "pt") as file:

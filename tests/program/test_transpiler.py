@@ -176,6 +176,17 @@ def test_a_worker_with_other_weights_and_bad_arguments_are_refused(linear):
     assert "split(input, 0)" in str(master) and "cat(linear, 0)" in str(master)
 
 
+def test_the_request_that_a_master_sends_is_pinned():
+    module = Function(lambda self, x: x * self.scale, scale=torch.arange(4.0))
+    master, worker = transpile(Program.capture(module, torch.ones(2, 4)))
+    requests = []
+    with listen_and_do(lambda request: requests.append(request) or worker.answer(request)) as service:
+        master(torch.ones(1, 4), workers=[service.address])
+    ((fingerprint, inputs),) = (request["paceline.share"] for request in requests)
+    assert fingerprint == "a01fcbcd42e74667"
+    assert_close(inputs, (torch.ones(1, 4),))
+
+
 def test_paceline_serve(linear, tmp_path):
     (module, master, worker), x = linear, torch.randn(5, 4)
     worker.save(tmp_path / "program")
