@@ -1,75 +1,59 @@
 """The random streams of torch, NumPy and `random`: those common to all ranks, and each rank's own.
 
-Outside a loop over `batches` the common streams are in use, so that ranks agree on splits and shuffles.
+Outside a loop over `batches` the common streams are installed, so that ranks agree on splits and shuffles.
 Inside, each rank draws from its own, so that dropout and augmentation differ.
 """
 
 import contextlib
-import hashlib
-import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from paceline import gpu
 from paceline.collectives.group import Group
 from paceline.collectives.objects import broadcast_object, gather_json
-
-
-class RngState(NamedTuple):
-    torch_state: torch.Tensor
-    numpy_state: Any
-    python_state: Any
-
-    @classmethod
-    def capture(cls) -> "RngState":
-        return cls(torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate())
-
-    def install(self) -> None:
-        torch.set_rng_state(self.torch_state)
-        np.random.set_state(self.numpy_state)
-        random.setstate(self.python_state)
-
-    def digest(self) -> str:
-        parts = [np.asarray(part).tobytes() for part in self.numpy_state["state"].values()]
-        parts += [self.torch_state.numpy().tobytes(), str(hash(self.python_state[1])).encode()]
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+from paceline.util.generators import RngState, seed_from_text
 
 
 class RankStreams:
-    """This process's streams that are not installed at the moment.
+    """Switches between the common streams and this rank's own, and keeps those that are not installed.
 
     A rank's own streams go on from loop to loop. They start anew, from the common ones, whenever the program
     has drawn from or seeded those in between: so seeding decides everything, as it does in one process.
     """
 
     def __init__(self) -> None:
-        self._loops = 0
-        self._common: RngState | None = None  # While a loop runs.
-        self._own: RngState | None = None  # Between loops.
-        self._apart: RngState | None = None  # What this rank had before the loop, if that was not common.
-        self._left_at = ""  # The digest of the common streams when the last loop ended.
-        self._on_gpu: tuple[torch.Generator, torch.Tensor] | None = None  # Its common state, in a loop.
+        self._depth = 0  # How many blocks that use this rank's own streams are open.
+        # While this rank's own streams are installed:
+        self._common: RngState | None = None
+        self._diverged: RngState | None = None  # What was installed before, if that was not rank 0's.
+        self._common_on_gpu: tuple[torch.Generator, torch.Tensor] | None = None
+        # While the common streams are installed:
+        self._own: RngState | None = None
+        self._digest_at_exit = ""  # Of the common streams, when they were last installed.
 
     @contextlib.contextmanager
-    def own(self, group: Group) -> Iterator[None]:
-        """Called by all ranks around a loop. Loops may nest and overlap."""
-        if not self._loops:
-            self._enter(group)
-            self._part_on_gpu()
-        self._loops += 1
+    def own(self, group: Group, is_collective: bool = True) -> Iterator[None]:
+        """Draw from this rank's own streams in a block. Blocks may nest and overlap.
+
+        Args:
+            is_collective: Whether all ranks call this, so that they can take rank 0's streams as the common
+                ones. `common` needs that.
+        """
+        if not self._depth:
+            self._install_own(group, is_collective)
+            self._seed_gpu()
+        self._depth += 1
         try:
             yield
         finally:
-            self._loops -= 1
-            if not self._loops:
-                self._leave()
+            self._depth -= 1
+            if not self._depth:
+                self._install_common()
 
     @contextlib.contextmanager
     def common(self) -> Iterator[None]:
-        """Inside a loop: draw for a moment what all ranks draw."""
+        """Inside `own`: draw for a moment what all ranks draw."""
         assert self._common is not None
         own = RngState.capture()
         self._common.install()
@@ -81,50 +65,50 @@ class RankStreams:
 
     def snapshot(self) -> tuple[RngState, RngState | None]:
         """The common streams, and this rank's own if the next loop would go on with them."""
-        now = RngState.capture()
+        installed = RngState.capture()
         if self._common is not None:
-            return self._apart or self._common, now
-        return now, self._own if now.digest() == self._left_at else None
+            return self._diverged or self._common, installed
+        return installed, self._own if installed.digest() == self._digest_at_exit else None
 
     def restore(self, common: RngState, own: RngState | None) -> None:
-        if self._loops:
-            self._common, self._apart = common, None
+        """Go back to a `snapshot`, inside a loop or outside."""
+        if self._depth:
+            self._common = common
+            self._diverged = None
             if own:
                 own.install()
         else:
             common.install()
-            self._own, self._left_at = own, common.digest()
+            self._own = own
+            self._digest_at_exit = common.digest()
 
-    def _enter(self, group: Group) -> None:
-        common = RngState.capture()
-        digest = common.digest()
-        digests = gather_json(group, digest)
+    def _install_own(self, group: Group, is_collective: bool) -> None:
+        installed = RngState.capture()
+        digest = installed.digest()
+        digests = gather_json(group, digest) if is_collective else [digest]
         # A rank that its program seeded apart loads data as rank 0 does, and gets its streams back after.
-        self._apart = common if digest != digests[0] else None
-        self._common = common if len(set(digests)) == 1 else broadcast_object(common)
-        if self._own and digest == self._left_at:
+        self._diverged = installed if digest != digests[0] else None
+        self._common = installed if len(set(digests)) == 1 else broadcast_object(installed)
+        if self._own and digest == self._digest_at_exit:
             self._own.install()
-            return
-        seeds = np.frombuffer(
-            hashlib.sha256(f"{digests[0]} {digest} {group.rank}".encode()).digest(), np.uint32
-        )
-        torch.default_generator.manual_seed(int(seeds[0]))
-        np.random.seed(seeds[1:3] if common.numpy_state["bit_generator"] == "MT19937" else int(seeds[1]))
-        random.seed(seeds[3:].tobytes())
+        else:
+            seed_from_text(f"{digests[0]} {digest} {group.rank}")
 
-    def _part_on_gpu(self) -> None:
+    def _seed_gpu(self) -> None:
         """The GPU's stream is seeded from this rank's own, so a checkpoint needs nothing more."""
-        if (generator := gpu.generator()) is not None:
-            self._on_gpu = generator, generator.get_state()
+        generator = gpu.generator()
+        if generator is not None:
+            self._common_on_gpu = generator, generator.get_state()
             generator.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
 
-    def _leave(self) -> None:
-        if self._on_gpu:
-            self._on_gpu[0].set_state(self._on_gpu[1])
-            self._on_gpu = None
-        common, self._own = self.snapshot()
+    def _install_common(self) -> None:
+        if self._common_on_gpu:
+            generator, state = self._common_on_gpu
+            generator.set_state(state)
+            self._common_on_gpu = None
+        common, own = self.snapshot()
         self._common = None
-        self.restore(common, self._own)
+        self.restore(common, own)
 
 
 STREAMS = RankStreams()
