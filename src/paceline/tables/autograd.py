@@ -38,6 +38,9 @@ def only(tables: Sequence[Table], matters: bool) -> Iterator[None]:
         _passes.pop()
 
 
+collect_grads = only
+
+
 def _is_heard(table: Table) -> bool:
     tables, matters = _passes[-1] if _passes else ((table,), True)
     if table not in tables and not table.managers:

@@ -1,8 +1,9 @@
 """One worker's handle on a table in a store, and the pushing of its gradient."""
 
+import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +57,23 @@ class Table:
         self.group: dict[str, Any] = {}
         self._sent = _sent_rules.setdefault(self.client, {})
         self.set_rule(rule)
+
+    @property
+    def name(self) -> str:
+        """The table's name in its store."""
+        return self.key[0]
+
+    @contextlib.contextmanager
+    def managed(self, lr_scale: float) -> Iterator[None]:
+        """While an executor trains this table. Its learning rate is then multiplied by `lr_scale`."""
+        self.managers += 1
+        self.rate = lr_scale
+        try:
+            yield
+        finally:
+            self.managers -= 1
+            if not self.managers:
+                self.rate = 1.0
 
     @property
     def admits_late(self) -> bool:
@@ -135,3 +153,8 @@ def step(tables: Iterable[Table]) -> None:
     due = (t for t in tables if t.gradients or (t.client.place.is_sync and t.client.place.size > 1))
     for call in pushes(due):
         call.client.run(call, waits_for_others=False)
+
+
+def push_calls(tables: Iterable[Table]) -> list[StoreCall]:
+    """One call for each store, which takes these tables' gradients."""
+    return pushes(tables)

@@ -143,3 +143,19 @@ def _use(may_be_filler: bool, call: str) -> bool:
             f"now count as real. Use each batch in its own turn: do not list, cycle or prefetch the batches."
         )
     return is_filler()
+
+
+def position() -> int:
+    """The number of the batch that the step under way is for, among those of all loops."""
+    return begun
+
+
+def has_cross_rank_grad() -> bool:
+    """Whether a forward pass since the last `end_backward` has mixed the ranks' samples."""
+    return entangled
+
+
+def end_backward() -> None:
+    """Call after each backward pass of an executor, even one that failed."""
+    global entangled
+    entangled = False
