@@ -54,7 +54,7 @@ from triton.backends.compiler import GPUTarget
 from paceline.kernels.compress_triton import _decode, _encode
 
 for stored in ("*fp32", "*fp64", "*fp16", "*i16"):
-    constants = {"THRESHOLD": 0.1, "WIDE": tl.float64 if stored == "*fp64" else tl.float32, "BYTES": 512}
+    constants = {"THRESHOLD": 0.1, "WIDE": tl.float64 if stored == "*fp64" else tl.float32, "BLOCK": 512}
     cases = (_encode, ["*u8", stored, stored], {}), (_decode, [stored, "*u8"], {"SENDERS": 3})
     for kernel, pointers, more in cases:
         kinds = [*pointers, "i32", "i32", *["constexpr"] * len(constants | more)]

@@ -18,6 +18,13 @@ from paceline.jit.compile import kernel, variant
 def times(factor):
     return kernel(variant(lambda: amount() * factor, factor))
 """
+WRAP = """
+from paceline.jit.compile import helper, kernel, variant
+
+def doubled(function):
+    inlined = helper(function)
+    return kernel(variant(lambda: 2 * inlined(), function))
+"""
 PROGRAM = """
 import sys
 from paceline.caller import times
@@ -28,7 +35,8 @@ print([kernel() for kernel in kernels], sum(len(kernel.stats.cache_misses) for k
 
 @pytest.fixture
 def start(tmp_path):
-    shutil.copytree(Path(paceline.__file__).parent / "jit", tmp_path / "paceline/jit")
+    for package in ("jit", "fileio"):
+        shutil.copytree(Path(paceline.__file__).parent / package, tmp_path / "paceline" / package)
     for name, text in {"__init__": "", "callee": CALLEE.format(7), "caller": CALLER}.items():
         (tmp_path / f"paceline/{name}.py").write_text(text)
 
@@ -44,6 +52,7 @@ def output(process):
     return process.communicate()[0].strip()
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_it_at_once_and_it_follows_a_callee(start, tmp_path):
     racing = {factor: start(factor, 9) for factor in range(8)}
     assert all(output(process).startswith(f"[{7 * factor}, 63]") for factor, process in racing.items())
@@ -69,6 +78,26 @@ def test_it_follows_a_callee_through_any_import(start, tmp_path, files):
     assert output(start(2)) == "[14] 1"
     (tmp_path / "paceline/origin.py").write_text(CALLEE.format(5))
     assert output(start(2)) == "[10] 1"
+
+
+def test_it_follows_an_inlined_function_whose_file_is_not_imported(start, tmp_path):
+    files = {
+        "callee": "def amount():\n    return 7\n",
+        "caller": "from paceline import callee, wrap\ntimes = lambda _: wrap.doubled(callee.amount)",
+        "wrap": WRAP,
+    }
+    for name, text in files.items():
+        (tmp_path / f"paceline/{name}.py").write_text(text)
+    assert output(start(2)) == "[14] 1"
+    (tmp_path / "paceline/callee.py").write_text(files["callee"].replace("7", "5"))
+    assert output(start(2)) == "[10] 1"
+
+
+def test_an_edit_to_a_package_without_compiled_code_recompiles_nothing(start, tmp_path):
+    output(start(2))
+    with (tmp_path / "paceline/fileio/atomic.py").open("a") as file:
+        file.write("# A comment.\n")
+    assert output(start(2)) == "[14] 0"
 
 
 def test_a_moved_module_does_not_load_the_entries_of_its_old_name(start, tmp_path):

@@ -43,3 +43,23 @@ def test_a_value_that_is_not_finite_arrives_as_nan_once():
 def test_bad_settings_are_named(settings, text):
     with pytest.raises((TypeError, ValueError), match=text):
         Compression.parse(settings)
+
+
+@pytest.mark.parametrize("kind", ["2bit", "fp16", "bf16"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_every_kind_is_summed_in_order_and_rounded_once(kind, dtype):
+    torch.manual_seed(0)
+    compression = Compression.named(kind, 0.5)
+    gradients = torch.randn(5, 21).to(dtype)
+    if kind == "2bit":
+        codes = [encode(gradient, torch.zeros_like(gradient), 0.5) for gradient in gradients]
+        sent = 0.5 * (gradients >= 0.5) - 0.5 * (gradients <= -0.5)
+    else:
+        sent = gradients.to(compression.dtype)
+        codes = list(sent)
+    assert (codes[0].dtype, codes[0].nbytes) == (compression.code_dtype, compression.code_bytes(21))
+    expected = sum(sent.to(torch.promote_types(dtype, torch.float32))).to(dtype).view(3, 7)
+    for given in (codes, torch.stack(codes)):
+        total = torch.empty_like(expected)
+        compression.decode_sum(total, given)
+        assert total.equal(expected)

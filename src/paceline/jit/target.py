@@ -5,8 +5,8 @@ import platform
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-FEATURES = frozenset(feature[1:] for feature in _listed.split(",") if feature.startswith("+"))
+_flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # "+avx2,-sve,..."
+FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 IS_X86 = platform.machine() == "x86_64"
 
 # The float32 lanes of a vector register, and the number of such registers.
@@ -20,5 +20,5 @@ else:
     LANES, REGISTERS = 4, 32
 
 HAS_MASKS = "avx512f" in FEATURES  # Whether a partial load or store is as fast as a whole one.
-HAS_FLOAT16 = "f16c" in FEATURES or not IS_X86  # Without it LLVM calls a library that is not there.
+HAS_FLOAT16 = "f16c" in FEATURES or not IS_X86  # Otherwise LLVM calls a library that Numba lacks.
 CACHE_LINE = 64  # Bytes.

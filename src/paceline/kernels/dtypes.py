@@ -1,4 +1,4 @@
-"""How compiled code reads and writes torch's dtypes. Numba has no 16-bit floats, so they are words here."""
+"""How compiled code reads and writes each of PyTorch's dtypes."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,19 @@ from numba import types
 from numba.extending import intrinsic
 
 from paceline.jit.compile import helper
+from paceline.jit.half_floats import emit_narrow, emit_widen
 from paceline.jit.target import HAS_FLOAT16
 
 
-class Format(NamedTuple):
-    """`widen` turns a `stored` element into the `wide` type that arithmetic uses; `narrow` rounds it back."""
+class ElementFormat(NamedTuple):
+    """The types and conversions with which a kernel handles the elements of one dtype.
+
+    Attributes:
+        stored: The NumPy type of an element in memory. Numba has no 16-bit floats, so those are `uint16`.
+        wide: The NumPy type in which to do arithmetic.
+        widen: A compiled function from `stored` to `wide`.
+        narrow: A compiled function that rounds `wide` to `stored`.
+    """
 
     stored: Any
     wide: Any
@@ -21,58 +29,50 @@ class Format(NamedTuple):
     narrow: Any
 
 
-@helper
-def _same(value: Any) -> Any:
-    return value
-
-
-@intrinsic
-def _float_of_bits(_typing: Any, _bits: Any) -> Any:
-    return types.float32(types.uint32), lambda _c, builder, _s, x: builder.bitcast(x[0], ir.FloatType())
-
-
-@intrinsic
-def _bits_of_float(_typing: Any, _value: Any) -> Any:
-    return types.uint32(types.float32), lambda _c, builder, _s, x: builder.bitcast(x[0], ir.IntType(32))
-
-
-@helper
-def _from_bfloat16(word: Any) -> Any:
-    return _float_of_bits(np.uint32(np.uint32(word) << np.uint32(16)))
-
-
-@helper
-def _to_bfloat16(value: Any) -> Any:
-    bits = _bits_of_float(value)
-    to_nearest_even = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1)))
-    return np.uint16(to_nearest_even >> np.uint32(16)) if value == value else np.uint16(0x7FC0)
-
-
-@intrinsic
-def _from_float16(_typing: Any, _word: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(types.uint16), generate
-
-
-@intrinsic
-def _to_float16(_typing: Any, _value: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
-
-    return types.uint16(types.float32), generate
-
-
 def dtype_name(dtype: torch.dtype) -> str:
+    """The name of a dtype without its prefix, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
-_PLAIN = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the gradients and optimizer state that a server or a table keeps for values of `dtype`."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def half_format(dtype: torch.dtype, checks_nan: bool = True) -> ElementFormat:
+    """The format of bfloat16 or float16, which are widened to float32. See `emit_narrow` for `checks_nan`."""
+    name = dtype_name(dtype)
+
+    @intrinsic
+    def widen(_typing: Any, _word: Any) -> Any:
+        def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> ir.Value:
+            return emit_widen(builder, arguments[0], name)
+
+        return types.float32(types.uint16), generate
+
+    @intrinsic
+    def narrow(_typing: Any, _value: Any) -> Any:
+        def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> ir.Value:
+            return emit_narrow(builder, arguments[0], name, checks_nan)
+
+        return types.uint16(types.float32), generate
+
+    return ElementFormat(np.uint16, np.float32, widen, narrow)
+
+
+@helper
+def _identity(value: Any) -> Any:
+    return value
+
+
+_NATIVE = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+# Every dtype that compiled code can handle on this CPU.
 FORMATS = {
-    getattr(torch, name): Format(getattr(np, name), getattr(np, name), _same, _same) for name in _PLAIN
+    getattr(torch, name): ElementFormat(getattr(np, name), getattr(np, name), _identity, _identity)
+    for name in _NATIVE
 }
 FORMATS[torch.bool] = FORMATS[torch.uint8]
-FORMATS[torch.bfloat16] = Format(np.uint16, np.float32, _from_bfloat16, _to_bfloat16)
+FORMATS[torch.bfloat16] = half_format(torch.bfloat16)
 if HAS_FLOAT16:
-    FORMATS[torch.float16] = Format(np.uint16, np.float32, _from_float16, _to_float16)
+    FORMATS[torch.float16] = half_format(torch.float16)

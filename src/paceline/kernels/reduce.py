@@ -11,13 +11,13 @@ from paceline.jit.compile import helper, kernel, routine, variant
 from paceline.jit.pointers import at, call, scratch
 from paceline.kernels.dtypes import FORMATS, dtype_name
 
-_BLOCK = 512
+_BLOCK = 512  # Elements that are reduced at a time, on the stack.
 
-_COMBINE = {
+_OPERATIONS = {
     "sum": lambda a, b: a + b,
     "avg": lambda a, b: a + b,
     "product": lambda a, b: a * b,
-    "min": lambda a, b: a if (a < b) | (a != a) else b,
+    "min": lambda a, b: a if (a < b) | (a != a) else b,  # A NaN on either side is the result.
     "max": lambda a, b: a if (a > b) | (a != a) else b,
     "band": lambda a, b: a & b,
     "bor": lambda a, b: a | b,
@@ -26,42 +26,52 @@ _COMBINE = {
 
 
 def fold(target: torch.Tensor, sources: Sequence[torch.Tensor], dtype: torch.dtype, op: str) -> None:
-    """Reduce contiguous tensors of the target's size, whose bytes are read as `dtype`."""
+    """Reduce `sources` into `target`. All are contiguous and of one size, and their bytes are `dtype`."""
     fold_at(target.data_ptr(), [source.data_ptr() for source in sources], target.nbytes, dtype, op)
 
 
 def fold_at(target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, op: str) -> None:
-    table = np.array([target, *sources], np.int64)
-    _fold(fold_routine(dtype, op), table.ctypes.data, len(sources), nbytes)
+    """Reduce the `nbytes` at each address in `sources` into those at the address `target`."""
+    addresses = np.array([target, *sources], np.int64)
+    _fold(fold_routine(dtype, op), addresses.ctypes.data, len(sources), nbytes)
 
 
 @kernel
-def _fold(routine: int, table: int, source_count: int, nbytes: int) -> None:
-    call(routine, (table, 1, table + 8, source_count, nbytes))
+def _fold(routine: int, addresses: int, source_count: int, nbytes: int) -> None:
+    """`addresses` points to an int64 array: the target's address, and then those of the sources."""
+    call(routine, (addresses, 1, addresses + 8, source_count, nbytes))
 
 
 @functools.cache
 def fold_routine(dtype: torch.dtype, op: str) -> int:
-    """The address of `fold(targets, target_count, sources, source_count, nbytes)`.
+    """The address of the compiled reduction `fold(targets, target_count, sources, source_count, nbytes)`.
 
-    `targets` and `sources` are tables of addresses, and a target may be a source. Sources are combined in
-    their order and rounded once, so that the same sources give the same bits anywhere.
+    `targets` and `sources` point to arrays of addresses. Each target gets the whole result, and may also be a
+    source. Sources are combined in their order and rounded once, so they give the same bits on any rank.
+
+    Args:
+        dtype: That of the elements.
+        op: The name of a `ReduceOp` in lower case, such as "sum".
     """
     stored, wide, widen, narrow = FORMATS[dtype]
-    itemsize, averages, is_float = dtype.itemsize, op == "avg", dtype.is_floating_point
+    itemsize = dtype.itemsize
+    averages = op == "avg"
+    is_float = dtype.is_floating_point
     if averages and not is_float:
         wide = np.int64 if dtype.is_signed else np.uint64
-    combine = helper(variant(_COMBINE[op], op))
+    combine = helper(variant(_OPERATIONS[op], op))
 
     def fold(targets: int, target_count: int, sources: int, source_count: int, nbytes: int) -> None:
-        given, wanted = at(sources, np.int64), at(targets, np.int64)
+        inputs = at(sources, np.int64)
+        outputs = at(targets, np.int64)
         if (
             source_count == target_count == 2
-            and given[0] == wanted[0]
-            and given[1] == wanted[1]
+            and inputs[0] == outputs[0]
+            and inputs[1] == outputs[1]
             and not averages
-        ):
-            one, other = at(given[0], stored), at(given[1], stored)
+        ):  # An in-place all-reduce of two ranks needs no block.
+            one = at(inputs[0], stored)
+            other = at(inputs[1], stored)
             for i in range(nbytes // itemsize):
                 one[i] = other[i] = narrow(wide(combine(wide(widen(one[i])), wide(widen(other[i])))))
             return
@@ -69,16 +79,16 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
         total: Any = scratch(_BLOCK, wide)
         for offset in range(0, nbytes, _BLOCK * itemsize):
             count = min(_BLOCK, (nbytes - offset) // itemsize)
-            first = at(given[0] + offset, stored)
+            first = at(inputs[0] + offset, stored)
             if source_count == 1:
                 for i in range(count):
                     total[i] = widen(first[i])
             else:
-                second = at(given[1] + offset, stored)
+                second = at(inputs[1] + offset, stored)
                 for i in range(count):
                     total[i] = combine(wide(widen(first[i])), wide(widen(second[i])))
             for index in range(2, source_count):
-                source = at(given[index] + offset, stored)
+                source = at(inputs[index] + offset, stored)
                 for i in range(count):
                     total[i] = combine(total[i], wide(widen(source[i])))
             if averages:
@@ -89,7 +99,7 @@ def fold_routine(dtype: torch.dtype, op: str) -> int:
                     else:  # Towards zero, as in C.
                         total[i] = (total[i] + (divisor - wide(1)) * wide(total[i] < 0)) // divisor
             for index in range(target_count):
-                target = at(wanted[index] + offset, stored)
+                target = at(outputs[index] + offset, stored)
                 for i in range(count):
                     target[i] = narrow(total[i])
 

@@ -9,98 +9,126 @@ import torch
 from torch import Tensor
 
 from paceline.jit.buffers import address
-from paceline.jit.compile import helper, kernel, variant
+from paceline.jit.compile import kernel, variant
 from paceline.jit.pointers import at, copy
+from paceline.jit.prefetch import ROWS_AHEAD, prefetch_row
 from paceline.jit.team import parallel
-from paceline.jit.vectors import prefetch_near
-from paceline.kernels.dtypes import dtype_name
+from paceline.kernels.dtypes import FORMATS, dtype_name
 from paceline.kernels.embedding.ids import unique
 from paceline.values.memory import new_tensor
 
-AHEAD = 24  # Rows are fetched this many entries early.
-GRAIN = 4096
+ROWS_GRAIN = 4096  # Rows that are worth a thread.
 
-Part = tuple[np.ndarray, memoryview]  # Ids, and a row for each.
-
-
-@helper
-def fetch_row(start: int, nbytes: int) -> None:
-    for line in range(start & -64, start + min(nbytes, 1024), 64):
-        prefetch_near(line)
+Part = tuple[np.ndarray, memoryview]  # One sender's sparse gradient: ids, and a contiguous row for each.
 
 
-def take_rows(target: int, source: int, stride: int, nbytes: int, indices: np.ndarray) -> None:
-    """Copy `nbytes` from `source + index * stride` for each index, one after another, to `target`."""
-    _take(len(indices), GRAIN, 0, target, source, stride, nbytes, indices.ctypes.data)
+def take_rows(
+    target: int, source: int, stride: int, nbytes: int, indices: np.ndarray, grain: int = ROWS_GRAIN
+) -> None:
+    """Gather rows: copy `nbytes` from `source + index * stride` for each index, back to back at `target`."""
+    _take_rows(len(indices), grain, 0, target, source, stride, nbytes, indices.ctypes.data)
 
 
 @parallel
-def _take(
+def _take_rows(
     start: int, stop: int, _work: int, target: int, source: int, stride: int, nbytes: int, indices: int
 ) -> None:
     index = at(indices, np.int64)
     for i in range(start, stop):
-        fetch_row(source + index[min(i + AHEAD, stop - 1)] * stride, nbytes)
+        prefetch_row(source + index[min(i + ROWS_AHEAD, stop - 1)] * stride, nbytes)
         copy(target + i * nbytes, source + index[i] * stride, nbytes)
 
 
-class Merged(NamedTuple):
-    """Distinct ids and the address of each one's row: where it was given, or in `sums` if it was repeated."""
+class MergedRows(NamedTuple):
+    """A sparse gradient without repeated ids. Only the rows of ids that were repeated have been copied.
+
+    Attributes:
+        ids: The distinct ids.
+        addresses: The address of each id's row: where it was given, or in `sums` if the id was repeated.
+        sums: The memory of the summed rows. Keep it alive while `addresses` is in use.
+    """
 
     ids: np.ndarray
     addresses: np.ndarray
     sums: Tensor | None
 
 
-def merge_parts(parts: Sequence[Part], width: int, dtype: torch.dtype, may_repeat: bool = False) -> Merged:
-    """Sum each id's rows, in order. It is in a part once, unless it `may_repeat`. The parts stay in use."""
-    nbytes, (ids, _) = width * dtype.itemsize, parts[0]
-    each = [np.arange(start := address(rows), start + len(own) * nbytes, nbytes) for own, rows in parts]
+def merge_parts(
+    parts: Sequence[Part], width: int, dtype: torch.dtype, may_repeat: bool = False
+) -> MergedRows:
+    """Sum the rows of each id over several sparse gradients, in order. The result points into `parts`.
+
+    Args:
+        parts: The gradients. There is at least one.
+        width: The number of values in a row.
+        dtype: float32 or float64.
+        may_repeat: Whether an id may occur twice within one part.
+    """
+    row_bytes = width * dtype.itemsize
+    addresses_by_part = []
+    for ids, rows in parts:
+        start = address(rows)
+        addresses_by_part.append(np.arange(start, start + len(ids) * row_bytes, row_bytes))
     if len(parts) > 1:
-        ids, each = np.concatenate([own for own, _ in parts]), [np.concatenate(each)]
-    elif not may_repeat:
-        return Merged(ids, each[0], None)
-    ids, places = unique(ids)
-    if len(ids) == len(places):
-        return Merged(ids, each[0], None)
-    sums = new_tensor((min(len(ids), len(places) - len(ids)), width), dtype)
-    _merger(dtype)(addresses := np.zeros(len(ids), np.int64), places, each[0], width, sums.data_ptr())
-    return Merged(ids, addresses, sums)
+        ids = np.concatenate([part_ids for part_ids, _ in parts])
+        addresses = np.concatenate(addresses_by_part)
+    else:
+        (addresses,) = addresses_by_part
+        if not may_repeat:
+            return MergedRows(ids, addresses, None)
+    distinct, inverse = unique(ids)
+    repeats = len(ids) - len(distinct)
+    if not repeats:
+        return MergedRows(distinct, addresses, None)
+    sums = new_tensor((min(len(distinct), repeats), width), dtype)
+    merged = np.zeros(len(distinct), np.int64)
+    _merge_kernel(dtype)(merged, inverse, addresses, width, sums.data_ptr())
+    return MergedRows(distinct, merged, sums)
 
 
 @functools.cache
-def _merger(dtype: torch.dtype) -> Callable[..., None]:
-    real, itemsize = getattr(np, dtype_name(dtype)), dtype.itemsize
+def _merge_kernel(dtype: torch.dtype) -> Callable[..., None]:
+    real = FORMATS[dtype].stored
+    itemsize = dtype.itemsize
 
-    def merge(addresses: Any, places: Any, given: Any, width: int, sums: int) -> None:
-        """It spoils `places` and `given`, to list the repeats in them."""
-        nbytes, count, free = width * itemsize, 0, sums
-        for i in range(len(places)):
-            place, row = places[i], given[i]
-            is_repeat = addresses[place] != 0
-            addresses[place] += row * (not is_repeat)
-            places[count], given[count] = place, row
-            count += is_repeat
-        for i in range(count):
-            ahead, earlier, row = min(i + AHEAD, count - 1), addresses[places[i]], at(given[i], real)
-            fetch_row(given[ahead], nbytes)
-            fetch_row(addresses[places[ahead]], nbytes)
-            if sums <= earlier < free:
+    def merge(merged: Any, inverse: Any, addresses: Any, width: int, sums: int) -> None:
+        """Fill `merged` with the address of each distinct id's sum. Overwrites `inverse` and `addresses`."""
+        nbytes = width * itemsize
+        repeats = 0
+        unused = sums
+        # Note each id's first row, and list the later ones at the front of the two arrays, without a branch.
+        for i in range(len(inverse)):
+            index = inverse[i]
+            row_address = addresses[i]
+            is_repeat = merged[index] != 0
+            merged[index] += row_address * (not is_repeat)
+            inverse[repeats] = index
+            addresses[repeats] = row_address
+            repeats += is_repeat
+        for i in range(repeats):
+            ahead = min(i + ROWS_AHEAD, repeats - 1)
+            so_far = merged[inverse[i]]
+            row = at(addresses[i], real)
+            prefetch_row(addresses[ahead], nbytes)
+            prefetch_row(merged[inverse[ahead]], nbytes)
+            if sums <= so_far < unused:
                 for k in range(width):
-                    at(earlier, real)[k] += row[k]
-            else:
+                    at(so_far, real)[k] += row[k]
+            else:  # The id's first repeat. Its first row is the caller's, so the sum gets a new one.
                 for k in range(width):
-                    at(free, real)[k] = at(earlier, real)[k] + row[k]
-                addresses[places[i]] = free
-                free += nbytes
+                    at(unused, real)[k] = at(so_far, real)[k] + row[k]
+                merged[inverse[i]] = unused
+                unused += nbytes
 
     return kernel(variant(merge, dtype_name(dtype)))
 
 
 def merge_repeats(ids: np.ndarray, rows: Tensor) -> tuple[np.ndarray, Tensor]:
-    """Distinct ids, with the sum of each one's contiguous rows."""
-    distinct, places = unique(ids)
-    return (ids, rows) if len(distinct) == len(ids) else (distinct, sum_rows(rows, places, len(distinct)))
+    """Coalesce a sparse gradient: its distinct ids, and the sum of each one's contiguous rows."""
+    distinct, inverse = unique(ids)
+    if len(distinct) == len(ids):
+        return ids, rows
+    return distinct, sum_rows(rows, inverse, len(distinct))
 
 
 def sum_rows(
@@ -110,43 +138,62 @@ def sum_rows(
     sources: np.ndarray | None = None,
     scales: Tensor | None = None,
 ) -> Tensor:
-    """`count` rows, of which row `targets[i]` has had `scales[i] * rows[sources[i]]` added, in order.
+    """Scatter-add rows into zeros: `result[targets[i]] += scales[i] * rows[sources[i]]` for each i in order.
 
-    Each row is contiguous, and there may be gaps between them.
+    Args:
+        rows: Each row is contiguous, and there may be gaps between them.
+        targets: For each term, the row of the result that it is added to.
+        count: The number of rows in the result.
+        sources: For each term, its row in `rows`. By default i. Only for floating-point rows.
+        scales: For each term, a factor of the rows' `working_dtype`. By default 1. Likewise.
     """
     if rows.dtype not in (torch.float32, torch.float64):
         if rows.is_floating_point():
             return sum_rows(rows.float(), targets, count, sources, scales).to(rows.dtype)
         return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, torch.from_numpy(targets), rows)
-    sums, is_begun = new_tensor((count, *rows.shape[1:]), rows.dtype), np.zeros(count, np.bool_)
-    extras = 0 if sources is None else sources.ctypes.data, 0 if scales is None else scales.data_ptr()
-    given = rows.data_ptr(), rows.stride(0) * rows.itemsize, rows.shape[1:].numel()
-    _summer(rows.dtype)(sums.data_ptr(), *given, targets, is_begun, *extras)
+    row_shape = rows.shape[1:]
+    sums = new_tensor((count, *row_shape), rows.dtype)
+    _sum_kernel(rows.dtype)(
+        sums.data_ptr(),
+        rows.data_ptr(),
+        rows.stride(0) * rows.itemsize,
+        row_shape.numel(),
+        targets,
+        np.zeros(count, np.bool_),
+        0 if sources is None else sources.ctypes.data,
+        0 if scales is None else scales.data_ptr(),
+    )
     return sums
 
 
 @functools.cache
-def _summer(dtype: torch.dtype) -> Callable[..., None]:
-    real, itemsize = getattr(np, dtype_name(dtype)), dtype.itemsize
+def _sum_kernel(dtype: torch.dtype) -> Callable[..., None]:
+    real = FORMATS[dtype].stored
+    itemsize = dtype.itemsize
 
-    def add(sums: int, rows: int, stride: int, width: int, targets: Any, *rest: Any) -> None:
-        is_begun, sources, scales = rest
-        nbytes, last = width * itemsize, len(targets) - 1
+    def scatter_add(
+        sums: int, rows: int, stride: int, width: int, targets: Any, has_term: Any, sources: int, scales: int
+    ) -> None:
+        """A row's first term is assigned, so only the rows that get none are ever zeroed."""
+        nbytes = width * itemsize
+        last = len(targets) - 1
         for i in range(len(targets)):
-            ahead = min(i + AHEAD, last)
-            fetch_row(sums + targets[ahead] * nbytes, nbytes)
-            fetch_row(rows + (at(sources, np.int64)[ahead] if sources else ahead) * stride, nbytes)
+            ahead = min(i + ROWS_AHEAD, last)
+            prefetch_row(sums + targets[ahead] * nbytes, nbytes)
+            prefetch_row(rows + (at(sources, np.int64)[ahead] if sources else ahead) * stride, nbytes)
             row = at(rows + (at(sources, np.int64)[i] if sources else i) * stride, real)
-            total, scale = at(sums + targets[i] * nbytes, real), at(scales, real)[i] if scales else real(1)
-            if is_begun[targets[i]]:
+            total = at(sums + targets[i] * nbytes, real)
+            scale = at(scales, real)[i] if scales else real(1)
+            if has_term[targets[i]]:
                 for k in range(width):
                     total[k] += scale * row[k]
             else:
-                is_begun[targets[i]] = True
+                has_term[targets[i]] = True
                 for k in range(width):
                     total[k] = scale * row[k]
-        for target in range(len(is_begun)):
-            for k in range(0 if is_begun[target] else width):
-                at(sums + target * nbytes, real)[k] = 0
+        for target in range(len(has_term)):
+            if not has_term[target]:
+                for k in range(width):
+                    at(sums + target * nbytes, real)[k] = 0
 
-    return kernel(variant(add, dtype_name(dtype)))
+    return kernel(variant(scatter_add, dtype_name(dtype)))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from paceline.jit.compile import helper
 from paceline.jit.pointers import at
+from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import LANES, exp, first, load, splat, store, total
+from paceline.jit.vectors import exp, first_lanes, load, reduce_sum, splat, store
 from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, gemm_routines
 from paceline.kernels.fast.matrix_copy import pitch_of
 from paceline.kernels.fast.softmax import softmax
@@ -85,11 +86,11 @@ def _backward(
                     sums += load(result[0] + i * result[1] + 4 * j, width - j) * load(
                         d_result[0] + i * d_result[1] + 4 * j, width - j
                     )
-                mean, log_sum = total(sums), at(_rows(log_sums, item, head, top + i)[0], np.float32)[0]
+                mean, log_sum = reduce_sum(sums), at(_rows(log_sums, item, head, top + i)[0], np.float32)[0]
                 seen = min(n, top + i + 1) if causal else n
                 for j in range(0, n, LANES):
                     score, d_score = scores[0] + i * pitch + 4 * j, d_scores[0] + i * pitch + 4 * j
-                    weights = exp(first(seen - j, load(score, LANES) - log_sum, -np.inf))
+                    weights = exp(first_lanes(seen - j, load(score, LANES) - log_sum, -np.inf))
                     store(score, weights, LANES)
                     store(d_score, weights * (load(d_score, n - j) - mean), LANES)
             gemm(engine, d_value, _transposed(scores), _plain(d_result), n, width, m, 1.0, d_value)

@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 
 from paceline.jit.compile import helper, routine
+from paceline.jit.emitter import FLOATS, Emitter, vector_intrinsic
 from paceline.jit.pointers import call
 from paceline.jit.target import CACHE_LINE, LANES
-from paceline.jit.vectors import FLOATS, Emitter, operation
 from paceline.kernels.fast.matmul.blocking import COLUMNS, DEPTH, HEIGHT, ROWS, WIDTH
 from paceline.kernels.fast.matrix_copy import copy_routine, rounding_routine
 
@@ -42,7 +42,7 @@ def _emit_tile(emit: Emitter, vectors: int, *arguments: Any) -> None:
         return [builder.add(address, index(4 * LANES * part)) for part in range(vectors)]
 
     counts = [None] * (vectors - 1) + [builder.sub(columns, index(LANES * (vectors - 1)))]
-    lines = [emit.least(index(row), builder.sub(rows, index(1))) for row in range(ROWS)]
+    lines = [emit.minimum(index(row), builder.sub(rows, index(1))) for row in range(ROWS)]
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in counts] for _ in lines]
     for line in lines:
         for address in parts(offset(c, c_row, line))[:: CACHE_LINE // (4 * LANES)]:
@@ -67,7 +67,7 @@ def _emit_tile(emit: Emitter, vectors: int, *arguments: Any) -> None:
                             emit.store(target, emit.fma(builder.load(cell), emit.splat(alpha), old), count)
 
 
-@operation(types.void, *[types.int64] * 13, types.float32)
+@vector_intrinsic(types.void, *[types.int64] * 13, types.float32)
 def _tile(emit: Emitter, *arguments: Any) -> None:
     """Multiply up to ROWS rows by a packed panel, and meanwhile fetch the memory at `ahead`."""
     builder, columns = emit.builder, arguments[11]
@@ -77,7 +77,7 @@ def _tile(emit: Emitter, *arguments: Any) -> None:
             _emit_tile(emit, vectors, *arguments)
 
 
-@operation(types.void, types.int64, types.int64)
+@vector_intrinsic(types.void, types.int64, types.int64)
 def _clear_last_vectors(emit: Emitter, address: Any, depth: Any) -> None:
     """Zero one vector in each row of a panel: stale lanes past the last column could be slow denormals."""
     builder = emit.builder

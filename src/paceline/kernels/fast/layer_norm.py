@@ -12,7 +12,7 @@ from paceline.jit.compile import helper
 from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import load, splat, store, total
+from paceline.jit.vectors import load, reduce_sum, splat, store
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, floats, large
 from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.overrides import Kernel
@@ -53,7 +53,7 @@ def _backward(start: int, stop: int, _work: int, rows: int, length: int, *tensor
             gradient *= _load_weight(weight, i, length)
             plains += gradient
             products += gradient * unit
-        plain, product = total(plains) / length, total(products) / length
+        plain, product = reduce_sum(plains) / length, reduce_sum(products) / length
         for i in range(0, length, LANES):
             gradient = load(d_y + 4 * i, length - i) * _load_weight(weight, i, length)
             unit = (load(x + 4 * i, length - i) - mean) * scale

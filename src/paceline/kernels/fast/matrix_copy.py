@@ -6,9 +6,10 @@ import torch
 
 from paceline.jit.compile import helper, routine, variant
 from paceline.jit.target import CACHE_LINE, LANES
-from paceline.jit.vectors import load, loader, store, storer, transposer
+from paceline.jit.vectors import load, loader, store, storer
 from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.matmul.blocking import COLUMNS, HEIGHT
+from paceline.kernels.fast.matmul.transpose import transposer
 
 
 @helper

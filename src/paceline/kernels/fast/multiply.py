@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from paceline.jit.compile import helper
+from paceline.jit.prefetch import prefetch
 from paceline.jit.target import CACHE_LINE
 from paceline.jit.team import parallel
-from paceline.jit.vectors import prefetch
 from paceline.kernels.fast.gemm import Routines, gemm, gemm_routines, workspace
 from paceline.kernels.fast.matmul.blocking import COLUMNS, HEIGHT, ROWS
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS

@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import if_less, if_nan, load, splat, store
+from paceline.jit.vectors import load, splat, store, where_less, where_nan
 from paceline.kernels.fast.lane_maps import PIXEL, Axis, read_maps, write_maps
 from paceline.kernels.fast.matrix_copy import copy_routine
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, large
@@ -43,8 +43,8 @@ def _forward(
                     for column in columns:
                         pixel = row * width + column
                         value = load(work + pixel * PIXEL, LANES)
-                        position = if_nan(value, pixel, if_less(best, value, pixel, position))
-                        best = if_nan(value, value, if_less(best, value, value, best))
+                        position = where_nan(value, pixel, where_less(best, value, pixel, position))
+                        best = where_nan(value, value, where_less(best, value, value, best))
                 offset = (out_row * out_width + out_column) * PIXEL
                 store(maxima + offset, best, LANES)
                 store(positions + offset, position, LANES)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from paceline.jit.pointers import at
+from paceline.jit.prefetch import prefetch
+from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import LANES, prefetch
 from paceline.kernels.fast.placement import add_later, claim
 from paceline.kernels.fast.tensors import MIN_ELEMENTS, THREAD_ELEMENTS, apart, layout
 from paceline.kernels.overrides import Kernel

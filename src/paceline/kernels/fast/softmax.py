@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from paceline.jit.compile import helper, variant
+from paceline.jit.prefetch import prefetch
+from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import (
-    LANES,
     exp,
-    first,
-    greatest,
-    if_less,
+    first_lanes,
     load,
     loader,
-    prefetch,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
     storer,
-    total,
+    where_less,
 )
 from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, empty, large
@@ -41,16 +41,16 @@ def softmax(target: int, source: int, seen: int, length: int) -> float:
     """Turn the first `seen` scores into probabilities and the rest into zeros. Returns the log-sum-exp."""
     tops = splat(-np.inf)
     for j in range(0, seen, LANES):
-        scores = first(seen - j, load(source + 4 * j, seen - j), -np.inf)
-        tops = if_less(tops, scores, scores, tops)
-    top = greatest(tops)
+        scores = first_lanes(seen - j, load(source + 4 * j, seen - j), -np.inf)
+        tops = where_less(tops, scores, scores, tops)
+    top = reduce_max(tops)
     top = top if top > -np.inf else np.float32(0)
     sums = splat(0)
     for j in range(0, length, LANES):
-        weights = exp(first(seen - j, load(source + 4 * j, seen - j) - top, -np.inf))
+        weights = exp(first_lanes(seen - j, load(source + 4 * j, seen - j) - top, -np.inf))
         store(target + 4 * j, weights, length - j)
         sums += weights
-    whole = total(sums)
+    whole = reduce_sum(sums)
     if whole == 0:
         return 0.0
     for j in range(0, seen, LANES):
@@ -84,15 +84,15 @@ def _log_rows(dtype: torch.dtype) -> Callable[..., None]:
             x, y = inputs + row * nbytes, outputs + row * nbytes
             tops = splat(-np.inf)
             for j in range(0, length, LANES):
-                scores = first(length - j, read(x + itemsize * j, length - j), -np.inf)
-                tops = if_less(tops, scores, scores, tops)
-            top = greatest(tops)
+                scores = first_lanes(length - j, read(x + itemsize * j, length - j), -np.inf)
+                tops = where_less(tops, scores, scores, tops)
+            top = reduce_max(tops)
             sums = splat(0)
             for j in range(0, length, LANES):
                 prefetch(x + nbytes + itemsize * j)
                 prefetch(y + itemsize * j)
-                sums += exp(first(length - j, read(x + itemsize * j, length - j) - top, -np.inf))
-            log_sum = np.log(total(sums))
+                sums += exp(first_lanes(length - j, read(x + itemsize * j, length - j) - top, -np.inf))
+            log_sum = np.log(reduce_sum(sums))
             for j in range(0, length, LANES):
                 write(y + itemsize * j, read(x + itemsize * j, length - j) - top - log_sum, length - j)
 
@@ -130,7 +130,7 @@ def _gradient_rows(dtype: torch.dtype, is_log: bool) -> Callable[..., None]:
             for j in range(0, length, LANES):
                 gradient = read(d_y + itemsize * j, length - j)
                 sums += gradient if is_log else gradient * read(y + itemsize * j, length - j)
-            whole = total(sums)
+            whole = reduce_sum(sums)
             for j in range(0, length, LANES):
                 prefetch(d_y + itemsize * (length + j))
                 prefetch(y + itemsize * j + _AHEAD)

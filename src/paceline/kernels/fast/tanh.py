@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from paceline.jit.compile import helper, variant
+from paceline.jit.prefetch import prefetch
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import exp, if_less, loader, prefetch, storer
+from paceline.jit.vectors import exp, loader, storer, where_less
 from paceline.kernels.dtypes import dtype_name
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike
 from paceline.kernels.overrides import Kernel
@@ -23,10 +24,10 @@ _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 @helper
 def _tanh(x: Any) -> Any:
     """Near zero, where the exponential form cancels, five terms of Lambert's continued fraction."""
-    size, square = if_less(x, 0, 0 - x, x), x * x
+    size, square = where_less(x, 0, 0 - x, x), x * x
     decay = exp(size * -2)
-    above = if_less(size, 0.7, x * (945 + square * (105 + square)), if_less(x, 0, decay - 1, 1 - decay))
-    below = if_less(size, 0.7, 945 + square * (420 + 15 * square), 1 + decay)
+    above = where_less(size, 0.7, x * (945 + square * (105 + square)), where_less(x, 0, decay - 1, 1 - decay))
+    below = where_less(size, 0.7, 945 + square * (420 + 15 * square), 1 + decay)
     return above / below
 
 

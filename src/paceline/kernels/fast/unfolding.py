@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.jit.pointers import at
+from paceline.jit.prefetch import prefetch
 from paceline.jit.team import parallel
-from paceline.jit.vectors import prefetch
 from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty
 from paceline.kernels.fast.winograd import Pair

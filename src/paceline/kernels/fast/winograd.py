@@ -15,9 +15,12 @@ from numba import types
 from torch import Tensor
 
 from paceline.jit.compile import variant
+from paceline.jit.emitter import FLOATS, Emitter, vector_intrinsic
 from paceline.jit.pointers import at, call
+from paceline.jit.prefetch import prefetch
+from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import FLOATS, LANES, Emitter, operation, prefetch, store
+from paceline.jit.vectors import store
 from paceline.kernels.fast.matrix_copy import copy_routine, pitch_of
 from paceline.kernels.fast.multiply import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
@@ -61,7 +64,7 @@ def _mover(name: str, gathers: bool) -> Callable[..., None]:
     ahead_lines = 9 if name == "weight" else 4  # A tile's own pixels.
     adds = name == "input" and not gathers  # Only the input's patches overlap.
 
-    @operation(types.void, *[types.int64] * 5)
+    @vector_intrinsic(types.void, *[types.int64] * 5)
     def transform(emit: Emitter, table: Any, plane: Any, plane_step: Any, offset: Any, count: Any) -> None:
         builder, index = emit.builder, table.type
         entries = [builder.gep(emit.pointer(table, index), [index(cell)]) for cell in range(side * side)]

@@ -1,4 +1,7 @@
-"""Applies an update rule to a run of values, or to the rows that a sparse gradient names."""
+"""Applies an `Update` to contiguous values, or to the rows that a sparse gradient names.
+
+Here the gradients and the state have the values' `working_dtype`, so 16-bit values are updated as float32.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,93 +12,138 @@ import torch
 
 from paceline.jit.compile import helper, variant
 from paceline.jit.pointers import address_of, at, scratch
+from paceline.jit.prefetch import ROWS_AHEAD, prefetch_row
 from paceline.jit.team import parallel
-from paceline.kernels.dtypes import FORMATS, dtype_name
-from paceline.kernels.embedding.row_moves import AHEAD, fetch_row
-from paceline.kernels.optim.rules import MAX_SETTINGS, Update
+from paceline.kernels.dtypes import FORMATS, dtype_name, working_dtype
+from paceline.kernels.optim.base import MAX_SETTINGS, Update, UpdateKernel
 
-_ROWS_GRAIN, _RUN_GRAIN, _BLOCK = 2048, 1 << 19, 2048
+_ROWS_GRAIN = 2048  # Rows that are worth a thread.
+_DENSE_GRAIN = 1 << 19  # Contiguous values that are worth a thread.
+_BLOCK = 2048  # Contiguous values that are widened and updated at a time.
 
 
 class Rows(NamedTuple):
-    """Row i has `width` values at `values + i * stride`, and state k at `state + i*spacing + k*plane`."""
+    """Where the rows of a matrix and their optimizer state lie. Strides are in bytes.
+
+    Attributes:
+        values: The address of the first row.
+        stride: From one row to the next.
+        state: The address of the first row's part of the first state buffer.
+        state_stride: From one row's state to the next row's.
+        buffer_stride: From a row's part of one state buffer to its part of the next.
+        width: The number of values in a row.
+    """
 
     values: int
     stride: int
     state: int
-    spacing: int
-    plane: int
+    state_stride: int
+    buffer_stride: int
     width: int
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of the gradients and the state for values of `dtype`: half-width ones are updated as float32."""
-    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def update_rows(
     update: Update, step: int, dtype: torch.dtype, rows: Rows, indices: np.ndarray, gradients: np.ndarray
 ) -> None:
-    """`indices` are distinct and within the rows. `gradients` has the address of a row for each."""
+    """Update some rows of a matrix in place.
+
+    Args:
+        update: The rule and its hyperparameters.
+        step: The number of this step, from 1.
+        dtype: That of the matrix.
+        rows: Where the matrix and its state lie.
+        indices: The rows to update, as int64. They must be distinct and within the matrix.
+        gradients: For each index, the address of its row of gradients.
+    """
     working = working_dtype(dtype)
-    settings, workspace = _settings(update), 0 if dtype is working else rows.width * working.itemsize
-    given = settings.ctypes.data, step, len(update.planes), indices.ctypes.data, gradients.ctypes.data
-    _kernels(update.function(working), dtype)[0](len(indices), _ROWS_GRAIN, workspace, *given, *rows)
+    settings = _settings_array(update)
+    workspace = 0 if dtype is working else rows.width * working.itemsize
+    buffers = len(update.stored_names)
+    arguments = settings.ctypes.data, step, buffers, indices.ctypes.data, gradients.ctypes.data
+    _rows_kernel(update.source(working), dtype)(len(indices), _ROWS_GRAIN, workspace, *arguments, *rows)
 
 
 def run_updater(update: Update, dtype: torch.dtype) -> Callable[[int, int, int, int, int, int], None]:
-    """Gives `apply(values, gradients, state, plane, count, step)`, for values that lie one after another."""
-    settings, working = _settings(update), working_dtype(dtype)
-    run, address = _kernels(update.function(working), dtype)[1], settings.ctypes.data
+    """Make `apply(values, gradients, state, buffer_stride, count, step)`, which updates contiguous values.
+
+    Its arguments are those of a rule's kernel, which `base` describes.
+    """
+    working = working_dtype(dtype)
+    run = _dense_kernel(update.source(working), dtype)
+    settings = _settings_array(update).ctypes  # This keeps the array alive for as long as `apply`.
     workspace = 0 if dtype is working else _BLOCK * working.itemsize
 
-    def apply(
-        values: int, gradients: int, state: int, plane: int, count: int, step: int, _: object = settings
-    ) -> None:
-        run(count, _RUN_GRAIN, workspace, address, step, values, gradients, state, plane)
+    def apply(values: int, gradients: int, state: int, buffer_stride: int, count: int, step: int) -> None:
+        run(count, _DENSE_GRAIN, workspace, settings.data, step, values, gradients, state, buffer_stride)
 
     return apply
 
 
-def _settings(update: Update) -> np.ndarray:
+def _settings_array(update: Update) -> np.ndarray:
     return np.array(update.settings + (0.0,) * (MAX_SETTINGS - len(update.settings)))
 
 
 @functools.cache
-def _kernels(source: Callable[..., None], dtype: torch.dtype) -> tuple[Callable[..., None], ...]:
+def _widening_update(source: UpdateKernel, dtype: torch.dtype) -> Callable[..., None]:
+    """A rule's kernel for values of `dtype`. 16-bit values are widened into `work`, and rounded back."""
     stored, wide, widen, narrow = FORMATS[dtype]
-    itemsize, size = dtype.itemsize, working_dtype(dtype).itemsize
-    rule, labels = helper(source), (source.__name__, dtype_name(dtype))
+    is_widened = dtype is not working_dtype(dtype)
+    update = helper(source)
 
-    def one(work: int, settings: int, step: int, where: tuple, count: int) -> None:
-        values, gradients, state, plane = where
-        for k in range(0 if itemsize == size else count):
-            at(work, wide)[k] = widen(at(values, stored)[k])
-        rule(values if itemsize == size else work, gradients, state, plane, count, settings, step)
-        for k in range(0 if itemsize == size else count):
-            at(values, stored)[k] = narrow(at(work, wide)[k])
+    def widening(work: int, settings: int, step: int, memory: tuple, count: int) -> None:
+        values, gradients, state, buffer_stride = memory
+        if is_widened:
+            for k in range(count):
+                at(work, wide)[k] = widen(at(values, stored)[k])
+        update(work if is_widened else values, gradients, state, buffer_stride, count, settings, step)
+        if is_widened:
+            for k in range(count):
+                at(values, stored)[k] = narrow(at(work, wide)[k])
 
-    apply = helper(variant(one, *labels))
+    return helper(variant(widening, source, dtype_name(dtype)))
 
-    def rows(start: int, stop: int, work: int, *shared: int) -> None:
-        given, step, planes, indices, gradients, values, stride, state, spacing, plane, width = shared
-        index, gradient = at(indices, np.int64), at(gradients, np.int64)
-        settings = scratch(MAX_SETTINGS, np.float64)  # No row can change these, so they are worked out once.
+
+@functools.cache
+def _rows_kernel(source: UpdateKernel, dtype: torch.dtype) -> Callable[..., None]:
+    update = _widening_update(source, dtype)
+    value_size = dtype.itemsize
+    working_size = working_dtype(dtype).itemsize
+
+    def rows(start: int, stop: int, work: int, *arguments: int) -> None:
+        shared_settings, step, buffers, indices, gradients = arguments[:5]
+        values, stride, state, state_stride, buffer_stride, width = arguments[5:]
+        index = at(indices, np.int64)
+        gradient = at(gradients, np.int64)
+        # No row can alias a copy on the stack, so LLVM derives the rule's constants once, outside the loop.
+        settings = scratch(MAX_SETTINGS, np.float64)
         for k in range(MAX_SETTINGS):
-            settings[k] = at(given, np.float64)[k]
+            settings[k] = at(shared_settings, np.float64)[k]
         for i in range(start, stop):
-            ahead, row = index[min(i + AHEAD, stop - 1)], index[i]
-            fetch_row(values + ahead * stride, width * itemsize)
-            fetch_row(gradient[min(i + AHEAD, stop - 1)], width * size)
-            for k in range(planes):
-                fetch_row(state + ahead * spacing + k * plane, min(abs(plane) or spacing, width * size))
-            where = values + row * stride, gradient[i], state + row * spacing, plane
-            apply(work, address_of(settings), step, where, width)
+            ahead = min(i + ROWS_AHEAD, stop - 1)
+            row_ahead = index[ahead]
+            row = index[i]
+            prefetch_row(values + row_ahead * stride, width * value_size)
+            prefetch_row(gradient[ahead], width * working_size)
+            for k in range(buffers):
+                nbytes = min(abs(buffer_stride) or state_stride, width * working_size)  # Less if row-wise.
+                prefetch_row(state + row_ahead * state_stride + k * buffer_stride, nbytes)
+            memory = values + row * stride, gradient[i], state + row * state_stride, buffer_stride
+            update(work, address_of(settings), step, memory, width)
 
-    def run(start: int, stop: int, work: int, *shared: int) -> None:
-        settings, step, values, gradients, state, plane = shared
+    return parallel(variant(rows, source, dtype_name(dtype)))
+
+
+@functools.cache
+def _dense_kernel(source: UpdateKernel, dtype: torch.dtype) -> Callable[..., None]:
+    update = _widening_update(source, dtype)
+    value_size = dtype.itemsize
+    working_size = working_dtype(dtype).itemsize
+
+    def dense(start: int, stop: int, work: int, *arguments: int) -> None:
+        settings, step, values, gradients, state, buffer_stride = arguments
         for i in range(start, stop, _BLOCK):
-            where = values + i * itemsize, gradients + i * size, state + i * size, plane
-            apply(work, settings, step, where, min(_BLOCK, stop - i))
+            offset = i * working_size
+            memory = values + i * value_size, gradients + offset, state + offset, buffer_stride
+            update(work, settings, step, memory, min(_BLOCK, stop - i))
 
-    return parallel(variant(rows, *labels)), parallel(variant(run, *labels))
+    return parallel(variant(dense, source, dtype_name(dtype)))

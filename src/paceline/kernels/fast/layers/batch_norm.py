@@ -8,8 +8,10 @@ from torch import Tensor
 
 from paceline.jit.compile import helper
 from paceline.jit.pointers import at
+from paceline.jit.prefetch import prefetch
+from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.jit.vectors import LANES, first, load, prefetch, splat, store, total
+from paceline.jit.vectors import first_lanes, load, reduce_sum, splat, store
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, floats, large
 from paceline.kernels.overrides import Kernel
 
@@ -34,10 +36,10 @@ def _means(
         for i in range(0, area, LANES):
             prefetch(a + offset + following + 4 * i)
             prefetch(b + offset + following + 4 * i)
-            value = first(area - i, load(a + offset + 4 * i, area - i) - a_centre, 0)
+            value = first_lanes(area - i, load(a + offset + 4 * i, area - i) - a_centre, 0)
             plains += value
             products += value * (load(b + offset + 4 * i, area - i) - b_centre)
-        plain, product = plain + total(plains), product + total(products)
+        plain, product = plain + reduce_sum(plains), product + reduce_sum(products)
     return plain / (sizes[0] * area), product / (sizes[0] * area)
 
 
