@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.cluster import arrival, gpus, identity
+from paceline.cluster import bootstrap, gpus, identity
 from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.group import Group
 from paceline.collectives.objects import broadcast_object
@@ -35,7 +35,7 @@ def init() -> None:
         register()
         if not dist.is_initialized():
             if place := identity.described():
-                arrival.arrive(place, _TIMEOUT_SECONDS)
+                bootstrap.arrive(place, _TIMEOUT_SECONDS)
                 gpus.take_own()  # Only now does a task of Slurm's know how many share its node.
                 dist.init_process_group(NAME)
             else:

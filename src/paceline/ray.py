@@ -7,8 +7,8 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 
 from paceline.launcher.local import check_count
-from paceline.launcher.ray_crew import Crew
-from paceline.launcher.ray_launch import launch
+from paceline.launcher.ray.bootstrap import Crew
+from paceline.launcher.ray.launch import launch
 from paceline.launcher.servers import MAX_SERVERS
 from paceline.register import NAME
 

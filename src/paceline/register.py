@@ -18,10 +18,10 @@ def register() -> None:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
         atexit.register(_leave)  # Now, so that a program's own exit handlers run first and can still talk.
         if "SLURM_STEP_ID" in os.environ:
-            from paceline.cluster import arrival, slurm
+            from paceline.cluster import bootstrap, slurm
 
             if slurm.is_task():
-                arrival.expect()
+                bootstrap.expect()
 
 
 def _leave() -> None:
@@ -30,12 +30,12 @@ def _leave() -> None:
 
 
 def _create(options: Any, _backend_options: Any) -> Any:
-    from paceline.cluster import arrival
+    from paceline.cluster import bootstrap
     from paceline.collectives.process_group import ProcessGroupPaceline
 
     made = ProcessGroupPaceline(
         options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
     )
-    if arrival.settle(made.group.meeting):
+    if bootstrap.settle(made.group.meeting):
         made.group.barrier("init")  # The store goes with rank 0, which must not end while others read it.
     return made

@@ -11,7 +11,7 @@ from support import ranks
 
 import paceline
 from paceline.cli import main
-from paceline.cluster import coordinator, identity, slurm
+from paceline.cluster import identity, slurm, tcp_store
 from paceline.cluster.deadline import Deadline
 
 TASK = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3", "SLURM_NTASKS": "9"}
@@ -75,7 +75,7 @@ def test_ranks_started_by_hand_join_or_name_the_missing_one():
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "localhost"])
 def test_a_store_at_any_loopback_address_listens_only_there(host):
-    port = coordinator.open_store(host)
+    port = tcp_store.open_store(host)
     lines = psutil.Process().net_connections()
     listening = {each.laddr.ip for each in lines if each.status == "LISTEN" and each.laddr.port == port}
     assert listening == {host.replace("localhost", "127.0.0.1")}
@@ -96,17 +96,17 @@ def test_a_step_on_one_node_keeps_nccl_on_loopback():
 def test_two_jobs_that_try_the_same_ports_find_their_own_stores(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         ports = [one.getsockname()[1], other.getsockname()[1]]
-    monkeypatch.setattr(coordinator, "_sign_ports", lambda job: ports)
-    coordinator.put_up_sign("127.0.0.1", "first", 1111)
+    monkeypatch.setattr(tcp_store, "_sign_ports", lambda job: ports)
+    tcp_store.put_up_sign("127.0.0.1", "first", 1111)
     with pytest.raises(TimeoutError, match=r"waiting for rank 0 at 127\.0\.0\.1"):
-        coordinator.read_sign("127.0.0.1", "second", Deadline(1, "init", 0.05))
-    coordinator.put_up_sign("127.0.0.1", "second", 2222)
-    found = [coordinator.read_sign("127.0.0.1", job, Deadline(1, "init", 30)) for job in ("first", "second")]
+        tcp_store.read_sign("127.0.0.1", "second", Deadline(1, "init", 0.05))
+    tcp_store.put_up_sign("127.0.0.1", "second", 2222)
+    found = [tcp_store.read_sign("127.0.0.1", job, Deadline(1, "init", 30)) for job in ("first", "second")]
     assert found == [1111, 2222]
     with pytest.raises(paceline.PacelineError, match="Set MASTER_PORT"):
-        coordinator.put_up_sign("127.0.0.1", "third", 3333)
+        tcp_store.put_up_sign("127.0.0.1", "third", 3333)
     with pytest.raises(paceline.PacelineError, match=f"cannot listen on port {ports[0]}"):
-        coordinator.open_store("127.0.0.1", ports[0])
+        tcp_store.open_store("127.0.0.1", ports[0])
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,18 @@ from paceline import PeerError, job
 from paceline.cli import main
 from paceline.cluster import address
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.launcher.attempts import DEATH, ERROR, LOST_PEER, Failure, Host, Outcome, Terms, Verdict
-from paceline.launcher.coordinator import Deadlines
-from paceline.launcher.member import Member
+from paceline.launcher.rendezvous.client import Member
+from paceline.launcher.rendezvous.messages import (
+    DEATH,
+    ERROR,
+    LOST_PEER,
+    Failure,
+    Host,
+    Outcome,
+    Terms,
+    Verdict,
+)
+from paceline.launcher.rendezvous.server import Deadlines
 from paceline.wire.address import Address
 
 FINISHED, STOPPED = Outcome(None, True), Outcome(None, False)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.cluster import identity
 from paceline.cluster.address import LOOPBACK
-from paceline.launcher.attempts import open_store
+from paceline.launcher.rendezvous.messages import open_store
 from support import ranks
 
 

@@ -95,13 +95,13 @@ def run(
         raise click.BadParameter(f"there is no host {node_rank} among {most}.", param_hint="--node-rank")
 
     with imports.frozen_gc():
-        from paceline.launcher.attempts import Alone, Host, Terms
         from paceline.launcher.local import count_workers, run_script
+        from paceline.launcher.rendezvous.messages import Alone, Host, Terms
 
     try:
         rendezvous: Any = Alone(count := count_workers(workers), max_restarts)
         if most > 1 and rdzv_endpoint:
-            from paceline.launcher.member import Deadlines, Member
+            from paceline.launcher.rendezvous.client import Deadlines, Member
 
             terms, name = Terms(rdzv_id, least, most, max_restarts), socket.gethostname()
             rendezvous = Member(

@@ -17,12 +17,12 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from paceline.launcher.attempts import Attempt, Terms
 from paceline.launcher.desk import Desk
+from paceline.launcher.rendezvous.messages import Attempt, Terms
 
 _EXIT_SECONDS = 0.5  # For a worker that has reported a failure to run its exit handlers.
 _TERMINATION_SECONDS = 1  # From SIGTERM to SIGKILL, after a failure.
-_PROGRAM = "__import__('importlib').import_module('paceline.launcher.worker').main()"
+_PROGRAM = "__import__('importlib').import_module('paceline.launcher.worker_main').main()"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 

@@ -10,7 +10,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 from paceline.cluster.address import LOOPBACK
-from paceline.launcher.worker import KEY_VARIABLE, Orders, Report
+from paceline.launcher.worker_main import KEY_VARIABLE, Orders, Report
 
 
 class Desk:

@@ -13,9 +13,11 @@ import cloudpickle
 from paceline import gpu
 from paceline.cluster import cores
 from paceline.errors import PacelineError, PeerError
-from paceline.launcher import worker
+from paceline.launcher import worker_main
 from paceline.launcher.agent import Agent
-from paceline.launcher.attempts import (
+from paceline.launcher.desk import Desk
+from paceline.launcher.failures import describe_exit
+from paceline.launcher.rendezvous.messages import (
     DEATH,
     ERROR,
     LOST_PEER,
@@ -27,8 +29,6 @@ from paceline.launcher.attempts import (
     Verdict,
     tell,
 )
-from paceline.launcher.desk import Desk
-from paceline.launcher.exits import describe_exit
 from paceline.launcher.servers import MAX_SERVERS, Servers
 
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ def launch(
     `PeerError` with its rank and traceback. The job's `dist` stores use its `servers`, which end with it.
     It runs `on` this "host", or on the "ray" cluster that this process is connected to.
     """
-    if worker.is_loading:
+    if worker_main.is_loading:
         raise PacelineError(
             "A worker imported a module that calls paceline.launch, and would launch for ever. Put that call "
             'in a function, or under `if __name__ == "__main__":`.'
@@ -54,13 +54,13 @@ def launch(
     if not callable(fn):
         raise TypeError(f"launch needs a function to run, but got {type(fn).__name__}.")
     if on == "ray":
-        from paceline.launcher import ray_launch
+        from paceline.launcher.ray import launch as ray_launch
 
         return ray_launch.launch(fn, *args, workers=workers, servers=servers)
     if on != "host":
         raise ValueError(f'on must be "host" or "ray", but is {on!r}.')
     with contextlib.closing(Alone(count_workers(workers))) as rendezvous:
-        return _run(partial(worker.run_function, fn, args), rendezvous, servers, shows_all_output=False)
+        return _run(partial(worker_main.run_function, fn, args), rendezvous, servers, shows_all_output=False)
 
 
 def run_script(
@@ -72,7 +72,10 @@ def run_script(
     shows_all_output: bool,
 ) -> None:
     _run(
-        partial(worker.run_script, script, list(arguments), as_module), rendezvous, servers, shows_all_output
+        partial(worker_main.run_script, script, list(arguments), as_module),
+        rendezvous,
+        servers,
+        shows_all_output,
     )
 
 
@@ -87,7 +90,7 @@ def count_workers(asked: int | None, room: int | None = None) -> int:
 
 def _run(task: Callable[[], Any], rendezvous: Rendezvous, servers: int, shows_all_output: bool) -> list[Any]:
     check_count("servers", servers, 0, MAX_SERVERS)
-    pickled, reports = cloudpickle.dumps(task), list[worker.Report | None]()
+    pickled, reports = cloudpickle.dumps(task), list[worker_main.Report | None]()
     while isinstance(news := rendezvous.next_attempt(), Attempt):
         if news.history.attempts > 1:
             used, most = news.history.restarts, rendezvous.terms.max_restarts
@@ -103,7 +106,7 @@ def _run(task: Callable[[], Any], rendezvous: Rendezvous, servers: int, shows_al
 
 def _attempt(
     task: bytes, attempt: Attempt, rendezvous: Rendezvous, servers: int, shows_all_output: bool
-) -> tuple[Verdict, list[worker.Report | None]]:
+) -> tuple[Verdict, list[worker_main.Report | None]]:
     with contextlib.ExitStack() as last, contextlib.closing(Servers()) as started:
         for _ in range(servers):
             started.start(attempt.host.address)
@@ -111,7 +114,7 @@ def _attempt(
         if rendezvous.must_stop():
             return rendezvous.conclude(Outcome(None, is_finished=False), started.failure), []
         shares, seed = cores.divide(attempt.host.workers), attempt.history.seed
-        orders = worker.Orders(task, shares, seed, sys.path, started.environment(), shows_all_output)
+        orders = worker_main.Orders(task, shares, seed, sys.path, started.environment(), shows_all_output)
         desk = Desk(orders, started.wait_until_ready)
         last.callback(desk.close)  # After the servers, for which it may be waiting.
         agent = Agent(
@@ -130,7 +133,7 @@ def check_count(name: str, count: int, least: int, most: int) -> None:
 
 
 def first_failure(
-    reports: Mapping[int, worker.Report], exits: Mapping[int, int], where: str
+    reports: Mapping[int, worker_main.Report], exits: Mapping[int, int], where: str
 ) -> Failure | None:
     """The failure that began it: a rank that died without a word, else the first that blames no other."""
     failures = {rank: report for rank, report in reports.items() if report.failure}

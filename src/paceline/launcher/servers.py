@@ -13,8 +13,8 @@ from typing import NamedTuple
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.errors import PacelineError
-from paceline.launcher.attempts import DEATH, Failure
-from paceline.launcher.exits import describe_exit
+from paceline.launcher.failures import describe_exit
+from paceline.launcher.rendezvous.messages import DEATH, Failure
 from paceline.util import imports
 from paceline.wire.address import Address, bind
 from paceline.wire.stream import private

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import torch
 
-from paceline.cluster import coordinator, cores, identity, slurm
+from paceline.cluster import cores, identity, slurm, tcp_store
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import SET_UP, Rendezvous
@@ -73,15 +73,15 @@ def arrive(place: identity.Identity, timeout: float) -> None:
         host = LOOPBACK
     if is_slurm and not port:
         if not opens:
-            found = coordinator.read_sign(host, slurm.step_name(), patience)
+            found = tcp_store.read_sign(host, slurm.step_name(), patience)
         else:
-            coordinator.put_up_sign(host, slurm.step_name(), found := coordinator.open_store(host))
+            tcp_store.put_up_sign(host, slurm.step_name(), found := tcp_store.open_store(host))
     elif not (host and port.isdecimal() and int(port) < 2**16):
         raise ValueError(f"MASTER_ADDR={host!r} and MASTER_PORT={port!r} do not tell where rank 0 listens.")
     elif not opens:
-        found = coordinator.await_store(host, int(port), patience)
+        found = tcp_store.await_store(host, int(port), patience)
     else:
-        found = coordinator.open_store(host, int(port))
+        found = tcp_store.open_store(host, int(port))
     variables = identity.variables(
         place.rank, place.size, *slurm.local_place() if is_slurm else (0, 1), host, found
     )

@@ -16,7 +16,7 @@ from paceline.cluster import gpus, identity
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.errors import PacelineError
-from paceline.launcher.worker import seed_all
+from paceline.launcher.worker_main import seed_all
 from paceline.register import NAME, register
 from paceline.wire.address import Address
 from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
@@ -108,7 +108,7 @@ def _load() -> None:
 
 
 def _open_store(host: str) -> int:
-    from paceline.cluster.coordinator import open_store
+    from paceline.cluster.tcp_store import open_store
 
     return open_store(host)
 

@@ -10,9 +10,26 @@ from collections.abc import Callable, Iterator
 
 from paceline.cluster.deadline import NOTICE_SECONDS
 from paceline.errors import PacelineError, PeerError
-from paceline.launcher import attempts
-from paceline.launcher.attempts import LOST_HOST, Attempt, Failure, History, Host, Outcome, Terms, Verdict
-from paceline.launcher.coordinator import LOOK_SECONDS, SERVICE, Coordinator, Deadlines, Join, Pool, Stop
+from paceline.launcher.rendezvous import messages
+from paceline.launcher.rendezvous.messages import (
+    LOST_HOST,
+    Attempt,
+    Failure,
+    History,
+    Host,
+    Outcome,
+    Terms,
+    Verdict,
+)
+from paceline.launcher.rendezvous.server import (
+    LOOK_SECONDS,
+    SERVICE,
+    Coordinator,
+    Deadlines,
+    Join,
+    Pool,
+    Stop,
+)
 from paceline.wire.address import Address, bind
 from paceline.wire.connection import Connection
 from paceline.wire.dial import dial
@@ -44,7 +61,7 @@ class Member:
             self._loop.turn(LOOK_SECONDS)
             if time.monotonic() > notice_at:
                 notice_at = float("inf")
-                attempts.tell(f"this host has waited {NOTICE_SECONDS:g} s for the job to start on it.")
+                messages.tell(f"this host has waited {NOTICE_SECONDS:g} s for the job to start on it.")
         news = self._news.popleft()
         assert isinstance(news, Attempt | Verdict)
         if isinstance(news, Attempt):
@@ -74,7 +91,7 @@ class Member:
             if outcome.is_finished and (failure := late_failure()):
                 self._send(outcome := Outcome(failure, is_finished=False))
         loss = Failure(LOST_HOST, f"the job's coordinator at {self._where()} {self._loss}.")
-        return attempts.judge(loss, self.terms, self._history)
+        return messages.judge(loss, self.terms, self._history)
 
     def close(self) -> None:
         self._loop.close()

@@ -16,8 +16,17 @@ from msgspec import Struct, structs
 
 from paceline.cluster.address import LOOPBACK
 from paceline.errors import name_ranks
-from paceline.launcher import attempts
-from paceline.launcher.attempts import LOST_HOST, Attempt, Failure, History, Host, Outcome, Terms, Verdict
+from paceline.launcher.rendezvous import messages
+from paceline.launcher.rendezvous.messages import (
+    LOST_HOST,
+    Attempt,
+    Failure,
+    History,
+    Host,
+    Outcome,
+    Terms,
+    Verdict,
+)
 from paceline.wire.address import Address
 from paceline.wire.connection import Connection
 from paceline.wire.listener import Listener
@@ -152,7 +161,7 @@ class Coordinator:
                 if known.launcher == join.launcher:
                     other.drop("was cut off")
             if objection := self._objection(join):
-                seat.connection.send(Verdict(Failure(attempts.ERROR, objection), is_final=True))
+                seat.connection.send(Verdict(Failure(messages.ERROR, objection), is_final=True))
             elif self._end:
                 seat.connection.send(self._end[0])
             else:
@@ -206,7 +215,7 @@ class Coordinator:
         if not self._former:  # If this coordinator replaces one, the others remember the job.
             self._history = max((join.history for _, join in chosen), key=lambda each: each.attempts)
         self._history.attempts += 1
-        self._store = attempts.open_store(own)
+        self._store = messages.open_store(own)
         self._working = [seat for seat, _ in chosen]
         self._has_pooled, self._is_growing, self._stopped_at = False, False, math.inf
         self._former = {join.launcher: host for (_, join), host in zip(chosen, hosts, strict=True)}
@@ -244,7 +253,7 @@ class Coordinator:
         ]
         first = min(failures, key=lambda pair: (pair[0].kind, pair[1]))[0] if failures else None
         is_stopped = not first and not all(outcome.is_finished for outcome in outcomes)
-        verdict = Verdict(None, False) if is_stopped else attempts.judge(first, self._terms, self._history)
+        verdict = Verdict(None, False) if is_stopped else messages.judge(first, self._terms, self._history)
         for seat in self._working:
             seat.attempt = None
         self._announce(verdict)

@@ -24,7 +24,7 @@ from paceline.errors import PeerError
 from paceline.util import imports
 
 KEY_VARIABLE = "PACELINE_LAUNCH_KEY"
-_CALLERS = (__name__, "runpy", "paceline.launcher.ray_launch")
+_CALLERS = (__name__, "runpy", "paceline.launcher.ray.launch")
 
 
 @dataclass

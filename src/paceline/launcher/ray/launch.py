@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from paceline.cluster.exits import is_clean
 from paceline.cluster.identity import hash_seed
 from paceline.errors import PacelineError, PeerError, WaitTimeout
-from paceline.launcher import local, worker
-from paceline.launcher.ray_crew import TIMEOUT_SECONDS, Crew, locate
+from paceline.launcher import local, worker_main
+from paceline.launcher.ray.bootstrap import TIMEOUT_SECONDS, Crew, locate
 from paceline.launcher.servers import MAX_SERVERS
 
 Result = TypeVar("Result")
@@ -47,7 +47,7 @@ def launch(
         raise ValueError(f"A worker needs some CPU, but resources is {resources!r}.")
     workers = local.count_workers(workers, int(ray.cluster_resources().get("CPU", 0) // bundle["CPU"]))
     local.check_count("servers", servers, 0, MAX_SERVERS)
-    task = ray.put(cloudpickle.dumps(partial(worker.run_function, fn, args)))
+    task = ray.put(cloudpickle.dumps(partial(worker_main.run_function, fn, args)))
     with contextlib.ExitStack() as stack:
         room = ray.util.placement_group([bundle] * workers, strategy="PACK")
         stack.callback(ray.util.remove_placement_group, room)  # Which ends the actors in it.
@@ -66,11 +66,11 @@ class _Worker:
     def call(self, fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args)
 
-    def run(self, task: bytes) -> worker.Report:
+    def run(self, task: bytes) -> worker_main.Report:
         try:
-            return worker.Report(0, cloudpickle.dumps(worker.load(task)()))
+            return worker_main.Report(0, cloudpickle.dumps(worker_main.load(task)()))
         except BaseException as error:
-            return worker.Report(0) if is_clean(error) else worker.report_of(error)
+            return worker_main.Report(0) if is_clean(error) else worker_main.report_of(error)
 
 
 def _start(room: Any, bundle: dict[str, float], workers: int) -> list[Any]:
@@ -91,7 +91,7 @@ def _start(room: Any, bundle: dict[str, float], workers: int) -> list[Any]:
 
 def _supervise(actors: list[Any], task: Any, serving: dict[Any, str]) -> list[Any]:
     running = {actor.run.remote(task): rank for rank, actor in enumerate(actors)}
-    reports, exits = dict[int, worker.Report](), []
+    reports, exits = dict[int, worker_main.Report](), []
     patience: float | None = None
     while running and (ready := ray.wait([*serving, *running], timeout=patience)[0]):
         rank = running.pop(ready[0], None)
