@@ -1,3 +1,5 @@
+"""Joining a job, and `paceline.once`."""
+
 import subprocess
 import sys
 import threading

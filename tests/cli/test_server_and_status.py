@@ -71,7 +71,7 @@ def test_a_server_prints_its_address_stops_on_either_signal_and_keeps_its_values
     (tmp_path / "own.py").write_text(RULES)
     for run, number in enumerate([signal.SIGTERM, signal.SIGINT], 1):
         server, address = start("--dir", "kept", "--rules", "own")
-        listening = [line.laddr for line in server.net_connections() if line.status == "LISTEN"]
+        listening = [each.laddr for each in server.net_connections() if each.status == "LISTEN"]
         assert [f"{host}:{port}" for host, port in listening] == [address] and "127.0.0.1:" in address
         store = client(address)
         store.init("w", torch.zeros(2))

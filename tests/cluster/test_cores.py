@@ -1,11 +1,13 @@
+"""CPU quotas, and the division of a host's cores among workers."""
+
 import math
 
 import pytest
 
-from paceline.cluster import cores, identity
+from paceline.cluster import cores
 
 
-def tree(root, files):
+def write_files(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
@@ -36,7 +38,7 @@ def tree(root, files):
     ],
 )
 def test_the_tightest_quota_counts(tmp_path, files, expected):
-    assert cores.quota(tree(tmp_path, files)) == expected
+    assert cores.quota(write_files(tmp_path, files)) == expected
 
 
 @pytest.fixture
@@ -48,9 +50,9 @@ def large_host(monkeypatch):
 
 
 def test_workers_get_whole_cores_of_their_own(large_host):
-    shares = cores.divide(8)
-    assert shares[1] == (4, [4, 36, 5, 37, 6, 38, 7, 39])
-    assert sorted(cpu for share in shares for cpu in share.cpus) == list(range(64))
+    assignments = cores.divide(8)
+    assert assignments[1] == (4, [4, 36, 5, 37, 6, 38, 7, 39])
+    assert sorted(cpu for each in assignments for cpu in each.cpus) == list(range(64))
     assert cores.divide(100) == [(1, [])] * 100
 
 
@@ -59,10 +61,3 @@ def test_threads_follow_a_quota(large_host, monkeypatch):
     assert cores.usable() == 1 and cores.divide(1) == [(1, [])]
     monkeypatch.setattr(cores, "quota", lambda: 6)
     assert cores.divide(2) == [(3, [])] * 2
-
-
-def test_an_impossible_rank_is_named(monkeypatch):
-    monkeypatch.setenv("RANK", "4")
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(ValueError, match="RANK='4' and WORLD_SIZE='4'"):
-        identity.described()

@@ -42,7 +42,7 @@ DISCOVERY = """
 import json, sys
 import paceline
 
-paceline.k8s.discovery.PAGE = 2
+paceline.k8s.discovery.PODS_PER_PAGE = 2
 for options in json.loads(sys.argv[1]):
     try:
         print(json.dumps(paceline.k8s.worker_addresses(**options)))
@@ -54,7 +54,7 @@ import socket, time
 
 server = socket.create_server(("127.0.0.1", 6445))
 print()
-(line := server.accept()[0]).send(b"no TLS here")
+(connection := server.accept()[0]).send(b"no TLS here")
 time.sleep(300)
 """
 
@@ -73,29 +73,29 @@ def manifest(*arguments):
 
 
 def discover(plane, kubeconfig, *calls):
-    output = plane.box.run("python", "-c", DISCOVERY, json.dumps(calls), env={"KUBECONFIG": kubeconfig})
+    output = plane.sandbox.run("python", "-c", DISCOVERY, json.dumps(calls), env={"KUBECONFIG": kubeconfig})
     return [json.loads(line) for line in output.splitlines()]
 
 
 @pytest.fixture(scope="module")
-def crowd(plane):
-    """Of six pods, one is not ready and one is on its way out. Returns a token of theirs."""
-    plane.create(manifest("crowd", "--pods=6", "train.py"), "crowd")
-    pods = plane.pods("crowd", 6)
+def pods_token(plane):
+    """Makes a job of six pods, of which one is not ready and one is being deleted. Returns their token."""
+    plane.create(manifest("many", "--pods=6", "train.py"), "many")
+    pods = plane.pods("many", 6)
     for index in range(6):
-        plane.admit(pods[f"crowd-{index}"], f"127.0.1.{20 - index}", is_ready=index != 1)
-    plane.ask(
+        plane.schedule(pods[f"many-{index}"], f"127.0.1.{20 - index}", is_ready=index != 1)
+    plane.call(
         "PATCH",
-        path_of(pods["crowd-4"]),
+        path_of(pods["many-4"]),
         {"metadata": {"finalizers": ["example.test/hold"]}},
-        kind="application/merge-patch+json",
+        content_type="application/merge-patch+json",
     )
-    plane.ask("DELETE", path_of(pods["crowd-4"]))
-    return plane.token("crowd", "crowd")
+    plane.call("DELETE", path_of(pods["many-4"]))
+    return plane.token("many", "many")
 
 
 def test_pods_join_train_use_their_server_and_get_the_users_text_unchanged(plane):
-    plane.box.write("train.py", TRAINING + REPORT)
+    plane.sandbox.write("train.py", TRAINING + REPORT)
     options = [
         "--pods=2",
         "-n2",
@@ -107,12 +107,12 @@ def test_pods_join_train_use_their_server_and_get_the_users_text_unchanged(plane
     plane.create(manifest("demo", *options, "--", "train.py", *AWKWARD), "team")
     pods = plane.pods("team", 3)
     for number, name in enumerate(("demo-0", "demo-1", "demo-server-0"), 10):
-        plane.admit(pods[name], f"127.0.0.{number}")
+        plane.schedule(pods[name], f"127.0.0.{number}")
     plane.start(pods["demo-server-0"], log="server.log")
     for launcher in [plane.start(pods[name]) for name in ("demo-1", "demo-0")]:
         finish(launcher)
     for rank in range(4):
-        facts = json.loads((plane.box.folder / f"rank-{rank}.json").read_text())
+        facts = json.loads((plane.sandbox.folder / f"rank-{rank}.json").read_text())
         assert_one_process_result(facts.pop("weights"))
         assert facts == {
             "sum": 10,
@@ -129,48 +129,48 @@ def test_the_longest_name_still_makes_pods(plane):
     assert set(plane.pods("long", 2)) == {f"{name}-0", f"{name}-server-0"}
 
 
-def test_discovery_lists_ready_pods_over_pages_and_says_what_is_wrong(plane, crowd):
-    job = {"job": "crowd", "namespace": "crowd"}
+def test_discovery_lists_ready_pods_over_pages_and_says_what_is_wrong(plane, pods_token):
+    job = {"job": "many", "namespace": "many"}
     calls = [
         job,
         job | {"job": "other"},
         job | {"at_least": 6, "timeout": 0.5},
         job | {"namespace": "default"},
     ]
-    ready, other, late, refused = discover(plane, plane.kubeconfig("crowd", crowd), *calls)
+    ready, other, late, refused = discover(plane, plane.kubeconfig("many", pods_token), *calls)
     assert ready == ["127.0.1.20", "127.0.1.18", "127.0.1.17", "127.0.1.15"] and other == []
     assert late.startswith("WaitTimeout") and late.endswith("4 of 6 are ready. Not ready, by index: 1, 4.")
     assert refused.startswith("PacelineError") and "403" in refused and "list pods" in refused
 
 
 def test_discovery_tells_bad_credentials_from_a_failure_of_tls(plane):
-    job = {"job": "crowd", "namespace": "crowd"}
+    job = {"job": "many", "namespace": "many"}
     (error,) = discover(plane, plane.kubeconfig("wrong", "wrong"), job)
     assert "401" in error and "credentials are wrong" in error
-    plane.box.start("python", "-uc", WITHOUT_TLS).stdout.readline()
+    plane.sandbox.start("python", "-uc", WITHOUT_TLS).stdout.readline()
     (error,) = discover(plane, plane.kubeconfig("plain", "none", "https://127.0.0.1:6445"), job)
     assert error.startswith("PacelineError") and "TLS failed" in error
 
 
 def test_discovery_gives_up_on_a_silent_api_server(plane):
     silent = "import socket, time; s = socket.create_server(('127.0.0.1', 6444)); print(); time.sleep(300)"
-    plane.box.start("python", "-uc", silent).stdout.readline()
+    plane.sandbox.start("python", "-uc", silent).stdout.readline()
     kubeconfig = plane.kubeconfig("silent", "none", "https://127.0.0.1:6444")
-    (error,) = discover(plane, kubeconfig, {"job": "crowd", "namespace": "crowd", "timeout": 0.5})
+    (error,) = discover(plane, kubeconfig, {"job": "many", "namespace": "many", "timeout": 0.5})
     assert error.startswith("WaitTimeout") and "6444 did not answer" in error and "timed out" in error
 
 
 @pytest.mark.parametrize(
     ("method", "path"),
     [
-        ("GET", "/api/v1/namespaces/crowd/secrets/crowd"),
-        ("GET", "/api/v1/namespaces/crowd/pods?watch=true"),
-        ("GET", "/api/v1/namespaces/crowd/pods/any/log"),
+        ("GET", "/api/v1/namespaces/many/secrets/many"),
+        ("GET", "/api/v1/namespaces/many/pods?watch=true"),
+        ("GET", "/api/v1/namespaces/many/pods/any/log"),
         ("GET", "/api/v1/pods"),
-        ("POST", "/api/v1/namespaces/crowd/pods"),
-        ("DELETE", "/api/v1/namespaces/crowd/pods"),
-        ("GET", "/apis/batch/v1/namespaces/crowd/jobs"),
+        ("POST", "/api/v1/namespaces/many/pods"),
+        ("DELETE", "/api/v1/namespaces/many/pods"),
+        ("GET", "/apis/batch/v1/namespaces/many/jobs"),
     ],
 )
-def test_the_workers_account_may_do_nothing_else(plane, crowd, method, path):
-    assert plane.request(method, path, token=crowd)[0] == 403
+def test_the_workers_account_may_do_nothing_else(plane, pods_token, method, path):
+    assert plane.request(method, path, token=pods_token)[0] == 403

@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes. One driver runs every case, and each test judges one."""
+"""A real Ray cluster of two nodes. One driver runs every case, and each test checks one."""
 
 import importlib.util
 import json
@@ -54,7 +54,7 @@ def test_workers_share_their_drivers_secret_where_they_can_read_it_and_it_never_
 def test_a_failure_comes_with_its_rank_and_traceback(seen):
     kind, rank, message = seen("raises")
     assert (kind, rank) == ("PeerError", 1)
-    assert "in raises" in message and "KeyError: 'lost key'" in message and "ray_launch" not in message
+    assert "in raises" in message and "KeyError: 'lost key'" in message and "paceline/launcher" not in message
 
 
 def test_a_killed_worker_is_named(seen):

@@ -132,7 +132,9 @@ def test_a_heterogeneous_job_whose_rank_0_is_not_on_the_first_node(cluster):
 
 def test_an_interactive_shell_is_no_task_but_a_step_started_from_it_is(cluster):
     require("script")
-    cluster.write("size.py", "from paceline.cluster.identity import described\nprint(described())")
+    cluster.write(
+        "size.py", "from paceline.cluster.identity import from_environment\nprint(from_environment())"
+    )
     typed = "python size.py > shell.out; srun --overlap -n2 python size.py > step.out"
     cluster.write("typed.sh", f"if [ $SLURM_PROCID = 0 ]; then {typed}; fi")
     cluster.run("script", "-qec", "srun -n2 --pty sh typed.sh", "/dev/null")

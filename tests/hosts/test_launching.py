@@ -64,7 +64,8 @@ def start(tmp_path, make_network):
     """Starts a launcher on a host. Its standard error goes to a file, which `errors()` reads."""
 
     def start(host, script, *options, arguments=(), launcher=("paceline", "run")):
-        (path := tmp_path / f"{host.name}.py").write_text(script)
+        path = tmp_path / f"{host.name}.py"
+        path.write_text(script)
         command = host.command(sys.executable, "-m", *launcher, *options, path, *arguments)
         env = os.environ | {
             "PACELINE_TOKEN": "shared",
@@ -84,7 +85,7 @@ def output(process):
     return text
 
 
-def until(condition, processes):
+def wait_while_running(condition, processes):
     while not condition():
         assert all(process.poll() is None for process in processes), [each.errors() for each in processes]
         time.sleep(0.02)
@@ -117,11 +118,11 @@ def test_after_a_failed_worker_and_a_lost_host_the_job_ends_with_the_undisturbed
     options += "--rdzv-conf", "last_call_timeout=100"
     arguments = tmp_path, "4=raise", "7=stall"
     jobs = [start(host, TRAINING, "-n", 1, *options, arguments=arguments) for host in network.hosts]
-    until((tmp_path / "stall").exists, jobs)
-    network.cut(second)
+    wait_while_running((tmp_path / "stall").exists, jobs)
+    network.cut_off(second)
     cut_at = time.monotonic()
     loss = f"paceline: host host1 ({second.address}), with rank 1, went down or was cut off.\n"
-    until(lambda: loss in jobs[0].errors() and "coordinator at" in jobs[1].errors(), jobs)
+    wait_while_running(lambda: loss in jobs[0].errors() and "coordinator at" in jobs[1].errors(), jobs)
     assert time.monotonic() - cut_at < 15
     assert float(output(jobs[0])) == pytest.approx(undisturbed_loss(), rel=1e-4)
     for errors in (job.errors() for job in jobs):
@@ -136,7 +137,7 @@ def test_a_killed_host_is_named_once_on_each_of_the_others(make_network, start, 
     script = f"import time; open({str(tmp_path / 'up')!r}, 'w'); time.sleep(1000)"
     options = "-n", "1", "--nnodes", "3", "--rdzv-endpoint", hosts[0].name
     jobs = [start(host, script, *options, "--node-rank", 2 - number) for number, host in enumerate(hosts)]
-    until((tmp_path / "up").exists, jobs)
+    wait_while_running((tmp_path / "up").exists, jobs)
     hosts[2].kill()
     for job in jobs[:2]:
         assert job.wait(15) == 1
@@ -156,7 +157,7 @@ def test_one_host_listens_on_loopback_whatever_its_endpoint(make_network, start)
     script = """
 import psutil, paceline
 endpoint, _ = paceline.Endpoint(), paceline.init()
-print({line.laddr.ip for line in psutil.net_connections() if line.status == "LISTEN"})
+print({each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"})
 """
     (host,) = make_network(1).hosts
     assert output(start(host, script, "-n", "1", "--rdzv-endpoint", host.address)) == "{'127.0.0.1'}\n"

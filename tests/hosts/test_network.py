@@ -18,19 +18,13 @@ from collectives.test_values import every_operation
 from executor.test_one_process import check, combinations
 from support import ranks
 from support.training import Case
+from support.waiting import eventually
 
 from paceline import PeerError
 from paceline.cli import main
 
 pytestmark = pytest.mark.cluster
 layouts = pytest.mark.parametrize("layout", [(2, 2), (2, 1)], ids=["2+2", "2+1"])
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @layouts
@@ -61,8 +55,8 @@ def test_an_all_reduce_crosses_each_way_once(make_network):
     assert all(nbytes <= host.sent() < 1.05 * nbytes for host in network.hosts)  # A flat ring sends 1.5.
 
 
-def harmed(network, folder, harm, is_idle, call):
-    """Each rank's error in `call` on 2+2, with how many seconds after the harm it came. Links are slow."""
+def errors_after_fault(network, folder, inject_fault, is_idle, call):
+    """Each rank's error in `call` on 2+2, with how many seconds after the fault it came."""
 
     def main():
         dist.barrier()
@@ -75,12 +69,14 @@ def harmed(network, folder, harm, is_idle, call):
 
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(ranks.outcomes, main, ranks=4, env=ranks.on_network(network, (2, 2)))
-        least = 0 if is_idle else 1 << 20
-        until(lambda: job.done() or (len(os.listdir(folder)) == 4 and network.hosts[0].sent() > least))
-        harm()
-        harmed_at = time.monotonic()
+        min_bytes = 0 if is_idle else 1 << 20
+        eventually(
+            lambda: job.done() or (len(os.listdir(folder)) == 4 and network.hosts[0].sent() > min_bytes), 120
+        )
+        inject_fault()
+        fault_at = time.monotonic()
         (folder / "done").touch()
-        return [(each[0] - harmed_at, each[1]) for each in job.result() if each is not ranks.DIED]
+        return [(each[0] - fault_at, each[1]) for each in job.result() if each is not ranks.DIED]
 
 
 def through_gloo(tensor):
@@ -96,7 +92,7 @@ def send_and_recv(tensor):
 )
 def test_a_host_that_is_cut_off_is_named_within_15_seconds(make_network, tmp_path, is_idle, call):
     network = make_network(2, gbits=0.05)
-    errors = harmed(network, tmp_path, lambda: network.cut(network.hosts[1]), is_idle, call)
+    errors = errors_after_fault(network, tmp_path, lambda: network.cut_off(network.hosts[1]), is_idle, call)
     assert len(errors) == 4
     for rank, (seconds, error) in enumerate(errors):
         assert f"({network.hosts[rank < 2].address}) went down or was cut off" in str(error)
@@ -110,7 +106,7 @@ def test_a_host_killed_in_the_middle_of_a_message_is_named_within_15_seconds(mak
             os.kill(int((tmp_path / rank).read_text()), signal.SIGKILL)
 
     network = make_network(2, gbits=0.05)
-    errors = harmed(network, tmp_path, kill, False, call)
+    errors = errors_after_fault(network, tmp_path, kill, False, call)
     assert len(errors) == 2
     for seconds, error in errors:
         assert f"({network.hosts[1].address}) died" in str(error) and error.rank > 1 and seconds < 15
@@ -128,10 +124,13 @@ time.sleep(1000)
     make_network(1)
     with psutil.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as maker:
         maker.stdout.readline()
-        family, during = maker.children(recursive=True), psutil.net_if_addrs()
+        descendants, during = maker.children(recursive=True), psutil.net_if_addrs()
         maker.kill()
-    until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
-    assert len(family) >= 8 and during == before
+    eventually(
+        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in descendants),
+        120,
+    )
+    assert len(descendants) >= 8 and during == before
 
 
 def test_the_benchmark(make_network, tmp_path):

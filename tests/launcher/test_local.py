@@ -1,5 +1,7 @@
 """`paceline run` and `paceline.launch`, with real processes and signals."""
 
+import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from support.sandbox import sandbox
+from support.waiting import eventually
 
 import paceline
 from paceline.cluster import cores
@@ -33,7 +37,8 @@ for step, x in enumerate(executor.batches(loader)):
 @pytest.fixture
 def start(tmp_path):
     """Starts `paceline run` on a script, with a folder for temporary files that must stay empty."""
-    started, scratch = [], tmp_path / "scratch"
+    started = []
+    scratch = tmp_path / "scratch"
     scratch.mkdir()
 
     def start(script, *options, arguments=()):
@@ -53,17 +58,28 @@ def start(tmp_path):
     assert [path.name for path in scratch.iterdir() if not path.name.startswith("pymp-")] == []
 
 
-def training(start, *options):
+def start_training(start, *options):
     job = start(TRAINING, "-n", "2", "--all-output", *options)
     workers = {int(rank): int(pid) for pid, rank in (job.stdout.readline().split() for _ in range(2))}
     return job, workers, job.children(recursive=True)
 
 
 def assert_all_end(processes):
-    deadline = time.monotonic() + 20
-    while alive := [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]:
-        assert time.monotonic() < deadline, alive
-        time.sleep(0.05)
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    eventually(lambda: not any(map(is_alive, processes)), 20)
+
+
+def listeners(processes):
+    """The process that listens at each address."""
+    return {
+        connection.laddr: process
+        for process in processes
+        for connection in process.net_connections()
+        if connection.status == "LISTEN"
+    }
 
 
 def test_a_script_gets_its_arguments_its_folder_and_a_common_seed(start, tmp_path):
@@ -82,27 +98,30 @@ def test_a_script_gets_its_arguments_its_folder_and_a_common_seed(start, tmp_pat
     assert job.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_once_and_nothing_is_left_or_listens_widely(start):
-    job, workers, family = training(start)
-    listening = [line for p in (job, *family) for line in p.net_connections() if line.status == "LISTEN"]
-    assert {line.laddr.ip for line in listening} == {"127.0.0.1"} and len(family) == 4
+    job, workers, descendants = start_training(start)
+    assert {address.ip for address in listeners([job, *descendants])} == {"127.0.0.1"} and len(
+        descendants
+    ) == 4
     os.kill(workers[1], signal.SIGKILL)
     assert (
         job.communicate()[1]
         == "Error: rank 1 was killed by SIGKILL. The system may have run out of memory.\n"
     )
     assert job.returncode == 1
-    assert_all_end(family)
+    assert_all_end(descendants)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_workers_and_servers_end_with_their_launcher(start, number):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
-    job, _, family = training(start, "--servers", "1")
+    job, _, descendants = start_training(start, "--servers", "1")
     signal.signal(signal.SIGINT, usual)
     job.send_signal(number)
-    assert_all_end([job, *family])
-    assert job.wait() != 0 and len(family) == 5
+    assert_all_end([job, *descendants])
+    assert job.wait() != 0 and len(descendants) == 5
 
 
 def test_a_killed_server_is_named_once_and_none_listens_widely(start):
@@ -115,14 +134,14 @@ def test_a_killed_server_is_named_once_and_none_listens_widely(start):
         store.pushpull("w", torch.ones(100_000))
     """
     job = start(script, "-n", "1", "--servers", "2")
-    addresses, family = job.stdout.readline().strip().split(","), job.children(recursive=True)
-    lines = [(line, p) for p in (job, *family) for line in p.net_connections() if line.status == "LISTEN"]
-    assert {line.laddr.ip for line, _ in lines} == {"127.0.0.1"}
-    (owner,) = (p for line, p in lines if addresses[1] == f"127.0.0.1:{line.laddr.port}")
-    owner.terminate()
+    addresses = job.stdout.readline().strip().split(",")
+    descendants = job.children(recursive=True)
+    owners = listeners([job, *descendants])
+    assert {address.ip for address in owners} == {"127.0.0.1"}
+    owners["127.0.0.1", Address.parse(addresses[1]).port].terminate()
     assert job.communicate()[1] == f"Error: server 1 at {addresses[1]} was killed by SIGTERM.\n"
     assert job.returncode == 1
-    assert_all_end(family)
+    assert_all_end(descendants)
 
 
 def test_workers_share_their_jobs_server_and_a_nested_job_does_not_get_it():
@@ -153,6 +172,7 @@ def test_a_server_that_cannot_start_ends_the_job_with_its_cause(monkeypatch, tmp
         paceline.launch(time.sleep, 1000, workers=1, servers=1)
 
 
+@pytest.mark.slow
 def test_the_first_failure_is_shown_once_and_whole(start):
     script = """
     import signal, threading, time, torch.distributed as dist, paceline
@@ -185,7 +205,8 @@ assert "torch" not in sys.modules
 
 
 def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
-    handler, sockets = signal.getsignal(signal.SIGINT), set(psutil.Process().net_connections())
+    handler = signal.getsignal(signal.SIGINT)
+    sockets = set(psutil.Process().net_connections("all"))
 
     def job(offset):
         def main(scale):
@@ -200,10 +221,10 @@ def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
         [1, 11],
         [2, 12],
     ]
-    for (_, cpus, threads), share in zip(results, cores.divide(2), strict=True):
-        assert cpus == set(share.cpus or cores.allowed()) and threads == share.threads
+    for (_, cpus, threads), assignment in zip(results, cores.divide(2), strict=True):
+        assert cpus == set(assignment.cpus or cores.allowed()) and threads == assignment.threads
     assert signal.getsignal(signal.SIGINT) is handler
-    assert set(psutil.Process().net_connections()) <= sockets
+    assert set(psutil.Process().net_connections("all")) <= sockets
 
 
 @pytest.mark.parametrize(
@@ -220,13 +241,14 @@ def test_launch_raises_the_culprits_failure(ending, text):
     assert caught.value.rank == 1
 
 
-def test_a_hangup_that_nohup_ignores_stays_ignored(start):
+def test_a_hangup_that_nohup_ignores_stays_ignored_by_the_launcher_alone(start):
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    job = start("import time; print('up'); time.sleep(0.5); print('still')", "-n", "1")
+    script = "import signal, time; print('up'); time.sleep(0.5); print(signal.getsignal(signal.SIGHUP).name)"
+    job = start(script, "-n", "1")
     signal.signal(signal.SIGHUP, usual)
     job.stdout.readline()
     job.send_signal(signal.SIGHUP)
-    assert job.communicate() == ("still\n", "") and job.returncode == 0
+    assert job.communicate() == ("SIG_DFL\n", "") and job.returncode == 0
 
 
 def test_launch_from_a_notebook_and_from_an_imported_module(tmp_path):
@@ -248,3 +270,80 @@ def test_bad_arguments_start_nothing():
         paceline.launch(print, servers=["127.0.0.1:7000"])
     with pytest.raises(TypeError, match="needs a function"):
         paceline.launch("train.py")
+
+
+def test_launch_refuses_an_unknown_place():
+    with pytest.raises(ValueError, match='"host" or "ray"'):
+        paceline.launch(print, on="mars")
+
+
+def test_one_host_restarts_with_its_seed(start):
+    script = """
+    import os, random
+    print(random.random())
+    os._exit(3 * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+    """
+    job = start(script, "-n", "1", "--max-restarts", "1")
+    output, errors = job.communicate()
+    first, second = output.split()
+    assert first == second and job.returncode == 0
+    assert errors.startswith("paceline: rank 0 exited with code 3.\npaceline: starting")
+
+
+@pytest.mark.cluster
+def test_workers_get_the_variables_that_torchrun_sets(start, tmp_path):
+    script = """
+    import json, os
+    if os.environ["RANK"] == "1":
+        print(json.dumps(dict(os.environ)))
+    """
+    ours = json.loads(start(script, "-n", "2", "--all-output", "--max-restarts", "3").communicate()[0])
+    options = ["--nproc-per-node=2", "--max-restarts=3", "--role=worker", f"--log-dir={os.devnull}"]
+    with sandbox() as box:  # Torchrun's store listens on every interface.
+        output = box.run("python", "-m", "torch.distributed.run", *options, tmp_path / "script.py")
+        inherited = box.run("python", "-c", "import os; print(*os.environ)").split()
+    # The last is a setting of torchrun's own, and says nothing about the job.
+    ignored = {*inherited, "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+    expected = {name: value for name, value in json.loads(output).items() if name not in ignored}
+    assert "ROLE_RANK" in expected and expected.keys() <= ours.keys()
+    differing = {name for name in expected if ours[name] != expected[name]}
+    assert differing <= {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "OMP_NUM_THREADS"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_is_passed_on_and_workers_have_time_to_save_with_their_servers(start, monkeypatch, name):
+    if name == "SIGUSR1":
+        monkeypatch.setenv("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM, SIGUSR1")
+    script = f"""
+    import signal, time, torch, paceline
+    store = paceline.kvstore.create("dist_sync")
+    store.init("w", torch.ones(1))
+    received = []
+    signal.signal(signal.{name}, lambda *_: received.append(True))
+    print("up")
+    while not received:
+        time.sleep(0.01)
+    time.sleep(1.5)  # Longer than the grace after a failure.
+    print(store.pull("w").item())
+    """
+    job = start(script, "-n", "1", "--servers", "1")
+    job.stdout.readline()
+    job.send_signal(signal.Signals[name])
+    assert job.communicate() == ("1.0\n", "") and job.returncode == -signal.Signals[name]
+
+
+def test_a_second_ctrl_c_terminates_workers_that_ignore_the_first(start):
+    script = """
+    import signal, time
+    signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
+    print("up")
+    time.sleep(1000)
+    """
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
+    job = start(script, "-n", "1")
+    signal.signal(signal.SIGINT, usual)
+    for expected in ("up\n", "interrupted\n"):
+        assert job.stdout.readline() == expected
+        job.send_signal(signal.SIGINT)
+    assert job.wait(20) == 1

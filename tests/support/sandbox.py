@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"], "/usr/sbin", "/sbin"])
-_SPACES = ["--net", "--mount", "--uts", "--pid"]
+_NAMESPACES = ["--net", "--mount", "--uts", "--pid"]
 # As the first process of its namespace, it takes all the others with it when its input closes.
-_FIRST = """
+_INIT_SCRIPT = """
 set -e
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo  # With 127.0.0.1 alone, glibc resolves no names for Slurm.
@@ -33,8 +33,12 @@ def require(*programs):
 
 
 class Sandbox:
-    def __init__(self, folder, first):
-        self.folder, self._first, self._started = folder, first, []
+    """Runs commands in the namespaces of process `init_pid`, with `folder` as their working directory."""
+
+    def __init__(self, folder, init_pid):
+        self.folder = folder
+        self.processes = []
+        self._init_pid = init_pid
         self.environment = {
             "PATH": PATH,
             "TMPDIR": str(folder),
@@ -46,26 +50,26 @@ class Sandbox:
         }
 
     def start(self, *command, env=None, log=None, **options):
-        """With `log`, its output goes to that file of the folder."""
-        spaces = [
-            f"{space}=/proc/{self._first}/ns/{name}"
-            for space, name in zip(_SPACES, ("net", "mnt", "uts", "pid_for_children"), strict=True)
+        """Start a command. With `log`, its output goes to that file of the folder."""
+        namespaces = [
+            f"{option}=/proc/{self._init_pid}/ns/{name}"
+            for option, name in zip(_NAMESPACES, ("net", "mnt", "uts", "pid_for_children"), strict=True)
         ]
         with open(self.folder / log, "w") if log else contextlib.nullcontext(subprocess.PIPE) as output:
             process = subprocess.Popen(
-                ["nsenter", *spaces, "env", f"--chdir={self.folder}", *map(str, command)],
+                ["nsenter", *namespaces, "env", f"--chdir={self.folder}", *map(str, command)],
                 env=self.environment | (env or {}),
                 text=True,
                 **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | options,
             )
-        self._started.append(process)
+        self.processes.append(process)
         return process
 
     def run(self, *command, **options):
         return finish(self.start(*command, **options))
 
     def eventually(self, check, seconds=40):
-        """The first true result of `check`. A failure shows the logs."""
+        """As `support.waiting.eventually`, for checks that start processes. A failure shows the logs."""
         deadline = time.monotonic() + seconds
         while not (result := check()):
             if time.monotonic() > deadline:
@@ -75,13 +79,14 @@ class Sandbox:
         return result
 
     def write(self, name, text, mode=0o600):
-        (path := self.folder / name).write_text(text)
+        path = self.folder / name
+        path.write_text(text)
         path.chmod(mode)
         return path
 
 
 def finish(process, seconds=200):
-    """Its output. Fails the test if it does."""
+    """Wait for a process, and return its output. The test fails if the process does."""
     output, errors = process.communicate(timeout=seconds)
     assert process.returncode == 0, f"exit code {process.returncode}\n{output}\n{errors}"
     return output
@@ -90,21 +95,22 @@ def finish(process, seconds=200):
 @contextlib.contextmanager
 def sandbox(hosts=""):
     require("unshare", "nsenter", "ip")
-    unshare = ["unshare", *_SPACES, "--fork", "--kill-child", "--mount-proc"]
+    unshare = ["unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make namespaces")
     with tempfile.TemporaryDirectory() as name:  # Short, for it holds Unix sockets.
         folder = Path(name)
         (folder / "hosts").write_text(f"127.0.0.1 localhost sandbox\n{hosts}\n")
-        command = [*unshare, "bash", "-c", _FIRST, "bash", folder / "hosts"]
+        command = [*unshare, "bash", "-c", _INIT_SCRIPT, "bash", folder / "hosts"]
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={"PATH": PATH}
-        ) as first:
-            assert first.stdout.readline() == b"ready\n"
-            box = Sandbox(folder, first.pid)
+        ) as init:
+            assert init.stdout.readline() == b"ready\n"
+            box = Sandbox(folder, init.pid)
             try:
                 yield box
             finally:
-                first.stdin.close()
-                for process in box._started:
-                    process.communicate(timeout=60) if process.returncode is None else None
+                init.stdin.close()
+                for process in box.processes:
+                    if process.returncode is None:
+                        process.communicate(timeout=60)

@@ -1,4 +1,11 @@
-"""The `paceline` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The `paceline` command. Each subcommand imports what it needs when it runs, so that `--help` is instant.
+
+run, doctor, k8s: start a job, check a host, print a Kubernetes manifest.
+server, status: run a parameter server, and ask how some are doing.
+serve: run a saved program as a service.
+bench, bench_output: the benchmarks, and their tables, files and plots.
+options: the options that several subcommands share.
+"""
 
 import click
 

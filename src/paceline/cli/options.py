@@ -1,17 +1,21 @@
-"""Kinds of argument that several commands take."""
+"""The options and argument types that several commands take."""
 
 import socket
 from typing import Any
 
 import click
 
+from paceline.launcher.limits import MAX_RESTARTS
 from paceline.wire.address import Address, bind
 
 
 class _AddressType(click.ParamType):
+    """An argument that is parsed as an `Address`."""
+
     name = "HOST:PORT"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Address:
+        """The address, or a usage error that says what is wrong with it."""
         try:
             return Address.parse(value)
         except ValueError as error:
@@ -20,7 +24,13 @@ class _AddressType(click.ParamType):
 
 ADDRESS = _AddressType()
 
-listen = click.option(
+max_restarts_option = click.option(
+    "--max-restarts", default=0, type=click.IntRange(0, MAX_RESTARTS), help="After a failure. Default: 0."
+)
+module_option = click.option(
+    "-m", "--module", is_flag=True, help="SCRIPT names a module, as with `python -m`."
+)
+listen_option = click.option(
     "--listen",
     "address",
     type=ADDRESS,
@@ -30,9 +40,11 @@ listen = click.option(
 )
 
 
-def bound_to(address: Address) -> socket.socket:
+def bind_or_exit(address: Address) -> socket.socket:
+    """A socket that listens at the address. If there can be none, the command ends with the cause."""
     try:
         return bind(address)
     except (OSError, UnicodeError) as error:
+        # Python appends " (while attempting to bind on address ...)", which would repeat the address.
         cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         raise click.ClickException(f"Cannot listen on {address}: {cause}.") from None

@@ -1,4 +1,4 @@
-"""`paceline serve`."""
+"""`paceline serve`: answers calls with a saved program."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from paceline.cli.options import bound_to, listen
+from paceline.cli.options import bind_or_exit, listen_option
 from paceline.errors import PacelineError
 from paceline.util import imports
 from paceline.wire.address import Address
@@ -14,7 +14,7 @@ from paceline.wire.address import Address
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@listen
+@listen_option
 @click.option("--threads", type=click.IntRange(1), help="For each operation. Default: PyTorch's choice.")
 def serve(file: Path, address: Address, threads: int | None) -> None:
     """Run a saved program as a worker until SIGTERM or Ctrl-C. It prints its address first."""
@@ -29,10 +29,10 @@ def serve(file: Path, address: Address, threads: int | None) -> None:
         torch.set_num_threads(threads)
     try:
         _, worker = transpile(Program.load(file, threads=1))
-        service = Service(worker.answer, address, bound_to(address))
+        service = Service(worker.answer, address, bind_or_exit(address))
     except (PacelineError, OSError, ValueError, ImportError) as error:
         raise click.ClickException(str(error)) from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It then ends the service as Ctrl-C does.
     with service, contextlib.suppress(KeyboardInterrupt):
         click.echo(service.address)
         service.wait()

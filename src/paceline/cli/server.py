@@ -1,23 +1,23 @@
-"""`paceline server`."""
+"""`paceline server`: runs a parameter server that belongs to no job."""
 
 import contextlib
 import os
 import signal
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
 import click
 
-from paceline.cli.options import bound_to, listen
+from paceline.cli.options import bind_or_exit, listen_option
 from paceline.errors import PacelineError
 from paceline.util import imports
+from paceline.util.tracebacks import format_traceback
 from paceline.wire.address import Address
 
 
 @click.command()
-@listen
+@listen_option
 @click.option(
     "--dir",
     "folder",
@@ -32,33 +32,33 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
     with imports.frozen_gc():
         from paceline.store.server.server import Server
 
-    customs = _load_rules(rules) if rules else {}
-    bound = bound_to(address)
+    user_rules = _load_rules(rules) if rules else {}
+    listener = bind_or_exit(address)
     try:
-        running = Server(address, folder, customs, bound)
+        parameter_server = Server(address, folder, user_rules, listener)
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: running.stop())
-        click.echo(running.address)
-        running.serve()
+            signal.signal(number, lambda *_: parameter_server.stop())
+        click.echo(parameter_server.address)
+        parameter_server.serve()
     except (PacelineError, OSError, ValueError, ImportError) as error:
         raise click.ClickException(str(error)) from None
 
 
 def _load_rules(module: str) -> dict[str, Any]:
+    """The public functions of the user's module, by name."""
     from paceline.store.rules import TORCH_OPTIMIZERS, custom_rules
 
     sys.path.insert(0, os.getcwd())  # As `python -m` does.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The address is to be the first line.
-            customs = custom_rules(module)
+            user_rules = custom_rules(module)
     except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") != module:
-            frames = frames.tb_next
-        cause = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        cause = format_traceback(error, is_hidden=lambda name: name != module)
         raise click.ClickException(f"Cannot load the rules of module {module!r}: {cause}") from None
-    if not customs:
+    if not user_rules:
         raise click.ClickException(f"Module {module!r} defines no public function to use as a rule.")
-    if taken := sorted(customs.keys() & TORCH_OPTIMIZERS):
-        raise click.ClickException(f"{module}.{taken[0]} has the name of a built-in optimizer. Rename it.")
-    return customs
+    if clashes := user_rules.keys() & TORCH_OPTIMIZERS:
+        raise click.ClickException(
+            f"{module}.{min(clashes)} has the name of a built-in optimizer. Rename it."
+        )
+    return user_rules

@@ -1,4 +1,4 @@
-"""`paceline status`."""
+"""`paceline status`: asks parameter servers how they are doing."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -26,30 +26,33 @@ _SECONDS = click.FloatRange(0.01, 3600)
 def status(addresses: tuple[Address, ...], as_json: bool, interval: float, timeout: float) -> None:
     """Show how parameter servers are doing. The exit code is 1 if any is unreachable."""
     with imports.frozen_gc():
-        from paceline.store.client.status import status as ask
+        from paceline.store.client.status import status as query_status
 
     with ThreadPoolExecutor(len(addresses)) as pool:
-        reports = list(pool.map(lambda address: ask(address, interval, timeout), addresses))
-    lost = [report for report in reports if report["health"] == "unreachable"]
+        reports = list(pool.map(lambda address: query_status(address, interval, timeout), addresses))
+    unreachable = [report for report in reports if report["health"] == "unreachable"]
+    reachable = [report for report in reports if report not in unreachable]
     if as_json:
         click.echo(json.dumps({"version": 1, "servers": reports}, indent=1))
-    elif len(lost) < len(reports):
-        click.echo("\n\n".join(_describe(report) for report in reports if report not in lost))
-    if lost:
+    elif reachable:
+        click.echo("\n\n".join(map(_describe, reachable)))
+    if unreachable:
         raise click.ClickException(
-            "\n".join(f"{each['address']} is unreachable: {each['problems'][0]}" for each in lost)
+            "\n".join(f"{each['address']} is unreachable: {each['problems'][0]}" for each in unreachable)
         )
 
 
 def _describe(report: dict[str, Any]) -> str:
-    rates, kept = report["per_second"], "durable" if report["is_durable"] else "in memory only"
-    state = f"{_size(report['value_bytes'])} of values and {_size(report['state_bytes'])} of optimizer state"
+    rates = report["per_second"]
+    storage = "durable" if report["is_durable"] else "in memory only"
+    sizes = f"{_size(report['value_bytes'])} of values and {_size(report['state_bytes'])} of optimizer state"
     lines = [
-        ("health", f"{report['health']}, {kept}, up for {timedelta(seconds=int(report['seconds']))}"),
+        ("health", f"{report['health']}, {storage}, up for {timedelta(seconds=int(report['seconds']))}"),
         *(("problem", problem) for problem in report["problems"]),
         ("clients", f"{report['clients']:,}"),
-        ("keys", f"{report['keys']:,}, with {state}"),
-        *((name, f"{rates[name]:,.0f}/s, {report[name]:,} in all") for name in ("pushes", "pulls")),
+        ("keys", f"{report['keys']:,}, with {sizes}"),
+        ("pushes", f"{rates['pushes']:,.0f}/s, {report['pushes']:,} in all"),
+        ("pulls", f"{rates['pulls']:,.0f}/s, {report['pulls']:,} in all"),
         ("received", f"{_size(rates['bytes_in'])}/s, {_size(report['bytes_in'])} in all"),
         ("sent", f"{_size(rates['bytes_out'])}/s, {_size(report['bytes_out'])} in all"),
         ("staleness", f"mean {report['mean_staleness']:,.1f}, most {report['most_staleness']:,}"),

@@ -1,108 +1,100 @@
-"""What a launcher does for its workers, done by ranks that Slurm or a person started directly."""
+"""Joining a job that has no launcher: ranks that Slurm or a person started do the launcher's work themselves.
 
+`prepare_environment` runs before the first process group is made, and `finish_joining` inside that group.
+"""
+
+import logging
 import os
-import random
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
-import numpy as np
 import torch
 
-from paceline.cluster import cores, identity, slurm, tcp_store
+from paceline._torch.rendezvous import before_env_rendezvous
+from paceline.cluster import cores, identity, seeding, slurm, tcp_store
 from paceline.cluster.address import LOOPBACK
-from paceline.cluster.deadline import Deadline
+from paceline.cluster.deadline import DEFAULT_TIMEOUT_SECONDS, Deadline
+from paceline.cluster.identity import Identity
 from paceline.cluster.rendezvous import SET_UP, Rendezvous
+from paceline.util.generators import RngState
+
+logger = logging.getLogger(__name__)
+
+_joining_task: Identity | None = None  # A Slurm task, from `prepare_environment` until `finish_joining`.
 
 
-class _Generator(NamedTuple):
-    mark: Callable[[], Any]  # Changes when the program seeds the generator.
-    get: Callable[[], Any]  # Its state, as JSON.
-    set: Callable[[Any], Any]
+def extend_env_rendezvous() -> None:
+    """In a Slurm task, make `init_process_group` join the step where it would fail for want of `RANK`."""
+
+    def prepare(timeout: timedelta | None) -> None:
+        task = identity.from_environment()
+        if task and task.source == "slurm":
+            prepare_environment(task, DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout.total_seconds())
+
+    if slurm.is_task():
+        before_env_rendezvous(prepare)
 
 
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)
-    return state | {"state": {name: np.asarray(part).tolist() for name, part in state["state"].items()}}
+def prepare_environment(process: Identity, timeout: float) -> None:
+    """Open or find the job's store, and set the variables that torchrun would have set.
 
-
-_GENERATORS = (
-    _Generator(
-        torch.initial_seed,
-        lambda: torch.get_rng_state().tolist(),
-        lambda state: torch.set_rng_state(torch.tensor(state, dtype=torch.uint8, device="cpu")),
-    ),
-    _Generator(_numpy_state, _numpy_state, np.random.set_state),
-    _Generator(
-        random.getstate, random.getstate, lambda state: random.setstate((state[0], tuple(state[1]), state[2]))
-    ),
-)
-
-_marks: list[Any] = []
-_unsettled: list[identity.Identity] = []
-
-
-def expect() -> None:
-    """As torch loads in a task of Slurm's. Nothing changes for a program that never makes a process group.
-
-    Seeding here would also reach programs that have nothing to do with us, whose tasks must draw apart.
+    Raises:
+        ValueError: `MASTER_ADDR` or `MASTER_PORT` is needed, and is missing or malformed.
+        WaitTimeout: The store did not open within `timeout` seconds.
     """
-    from torch.distributed.rendezvous import _rendezvous_handlers as handlers
-
-    _marks[:] = [generator.mark() for generator in _GENERATORS]
-    from_variables = handlers["env"]
-
-    def from_slurm(url: str, timeout: timedelta = timedelta(minutes=30), **options: Any) -> Any:
-        # A query holds a rank that the program has chosen itself.
-        if not urlsplit(url).query and (place := identity.described()) and place.source == "slurm":
-            arrive(place, timeout.total_seconds())
-        return from_variables(url, timeout=timeout, **options)
-
-    handlers["env"] = from_slurm
-
-
-def arrive(place: identity.Identity, timeout: float) -> None:
-    """Open or find the job's store, and leave the environment as torchrun would have."""
-    if place.source == "launcher":
+    global _joining_task
+    if process.source == "launcher":
         return
-    host, port = identity.coordinator() or "", os.environ.get("MASTER_PORT", "")
-    patience, is_slurm = Deadline(place.rank, SET_UP, timeout), place.source == "slurm"
-    opens = slurm.leads_first_node() if is_slurm and not os.environ.get("MASTER_ADDR") else not place.rank
-    if is_slurm and not host:
-        host = LOOPBACK
-    if is_slurm and not port:
-        if not opens:
-            found = tcp_store.read_sign(host, slurm.step_name(), patience)
-        else:
-            tcp_store.put_up_sign(host, slurm.step_name(), found := tcp_store.open_store(host))
-    elif not (host and port.isdecimal() and int(port) < 2**16):
-        raise ValueError(f"MASTER_ADDR={host!r} and MASTER_PORT={port!r} do not tell where rank 0 listens.")
-    elif not opens:
-        found = tcp_store.await_store(host, int(port), patience)
-    else:
-        found = tcp_store.open_store(host, int(port))
-    variables = identity.variables(
-        place.rank, place.size, *slurm.local_place() if is_slurm else (0, 1), host, found
-    )
-    if not is_slurm:  # Only whoever started the ranks knows which of them are neighbours.
-        del variables["LOCAL_RANK"], variables["LOCAL_WORLD_SIZE"]
-    os.environ.update(variables)
-    _unsettled[:] = [place] if is_slurm else []
+    deadline = Deadline(process.rank, SET_UP, timeout)
+    if process.source == "slurm":
+        host = identity.coordinator_host() or LOOPBACK
+        port = _find_step_store(process, host, deadline)
+        os.environ.update(identity.local_variables(slurm.local_rank(), slurm.local_size()))
+        _joining_task = process
+    else:  # Only whoever started these ranks knows which of them share a host.
+        host = identity.coordinator_host() or ""
+        port = _find_store_at_master_port(host, process.rank == 0, deadline)
+        _joining_task = None
+    os.environ.update(identity.job_variables(process.rank, process.size, host, port))
+    logger.info("Rank %d of %d found its job's store at %s:%d.", process.rank, process.size, host, port)
 
 
-def settle(meeting: Rendezvous) -> bool:
-    """Called by all ranks in their first group: take this rank's cores and the common random streams.
+def finish_joining(rendezvous: Rendezvous) -> bool:
+    """In a Slurm step's first group of all tasks: limit this task's threads, and take common random streams.
 
-    Returns whether there was anything to do.
+    All ranks call it for each new group.
+
+    Returns:
+        Whether this was that group.
     """
-    if not _unsettled or meeting.size != _unsettled[0].size:
+    global _joining_task
+    if _joining_task is None or rendezvous.size != _joining_task.size:
         return False
-    place = _unsettled.pop()
+    is_source = _joining_task.rank == 0
+    _joining_task = None
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), cores.usable(), slurm.cpus()))
-    states = meeting.exchange(None if place.rank else [generator.get() for generator in _GENERATORS])[0]
-    for generator, mark, state in zip(_GENERATORS, _marks, states, strict=False):
-        if generator.mark() == mark:
-            generator.set(state)
+        torch.set_num_threads(min(torch.get_num_threads(), cores.usable(), slurm.task_cpus()))
+    states = rendezvous.exchange(RngState.capture().to_json() if is_source else None)
+    seeding.install_where_untouched(RngState.from_json(states[0]))
     return True
+
+
+def _find_step_store(task: Identity, host: str, deadline: Deadline) -> int:
+    """The port of a Slurm step's store. A `MASTER_ADDR` of the user's is the address of rank 0."""
+    is_owner = task.rank == 0 if os.environ.get("MASTER_ADDR") else slurm.leads_first_node()
+    if os.environ.get("MASTER_PORT"):
+        return _find_store_at_master_port(host, is_owner, deadline)
+    if not is_owner:
+        return tcp_store.discover_port(host, slurm.step_name(), deadline)
+    port = tcp_store.serve_until_exit(host)
+    tcp_store.advertise_port(host, slurm.step_name(), port)
+    return port
+
+
+def _find_store_at_master_port(host: str, is_owner: bool, deadline: Deadline) -> int:
+    port = os.environ.get("MASTER_PORT", "")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise ValueError(f"MASTER_ADDR={host!r} and MASTER_PORT={port!r} do not tell where rank 0 listens.")
+    if is_owner:
+        return tcp_store.serve_until_exit(host, int(port))
+    tcp_store.wait_for_store(host, int(port), deadline)
+    return int(port)

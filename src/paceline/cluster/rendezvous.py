@@ -1,4 +1,4 @@
-"""Ranks that have nothing in common yet but a `torch.distributed` store."""
+"""How the ranks of a new group exchange set-up data, while all they share is a `torch.distributed` store."""
 
 import copy
 import json
@@ -13,16 +13,30 @@ import torch.distributed as dist
 
 from paceline.cluster import address
 from paceline.cluster.deadline import Deadline
+from paceline.util.retry import backoff
 
-SET_UP = "the set-up of a process group"
-
-_Usher = Callable[[Iterable[int]], None]
+SET_UP = "the set-up of a process group"  # What messages call a wait in a rendezvous.
 
 
 class Rendezvous:
-    """`names[r]` is the rank in the whole job of rank r here, which is what messages show.
+    """One rank's part in setting up a group: who the ranks are, and an all-gather through their store.
 
-    `lost` gives the error for a wait on some of these names, if another group knows that one is gone.
+    A store outlives restarts and destroyed groups, and torchrun's hosts do not agree on how many of those
+    there were. So in the first exchange rank 0 draws a random prefix for the group's keys. Each other rank
+    asks for it under a random name, and believes only an answer to that name.
+
+    Args:
+        store: A store that all the ranks can reach.
+        rank: This process's rank in the group.
+        names: Each rank's rank in the whole job, which is what messages show.
+        timeout: The seconds after which a wait for other ranks fails.
+        lost: Given the global ranks that are waited for and the call, the error to raise if another group
+            knows that one of them is gone.
+
+    Attributes:
+        store: From the first exchange on, the part of the store that is this group's alone.
+        places: Each rank's host name and address, once `locate` has run.
+        remote: By global rank, the words " on host (address)" for each rank on another host.
     """
 
     def __init__(
@@ -33,76 +47,92 @@ class Rendezvous:
         timeout: float,
         lost: Callable[[Iterable[int], str], Exception | None] | None = None,
     ) -> None:
-        self.rank, self.size, self.names, self.timeout = rank, len(names), names, timeout
-        self._porch = dist.PrefixStore(f"paceline/{zlib.crc32(repr(names).encode())}", store)
-        self.store = self._porch  # From the first exchange on, a part of it that is this meeting's alone.
-        self._exchanges, self._lost, self._root = 0, lost, store
-        self.places: list[tuple[str, str]] = []  # Each rank's host name and address, once located.
-        self.remote: dict[int, str] = {}  # How messages show where a rank of the job is, if elsewhere.
+        self.rank = rank
+        self.size = len(names)
+        self.names = names
+        self.timeout = timeout
+        self.places: list[tuple[str, str]] = []
+        self.remote: dict[int, str] = {}
+        self._peer_failure = lost
+        self._root_store = store
+        self._bootstrap_store = dist.PrefixStore(f"paceline/{zlib.crc32(repr(names).encode())}", store)
+        self.store = self._bootstrap_store
+        self._exchange_count = 0
+        self._prefix = ""
+        self._answered_requests: set[str] = set()
 
     def among(self, ranks: Sequence[int]) -> "Rendezvous":
-        """Some of these ranks, who have met already and exchange nothing more."""
-        part = copy.copy(self)
-        part.rank, part.size, part.names = ranks.index(self.rank), len(ranks), [self.names[r] for r in ranks]
-        return part
+        """The view of some of these ranks as a group. They have met already, and exchange nothing more."""
+        subgroup = copy.copy(self)
+        subgroup.rank = ranks.index(self.rank)
+        subgroup.size = len(ranks)
+        subgroup.names = [self.names[rank] for rank in ranks]
+        return subgroup
 
     def locate(self) -> str:
-        """Called by all ranks: tell each other where they are, and return this one's address."""
-        store: Any = self._root
+        """Called by all ranks: exchange their host names and addresses. Returns this rank's address."""
+        store = self._root_store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         own = address.for_other_hosts(getattr(store, "host", None))
-        own = address.learn(own, self.exchange(own))
+        own = address.learn_from_peers(own, self.exchange(own))
         self.places = self.exchange((socket.gethostname(), own))
-        places = zip(self.names, self.places, strict=True)
-        self.remote = {name: f" on {host} ({where})" for name, (host, where) in places if where != own}
+        self.remote = {
+            global_rank: f" on {hostname} ({ip})"
+            for global_rank, (hostname, ip) in zip(self.names, self.places, strict=True)
+            if ip != own
+        }
         return own
 
     def patience(self, call: str, timeout: float | None = None) -> Deadline:
+        """The deadline of a wait in `call` that starts now. By default it has the group's timeout."""
         return Deadline(self.names[self.rank], call, self.timeout if timeout is None else timeout)
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, by rank. Polls, because a wait in the store is deaf to Ctrl-C."""
-        patience = self.patience(SET_UP)
-        usher = None if self._exchanges else self._enter(patience)
-        self._exchanges += 1
-        keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
+        """Called by all ranks: all-gather a value that JSON can hold, and return the values by rank."""
+        deadline = self.patience(SET_UP)
+        is_first = self._exchange_count == 0
+        if is_first:
+            self._prefix = secrets.token_hex(8) if self.rank == 0 else self._request_prefix(deadline)
+            self.store = dist.PrefixStore(self._prefix, self._bootstrap_store)
+        self._exchange_count += 1
+        keys = [f"{self._exchange_count}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        self._await(dict(enumerate(keys)), patience, usher)
+        self._wait_for_keys(dict(enumerate(keys)), deadline, assigns_prefix=is_first and self.rank == 0)
         return [json.loads(found) for found in self.store.multi_get(keys)]
 
-    def _enter(self, patience: Deadline) -> _Usher | None:
-        """Find keys of this meeting's own. On rank 0, returns what shows missing ranks the way there.
+    def _request_prefix(self, deadline: Deadline) -> str:
+        request = secrets.token_hex(8)
+        self._bootstrap_store.set(f"asks/{self.rank}", request)
+        self._wait_for_keys({0: f"answers/{request}"}, deadline)
+        return self._bootstrap_store.get(f"answers/{request}").decode()
 
-        A store outlives restarts and destroyed groups, and torchrun's hosts do not agree on how many there
-        were. So each rank asks under a random name, and believes only an answer to that.
-        """
-        porch, name, answered = self._porch, secrets.token_hex(8), set[str]()
+    def _assign_prefix(self, ranks: Iterable[int]) -> None:
+        """On rank 0: answer these ranks' requests. One may be stale, and be replaced by its rank later."""
+        for rank in ranks:
+            if not self._bootstrap_store.check([f"asks/{rank}"]):
+                continue
+            request = self._bootstrap_store.get(f"asks/{rank}").decode()
+            if request not in self._answered_requests:
+                self._bootstrap_store.set(f"answers/{request}", self._prefix)
+                self._answered_requests.add(request)
 
-        def usher(ranks: Iterable[int]) -> None:
-            for ask in (f"asks/{rank}" for rank in ranks):
-                if porch.check([ask]) and (asker := porch.get(ask).decode()) not in answered:
-                    porch.set(f"answers/{asker}", name)
-                    answered.add(asker)
-
-        if self.rank:
-            porch.set(f"asks/{self.rank}", name)
-            self._await({0: f"answers/{name}"}, patience, None)
-            name = porch.get(f"answers/{name}").decode()
-        self.store = dist.PrefixStore(name, porch)
-        return None if self.rank else usher
-
-    def _await(self, missing: dict[int, str], patience: Deadline, usher: _Usher | None) -> None:
-        """Until these ranks have set these keys."""
-        pause = 0.0005
+    def _wait_for_keys(
+        self, missing: dict[int, str], deadline: Deadline, assigns_prefix: bool = False
+    ) -> None:
+        """Wait until these ranks have set these keys. It polls, since the store's own wait ignores Ctrl-C."""
+        delays = backoff(0.0005, 0.05)
         while not self.store.check(list(missing.values())):
-            time.sleep(pause)
-            pause = min(1.5 * pause, 0.05)
-            loss = self._lost([self.names[rank] for rank in missing], SET_UP) if self._lost else None
-            if not (missing := {rank: key for rank, key in missing.items() if not self.store.check([key])}):
+            time.sleep(next(delays))
+            # Asked before the store is: a rank that set its key and then left has not failed this wait.
+            failure = None
+            if self._peer_failure:
+                failure = self._peer_failure([self.names[rank] for rank in missing], SET_UP)
+            missing = {rank: key for rank, key in missing.items() if not self.store.check([key])}
+            if not missing:
                 return
-            if loss:
-                raise loss
-            if usher:
-                usher(missing)
-            patience.check(self.names[rank] for rank in missing)
+            if failure:
+                raise failure
+            if assigns_prefix:
+                self._assign_prefix(missing)
+            deadline.check(self.names[rank] for rank in missing)

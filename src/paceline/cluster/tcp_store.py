@@ -1,122 +1,158 @@
-"""The store at which ranks first meet, where no launcher keeps one: rank 0 opens it, and others find it."""
+"""The `TCPStore` at which a job's ranks first meet: opening it, and finding it where no launcher tells.
+
+Slurm gives a step no port. So the store takes any free one, and its owner advertises that on one of a few
+ports that all tasks derive from the step's name.
+"""
 
 import contextlib
 import errno
 import ipaddress
+import logging
 import random
 import socket
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch.distributed as dist
 
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.deadline import Deadline
 from paceline.errors import PacelineError
+from paceline.util.retry import backoff
+from paceline.util.threads import start_daemon
 
-_SIGN_PORTS = range(15000, 30000)  # Below those that Linux hands out by itself.
-_SIGNS, _LOOK_SECONDS = 8, 2.0
+logger = logging.getLogger(__name__)
 
-_stores: list[dist.TCPStore] = []  # They serve for as long as this process lives.
+_ALL_INTERFACES = ""
+_ADVERTISING_RANGE = range(15000, 30000)  # Below the ports that Linux hands out by itself.
+_ADVERTISING_PORTS_PER_JOB = 8
+_CONNECT_SECONDS = 2.0
+
+_lasting_stores: list[dist.TCPStore] = []
 
 
-def open_store(host: str, port: int = 0) -> int:
-    """Serve a store to ranks that know this machine as `host`, and return its port."""
+def open_store(interface: str, port: int = 0) -> dist.TCPStore:
+    """Start a store's server, which runs for as long as the result is referenced.
+
+    Left to itself, a `TCPStore` listens on every interface, and on a port that another job may have.
+
+    Args:
+        interface: The local address to listen on, or "" for all.
+        port: With 0, any free one.
+    """
+    listener = _listen(interface, port)
+    port = listener.getsockname()[1]
+    logger.debug("Opening a store on port %d of %s.", port, interface or "all interfaces")
+    return dist.TCPStore(
+        interface or LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def serve_until_exit(host: str, port: int = 0) -> int:
+    """Serve a store to ranks that know this machine as `host`, while this process lives. Returns its port."""
     try:
-        listener = _listen(host, port)
+        store = open_store(_interface_for(host), port)
     except OSError as error:
         raise PacelineError(
             f"rank 0 cannot listen on port {port} ({error}). Give this job a MASTER_PORT of its own."
         ) from None
-    port, near = listener.getsockname()[1], _loopback(host) or LOOPBACK
-    _stores.append(
-        dist.TCPStore(near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    )
-    return port
+    _lasting_stores.append(store)
+    return store.port
 
 
-def await_store(host: str, port: int, patience: Deadline) -> int:
-    """PyTorch's own wait for a store is deaf to Ctrl-C, and does not say who is missing."""
+def wait_for_store(host: str, port: int, deadline: Deadline) -> None:
+    """Wait until the store listens. PyTorch's own wait ignores Ctrl-C, and does not say who is missing."""
 
-    def look() -> int:
-        socket.create_connection((host, port), _LOOK_SECONDS).close()
+    def probe() -> int:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
         return port
 
-    return _keep_looking([look], f"{host}:{port}", patience)
+    _retry_probes([probe], f"{host}:{port}", deadline)
 
 
-def put_up_sign(host: str, job: str, store_port: int) -> None:
-    """Tell callers the job's name and its store's port, on the first free port of those that the name gives.
+def advertise_port(host: str, job: str, store_port: int) -> None:
+    """Tell whoever connects the job's name and its store's port, for as long as this process lives.
 
-    Ranks can agree on such ports without a word, but only the sign shows that one is not another job's.
+    It listens on the first free port of those that the name gives. Another job may have any of them, which
+    is why the advertisement holds the name.
     """
-    ports = _sign_ports(job)
+    ports = _advertising_ports(job)
     for port in ports:
         try:
-            listener = _listen(host, port)
+            listener = _listen(_interface_for(host), port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
         else:
-            sign = f"{job} {store_port}\n".encode()
-            threading.Thread(target=_show, args=(listener, sign), name="paceline-sign", daemon=True).start()
+            start_daemon(partial(_send_to_all, listener, f"{job} {store_port}\n".encode()), "advertiser")
             return
     raise PacelineError(f"rank 0 found all of the ports {ports} taken. Set MASTER_PORT to a free one.")
 
 
-def read_sign(host: str, job: str, patience: Deadline) -> int:
-    """The port of the job's store. Nothing is sent to whoever else listens on a port that is tried."""
-
-    def look_at(port: int) -> Callable[[], int | None]:
-        def look() -> int | None:
-            with socket.create_connection((host, port), _LOOK_SECONDS) as line, line.makefile("rb") as sign:
-                name, _, number = sign.readline(len(job) + 1024).rstrip().rpartition(b" ")
-            return int(number) if name == job.encode() else None
-
-        return look
-
-    return _keep_looking([look_at(port) for port in _sign_ports(job)], host, patience)
+def discover_port(host: str, job: str, deadline: Deadline) -> int:
+    """The store's port that `advertise_port` gives on `host`. Nothing is sent to any port that is tried."""
+    probes = [partial(_read_advertisement, host, port, job) for port in _advertising_ports(job)]
+    return _retry_probes(probes, host, deadline)
 
 
-def _keep_looking(looks: list[Callable[[], int | None]], where: str, patience: Deadline) -> int:
-    pause = 0.01
+def _advertising_ports(job: str) -> list[int]:
+    return random.Random(job).sample(_ADVERTISING_RANGE, _ADVERTISING_PORTS_PER_JOB)
+
+
+def _send_to_all(listener: socket.socket, advertisement: bytes) -> None:
+    while True:
+        with contextlib.suppress(ConnectionError), listener.accept()[0] as connection:
+            connection.sendall(advertisement)
+
+
+def _read_advertisement(host: str, port: int, job: str) -> int | None:
+    """The store's port, or None if what listens here is not this job's."""
+    with (
+        socket.create_connection((host, port), _CONNECT_SECONDS) as connection,
+        connection.makefile("rb") as reader,
+    ):
+        name, _, store_port = reader.readline(len(job) + 1024).rstrip().rpartition(b" ")
+    return int(store_port) if name == job.encode() else None
+
+
+def _retry_probes(probes: Sequence[Callable[[], int | None]], where: str, deadline: Deadline) -> int:
+    """Try all the probes, with backoff, until one gives a port."""
+    delays = backoff(0.015, 0.5)
     while True:
         cause = ""
-        for look in looks:
+        for probe in probes:
             try:
-                if port := look():
+                if port := probe():
                     return port
             except OSError as error:
                 cause = f" ({error.strerror or error})"
-        patience.check(f"rank 0 at {where}{cause}")
-        time.sleep(pause := min(1.5 * pause, 0.5))
+        deadline.check(f"rank 0 at {where}{cause}")
+        time.sleep(next(delays))
 
 
-def _sign_ports(job: str) -> list[int]:
-    return random.Random(job).sample(_SIGN_PORTS, _SIGNS)
+def _interface_for(host: str) -> str:
+    """Where to listen for ranks that know this machine as `host`.
 
-
-def _loopback(host: str) -> str:
-    """A host's name may resolve to loopback here and not elsewhere, so only a literal loopback is trusted."""
+    A name may resolve to loopback here and not elsewhere, so only a literal loopback keeps a port private.
+    """
+    if host == "localhost":
+        return LOOPBACK
     try:
-        return host if ipaddress.ip_address(host).is_loopback else ""
+        return host if ipaddress.ip_address(host).is_loopback else _ALL_INTERFACES
     except ValueError:
-        return LOOPBACK if host == "localhost" else ""
+        return _ALL_INTERFACES
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    near = _loopback(host)
-    is_dual = not near and socket.has_dualstack_ipv6()
+def _listen(interface: str, port: int) -> socket.socket:
+    is_dual_stack = interface == _ALL_INTERFACES and socket.has_dualstack_ipv6()
     return socket.create_server(
-        (near, port),
-        family=socket.AF_INET6 if is_dual or ":" in near else socket.AF_INET,
+        (interface, port),
+        family=socket.AF_INET6 if is_dual_stack or ":" in interface else socket.AF_INET,
         backlog=socket.SOMAXCONN,
-        dualstack_ipv6=is_dual,
+        dualstack_ipv6=is_dual_stack,
     )
-
-
-def _show(listener: socket.socket, sign: bytes) -> None:
-    while True:
-        with contextlib.suppress(ConnectionError), listener.accept()[0] as caller:
-            caller.sendall(sign)

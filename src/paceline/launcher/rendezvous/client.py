@@ -1,149 +1,171 @@
-"""A launcher's side of a job across hosts: it finds the coordinator, or becomes it, and does as it says."""
+"""`RendezvousClient`: a launcher's side of a job across hosts."""
 
 import errno
 import ipaddress
+import logging
+import math
 import secrets
 import socket
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from paceline.cluster.deadline import NOTICE_SECONDS
+from paceline.cluster.deadline import NOTICE_SECONDS, print_notice
 from paceline.errors import PacelineError, PeerError
-from paceline.launcher.rendezvous import messages
+from paceline.launcher.rendezvous.handler import decide_restart
 from paceline.launcher.rendezvous.messages import (
-    LOST_HOST,
-    Attempt,
-    Failure,
-    History,
-    Host,
-    Outcome,
-    Terms,
-    Verdict,
-)
-from paceline.launcher.rendezvous.server import (
-    LOOK_SECONDS,
     SERVICE,
-    Coordinator,
-    Deadlines,
-    Join,
-    Pool,
-    Stop,
+    Attempt,
+    AttemptResult,
+    FailureKind,
+    HostInfo,
+    HostResult,
+    JobFailure,
+    JobSpec,
+    JobState,
+    JoinRequest,
+    ServerAddresses,
+    ServerMessage,
 )
+from paceline.launcher.rendezvous.server import POLL_SECONDS, RendezvousServer, RendezvousTimeouts
 from paceline.wire.address import Address, bind
-from paceline.wire.connection import Connection
-from paceline.wire.dial import dial
 from paceline.wire.handshake import Refused
-from paceline.wire.loop import Loop
-from paceline.wire.secret import VARIABLE, secret
+from paceline.wire.rpc.client import PollingClient
+from paceline.wire.rpc.connector import Connector
+from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
+from paceline.wire.secret import secret
 from paceline.wire.tcp import is_silence
 
-_News = Attempt | Pool | Stop | Verdict
+logger = logging.getLogger(__name__)
 
 
-class Member:
-    """The `Rendezvous` of a job across hosts. Whichever call waits drives the connection."""
+class RendezvousClient:
+    """The `RendezvousHandler` of a job across hosts. It does as the `RendezvousServer` says.
 
-    def __init__(self, endpoint: Address, terms: Terms, host: Host, deadlines: Deadlines) -> None:
+    If the endpoint is on this host and free, this launcher runs that server too. The client has no thread:
+    whichever call waits also reads the connection.
+
+    Args:
+        endpoint: Where the job's launchers meet.
+        spec: The job's options.
+        host: This host.
+        timeouts: How long to wait for the server, and for other hosts.
+    """
+
+    def __init__(
+        self, endpoint: Address, spec: JobSpec, host: HostInfo, timeouts: RendezvousTimeouts
+    ) -> None:
+        self.spec = spec
+        self._endpoint = endpoint
+        self._host = host
+        self._timeouts = timeouts
         self._secret = secret()
-        self.terms, self._endpoint, self._host, self._deadlines = terms, endpoint, host, deadlines
-        self._name, self._history, self._loop = secrets.token_hex(16), History(), Loop()
-        self._news = deque[_News]()
-        self._connection: Connection | None = None
-        self._coordinator: Coordinator | None = None
-        self._loss = ""
+        self._launcher_id = secrets.token_hex(16)
+        self._state = JobState()
+        self._client = PollingClient(ServerMessage)
+        self._server: RendezvousServer | None = None
 
-    def next_attempt(self) -> Attempt | Verdict:
+    def next_attempt(self) -> Attempt | AttemptResult:
+        """Join the job if need be, and wait for an attempt that includes this host, or for the job's end.
+
+        Raises:
+            PeerError: No server answered within `join_timeout`, or one refused this launcher's secret.
+        """
         notice_at = time.monotonic() + NOTICE_SECONDS
-        while not self._news:
-            if not self._connection:
+        while not self._client.inbox:
+            if not self._client.is_connected:
                 self._join()
-            self._loop.turn(LOOK_SECONDS)
+            self._client.poll(POLL_SECONDS)
             if time.monotonic() > notice_at:
-                notice_at = float("inf")
-                messages.tell(f"this host has waited {NOTICE_SECONDS:g} s for the job to start on it.")
-        news = self._news.popleft()
-        assert isinstance(news, Attempt | Verdict)
-        if isinstance(news, Attempt):
-            self._history = news.history
-        return news
+                notice_at = math.inf
+                print_notice(f"this host has waited {NOTICE_SECONDS:g} s for the job to start on it.")
+        message = self._client.inbox.popleft()
+        assert isinstance(message, Attempt | AttemptResult)
+        if isinstance(message, Attempt):
+            self._state = message.state
+        return message
 
-    def pool_servers(self, own: list[str]) -> list[str]:
-        self._send(Pool(own))
-        while self._connection and not self._news:
-            self._loop.turn(LOOK_SECONDS)
-        if self._news and isinstance(pool := self._news[0], Pool):
-            self._news.popleft()
-            return pool.servers
+    def gather_servers(self, own: list[str]) -> list[str]:
+        """Given the addresses of this host's servers, those of all hosts; or `own`, if it must stop."""
+        inbox = self._client.inbox
+        self._client.send(ServerAddresses(own))
+        while self._client.is_connected and not inbox:
+            self._client.poll(POLL_SECONDS)
+        if inbox and isinstance(inbox[0], ServerAddresses):
+            return inbox.popleft().addresses
         return own
 
     def must_stop(self) -> bool:
-        self._loop.turn(0)
-        return bool(self._news) or not self._connection
+        """Whether the server has gone or has spoken. While workers run, all that it says ends the attempt."""
+        self._client.poll(0)
+        return bool(self._client.inbox) or not self._client.is_connected
 
-    def conclude(self, outcome: Outcome, late_failure: Callable[[], Failure | None]) -> Verdict:
-        self._send(outcome)
-        while self._news or self._connection:
-            if not self._news:
-                self._loop.turn(LOOK_SECONDS)
-            elif isinstance(news := self._news.popleft(), Verdict):
-                return news
-            if outcome.is_finished and (failure := late_failure()):
-                self._send(outcome := Outcome(failure, is_finished=False))
-        loss = Failure(LOST_HOST, f"the job's coordinator at {self._where()} {self._loss}.")
-        return messages.judge(loss, self.terms, self._history)
+    def finish_attempt(
+        self, result: HostResult, late_failure: Callable[[], JobFailure | None]
+    ) -> AttemptResult:
+        """Report this host's result, and wait for the job's. Losing the server counts as a failure."""
+        inbox = self._client.inbox
+        self._client.send(result)
+        while inbox or self._client.is_connected:
+            if inbox:
+                message = inbox.popleft()
+                if isinstance(message, AttemptResult):
+                    return message
+            else:
+                self._client.poll(POLL_SECONDS)
+            if result.is_finished and (failure := late_failure()):
+                result = HostResult(failure, is_finished=False)
+                self._client.send(result)
+        how = "went down or was cut off from this host" if is_silence(self._client.loss) else "ended"
+        loss = JobFailure(FailureKind.LOST_HOST, f"the job's coordinator at {self._shown_endpoint} {how}.")
+        return decide_restart(loss, self.spec, self._state)
 
     def close(self) -> None:
-        self._loop.close()
-        if self._coordinator:
-            self._coordinator.close()
+        """Leave the job, and stop the server if this launcher runs it."""
+        self._client.close()
+        if self._server:
+            self._server.close()
 
-    def receive(self, message: _News, lengths: list[int]) -> Iterator[memoryview]:
-        self._news.append(message)
-        return iter(())
-
-    def drained(self) -> None:
-        pass
-
-    def lost(self, cause: BaseException) -> None:
-        self._connection = None
-        self._loss = "went down or was cut off from this host" if is_silence(cause) else "ended"
-
-    def _send(self, message: Join | Pool | Outcome) -> None:
-        if self._connection:
-            self._connection.send(message)
-
-    def _where(self) -> Address:
+    @property
+    def _shown_endpoint(self) -> Address:
         return self._endpoint._replace(scheme="")
 
     def _join(self) -> None:
-        seconds = self._deadlines.join_timeout
-        deadline, pause = time.monotonic() + seconds, 0.02
-        while not self._connection:
-            try:
-                if not self._coordinator and (bound := _claim(self._endpoint)):
-                    self._coordinator = Coordinator(bound, self.terms, self._deadlines)
-                stream = dial(self._endpoint, SERVICE, key=self._secret)
-                self._connection = Connection(stream, self._loop, self, _News)
-            except Refused as refusal:
-                advice = (
+        timeout = self._timeouts.join_timeout
+        logger.info("Joining the job at %s.", self._shown_endpoint)
+        connector = Connector(
+            self._endpoint,
+            SERVICE,
+            key=self._secret,
+            retry_seconds=timeout,
+            before_attempt=self._serve_if_endpoint_is_free,
+        )
+        try:
+            self._client.connect(connector)
+        except Refused as refusal:
+            message = str(refusal)
+            if TOKEN_VARIABLE in message:
+                message += (
                     " A job's hosts prove to each other that they know one secret, and each makes its own "
-                    f"unless {VARIABLE} is set or they share a home folder."
+                    f"unless {TOKEN_VARIABLE} is set or they share a home folder."
                 )
-                raise PeerError(f"{refusal}{advice if VARIABLE in str(refusal) else ''}") from None
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise PeerError(
-                        f"No launcher answered at {self._where()} within {seconds:g} s "
-                        f"({error.strerror or error}). One of the job's launchers must run on that host."
-                    ) from None
-                time.sleep(pause := min(1.5 * pause, 1))
-        self._send(Join(self._name, self.terms, self._host, self._history))
+            raise PeerError(message) from None
+        except OSError as error:
+            raise PeerError(
+                f"No launcher answered at {self._shown_endpoint} within {timeout:g} s "
+                f"({error.strerror or error}). One of the job's launchers must run on that host."
+            ) from None
+        self._client.send(JoinRequest(self._launcher_id, self.spec, self._host, self._state))
+
+    def _serve_if_endpoint_is_free(self) -> None:
+        if self._server is None and (listener := _try_to_bind(self._endpoint)):
+            logger.info("This launcher runs the job's rendezvous server.")
+            self._server = RendezvousServer(listener, self.spec, self._timeouts)
 
 
-def _claim(endpoint: Address) -> socket.socket | None:
-    """A socket at the endpoint, if that is on this host and no other launcher has it."""
-    host = str(socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0][4][0])
+def _try_to_bind(endpoint: Address) -> socket.socket | None:
+    """A socket that listens at the endpoint, if that is on this host and no other launcher has it."""
+    *_, socket_address = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)[0]
+    host = str(socket_address[0])
     if ipaddress.ip_address(host).is_loopback and endpoint.host not in (host, "localhost"):
         host = "0.0.0.0"  # The name is this host's, and only the others know which address it stands for.
     try:

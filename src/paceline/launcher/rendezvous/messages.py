@@ -1,44 +1,75 @@
-"""A job is a series of attempts, each with new workers, servers and ports. What launchers say about them."""
+"""The messages between a job's launchers and its rendezvous server.
 
+    launcher                      server
+    JoinRequest        ->                            once for each connection
+                       <-         Attempt            when enough hosts have joined
+    ServerAddresses    ->                            this host's
+                       <-         ServerAddresses    all hosts'
+                       <-         StopRequest        only if a host fails, or one more has come
+    HostResult         ->
+                       <-         AttemptResult      and unless that is final, the next Attempt
+
+Tags and field names are sent, so `tag=` and `name=` must stay as they are.
+"""
+
+import enum
 import secrets
-import sys
-from collections.abc import Callable
-from typing import Protocol
 
-import torch.distributed as dist
 from msgspec import Struct, field
 
 from paceline.cluster import identity
 from paceline.cluster.address import LOOPBACK
-from paceline.wire.address import Address, bind
+from paceline.wire.address import Address
 
-# Of several failures, the kind that comes first here is taken to have caused the others.
-LOST_HOST, DEATH, ERROR, LOST_PEER = range(4)
+SERVICE = "rendezvous"
 
 
-class Failure(Struct):
-    """`age` is how many seconds before its report it happened."""
+class FailureKind(enum.IntEnum):
+    """What went wrong. Of several failures, the one of the lowest kind is taken to have caused the others."""
 
-    kind: int
+    LOST_HOST = 0
+    DEATH = 1  # A worker ended without a report, or a server ended.
+    ERROR = 2  # A worker raised an error of its own, or a launcher was refused.
+    LOST_PEER = 3  # A worker raised because another had ended.
+
+
+class JobFailure(Struct):
+    """A failure that ends an attempt.
+
+    Attributes:
+        text: The message for the user.
+        rank: The rank at fault, if one is.
+        age: How many seconds before it was reported it happened. Hosts' clocks cannot be compared.
+    """
+
+    kind: FailureKind
     text: str
     rank: int | None = None
     age: float = 0
 
 
-class Terms(Struct):
-    """What all of a job's launchers must have been told alike."""
+class JobSpec(Struct):
+    """The options that all of a job's launchers must have been given alike."""
 
-    name: str = ""
-    least: int = 1
-    most: int = 1
+    run_id: str = field(default="", name="name")
+    min_hosts: int = field(default=1, name="least")
+    max_hosts: int = field(default=1, name="most")
     max_restarts: int = 0
 
     def __str__(self) -> str:
-        return f"--rdzv-id {self.name!r} --nnodes {self.least}:{self.most} --max-restarts {self.max_restarts}"
+        return (
+            f"--rdzv-id {self.run_id!r} --nnodes {self.min_hosts}:{self.max_hosts} "
+            f"--max-restarts {self.max_restarts}"
+        )
 
 
-class History(Struct):
-    """What outlasts an attempt. The seeds do, so that a resumed job splits its data as before."""
+class JobState(Struct):
+    """What outlasts an attempt. The seeds do, so that a restarted job splits its data as before.
+
+    Attributes:
+        attempts: How many have started, including those that only let the job grow.
+        restarts: How many failures have counted against `max_restarts`.
+    """
 
     seed: int = field(default_factory=lambda: secrets.randbits(32))
     hash_seed: int = field(default_factory=identity.hash_seed)
@@ -46,111 +77,80 @@ class History(Struct):
     restarts: int = 0
 
 
-class Host(Struct):
-    """`number` is its `--node-rank`."""
+class HostInfo(Struct):
+    """One host of a job. The rendezvous server fills in the address at which the others reach it."""
 
     workers: int
     name: str = ""
     address: str = LOOPBACK
-    number: int | None = None
+    node_rank: int | None = field(default=None, name="number")
 
     def __str__(self) -> str:
         return f"{self.name} ({self.address})"
 
 
-class Attempt(Struct, tag="Attempt"):
-    """As one launcher sees it: `position` is its place among the hosts."""
+class JoinRequest(Struct, tag="Join"):
+    """A launcher asks to take part in the job.
 
-    hosts: list[Host]
-    position: int
-    store: Address
-    history: History
+    Attributes:
+        launcher_id: A random name, by which a launcher that reconnects replaces its old session.
+        state: What it remembers of the job, in case this server replaces one that was lost.
+    """
+
+    launcher_id: str = field(name="launcher")
+    spec: JobSpec = field(name="terms")
+    host: HostInfo
+    state: JobState = field(name="history")
+
+
+class Attempt(Struct, tag="Attempt"):
+    """One run of a job's workers, as the launcher of `hosts[host_index]` sees it."""
+
+    hosts: list[HostInfo]
+    host_index: int = field(name="position")
+    store_address: Address = field(name="store")
+    state: JobState = field(name="history")
 
     @property
-    def host(self) -> Host:
-        return self.hosts[self.position]
+    def host(self) -> HostInfo:
+        """This launcher's host."""
+        return self.hosts[self.host_index]
 
     @property
     def ranks(self) -> range:
-        first = sum(host.workers for host in self.hosts[: self.position])
+        """The ranks of this host's workers."""
+        first = sum(host.workers for host in self.hosts[: self.host_index])
         return range(first, first + self.host.workers)
 
     @property
     def size(self) -> int:
+        """The number of workers on all hosts."""
         return sum(host.workers for host in self.hosts)
 
 
-class Outcome(Struct, tag="Outcome"):
-    """Of an attempt on one host. Workers that were stopped have neither failed nor finished."""
+class ServerAddresses(Struct, tag="Pool"):
+    """The addresses of one host's parameter servers, and in the answer those of all hosts."""
 
-    failure: Failure | None
+    addresses: list[str] = field(name="servers")
+
+
+class StopRequest(Struct, tag="Stop"):
+    """Tells a launcher to stop its workers, and to send its result."""
+
+
+class HostResult(Struct, tag="Outcome"):
+    """How an attempt ended on one host. Workers that were stopped have neither failed nor finished."""
+
+    failure: JobFailure | None
     is_finished: bool
 
 
-class Verdict(Struct, tag="Verdict"):
-    failure: Failure | None
+class AttemptResult(Struct, tag="Verdict"):
+    """How an attempt ended for the whole job, and whether the job ends with it."""
+
+    failure: JobFailure | None
     is_final: bool
 
 
-class Rendezvous(Protocol):
-    """A launcher's dealings with the job's other launchers."""
-
-    terms: Terms
-
-    def next_attempt(self) -> Attempt | Verdict:
-        """A verdict if the job ends first."""
-
-    def pool_servers(self, own: list[str]) -> list[str]:
-        """The addresses of all hosts' servers."""
-
-    def must_stop(self) -> bool: ...
-
-    def conclude(self, outcome: Outcome, late_failure: Callable[[], Failure | None]) -> Verdict:
-        """Wait for the other hosts, which may still use this one's servers."""
-
-
-class Alone:
-    """The `Rendezvous` of a job on one host."""
-
-    def __init__(self, workers: int, max_restarts: int = 0) -> None:
-        self.terms = Terms(secrets.token_hex(8), max_restarts=max_restarts)
-        self._host, self._history = Host(workers), History()
-        self._store: dist.TCPStore | None = None
-
-    def next_attempt(self) -> Attempt:
-        self._store = open_store(LOOPBACK)
-        self._history.attempts += 1
-        return Attempt([self._host], 0, Address("tcp", LOOPBACK, self._store.port), self._history)
-
-    def pool_servers(self, own: list[str]) -> list[str]:
-        return own
-
-    def must_stop(self) -> bool:
-        return False
-
-    def conclude(self, outcome: Outcome, late_failure: Callable[[], Failure | None]) -> Verdict:
-        self.close()
-        return judge(outcome.failure, self.terms, self._history)
-
-    def close(self) -> None:
-        self._store = None
-
-
-def judge(failure: Failure | None, terms: Terms, history: History) -> Verdict:
-    """Of an attempt that finished or failed. A restart is counted."""
-    restarts = failure is not None and history.restarts < terms.max_restarts
-    history.restarts += restarts
-    return Verdict(failure, is_final=not restarts)
-
-
-def open_store(host: str) -> dist.TCPStore:
-    """Left to itself, a TCPStore listens on every interface, and on a port that another job may have."""
-    listener = bind(Address("tcp", host, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
-def tell(news: str) -> None:
-    print(f"paceline: {news}", file=sys.stderr, flush=True)
+LauncherMessage = JoinRequest | ServerAddresses | HostResult
+ServerMessage = Attempt | ServerAddresses | StopRequest | AttemptResult

@@ -1,270 +1,351 @@
-"""Decides, in the launcher at the rendezvous endpoint, when an attempt starts and stops, and on which hosts.
-
-Torchelastic's own rendezvous unpickles what it finds in a store that anyone can write.
-"""
+"""`RendezvousServer`: decides when each attempt of a job starts and stops, and on which hosts."""
 
 import ipaddress
-import itertools
+import logging
 import math
 import socket
-import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+import torch.distributed as dist
+from msgspec import structs
 
 from paceline.cluster.address import LOOPBACK
+from paceline.cluster.tcp_store import open_store
 from paceline.errors import name_ranks
-from paceline.launcher.rendezvous import messages
+from paceline.launcher.rendezvous.handler import decide_restart
 from paceline.launcher.rendezvous.messages import (
-    LOST_HOST,
+    SERVICE,
     Attempt,
-    Failure,
-    History,
-    Host,
-    Outcome,
-    Terms,
-    Verdict,
+    AttemptResult,
+    FailureKind,
+    HostInfo,
+    HostResult,
+    JobFailure,
+    JobSpec,
+    JobState,
+    JoinRequest,
+    LauncherMessage,
+    ServerAddresses,
+    StopRequest,
 )
+from paceline.util.threads import start_daemon
 from paceline.wire.address import Address
-from paceline.wire.connection import Connection
-from paceline.wire.listener import Listener
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.server import RpcServer, RpcSession
+from paceline.wire.stream import Stream
 from paceline.wire.tcp import SocketStream, is_silence
 
-SERVICE = "rendezvous"
-LOOK_SECONDS = 0.25
-_STOP_SECONDS = 45  # A launcher gives its workers 30 at most.
-_FAREWELL_SECONDS = 5
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+_STOP_SECONDS = 45  # For a launcher to stop its workers. It gives them 30 at most.
+_LINGER_SECONDS = 5  # For the last messages to leave, when the server closes.
 
 
-class Deadlines(NamedTuple):
-    """Seconds to wait for the least number of hosts; and then, before the first attempt, for more."""
+class RendezvousTimeouts(NamedTuple):
+    """The seconds to wait for the minimum number of hosts; and then, before the first attempt, for more."""
 
     join_timeout: float = 600
     last_call_timeout: float = 30
 
 
-class Join(Struct, tag="Join"):
-    """`launcher` is a random name, by which one that comes back replaces itself."""
+class _LauncherSession(RpcSession):
+    """One launcher's connection, and what it has said about the current attempt.
 
-    launcher: str
-    terms: Terms
-    host: Host
-    history: History
+    Attributes:
+        request: Its request to join, once that has come.
+        attempt: The attempt that it takes part in. None while it waits.
+        servers: The addresses of its servers in that attempt, once it has sent them.
+        result: How that attempt ended on its host.
+        failed_at: When the result's failure happened, by this host's clock.
+    """
 
-
-class Pool(Struct, tag="Pool"):
-    """One host's servers, and in answer all hosts'. Each attempt begins with it."""
-
-    servers: list[str]
-
-
-class Stop(Struct, tag="Stop"):
-    pass
-
-
-class _Seat:
-    """A launcher's connection, and its part in the current attempt."""
+    request: JoinRequest
 
     def __init__(self, stream: SocketStream, loop: Loop) -> None:
-        self.near, self.far = stream.line.getsockname()[0], stream.line.getpeername()[0]
-        self.connection = Connection(stream, loop, self, Join | Pool | Outcome)
-        self.join: Join | None = None
+        self.local_address: str = stream.line.getsockname()[0]
+        self.peer_address: str = stream.line.getpeername()[0]
+        self.has_request = False
         self.attempt: Attempt | None = None
         self.servers: list[str] | None = None
-        self.outcome: Outcome | None = None
+        self.result: HostResult | None = None
         self.failed_at = math.inf
+        super().__init__(stream, loop, LauncherMessage)
 
-    def receive(self, message: Join | Pool | Outcome, lengths: list[int]) -> Iterator[memoryview]:
-        if isinstance(message, Join):
-            self.join = message
-        elif isinstance(message, Pool):
-            self.servers = message.servers
-        elif self.servers is not None:  # Or it is late news of the attempt before.
-            self._end(message)
+    @property
+    def is_local(self) -> bool:
+        """Whether the launcher is on the server's own host."""
+        return self.local_address == self.peer_address or ipaddress.ip_address(self.peer_address).is_loopback
+
+    def begin(self, attempt: Attempt) -> None:
+        """Tell the launcher to start an attempt, and forget the one before."""
+        self.attempt = attempt
+        self.servers = None
+        self.result = None
+        self.failed_at = math.inf
+        self.connection.send(attempt)
+
+    def receive(self, message: LauncherMessage, lengths: list[int]) -> Iterator[memoryview]:
+        """Record a message. The server acts on it in its next iteration."""
+        if isinstance(message, JoinRequest):
+            self.request = message
+            self.has_request = True
+        elif isinstance(message, ServerAddresses):
+            self.servers = message.addresses
+        elif self.servers is not None:  # A result that comes before the addresses is of the attempt before.
+            self._record(message)
         return iter(())
 
-    def drained(self) -> None:
-        pass
-
     def lost(self, cause: BaseException) -> None:
+        """Count the launcher's host as lost."""
         self.drop("went down or was cut off" if is_silence(cause) else "lost its launcher")
 
-    def drop(self, happened: str) -> None:
+    def drop(self, what_happened: str) -> None:
+        """Close the connection. If the launcher still owed a result, that is now the loss of its host."""
         self.connection.close()
-        if self.attempt and not self.outcome:
+        if self.attempt and not self.result:
             ranks = self.attempt.ranks
-            text = f"host {self.attempt.host}, with {name_ranks(ranks)}, {happened}."
-            self._end(Outcome(Failure(LOST_HOST, text, ranks[0]), is_finished=False))
+            text = f"host {self.attempt.host}, with {name_ranks(ranks)}, {what_happened}."
+            self._record(HostResult(JobFailure(FailureKind.LOST_HOST, text, ranks[0]), is_finished=False))
 
-    def _end(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-        if outcome.failure:
-            self.failed_at = time.monotonic() - outcome.failure.age
+    def _record(self, result: HostResult) -> None:
+        self.result = result
+        if result.failure:
+            self.failed_at = time.monotonic() - result.failure.age
 
 
-class Coordinator:
-    """Has a thread of its own. Its own launcher joins like any other."""
+@dataclass
+class _RunningAttempt:
+    """The server's view of the attempt that is under way.
 
-    def __init__(self, bound: socket.socket, terms: Terms, deadlines: Deadlines) -> None:
-        self._terms, self._deadlines, self._history = terms, deadlines, History()
-        self._loop, self._is_open = Loop(), True
-        self._callers: list[_Seat] = []
-        self._seats: list[tuple[_Seat, Join]] = []
-        self._working: list[_Seat] = []  # In the current attempt.
-        self._former: dict[str, Host] = {}  # Of the last attempt, by launcher.
-        self._store: Any = None
-        self._waiting_since, self._enough_since, self._stopped_at = time.monotonic(), math.inf, math.inf
-        self._has_pooled, self._is_growing, self._end = False, False, list[Verdict]()
-        self._listener = Listener(Address("tcp", *bound.getsockname()[:2]), SERVICE, self._admit, bound)
-        self._thread = threading.Thread(target=self._serve, name="paceline-coordinator", daemon=True)
-        self._thread.start()
+    Attributes:
+        sessions: The launchers that take part, in the order of their ranks.
+        store: The ranks' store, which closes when this object goes.
+        has_sent_servers: Whether all have been told the addresses of all servers.
+        stop_sent_at: When all were told to stop, if they have been.
+        is_growing: Whether that was only so that another host can join.
+    """
+
+    sessions: list[_LauncherSession]
+    store: dist.TCPStore
+    has_sent_servers: bool = False
+    stop_sent_at: float | None = None
+    is_growing: bool = False
+
+    def broadcast(self, message: object) -> None:
+        """Send a message to all the launchers that take part."""
+        for session in self.sessions:
+            session.connection.send(message)
+
+
+class RendezvousServer:
+    """Runs on a thread of its own in the launcher at the endpoint, which joins it like any other.
+
+    Between attempts it waits for hosts. During one it waits for their results, and stops them all if one
+    fails or if the job can grow. Users know that launcher as the job's coordinator.
+
+    Args:
+        listener: A socket that is bound to the endpoint.
+        spec: The options that every launcher must have.
+        timeouts: How long to wait for hosts.
+    """
+
+    def __init__(self, listener: socket.socket, spec: JobSpec, timeouts: RendezvousTimeouts) -> None:
+        self._spec = spec
+        self._timeouts = timeouts
+        self._state = JobState()
+        self._connecting: list[_LauncherSession] = []  # Their requests have not been looked at.
+        self._joined: list[
+            _LauncherSession
+        ] = []  # In the order of arrival. Those past the maximum are spares.
+        self._running: _RunningAttempt | None = None
+        self._previous_hosts: dict[str, HostInfo] = {}  # Those of the latest attempt, by launcher id.
+        self._final_result: AttemptResult | None = None
+        self._waiting_since = time.monotonic()
+        self._has_minimum_since = math.inf
+
+        host, port, *_ = listener.getsockname()
+        self._rpc = RpcServer(SERVICE, self._accept)
+        self._rpc.listen(Address("tcp", host, port), listener)
+        self._thread = start_daemon(self._serve, "rendezvous")
 
     def close(self) -> None:
-        self._is_open = False
-        self._loop.kick()
+        """Free the endpoint, deliver the last messages, and end the server's thread."""
+        self._rpc.stop_accepting()
         self._thread.join()
 
-    def _admit(self, stream: Any) -> None:
-        def seat() -> None:
-            try:
-                self._callers.append(_Seat(stream, self._loop))
-            except OSError:  # It has hung up already.
-                stream.close()
-
-        self._loop.soon(seat)
+    def _accept(self, stream: Stream) -> None:
+        assert isinstance(stream, SocketStream)  # A tcp:// address has no other transport.
+        self._connecting.append(_LauncherSession(stream, self._rpc.loop))
 
     def _serve(self) -> None:
+        loop = self._rpc.loop
         try:
-            while self._is_open:
-                self._loop.turn(LOOK_SECONDS)
-                self._take_joins()
-                if self._working:
-                    self._follow()
-                if not self._working and not self._end:
-                    self._gather()
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            while any(each.outbox for each in self._loop.connections) and time.monotonic() < deadline:
-                self._loop.turn(LOOK_SECONDS)
+            while self._rpc.is_accepting:
+                loop.turn(POLL_SECONDS)
+                with loop.lock:
+                    self._admit_launchers()
+                    if self._running:
+                        self._advance(self._running)
+                    if not self._running and not self._final_result:
+                        self._start_if_ready()
+            deadline = time.monotonic() + _LINGER_SECONDS
+            while loop.has_unsent() and time.monotonic() < deadline:
+                loop.turn(POLL_SECONDS)
         finally:
-            self._listener.close()
-            self._loop.close()
-            self._store = None
+            self._rpc.close()
+            self._running = None
 
-    def _take_joins(self) -> None:
-        for seat in self._callers:
-            if not (join := seat.join):
-                continue
-            for other, known in self._seats:
-                if known.launcher == join.launcher:
-                    other.drop("was cut off")
-            if objection := self._objection(join):
-                seat.connection.send(Verdict(Failure(messages.ERROR, objection), is_final=True))
-            elif self._end:
-                seat.connection.send(self._end[0])
-            else:
-                self._seats.append((seat, join))
-        self._callers = [seat for seat in self._callers if seat.connection.is_open and not seat.join]
-        self._seats = [(seat, join) for seat, join in self._seats if seat.connection.is_open]
+    # Joining.
 
-    def _objection(self, join: Join) -> str | None:
-        if join.terms != self._terms:
+    def _admit_launchers(self) -> None:
+        for session in self._connecting:
+            if session.has_request:
+                self._admit(session)
+        self._connecting = [
+            each for each in self._connecting if each.connection.is_open and not each.has_request
+        ]
+        self._joined = [each for each in self._joined if each.connection.is_open]
+
+    def _admit(self, session: _LauncherSession) -> None:
+        for other in self._joined:
+            if other.request.launcher_id == session.request.launcher_id:
+                other.drop("was cut off")
+        if reason := self._reason_to_refuse(session.request):
+            session.connection.send(AttemptResult(JobFailure(FailureKind.ERROR, reason), is_final=True))
+        elif self._final_result:
+            session.connection.send(self._final_result)
+        else:
+            logger.info("Host %s has joined from %s.", session.request.host.name, session.peer_address)
+            self._joined.append(session)
+
+    def _reason_to_refuse(self, request: JoinRequest) -> str | None:
+        if request.spec != self._spec:
             return (
-                f"This launcher has {join.terms}, but the one at the endpoint has {self._terms}. "
+                f"This launcher has {request.spec}, but the one at the endpoint has {self._spec}. "
                 "Give a job's launchers the same options, and each job an endpoint of its own."
             )
-        for seat, other in self._seats if join.host.number is not None else ():
-            if seat.connection.is_open and other.host.number == join.host.number:
-                return f"The launcher on {other.host.name} has --node-rank {join.host.number} already."
+        node_rank = request.host.node_rank
+        if node_rank is None:
+            return None
+        for other in self._joined:
+            if other.connection.is_open and other.request.host.node_rank == node_rank:
+                return f"The launcher on {other.request.host.name} has --node-rank {node_rank} already."
         return None
 
-    def _gather(self) -> None:
-        now, count, deadlines = time.monotonic(), len(self._seats), self._deadlines
-        self._enough_since = min(self._enough_since, now) if count >= self._terms.least else math.inf
-        is_late = now >= self._waiting_since + deadlines.join_timeout
-        was_last_call = is_late or now >= self._enough_since + deadlines.last_call_timeout
-        if count >= self._terms.most or (count >= self._terms.least and (self._former or was_last_call)):
-            self._start()
+    # Between attempts.
+
+    def _start_if_ready(self) -> None:
+        """Start an attempt if there are enough hosts, or end the job if they are too late."""
+        now = time.monotonic()
+        has_minimum = len(self._joined) >= self._spec.min_hosts
+        has_maximum = len(self._joined) >= self._spec.max_hosts
+        self._has_minimum_since = min(self._has_minimum_since, now) if has_minimum else math.inf
+        is_late = now >= self._waiting_since + self._timeouts.join_timeout
+        is_past_last_call = now >= self._has_minimum_since + self._timeouts.last_call_timeout
+        is_restart = bool(self._previous_hosts)
+        if has_maximum or (has_minimum and (is_restart or is_past_last_call or is_late)):
+            self._start_attempt()
         elif is_late:
-            self._announce(Verdict(Failure(LOST_HOST, self._absence()), is_final=True))
+            failure = JobFailure(FailureKind.LOST_HOST, self._describe_missing_hosts())
+            self._end_job(AttemptResult(failure, is_final=True))
 
-    def _absence(self) -> str:
-        joins, least = [join for _, join in self._seats], self._terms.least
-        present, numbers = {join.launcher for join in joins}, {join.host.number for join in joins}
-        missing = ", ".join(str(host) for launcher, host in self._former.items() if launcher not in present)
-        if not missing and None not in numbers:
-            missing = f"node {name_ranks(set(range(self._terms.most)) - numbers)}"
-        came = ", ".join(join.host.name for join in joins)
-        return (
-            f"The job needs {least} hosts, but after {self._deadlines.join_timeout:g} s it has "
-            f"{len(joins)}: {came}.{f' Missing: {missing}.' if missing else ''}"
+    def _describe_missing_hosts(self) -> str:
+        requests = [session.request for session in self._joined]
+        present = {request.launcher_id for request in requests}
+        node_ranks = {request.host.node_rank for request in requests}
+        missing = ", ".join(str(host) for key, host in self._previous_hosts.items() if key not in present)
+        if not missing and None not in node_ranks:
+            missing = f"node {name_ranks(set(range(self._spec.max_hosts)) - node_ranks)}"
+        names = ", ".join(request.host.name for request in requests)
+        text = (
+            f"The job needs {self._spec.min_hosts} hosts, but after {self._timeouts.join_timeout:g} s it has "
+            f"{len(requests)}: {names}."
         )
+        return f"{text} Missing: {missing}." if missing else text
 
-    def _start(self) -> None:
-        """Hosts go by `--node-rank`; without it, this one is first and the others keep their order."""
-
-        def order(pair: tuple[_Seat, Join]) -> tuple[float, bool]:
-            return math.inf if (number := pair[1].host.number) is None else number, not _is_here(pair[0])
-
-        chosen = sorted(self._seats[: self._terms.most], key=order)
-        # This host may know itself only as loopback, but each caller's connection shows an address of it.
-        own = next((seat.near for seat, _ in chosen if not _is_here(seat)), LOOPBACK)
-        hosts = [structs.replace(join.host, address=own if _is_here(s) else s.far) for s, join in chosen]
-        if not self._former:  # If this coordinator replaces one, the others remember the job.
-            self._history = max((join.history for _, join in chosen), key=lambda each: each.attempts)
-        self._history.attempts += 1
-        self._store = messages.open_store(own)
-        self._working = [seat for seat, _ in chosen]
-        self._has_pooled, self._is_growing, self._stopped_at = False, False, math.inf
-        self._former = {join.launcher: host for (_, join), host in zip(chosen, hosts, strict=True)}
-        for position, seat in enumerate(self._working):
-            seat.attempt = Attempt(hosts, position, Address("tcp", own, self._store.port), self._history)
-            seat.servers, seat.outcome, seat.failed_at = None, None, math.inf
-            seat.connection.send(seat.attempt)
-
-    def _follow(self) -> None:
-        working, now = self._working, time.monotonic()
-        outcomes = [seat.outcome for seat in working if seat.outcome]
-        can_grow = not outcomes and len(working) < min(len(self._seats), self._terms.most)
-        if len(outcomes) == len(working):
-            self._conclude(outcomes)
-        elif now > self._stopped_at + _STOP_SECONDS:
-            for seat in (seat for seat in working if not seat.outcome):
-                seat.drop("did not stop its workers")
-        elif self._stopped_at < math.inf:
-            return
-        elif can_grow or any(outcome.failure for outcome in outcomes):
-            self._stopped_at, self._is_growing = now, can_grow
-            for seat in working:
-                seat.connection.send(Stop())
-        elif not self._has_pooled and all(seat.servers is not None for seat in working):
-            self._has_pooled = True
-            for seat in working:
-                seat.connection.send(Pool([*itertools.chain(*(each.servers or () for each in working))]))
-
-    def _conclude(self, outcomes: list[Outcome]) -> None:
-        """Workers that are stopped for the job to grow may fail for want of each other."""
-        failures = [
-            (outcome.failure, seat.failed_at)
-            for seat, outcome in zip(self._working, outcomes, strict=True)
-            if outcome.failure and (outcome.failure.kind == LOST_HOST or not self._is_growing)
+    def _start_attempt(self) -> None:
+        sessions = sorted(self._joined[: self._spec.max_hosts], key=_rank_order)
+        # This host may know itself only as loopback, but a connection from another shows an address of it.
+        own_address = next((each.local_address for each in sessions if not each.is_local), LOOPBACK)
+        hosts = [
+            structs.replace(each.request.host, address=own_address if each.is_local else each.peer_address)
+            for each in sessions
         ]
-        first = min(failures, key=lambda pair: (pair[0].kind, pair[1]))[0] if failures else None
-        is_stopped = not first and not all(outcome.is_finished for outcome in outcomes)
-        verdict = Verdict(None, False) if is_stopped else messages.judge(first, self._terms, self._history)
-        for seat in self._working:
-            seat.attempt = None
-        self._announce(verdict)
-        self._working, self._store, self._waiting_since = [], None, time.monotonic()
+        if not self._previous_hosts:  # If this server replaces one, the launchers remember the job.
+            self._state = max((each.request.state for each in sessions), key=lambda state: state.attempts)
+        self._state.attempts += 1
+        self._previous_hosts = {
+            session.request.launcher_id: host for session, host in zip(sessions, hosts, strict=True)
+        }
+        logger.info("Starting attempt %d on %s.", self._state.attempts, ", ".join(map(str, hosts)))
+        self._running = _RunningAttempt(sessions, open_store(own_address))
+        store_address = Address("tcp", own_address, self._running.store.port)
+        for index, session in enumerate(sessions):
+            session.begin(Attempt(hosts, index, store_address, self._state))
 
-    def _announce(self, verdict: Verdict) -> None:
-        """Spare hosts hear only of the job's end."""
-        self._end = [verdict] if verdict.is_final else []
-        for seat in [seat for seat, _ in self._seats] if verdict.is_final else self._working:
-            seat.connection.send(verdict)
+    # During an attempt.
+
+    def _advance(self, running: _RunningAttempt) -> None:
+        """Act on what the launchers have said since the last iteration."""
+        results = [session.result for session in running.sessions if session.result]
+        can_grow = not results and len(running.sessions) < min(len(self._joined), self._spec.max_hosts)
+        if len(results) == len(running.sessions):
+            self._end_attempt(running, results)
+        elif running.stop_sent_at is not None:
+            if time.monotonic() > running.stop_sent_at + _STOP_SECONDS:
+                for session in running.sessions:
+                    if not session.result:
+                        session.drop("did not stop its workers")
+        elif can_grow or any(result.failure for result in results):
+            running.stop_sent_at = time.monotonic()
+            running.is_growing = can_grow
+            running.broadcast(StopRequest())
+        elif not running.has_sent_servers and all(each.servers is not None for each in running.sessions):
+            running.has_sent_servers = True
+            addresses = [address for each in running.sessions for address in each.servers or ()]
+            running.broadcast(ServerAddresses(addresses))
+
+    def _end_attempt(self, running: _RunningAttempt, results: list[HostResult]) -> None:
+        failure = _root_cause(running)
+        if failure or all(each.is_finished for each in results):
+            result = decide_restart(failure, self._spec, self._state)
+        else:  # It was stopped to grow, which uses no restart.
+            result = AttemptResult(failure=None, is_final=False)
+        logger.info("Attempt %d has ended: %s", self._state.attempts, result)
+        for session in running.sessions:
+            session.attempt = None
+        if result.is_final:
+            self._end_job(result)
+        else:
+            running.broadcast(result)
+        self._running = None
+        self._waiting_since = time.monotonic()
+
+    def _end_job(self, result: AttemptResult) -> None:
+        """Tell every launcher, spare ones included, and any that comes later."""
+        self._final_result = result
+        for session in self._joined:
+            session.connection.send(result)
 
 
-def _is_here(seat: _Seat) -> bool:
-    return seat.near == seat.far or ipaddress.ip_address(seat.far).is_loopback
+def _rank_order(session: _LauncherSession) -> tuple[float, bool]:
+    """Hosts go by `--node-rank`. Without it the server's own is first, and the others keep their order."""
+    node_rank = session.request.host.node_rank
+    return math.inf if node_rank is None else node_rank, not session.is_local
+
+
+def _root_cause(running: _RunningAttempt) -> JobFailure | None:
+    """The failure that caused the others: the earliest of the lowest kind."""
+    failures = {each: each.result.failure for each in running.sessions if each.result and each.result.failure}
+    if running.is_growing:  # Workers that are stopped may fail for want of each other, which does not count.
+        failures = {
+            each: failure for each, failure in failures.items() if failure.kind == FailureKind.LOST_HOST
+        }
+    if not failures:
+        return None
+    first = min(failures, key=lambda session: (failures[session].kind, session.failed_at))
+    return failures[first]
