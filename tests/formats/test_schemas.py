@@ -9,7 +9,7 @@ import pytest
 
 import paceline
 from paceline.errors import PacelineError, PeerError
-from paceline.store.protocol import Failure, SpecMismatch, TableHeader
+from paceline.store.protocol import EncodedError, SpecMismatch, TableHeader
 
 PACKAGE = Path(paceline.__file__).parent
 PINNED = Path(__file__).with_name("schemas.txt")
@@ -64,9 +64,9 @@ def test_no_tag_derives_from_a_class_name():
     }.items(),
 )
 def test_a_server_stores_each_error_under_its_pinned_name(name, kind):
-    stored = msgspec.msgpack.encode(Failure.of(kind("why")))
+    stored = msgspec.msgpack.encode(EncodedError.of(kind("why")))
     assert msgspec.msgpack.decode(stored) == [name, "why", None]
-    error = msgspec.msgpack.decode(stored, type=Failure).error()
+    error = msgspec.msgpack.decode(stored, type=EncodedError).error()
     assert (type(error), error.args) == (kind, ("why",))
 
 

@@ -1,4 +1,4 @@
-"""The store's dict keys that reach a file or `paceline status --json`, pinned so that no rename changes them."""
+"""The store's dict keys that reach a file or `paceline status --json`, pinned against renames."""
 
 import pytest
 import torch

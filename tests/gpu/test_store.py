@@ -84,13 +84,13 @@ def test_rows_are_pushed_and_pulled_between_dense_pushes(stand_in):
         assert store.row_sparse_pull(0, [0, 1]).values.tolist() == [-4, -5]
 
 
-def test_keys_launch_by_priority_in_groups_with_one_wait_for_each_gpu(stand_in, monkeypatch):
-    monkeypatch.setattr(launch_queue, "GROUP_BYTES", 4 * 100)
+def test_keys_launch_by_priority_in_batches_with_one_wait_for_each_gpu(stand_in, monkeypatch):
+    monkeypatch.setattr(launch_queue, "MAX_LAUNCH_BYTES", 4 * 100)
     sizes = {"low": 1, "late": 2, "high": 60, "higher": 30, "middle": 20}
     with kvstore.create("nccl") as store:
         store.init(list(sizes), [torch.zeros(size) for size in sizes.values()])
-        with store._launches.progress.turn:  # As while an earlier group is under way.
-            store._launches.progress.refuse_nesting = lambda: None
+        with store._queue.progress.turn:  # As while an earlier launch is under way.
+            store._queue.progress.refuse_nesting = lambda: None
             for key, priority in {"low": 0, "high": 5, "higher": 9, "middle": 3, "late": 0}.items():
                 store.push(key, _ones(sizes[key]), priority, async_op=True)
             pulled = store.pull("low", _ones(1), priority=99, async_op=True)  # Yet after that key's push.
@@ -116,7 +116,7 @@ def test_an_updaters_error_reaches_its_call(stand_in):
     with kvstore.create("nccl") as store:
         store.init(0, torch.zeros(4))
         store.set_updater(lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError, match="division by zero"):
             store.push(0, _ones())
         assert not store.pull(0).any()
 

@@ -1,4 +1,4 @@
-"""One table of behaviours, on every type of store, in every place, over every carrier."""
+"""One table of behaviours, on every type of store, in every place, over every transport."""
 
 import functools
 import hashlib
@@ -9,12 +9,22 @@ import random
 import pytest
 import torch
 from support import ranks
-from support.stores import Model, as_array, crew, noise, same, servers, some_rows, together, whole
+from support.stores import (
+    NaiveStore,
+    as_array,
+    noise,
+    run_workers,
+    same,
+    servers,
+    small_integers,
+    some_rows,
+    worker_group,
+)
 
 import paceline
 from paceline import SparseRows, kvstore
 
-TALL = (4500, 64)  # Three blocks on one server, and a run on each of three.
+TALL = (4500, 64)  # Three blocks on one server, and a shard on each of three.
 DTYPES = ["float64", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64"]
 SHAPES = [(), (1,), (0,), (0, 3), (3, 0), (7, 1, 3), (30001,), (2, 140001), TALL]
 
@@ -24,16 +34,19 @@ def summed(store, make):
 
 
 def rank_zero_initialises(store):
-    store.init([3, "3"], [given := whole(TALL, store.rank), torch.full((2,), store.rank + 5.0)])
+    store.init([3, "3"], [given := small_integers(TALL, store.rank), torch.full((2,), store.rank + 5.0)])
     given.fill_(-1)
-    same(store.pull(3), whole(TALL, 0))
+    same(store.pull(3), small_integers(TALL, 0))
     same(store.pull("3"), [5.0, 5.0])
     with pytest.raises(ValueError, match="Key 3 is already initialised"):
         store.init(3, given)
-    same(store.broadcast("b", mine := whole(5, store.rank)), whole(5, 0))
-    same(mine, whole(5, 0))
-    store.broadcast("c", mine := whole(5, store.rank), outs := [torch.empty(5), torch.empty(5)])
-    same(torch.stack([mine, *outs]), torch.stack([whole(5, store.rank), whole(5, 0), whole(5, 0)]))
+    same(store.broadcast("b", mine := small_integers(5, store.rank)), small_integers(5, 0))
+    same(mine, small_integers(5, 0))
+    store.broadcast("c", mine := small_integers(5, store.rank), outs := [torch.empty(5), torch.empty(5)])
+    same(
+        torch.stack([mine, *outs]),
+        torch.stack([small_integers(5, store.rank), small_integers(5, 0), small_integers(5, 0)]),
+    )
 
 
 def keys_are_declared_in_any_order(store):
@@ -45,11 +58,11 @@ def keys_are_declared_in_any_order(store):
 
 def the_sum_over_devices_repeats_and_workers_replaces_the_value(store):
     store.init("sum", torch.ones(TALL))
-    parts = [whole(TALL, store.rank, n) for n in range(3)]
+    parts = [small_integers(TALL, store.rank, n) for n in range(3)]
     store.push(["sum", "sum"], [parts[:2], parts[2]])
     for part in parts:
         part.fill_(-1)
-    expected = summed(store, lambda rank: sum(whole(TALL, rank, n) for n in range(3)))
+    expected = summed(store, lambda rank: sum(small_integers(TALL, rank, n) for n in range(3)))
     store.pull("sum").zero_()
     outs = [torch.empty(TALL), torch.empty(TALL)]
     assert store.pull("sum", outs) is outs
@@ -58,10 +71,10 @@ def the_sum_over_devices_repeats_and_workers_replaces_the_value(store):
 
 def pushpull_overwrites_its_value_or_its_out(store):
     store.init(["x", "y"], [torch.zeros(TALL)] * 2)
-    x, y, out = whole(TALL, store.rank, 0), whole(TALL, store.rank, 1), torch.empty(TALL)
-    sums = [summed(store, lambda rank, n=n: whole(TALL, rank, n)) for n in range(2)]
+    x, y, out = small_integers(TALL, store.rank, 0), small_integers(TALL, store.rank, 1), torch.empty(TALL)
+    sums = [summed(store, lambda rank, n=n: small_integers(TALL, rank, n)) for n in range(2)]
     same(store.pushpull("x", x, out), sums[0])
-    same(x, whole(TALL, store.rank, 0))
+    same(x, small_integers(TALL, store.rank, 0))
     store.pushpull(["x", "y"], [x, y], [y, x])
     same(y, sums[0])
     same(x, sums[1])
@@ -73,20 +86,22 @@ def pushpull_overwrites_its_value_or_its_out(store):
 
 def any_shape(store):
     keys = [f"shape {shape}" for shape in SHAPES]
-    store.init(keys, [whole(shape, 9) for shape in SHAPES])
+    store.init(keys, [small_integers(shape, 9) for shape in SHAPES])
     for shape, pulled in zip(SHAPES, store.pull(keys), strict=True):
-        same(pulled, whole(shape, 9))
-    pulled = store.pushpull(keys, [whole(shape, store.rank) for shape in SHAPES])
+        same(pulled, small_integers(shape, 9))
+    pulled = store.pushpull(keys, [small_integers(shape, store.rank) for shape in SHAPES])
     for shape, value in zip(SHAPES, pulled, strict=True):
-        same(value, summed(store, functools.partial(whole, shape)))
+        same(value, summed(store, functools.partial(small_integers, shape)))
 
 
 def any_dtype(store):
     dtypes = [getattr(torch, name) for name in DTYPES]
     store.init(DTYPES, [torch.zeros(7, 3, dtype=dtype) for dtype in dtypes])
-    pulled = store.pushpull(DTYPES, [[whole((7, 3), store.rank, dtype=d) for _ in "ab"] for d in dtypes])
+    pulled = store.pushpull(
+        DTYPES, [[small_integers((7, 3), store.rank, dtype=d) for _ in "ab"] for d in dtypes]
+    )
     for dtype, values in zip(dtypes, pulled, strict=True):
-        same(values[1], 2 * summed(store, functools.partial(whole, (7, 3), dtype=dtype)))
+        same(values[1], 2 * summed(store, functools.partial(small_integers, (7, 3), dtype=dtype)))
     store.push(DTYPES, [some_rows((7, 3), 9, store.rank, dtype=dtype) for dtype in dtypes])
     for dtype, value in zip(dtypes, store.pull(DTYPES), strict=True):
         same(value, summed(store, lambda r: torch.from_numpy(as_array(some_rows((7, 3), 9, r)))).to(dtype))
@@ -101,28 +116,28 @@ def bools_add_as_or(store):
 
 
 def any_strides(store):
-    store.init("strided", whole((6, 5), 1).T)
-    same(store.pull("strided"), whole((6, 5), 1).T)
-    store.push("strided", [whole((5, 12), 2)[:, ::2], torch.ones(1).expand(5, 6).requires_grad_()])
-    expected, around = (whole((5, 12), 2)[:, ::2] + 1) * store.num_workers, torch.zeros(6, 10)
+    store.init("strided", small_integers((6, 5), 1).T)
+    same(store.pull("strided"), small_integers((6, 5), 1).T)
+    store.push("strided", [small_integers((5, 12), 2)[:, ::2], torch.ones(1).expand(5, 6).requires_grad_()])
+    expected, around = (small_integers((5, 12), 2)[:, ::2] + 1) * store.num_workers, torch.zeros(6, 10)
     store.pull("strided", [around[:, 1::2].T, parameter := torch.nn.Parameter(torch.zeros(5, 6))])
     same(around, torch.stack([torch.zeros(6, 5), expected.T], 2).view(6, 10))
     same(parameter.detach(), expected)
 
 
 def sparse_rows(store):
-    store.init("rows", start := whole(TALL, 7))
+    store.init("rows", start := small_integers(TALL, 7))
     rows = store.row_sparse_pull("rows", [4499, 3, 2000, 3, 0])
     assert isinstance(rows, SparseRows) and (rows.ids.tolist(), rows.height) == ([0, 3, 2000, 4499], 4500)
     same(rows.values, start[rows.ids])
     assert store.row_sparse_pull("rows", []).values.shape == (0, 64)
     store.set_optimizer("sgd", lr=1.0, keys="rows")
-    model = Model({"rows": start})
+    model = NaiveStore({"rows": start})
     model.lr = 1.0
     for step, count in enumerate([5, 0, 6000, 40]):
         pushes = [[some_rows(TALL, count, step, rank)] for rank in range(store.num_workers)]
         if step == 3:
-            pushes[-1] = [whole(TALL, step)]
+            pushes[-1] = [small_integers(TALL, step)]
         mine = pushes[store.rank][0]
         store.push("rows", mine if step else mine.to_sparse())
         model.round("rows", pushes)
@@ -137,7 +152,7 @@ def a_learning_rate_of_zero_keeps_the_value(store):
 
 
 def compression(store):
-    model = Model({"packed": torch.zeros(140001)})
+    model = NaiveStore({"packed": torch.zeros(140001)})
     store.init("packed", torch.zeros(140001))
     kinds = [{"type": "2bit"}] * 2 + [{"type": "2bit", "threshold": 0.75}, {"type": "fp16"}, {"type": "bf16"}]
     for step, model.compression in enumerate([*kinds, None]):
@@ -180,8 +195,8 @@ def behave(store):
 
 @functools.cache
 def digests(workers):
-    with crew(workers) as stores:
-        return together(training, stores)
+    with worker_group(workers) as stores:
+        return run_workers(training, stores)
 
 
 @pytest.mark.parametrize("kind", ["local", "Device"])
@@ -192,12 +207,12 @@ def test_in_one_process(kind):
 
 
 @pytest.mark.parametrize(
-    ("workers", "count", "carrier"),
+    ("workers", "count", "transport"),
     [(1, 3, "shm"), (3, 1, "shm"), (3, 2, "tcp"), (2, 3, "tcp"), (2, 1, "grpc"), (1, 2, "grpc")],
 )
-def test_on_servers(workers, count, carrier):
-    with crew(workers, "dist_sync", count, carrier) as stores:
-        assert together(behave, stores) == digests(workers)
+def test_on_servers(workers, count, transport):
+    with worker_group(workers, "dist_sync", count, transport) as stores:
+        assert run_workers(behave, stores) == digests(workers)
 
 
 def behave_in_a_job(kind):
@@ -228,14 +243,14 @@ def random_calls(seed, store):
     """All workers make the same calls, each with its own values, priorities and moments of waiting."""
     shapes = {"tall": (2500, 64), "wide": (40, 500), 0: (5, 2), 1: (3,), "scalar": ()}
     common, own = random.Random(seed), random.Random(f"{seed} {store.rank}")
-    model, later = Model({key: torch.zeros(shape) for key, shape in shapes.items()}), []
+    model, later = NaiveStore({key: torch.zeros(shape) for key, shape in shapes.items()}), []
     store.init(list(shapes), [torch.zeros(shape) for shape in shapes.values()])
 
     def values(key, *seed):
         rng = random.Random(repr(seed))
         if shapes[key] and not model.compression and rng.random() < 0.4:
             return [some_rows(shapes[key], rng.choice([0, 3, 3000]), *seed)]
-        return [whole(shapes[key], *seed, device) for device in range(rng.choice([1, 1, 2]))]
+        return [small_integers(shapes[key], *seed, device) for device in range(rng.choice([1, 1, 2]))]
 
     for step in range(70):
         call = common.choice(["push"] * 4 + ["pull", "pushpull"] * 2 + ["rows", "rule", "compress"])
@@ -288,8 +303,8 @@ SEEDS = range(int(os.environ.get("PACELINE_TEST_SEEDS", 4)))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_calls_give_what_their_order_gives(seed):
     random_calls(seed, kvstore.create())
-    with crew(1 + seed % 3, "dist_sync", 1 + seed // 2 % 3, ["shm", "tcp"][seed % 2]) as stores:
-        together(functools.partial(random_calls, seed), stores)
+    with worker_group(1 + seed % 3, "dist_sync", 1 + seed // 2 % 3, ["shm", "tcp"][seed % 2]) as stores:
+        run_workers(functools.partial(random_calls, seed), stores)
 
 
 def test_random_calls_inside_the_workers():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.stores import crew, noise, same, solo, some_rows
+from support.stores import noise, same, single_worker, some_rows, worker_group
 from torch import optim
 
 from paceline import PacelineError, kvstore
@@ -28,7 +28,7 @@ SPARSE = [
 
 @pytest.fixture(scope="module", params=[(1, "dist_async", 1), (2, "dist_sync", 3)], ids=str)
 def stores(request):
-    with crew(*request.param) as stores:
+    with worker_group(*request.param) as stores:
         yield stores
 
 
@@ -84,13 +84,13 @@ def test_a_sparse_push_leaves_other_rows_and_their_state_alone(kind, settings):
         store.push("w", torch.cat([rows.grad, torch.zeros(4, 4)]).to_sparse(1))
     torch.testing.assert_close(store.pull("w")[:2], rows.detach())
     same(store.pull("w")[2:], noise((6, 4), 0)[2:])
-    assert not any(plane[2:].any() for plane in store.read_state("w").planes)
+    assert not any(buffer[2:].any() for buffer in store.read_state("w").planes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_half_floats_are_updated_in_float32_and_rounded_once_a_step(dtype, is_sparse):
-    with solo(1) as store:
+    with single_worker(1) as store:
         parameter = noise(SHAPE, 0, dtype=dtype).float().requires_grad_()
         optimizer = optim.Adagrad([parameter], lr=0.1)
         store.init("w", parameter.to(dtype))
@@ -115,7 +115,7 @@ def test_another_optimizer_starts_afresh_and_keys_may_have_their_own():
 
 
 def test_rank_zero_alone_may_set_the_optimizer():
-    with crew(2) as (first, second):
+    with worker_group(2) as (first, second):
         first.init("w", torch.zeros(1))
         second.push("w", torch.ones(1))
         first.set_optimizer("sgd", lr=1.0)
@@ -143,7 +143,7 @@ def test_an_updater_that_raises_or_uses_its_store_leaves_it_working():
     store = kvstore.create()
     store.init(["a", "b"], [torch.zeros(1)] * 2)
     store.set_updater(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="division by zero"):
         store.push("a", torch.ones(1))
     store.set_updater(lambda key, summed, stored: key == "a" and store.push("b", summed))
     with pytest.raises(PacelineError, match="cannot use the store"):
@@ -161,7 +161,7 @@ def broken(key, summed, stored):
 
 
 def test_the_rules_of_a_server():
-    with crew(2, count=2, customs={"signed": signed, "broken": broken}) as stores:
+    with worker_group(2, count=2, custom_rules={"signed": signed, "broken": broken}) as stores:
         with pytest.raises(ValueError, match=r"no optimizer 'sined'.* signed, broken"):
             stores[0].set_optimizer("sined")
         with pytest.raises(TypeError, match="lr"):

@@ -19,12 +19,13 @@ import torch
 import torch.distributed as dist
 from support import ranks
 from support.killable import Killable
-from support.stores import TIMEOUT, belongings, connect, eventually, same, servers, solo
+from support.stores import TIMEOUT, connect, open_resources, same, servers, single_worker
+from support.waiting import eventually
 
 from paceline import PacelineError, PeerError, kvstore
 from paceline.store.layout import BLOCK_BYTES
 from paceline.store.server import service
-from paceline.store.server.shard import Shard
+from paceline.store.server.shard import DenseShard
 
 TALL = (4500, 64)
 
@@ -35,7 +36,7 @@ def alone(fn, *args):
 
 
 def one_dies(addresses):
-    service.RETURN_SECONDS = 0.2
+    service.RECONNECT_SECONDS = 0.2
     store = kvstore.create("dist_sync", servers=addresses)
     store.init("w", torch.zeros(TALL))
     store.pushpull("w", torch.ones(TALL))
@@ -45,9 +46,9 @@ def one_dies(addresses):
     store.pushpull("w", torch.ones(TALL))
 
 
-@pytest.mark.parametrize("count", [0, 2], ids=["shares", "servers"])
+@pytest.mark.parametrize("count", [0, 2], ids=["embedded", "servers"])
 def test_a_worker_that_dies_is_named(count, monkeypatch):
-    monkeypatch.setattr(service, "RETURN_SECONDS", 0.2)
+    monkeypatch.setattr(service, "RECONNECT_SECONDS", 0.2)
     with servers(count) as addresses:
         first, dead, third = ranks.outcomes(one_dies, addresses or None, ranks=3)
     assert dead is ranks.DIED
@@ -74,7 +75,7 @@ def test_a_lost_server_is_named_and_a_frozen_one_too():
         server.close()
 
 
-def test_shares_stay_for_the_last_worker_though_nobody_closes(tmp_path):
+def test_embedded_servers_stay_for_the_last_worker_though_nobody_closes(tmp_path):
     (script := tmp_path / "uneven.py").write_text(
         "import torch, paceline\n"
         "store = paceline.kvstore.create('dist_sync')\n"
@@ -91,7 +92,7 @@ def test_shares_stay_for_the_last_worker_though_nobody_closes(tmp_path):
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_a_share_ends_at_exit_where_no_thread_can_start(dies):
+def test_an_embedded_server_ends_at_exit_where_no_thread_can_start(dies):
     """As in Python 3.12."""
 
     def refuse(_):
@@ -131,7 +132,7 @@ def test_ctrl_c_ends_a_wait_and_the_push_still_counts():
 
 
 def interrupt_once_pushed(store):
-    eventually(lambda: store._client._order.pending)
+    eventually(lambda: store._client._scheduler.pending)
     os.kill(os.getpid(), signal.SIGINT)
 
 
@@ -141,13 +142,15 @@ def interrupted(store, times):
     store.init(keys, [torch.zeros(shape) for shape in shapes])
     store.set_optimizer("sgd", lr=1.0, maximize=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    ring, rung = multiprocessing.Pipe()
-    ringer = multiprocessing.Process(target=ring_later, args=(rung, os.getpid()), daemon=True)
-    ringer.start()
+    delays, their_end = multiprocessing.Pipe()
+    interrupter = multiprocessing.Process(
+        target=interrupt_after_delays, args=(their_end, os.getpid()), daemon=True
+    )
+    interrupter.start()
     values = [torch.ones(shape) for shape in shapes]
     for _ in range(times):
         try:
-            ring.send_bytes(str(rng.uniform(0.001, 0.005)).encode())
+            delays.send_bytes(str(rng.uniform(0.001, 0.005)).encode())
             while True:
                 store.pushpull(keys, [value.fill_(1) for value in values])
         except KeyboardInterrupt:
@@ -157,21 +160,21 @@ def interrupted(store, times):
             assert (values[0] == -1).all()
     store.barrier()
     assert len(torch.cat([value.view(-1) for value in store.pull(keys)]).unique()) == 1
-    ringer.kill()
+    interrupter.kill()
 
 
-def ring_later(pipe, process):
+def interrupt_after_delays(pipe, process):
     while True:
         time.sleep(float(pipe.recv_bytes()))
         os.kill(process, signal.SIGINT)
 
 
-@pytest.mark.parametrize("place", ["local", "shm", "tcp", "shares"])
+@pytest.mark.parametrize("place", ["local", "shm", "tcp", "embedded"])
 def test_ctrl_c_at_any_moment_tears_nothing(place):
     times = int(os.environ.get("PACELINE_TEST_INTERRUPTS", 40))
     if place == "local":
         alone(lambda: interrupted(kvstore.create(), times))
-    elif place == "shares":
+    elif place == "embedded":
         ranks.run(lambda: interrupted(kvstore.create("dist_async", timeout=TIMEOUT / 3), times))
     else:
         with servers(2, place) as addresses:
@@ -211,7 +214,7 @@ def test_a_forked_child_is_refused_and_its_end_harms_nobody():
     assert ranks.run(work) == [(0, [2.0])] * 2
 
 
-@pytest.mark.parametrize("count", [0, 1], ids=["shares", "servers"])
+@pytest.mark.parametrize("count", [0, 1], ids=["embedded", "servers"])
 def test_closed_and_forgotten_stores_leave_no_threads_or_descriptors(count):
     def work(addresses):
         dist.barrier()
@@ -228,8 +231,10 @@ def test_closed_and_forgotten_stores_leave_no_threads_or_descriptors(count):
             same(work.result()[0].unique(), [2.0])
             if before is None:
                 eventually(lambda: not any("store" in each.name for each in threading.enumerate()))
-                before = belongings()
-            eventually(lambda b=before: all(now <= then for now, then in zip(belongings(), b, strict=True)))
+                before = open_resources()
+            eventually(
+                lambda b=before: all(now <= then for now, then in zip(open_resources(), b, strict=True))
+            )
         return value.sum().item()
 
     with servers(count) as addresses:
@@ -238,8 +243,8 @@ def test_closed_and_forgotten_stores_leave_no_threads_or_descriptors(count):
 
 @pytest.mark.parametrize("closes", [True, False])
 def test_values_are_freed_without_the_cycle_collector(closes, monkeypatch):
-    shards, make = weakref.WeakSet(), Shard.__init__
-    monkeypatch.setattr(Shard, "__init__", lambda shard, *args: shards.add(shard) or make(shard, *args))
+    shards, make = weakref.WeakSet(), DenseShard.__init__
+    monkeypatch.setattr(DenseShard, "__init__", lambda shard, *args: shards.add(shard) or make(shard, *args))
     gc.disable()
     try:
         (store := kvstore.create()).init("w", torch.zeros(TALL))
@@ -277,13 +282,14 @@ def test_a_server_needs_little_more_memory_than_its_values_and_state():
         server.close()
 
 
+@pytest.mark.slow
 def test_a_value_just_over_2_gib():
     """Pages of zeros that are only read take no memory."""
     size = (1 << 31) + 4096
     value = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.int64).view(-1, 512)
     rows = [0, len(value) // 2, len(value) - 2, len(value) - 1]
     value[rows] = torch.arange(1, 5)[:, None]
-    with solo(1) as store:
+    with single_worker(1) as store:
         store.init("huge", value)
         same(store.row_sparse_pull("huge", rows).values, value[rows])
         value[rows] += 4
@@ -303,7 +309,7 @@ def test_an_ended_connection_gives_its_memory_back_without_a_collection():
             before = rings()
             for _ in range(5):
                 with store._client._lock:
-                    store._client.links[0]._connection._fail(ConnectionResetError())
+                    store._client._stubs[0].connection.abort(ConnectionResetError())
                 store.pull("w")
             eventually(lambda: rings() == before > 0)
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,36 +18,41 @@ TIMEOUT = 60
 
 
 @contextlib.contextmanager
-def servers(count=1, carrier="shm", **customs):
-    """Their addresses."""
+def servers(count=1, transport="shm", **custom_rules):
+    """Servers in threads of this process. Gives their addresses."""
     with contextlib.ExitStack() as stack:
-        running = [Server(Address.parse(LISTEN[carrier]), customs=customs) for _ in range(count)]
+        running = [Server(Address.parse(LISTEN[transport]), custom_rules=custom_rules) for _ in range(count)]
         for server in running:
-            (thread := threading.Thread(target=server.serve, daemon=True)).start()
+            thread = threading.Thread(target=server.serve, daemon=True)
+            thread.start()
             stack.callback(thread.join, TIMEOUT)
             stack.callback(server.stop)
         yield [server.address for server in running]
 
 
 def connect(addresses, kind="dist_sync", rank=0, workers=1, timeout=TIMEOUT, **options):
+    """The store of a worker outside a job."""
     return kvstore.create(kind, servers=addresses, rank=rank, num_workers=workers, timeout=timeout, **options)
 
 
 @contextlib.contextmanager
-def crew(workers, kind="dist_sync", count=1, carrier="shm", customs=None, **options):
+def worker_group(workers, kind="dist_sync", count=1, transport="shm", custom_rules=None, **options):
     """Every worker's store, on servers of their own."""
-    with servers(count, carrier, **(customs or {})) as addresses, contextlib.ExitStack() as stack:
+    with servers(count, transport, **(custom_rules or {})) as addresses, contextlib.ExitStack() as stack:
         yield [stack.enter_context(connect(addresses, kind, r, workers, **options)) for r in range(workers)]
 
 
 @contextlib.contextmanager
-def solo(count, **customs):
+def single_worker(count, **custom_rules):
     """One worker's store: on so many servers, or with none a local one."""
-    with servers(count, **customs) as addresses, connect(addresses) if count else kvstore.create() as store:
+    with (
+        servers(count, **custom_rules) as addresses,
+        connect(addresses) if count else kvstore.create() as store,
+    ):
         yield store
 
 
-def together(fn, stores):
+def run_workers(fn, stores):
     """Each store's result, from a thread of its own. One that fails tells the others."""
 
     def work(store):
@@ -59,38 +63,34 @@ def together(fn, stores):
         return list(pool.map(work, stores))
 
 
-def figures(address):
+def server_status(address):
+    """What `paceline status --json` says of a server."""
     return status(Address.parse(address), 0, TIMEOUT)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + TIMEOUT / 2
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
-def belongings():
+def open_resources():
     """The threads and descriptors of this process."""
     return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
 
 def noise(shape, *seed, dtype=torch.float32):
+    """Normally distributed numbers."""
     return torch.from_numpy(np.asarray(np.random.default_rng(seed).standard_normal(shape))).to(dtype)
 
 
-def whole(shape, *seed, dtype=torch.float32):
+def small_integers(shape, *seed, dtype=torch.float32):
     """Small whole numbers, whose sums are exact in any order."""
     return torch.from_numpy(np.asarray(np.random.default_rng(seed).integers(0, 9, shape))).to(dtype)
 
 
-def some_rows(shape, count, *seed, make=whole, dtype=torch.float32):
+def some_rows(shape, count, *seed, make=small_integers, dtype=torch.float32):
     """Unsorted rows with repeats."""
     ids = torch.from_numpy(np.random.default_rng(seed).integers(0, shape[0], count))
     return SparseRows(ids, make((count, *shape[1:]), *seed, dtype=dtype), shape[0])
 
 
 def as_array(value):
+    """A dense NumPy copy of a tensor or of `SparseRows`."""
     if isinstance(value, torch.Tensor):
         return value.numpy().copy()
     dense = np.zeros(value.shape, np.float32)
@@ -99,12 +99,13 @@ def as_array(value):
 
 
 def same(actual, expected):
+    """Assert equal dtypes, shapes and values."""
     expected = torch.as_tensor(expected)
     if actual.dtype != expected.dtype or not torch.equal(actual, expected):  # The slow way says where.
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-class Model:
+class NaiveStore:
     """A store in NumPy: float32 values, plain SGD, and compression."""
 
     def __init__(self, values):
@@ -137,4 +138,5 @@ class Model:
         return sent
 
 
-worker_group, server_status = crew, figures
+# Former names.
+crew, figures, solo, together, whole = worker_group, server_status, single_worker, run_workers, small_integers

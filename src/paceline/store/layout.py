@@ -1,4 +1,8 @@
-"""Where a value's rows lie. Each server holds one run of them, which travels and is updated in blocks."""
+"""How a tensor is cut: into one shard of consecutive rows for each server, and each shard into blocks.
+
+A block is the unit that travels in one request and is updated at once. Clients and servers each compute
+the layout from the key, its spec and the number of servers, so it is never sent.
+"""
 
 import math
 import zlib
@@ -9,56 +13,80 @@ from paceline.kernels.dtypes import FORMATS, dtype_name
 from paceline.store.protocol import MAX_WIDTH, Key, TensorSpec
 
 BLOCK_BYTES = 512 << 10  # Stays in a core's cache from its arrival to its update.
-WHOLE = 1 << 62  # The size of a block where nothing travels.
-_MIN_ELEMENTS = 8192  # Of a server's run.
+UNLIMITED_BLOCK_BYTES = 1 << 62  # Where nothing travels, a whole tensor is one block.
+_MIN_SHARD_ELEMENTS = 8192
 _DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
 
 
 def dtype_of(name: str) -> torch.dtype:
+    """The dtype of this name. Raises `TypeError` if a store cannot hold it."""
     if name not in _DTYPES:
         raise TypeError(f"A store holds {', '.join(_DTYPES)}, but not {name}.")
     return _DTYPES[name]
 
 
-def check_table_spec(form: TensorSpec) -> None:
-    dtype = dtype_of(form.dtype)
-    if not dtype.is_floating_point:
-        raise TypeError(f"A table holds floats, not {form.dtype}.")
-    if len(form.shape) != 1 or not 0 < form.shape[0] <= MAX_WIDTH:
-        raise ValueError(f"A table's rows have 1 to {MAX_WIDTH} values, not {list(form.shape)}.")
+def check_table_spec(spec: TensorSpec) -> None:
+    """Raise unless an embedding table can have rows of this dtype and shape."""
+    if not dtype_of(spec.dtype).is_floating_point:
+        raise TypeError(f"A table holds floats, not {spec.dtype}.")
+    if len(spec.shape) != 1 or not 0 < spec.shape[0] <= MAX_WIDTH:
+        raise ValueError(f"A table's rows have 1 to {MAX_WIDTH} values, not {list(spec.shape)}.")
 
 
-class Layout:
-    """A value whose rows are larger than a block is laid out as if it were flat."""
+def ceil_div(dividend: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-dividend // divisor)
 
-    def __init__(self, key: Key, form: TensorSpec, servers: int, block_bytes: int) -> None:
-        self.key, self.form, self.dtype, self.shape = key, form, dtype_of(form.dtype), torch.Size(form.shape)
-        self.addition = "max" if self.dtype is torch.bool else "sum"  # A bool's byte must stay 0 or 1.
-        count, width = math.prod(form.shape), math.prod(form.shape[1:])
-        self.has_rows = bool(form.shape) and 0 < width * self.dtype.itemsize <= BLOCK_BYTES
-        self.width, self.row_shape = (width, form.shape[1:]) if self.has_rows else (1, ())
-        self.height, self.row_bytes = count // self.width, self.width * self.dtype.itemsize
+
+class ShardLayout:
+    """Which rows of one tensor each server holds, and in which blocks.
+
+    The tensor is seen as `height` rows of `width` elements. A scalar, or a tensor whose rows are empty or
+    larger than a block, is laid out flat, as rows of one element: `has_rows` is then false.
+    """
+
+    def __init__(self, key: Key, spec: TensorSpec, num_servers: int, block_bytes: int) -> None:
+        self.key = key
+        self.spec = spec
+        self.dtype = dtype_of(spec.dtype)
+        self.shape = torch.Size(spec.shape)
+        self.sum_op = "max" if self.dtype is torch.bool else "sum"  # A bool's byte must stay 0 or 1.
+
+        row_elements = math.prod(spec.shape[1:])
+        self.has_rows = bool(spec.shape) and 0 < row_elements * self.dtype.itemsize <= BLOCK_BYTES
+        self.row_shape = spec.shape[1:] if self.has_rows else ()
+        self.width = math.prod(self.row_shape)
+        self.height = math.prod(spec.shape) // self.width
+        self.row_bytes = self.width * self.dtype.itemsize
         self.block_rows = block_bytes // self.row_bytes
-        runs = max(1, min(servers, self.height // -(-_MIN_ELEMENTS // self.width)))
-        self._bounds = [self.height * run // runs for run in range(runs + 1)]
-        self._servers, self._first = servers, zlib.crc32(repr(key).encode()) % servers
+
+        min_shard_rows = ceil_div(_MIN_SHARD_ELEMENTS, self.width)
+        self._num_shards = max(1, min(num_servers, self.height // min_shard_rows))
+        self._num_servers = num_servers
+        self._first_server = zlib.crc32(repr(key).encode()) % num_servers  # This spreads small keys.
 
     @property
-    def holders(self) -> list[int]:
+    def servers(self) -> list[int]:
         """The servers that hold any rows, in the order of their rows."""
-        runs = len(self._bounds) - 1 if self.height else 0
-        return [(self._first + run) % self._servers for run in range(runs)]
+        if not self.height:
+            return []
+        return [(self._first_server + shard) % self._num_servers for shard in range(self._num_shards)]
 
     def rows_on(self, server: int) -> range:
-        run = (server - self._first) % self._servers
-        return range(*self._bounds[run : run + 2]) if run + 1 < len(self._bounds) else range(0)
+        """The rows that a server holds, which may be none."""
+        shard = (server - self._first_server) % self._num_servers
+        if shard >= self._num_shards:
+            return range(0)
+        return range(self.height * shard // self._num_shards, self.height * (shard + 1) // self._num_shards)
 
     def blocks_on(self, server: int) -> list[range]:
+        """The rows of each block that a server holds."""
         rows = self.rows_on(server)
         return [rows[start : start + self.block_rows] for start in range(0, len(rows), self.block_rows)]
 
     def require_rows(self) -> None:
+        """Raise `ValueError` if the tensor is laid out flat, so that its rows cannot be pulled."""
         if not self.has_rows:
             raise ValueError(
-                f"Key {self.key!r} is {self.form}, but a sparse pull needs rows of 1 to {BLOCK_BYTES} bytes."
+                f"Key {self.key!r} is {self.spec}, but a sparse pull needs rows of 1 to {BLOCK_BYTES} bytes."
             )

@@ -1,123 +1,136 @@
-"""Optimizers: made into data by a client, and into something to run by a server."""
+"""A store's optimizers. A client makes one into data (`Rule`), and a server makes that ready to run.
+
+The built-in optimizers are those of `kernels.optim.registry`. Nothing in the store names any one of them.
+"""
 
 import contextlib
 import importlib
 import inspect
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, optim
 
+from paceline.kernels.optim.base import Update, UpdateRule
+from paceline.kernels.optim.registry import RULES_BY_NAME
 from paceline.kernels.optim.row_updates import run_updater
-from paceline.kernels.optim.rules import ROWWISE, Update, describe, describe_lazy
-from paceline.store.protocol import Key, Rule
+from paceline.kernels.optim.settings import plain_setting, plain_settings
+from paceline.store.protocol import Key, Rule, RuleList
 
-Custom = Callable[..., object]
+TORCH_OPTIMIZERS = RULES_BY_NAME
 
-TORCH_OPTIMIZERS = {
-    kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
-} | {ROWWISE: optim.Adagrad}
-_IMPLEMENTATION = ("capturable", "differentiable", "foreach", "fused")  # These change no result.
+CustomRule = Callable[..., object]  # Called as `rule(key, summed, stored, **settings)`, to change `stored`.
+
+
+def is_built_in(name: str) -> bool:
+    """Whether every server has the optimizer of this name."""
+    return name in RULES_BY_NAME
+
+
+def is_rowwise(name: str) -> bool:
+    """Whether this is a built-in optimizer that keeps one number of state for each row."""
+    return name in RULES_BY_NAME and RULES_BY_NAME[name].is_rowwise
 
 
 def make_rule(name: str, settings: Mapping[str, Any], before: Rule | None) -> Rule:
-    """The same optimizer as `before` keeps the settings that are not named. PyTorch itself checks its own."""
+    """A checked rule from a user's arguments. A built-in one gets PyTorch's defaults.
+
+    Args:
+        name: A built-in optimizer, in any letter case, or a custom rule.
+        settings: Its hyperparameters.
+        before: The rule that it replaces. If that has the same name, it gives the settings not named.
+    """
     if not isinstance(name, str):
         raise TypeError(f'An optimizer is given by its name, such as "sgd", not as {type(name).__name__}.')
-    name = name.lower() if name.lower() in TORCH_OPTIMIZERS else plain_setting("name", name)
-    given = {
-        label: plain_setting(label, value)
-        for label, value in settings.items()
-        if label not in _IMPLEMENTATION
-    }
-    merged = (before.settings if before and before.name == name else {}) | given
-    if name not in TORCH_OPTIMIZERS:
+    name = name.lower() if is_built_in(name.lower()) else plain_setting("name", name)
+    kept = before.settings if before and before.name == name else {}
+    merged = kept | plain_settings(settings)
+    if not is_built_in(name):
         return Rule(name, merged)
-    kind = TORCH_OPTIMIZERS[name]
-    _check_betas(merged)
-    if name == "adamw" and merged.get("decoupled_weight_decay"):
-        del merged["decoupled_weight_decay"]
-    # Adding parameters would import torch.compile, which takes a second.
-    bare = type(kind.__name__, (kind,), {"add_param_group": lambda *_: None})
-    defaults = bare([{}], **merged).defaults
-    rule = Rule(name, {label: value for label, value in defaults.items() if label not in _IMPLEMENTATION})
-    for label, value in rule.settings.items():  # PyTorch leaves some unchecked until its first step.
-        for number in value if label == "betas" else [value]:
-            if not isinstance(number, int | float):
-                raise TypeError(f"{label} must be a number or a bool, not {value!r}.")
-    return rule
+    return Rule(name, RULES_BY_NAME[name].with_defaults(merged))
 
 
-def plain_setting(label: str, value: Any) -> Any:
-    if isinstance(value, Tensor | np.generic):
-        value = value.item()
-    if isinstance(value, tuple | list):
-        return tuple(plain_setting(label, each) for each in value)
-    if not (value is None or isinstance(value, int | float | str)):
-        raise TypeError(f"{label} must be a number, a string or a tuple of them, not {type(value).__name__}.")
-    if isinstance(value, float) and math.isnan(value):
-        raise ValueError(f"{label} is NaN.")
-    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
-        raise ValueError(f"{label} must fit in 64 bits.")
-    return value.encode().decode() if isinstance(value, str) else value
-
-
-def _check_betas(settings: Mapping[str, Any]) -> None:
-    if len(betas := settings.get("betas", (0, 0))) != 2:
-        raise ValueError(f"betas must be two numbers, not {betas!r}.")
-
-
-def custom_rules(module: str) -> dict[str, Custom]:
-    """The public functions that a module defines."""
+def custom_rules(module: str) -> dict[str, CustomRule]:
+    """Import a module, and return the public functions that it defines."""
     members = inspect.getmembers(importlib.import_module(module), inspect.isfunction)
     return {name: fn for name, fn in members if fn.__module__ == module and not name.startswith("_")}
 
 
 class Updater:
-    """A rule that is ready to run: one of ours, or a `custom` function of (key, summed, stored)."""
+    """A `Rule` that is ready to run: a built-in optimizer, or else a `custom` function.
 
-    def __init__(self, rule: Rule, customs: Mapping[str, Custom]) -> None:
-        self.rule, self.name, self.is_rowwise = rule, rule.name, rule.name == ROWWISE
-        self.custom = None if rule.name in TORCH_OPTIMIZERS else customs.get(rule.name)
-        self._runs: dict[torch.dtype, Callable[..., None]] = {}
-        if self.custom:
+    Only a built-in one has the attributes from `update_rule` on, and the methods.
+
+    Attributes:
+        update_rule: Its entry in the registry.
+        num_buffers: How many state buffers it needs with these settings.
+        initial_state: The value that they start with.
+
+    Raises:
+        ValueError: The rule is neither built in nor among `functions`, or its settings are out of range.
+        TypeError: A custom function does not take its settings.
+    """
+
+    update_rule: UpdateRule
+
+    def __init__(self, rule: Rule, functions: Mapping[str, CustomRule]) -> None:
+        self.rule = rule
+        self.name = rule.name
+        self.custom: CustomRule | None = None
+        if rule.name in RULES_BY_NAME:
+            self.update_rule = RULES_BY_NAME[rule.name]
+            self._dense_update = self.update_rule.dense_update(rule.settings)
+            self._dense_kernels: dict[torch.dtype, Callable[..., None]] = {}
+            self.num_buffers = len(self._dense_update.stored_names)
+            self.initial_state = self.update_rule.initial_state(rule.settings)
+        elif rule.name in functions:
+            self.custom = functions[rule.name]
             with contextlib.suppress(ValueError):  # Some callables have no signature.
                 inspect.signature(self.custom).bind(None, None, None, **rule.settings)
-        elif rule.name in TORCH_OPTIMIZERS:
-            _check_betas(rule.settings)
-            self._update = describe(rule.name, rule.settings)
-            self.planes = len(self._update.planes)
-            self.initial = float(rule.settings.get("initial_accumulator_value", 0))
         else:
-            known = ", ".join([*TORCH_OPTIMIZERS, *customs])
+            known = ", ".join([*RULES_BY_NAME, *functions])
             raise ValueError(f"There is no optimizer {rule.name!r}. The store has {known}.")
 
-    def for_run(self, dtype: torch.dtype) -> Callable[..., None]:
-        if dtype not in self._runs:
-            self._runs[dtype] = run_updater(self._update, dtype)
-        return self._runs[dtype]
+    @property
+    def state_names(self) -> tuple[str | None, ...]:
+        """The key in `optimizer.state` of each state buffer, or None for one that is not in use."""
+        return self._dense_update.stored_names
 
-    def for_rows(self, step: int) -> Update:
-        return describe_lazy(self.name, self.rule.settings, step)
+    def dense_kernel(self, dtype: torch.dtype) -> Callable[..., None]:
+        """`kernel(values, gradients, state, buffer_stride, count, step)`, for consecutive values."""
+        if dtype not in self._dense_kernels:
+            self._dense_kernels[dtype] = run_updater(self._dense_update, dtype)
+        return self._dense_kernels[dtype]
+
+    def sparse_update(self, step: int) -> Update:
+        """The update of the rows that a sparse push names, at this step."""
+        return self.update_rule.sparse_update(self.rule.settings, step)
 
 
-class Rules(dict[Key | None, Updater | None]):
-    """Each key's updater, and under None that of the rest. No updater means that a push replaces a value."""
+class UpdaterMap(dict[Key | None, Updater | None]):
+    """Each key's updater, and under None that of all other keys but tables.
+
+    An entry of None is a setting too: it means that pushes replace the value.
+    """
 
     def assign(self, updater: Updater | None, keys: Iterable[Key] | None) -> None:
-        if keys is None:
-            for key in [key for key in self if not isinstance(key, tuple)]:
-                del self[key]
-        self.update(dict.fromkeys([None] if keys is None else keys, updater))
+        """Set the updater of these keys, or with None for `keys`, of all but tables."""
+        if keys is not None:
+            self.update(dict.fromkeys(keys, updater))
+            return
+        replaced = [key for key in self if not isinstance(key, tuple)]
+        for key in replaced:
+            del self[key]
+        self[None] = updater
 
     def covers(self, key: Key) -> bool:
+        """Whether anything has been set for this key."""
         return key in self or (None in self and not isinstance(key, tuple))
 
     def of(self, key: Key) -> Updater | None:
+        """The updater of this key."""
         return self[key] if key in self else self.get(None)
 
-    def listed(self) -> list[tuple[Key | None, Rule | None]]:
+    def as_rules(self) -> RuleList:
+        """All the settings, as data."""
         return [(key, updater.rule if updater else None) for key, updater in self.items()]

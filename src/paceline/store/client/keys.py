@@ -1,41 +1,91 @@
-"""The keys that a client knows: how it declares new ones, and learns of others'."""
+"""The keys that a client knows: how it creates new ones, and looks up those of other workers."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from torch import Tensor
 
 from paceline.kernels.dtypes import dtype_name
 from paceline.store import protocol
-from paceline.store.client.client import Client
+from paceline.store.client.client import StoreClient
 from paceline.store.client.operations import RULES, PendingRequest, StoreCall
-from paceline.store.layout import Layout
-from paceline.store.protocol import Key, Rule, TensorSpec
+from paceline.store.layout import ShardLayout
+from paceline.store.protocol import Key, Rule, RuleList, TensorSpec
 from paceline.values.memory import bytes_of, plain
 from paceline.wire.keyed import checked_key
 
-_BATCH = 256  # Keys that are declared in one frame, so that two jobs cannot each hold what the other needs.
+# Keys are declared this many at a time, which is one frame. A server takes a frame whole, so two jobs cannot
+# each be creating a key that the other waits for.
+_DECLARE_BATCH = 256
 
-_Catalog = tuple[list[tuple[Key, TensorSpec]], list[tuple[Key | None, Rule | None]]]
+_CatalogResult = tuple[list[tuple[Key, TensorSpec]], RuleList]
 
 
-class Entry(Layout):
-    """`blocks` has each block's server, its number there, and its place in the value's bytes."""
+class Block(NamedTuple):
+    """One block of a tensor."""
 
-    def __init__(self, key: Key, form: TensorSpec, client: Client) -> None:
+    server: int
+    number: int  # Among that server's blocks of the tensor.
+    span: slice  # Its bytes within the whole tensor's.
+
+
+class KeyEntry(ShardLayout):
+    """What a client knows of one key.
+
+    Attributes:
+        blocks: All of its blocks, in the order of their rows.
+        variable: Its name in the scheduler of calls.
+    """
+
+    def __init__(self, key: Key, spec: TensorSpec, client: StoreClient) -> None:
         client.require_open()
-        super().__init__(key, form, len(client.links), client.block_bytes)
+        super().__init__(key, spec, client.num_servers, client.block_bytes)
         self.variable = repr(key)
         self.blocks = [
-            (server, number, slice(rows.start * self.row_bytes, rows.stop * self.row_bytes))
-            for server in self.holders
+            Block(server, number, slice(rows.start * self.row_bytes, rows.stop * self.row_bytes))
+            for server in self.servers
             for number, rows in enumerate(self.blocks_on(server))
         ]
 
+    def write_requests(
+        self,
+        start: int,
+        num_rows: int,
+        values: Tensor | None,
+        optimizer: str | None = None,
+        step: int = 0,
+        buffers: Sequence[Tensor] = (),
+    ) -> list[PendingRequest]:
+        """The requests that set the optimizer state of some consecutive rows, and their values if given."""
+        has_values = values is not None
+        tensors = buffers if values is None else [values, *buffers]
+        parts = [bytes_of(plain(tensor)) for tensor in tensors]
+        requests = []
+        for server, _, span in self.blocks:
+            # The rows that this block has, counted from `start`.
+            first = max(start, span.start // self.row_bytes) - start
+            stop = min(start + num_rows, span.stop // self.row_bytes) - start
+            if first >= stop:
+                continue
+            cuts = [part[first * len(part) // num_rows : stop * len(part) // num_rows] for part in parts]
+            data = cuts[0] if len(cuts) == 1 else memoryview(bytearray().join(cuts))
+            write = protocol.Write(
+                self.key,
+                start=start + first,
+                rows=stop - first,
+                has_values=has_values,
+                optimizer=optimizer,
+                num_buffers=len(buffers),
+                step=step,
+            )
+            requests.append(PendingRequest(server, write, data))
+        return requests
 
-def form_of(value: Tensor) -> TensorSpec:
+
+def spec_of(value: Tensor) -> TensorSpec:
+    """A tensor's dtype and shape. Raises `ValueError` if a store cannot hold it."""
     if value.is_meta:
         raise ValueError("A tensor on the meta device has no values to store.")
     if value.dim() > protocol.MAX_DIMENSIONS:
@@ -43,107 +93,110 @@ def form_of(value: Tensor) -> TensorSpec:
     return TensorSpec(dtype_name(value.dtype), tuple(value.shape))
 
 
-class Keys:
-    """Server 0 knows every key, and has the last word on who fills a new one."""
+class KeyCatalog:
+    """A client's cache of its store's keys. Server 0 knows every key, and decides who creates a new one."""
 
-    def __init__(self, client: Client) -> None:
-        self._client, self._entries = client, dict[Key, Entry]()
+    def __init__(self, client: StoreClient) -> None:
+        self._client = client
+        self._entries: dict[Key, KeyEntry] = {}
 
-    def find(self, key: Any) -> Entry:
-        key = key if type(key) in (int, str) and key in self._entries else checked_key(key)
-        if key not in self._entries and not self.catalog([key])[0]:
-            raise KeyError(f"Key {key!r} has not been initialised.")
+    def find(self, key: Any) -> KeyEntry:
+        """The entry of a key that a user gave. Raises `KeyError` unless some worker has initialised it."""
+        # The type is checked first, since True and 1.0 would find the key 1.
+        if type(key) in (int, str) and key in self._entries:
+            return self._entries[key]
+        key = checked_key(key)
+        if key not in self._entries:
+            found, _ = self.fetch([key])
+            if not found:
+                raise KeyError(f"Key {key!r} has not been initialised.")
         return self._entries[key]
 
-    def catalog(
-        self, keys: list[Key] | None = None
-    ) -> tuple[list[Entry], list[tuple[Key | None, Rule | None]]]:
-        """Those of these keys that the servers hold, or all but the tables; and the optimizers."""
-        forms, rules = self._ask(keys)
-        forms = [(key, form) for key, form in forms if not isinstance(key, tuple)]
-        self._entries |= {
-            key: Entry(key, form, self._client) for key, form in forms if key not in self._entries
-        }
-        return [self._entries[key] for key, _ in forms], [
-            each for each in rules if not isinstance(each[0], tuple)
-        ]
+    def fetch(self, keys: list[Key] | None = None) -> tuple[list[KeyEntry], RuleList]:
+        """Ask for those of these keys that exist, or for all; and for the optimizers. Skips tables."""
+        specs, rules = self._ask_catalog(keys)
+        entries = []
+        for key, spec in specs:
+            if isinstance(key, tuple):
+                continue
+            if key not in self._entries:
+                self._entries[key] = KeyEntry(key, spec, self._client)
+            entries.append(self._entries[key])
+        return entries, [(key, rule) for key, rule in rules if not isinstance(key, tuple)]
 
-    def table(self, name: str) -> tuple[TensorSpec, Rule | None]:
-        forms, rules = self._ask([key := (str(checked_key(name)),)])
-        if not forms:
+    def fetch_entries(self) -> list[KeyEntry]:
+        """Ask the servers for all keys but those of tables."""
+        entries, _ = self.fetch()
+        return entries
+
+    def fetch_table(self, name: str) -> tuple[TensorSpec, Rule | None]:
+        """Ask the servers for a table's spec and optimizer. Raises `KeyError` if they have no such table."""
+        key = (str(checked_key(name)),)
+        specs, rules = self._ask_catalog([key])
+        if not specs:
             raise KeyError(f"The store has no table {name!r}.")
-        return forms[0][1], dict(rules).get(key)
+        return dict(specs)[key], dict(rules).get(key)
 
-    def declare(self, forms: Mapping[Key, TensorSpec], values: Mapping[Key, Tensor]) -> None:
-        """Rank 0 makes the keys that are new, as zeros where there is no value. The others wait for it."""
-        entries = [Entry(key, form, self._client) for key, form in forms.items()]
-        for start in range(0, len(entries), _BATCH):
-            batch = entries[start : start + _BATCH]
-            asks = [
-                PendingRequest(0, protocol.Declare(each.key, each.form, not self._client.place.rank))
-                for each in batch
-            ]
+    table = fetch_table
+
+    def declare(self, specs: Mapping[Key, TensorSpec], values: Mapping[Key, Tensor]) -> None:
+        """Make sure that these keys exist with these specs. All workers call it.
+
+        Rank 0 creates those that are new, from `values` or else as zeros. The other ranks wait for it.
+        """
+        entries = [KeyEntry(key, spec, self._client) for key, spec in specs.items()]
+        for start in range(0, len(entries), _DECLARE_BATCH):
+            batch = entries[start : start + _DECLARE_BATCH]
             try:
-                self._run(asks)
-                self._fill([each for each, own in zip(batch, asks, strict=True) if own.result], values)
+                self._create(self._claim(batch), values)
             except BaseException:
-                with contextlib.suppress(Exception):
-                    abandoning = [
-                        own for e in batch for own in self._client.to_all(protocol.Commit(e.key, False))
-                    ]
-                    self._client.post(StoreCall(self._client, "init", abandoning, writes=RULES))
+                self._abandon(batch)
                 raise
-            self._entries |= {each.key: each for each in batch}
+            self._entries |= {entry.key: entry for entry in batch}
 
-    def _ask(self, keys: list[Key] | None) -> _Catalog:
-        self._client.run(
-            StoreCall(self._client, "catalog", [question := PendingRequest(0, protocol.Catalog(keys))])
-        )
-        return msgspec.convert(msgspec.to_builtins(question.result), _Catalog)
+    def _ask_catalog(self, keys: list[Key] | None) -> _CatalogResult:
+        request = PendingRequest(0, protocol.Catalog(keys))
+        self._client.run(StoreCall(self._client, "catalog", [request]))
+        # A result is untyped from the network, and already typed from a server in this process.
+        return msgspec.convert(msgspec.to_builtins(request.result), _CatalogResult)
 
-    def _fill(self, entries: Sequence[Entry], values: Mapping[Key, Tensor]) -> None:
-        everywhere = range(len(self._client.links))
-        others = [
-            (s, each) for each in entries for s in (everywhere if each.form.growth else each.holders) if s
-        ]
-        self._run(
-            [PendingRequest(server, protocol.Declare(each.key, each.form, True)) for server, each in others]
-        )
+    def _claim(self, entries: Sequence[KeyEntry]) -> list[KeyEntry]:
+        """Declare keys on server 0, and return those that this worker is to create."""
+        creates = self._client.worker.rank == 0
+        requests = [PendingRequest(0, protocol.Declare(entry.key, entry.spec, creates)) for entry in entries]
+        self._run(requests)
+        return [entry for entry, request in zip(entries, requests, strict=True) if request.result]
+
+    def _create(self, entries: Sequence[KeyEntry], values: Mapping[Key, Tensor]) -> None:
+        """Create claimed keys on the other servers, write their values, and commit them.
+
+        Server 0 commits last, since that is what lets the other workers go on.
+        """
+        declarations = []
+        commits = []
+        for entry in entries:
+            servers = range(self._client.num_servers) if entry.spec.table_options else entry.servers
+            for server in servers:
+                if server != 0:
+                    declarations.append(PendingRequest(server, protocol.Declare(entry.key, entry.spec, True)))
+                    commits.append(PendingRequest(server, protocol.Commit(entry.key, keeps=True)))
+        self._run(declarations)
         writes = []
-        for each in (each for each in entries if each.key in values):
-            writes += write_asks(each, 0, each.height, [bytes_of(plain(values[each.key]))], True, None, 0)
+        for entry in entries:
+            if entry.key in values:
+                writes += entry.write_requests(0, entry.height, values[entry.key])
         self._run(writes)
-        self._run([PendingRequest(server, protocol.Commit(each.key, True)) for server, each in others])
-        self._run([PendingRequest(0, protocol.Commit(each.key, True)) for each in entries])
+        self._run(commits)
+        self._run([PendingRequest(0, protocol.Commit(entry.key, keeps=True)) for entry in entries])
 
-    def _run(self, asks: list[PendingRequest]) -> None:
-        if asks:
-            self._client.run(StoreCall(self._client, "init", asks, reads=RULES))
+    def _abandon(self, entries: Sequence[KeyEntry]) -> None:
+        """Have the servers delete those of these keys that this worker left half created, without waiting."""
+        with contextlib.suppress(Exception):
+            requests = []
+            for entry in entries:
+                requests += self._client.to_all(protocol.Commit(entry.key, keeps=False))
+            self._client.post(StoreCall(self._client, "init", requests, writes=RULES))
 
-
-def write_asks(
-    entry: Entry,
-    start: int,
-    rows: int,
-    parts: Sequence[memoryview],
-    has_values: bool,
-    optimizer: str | None,
-    step: int,
-) -> list[PendingRequest]:
-    """Set these rows. `parts` are their values if it `has_values`, and then their planes of state."""
-    asks = []
-    for server, _, place in entry.blocks:
-        first = max(start, place.start // entry.row_bytes) - start
-        last = min(start + rows, place.stop // entry.row_bytes) - start
-        if first < last:
-            cuts = [part[first * len(part) // rows : last * len(part) // rows] for part in parts]
-            planes = len(parts) - has_values
-            write = protocol.Write(
-                entry.key, start + first, last - first, has_values, optimizer, planes, step
-            )
-            asks.append(
-                PendingRequest(
-                    server, write, cuts[0] if len(cuts) == 1 else memoryview(bytearray().join(cuts))
-                )
-            )
-    return asks
+    def _run(self, requests: list[PendingRequest]) -> None:
+        if requests:
+            self._client.run(StoreCall(self._client, "init", requests, reads=RULES))

@@ -1,22 +1,36 @@
-"""A client's operations, and the order that the graph engine gives them."""
+"""A client's requests and calls, and the scheduler that starts each call when its dependencies allow."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from paceline.graph.ready_queue import ReadyQueue
-from paceline.graph.ssa import Node, Operation, Versions
+from paceline.graph.online import OnlineScheduler
+from paceline.graph.ssa import Node
 from paceline.store.protocol import Request
 from paceline.values.memory import NOTHING
 from paceline.work import Work
 
 if TYPE_CHECKING:
-    from paceline.store.client.client import Client
+    from paceline.store.client.client import StoreClient
 
-RULES = ("rules",)  # The variable that every push reads. Whatever writes it comes after all earlier pushes.
+# The scheduler's variable for the optimizers. Every push reads it, so a call that writes it, such as a
+# barrier, comes after all earlier pushes.
+RULES = ("rules",)
 
 
 class PendingRequest:
-    """One request to one server. Its answer's data goes `into` that memory, or else into new memory."""
+    """One request to one server, with the memory that it borrows.
+
+    Args:
+        server: The server's index.
+        request: The message.
+        data: The bytes that go with it.
+        into: Where the reply's data goes. If it is None, it is set to new memory when there is any data.
+        ids: The row ids that go with it, as bytes.
+
+    Attributes:
+        call: The call that it is part of, from that call's start until the reply.
+        result: The reply's result, or None after a failure. It is unset until then.
+    """
 
     __slots__ = ("call", "data", "ids", "into", "request", "result", "server")
     call: "StoreCall"
@@ -30,21 +44,40 @@ class PendingRequest:
         into: memoryview | None = None,
         ids: memoryview = NOTHING,
     ) -> None:
-        self.server, self.request, self.data, self.into, self.ids = server, request, data, into, ids
+        self.server = server
+        self.request = request
+        self.data = data
+        self.into = into
+        self.ids = ids
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether it has ended, with a reply or a failure."""
+        return hasattr(self, "result")
 
 
 class StoreCall(Work):
-    """Requests that succeed or fail together.
+    """Requests that succeed or fail together, as the `Work` that a user waits for.
 
-    It `writes` and `reads` variables until all are sent, since a server takes them in order. It reads those
-    that it `pulls` until all are answered. `finish` runs then, unless one failed.
+    Calls are ordered by the variables that they touch: `RULES`, and one for each key.
+
+    Args:
+        client: The client that will run it.
+        name: What an error calls it, such as "push".
+        requests: Each server gets its own in this order.
+        writes: Variables that it writes until all requests are *sent*, since a server takes them in order.
+        reads: Variables that it reads until then.
+        pulls: Variables that it reads until all requests are *answered*.
+        priority: Among calls that may go, the highest is sent first.
+        outputs: What `result` returns.
+        finish: Runs after the last reply, unless a request failed.
     """
 
     def __init__(
         self,
-        client: "Client",
+        client: "StoreClient",
         name: str,
-        asks: list[PendingRequest],
+        requests: list[PendingRequest],
         writes: Sequence[str] = (),
         reads: Sequence[str] = (),
         pulls: Sequence[str] = (),
@@ -53,81 +86,85 @@ class StoreCall(Work):
         finish: Callable[[], object] | None = None,
     ) -> None:
         super().__init__(client.progress, outputs)
-        self.client, self.name, self.asks, self.priority, self.finish = client, name, asks, priority, finish
-        self.writes, self.reads, self.pulls = writes, reads, pulls
-        self.unsent = self.unanswered = len(asks)
+        self.client = client
+        self.name = name
+        self.requests = requests
+        self.writes = writes
+        self.reads = reads
+        self.pulls = pulls
+        self.priority = priority
+        self.finish = finish
+        self.num_unsent = self.num_unanswered = len(requests)
         self.is_started = False
-        self.failure: BaseException | None = None
-        self.nodes: list[Node] | None = None
-        self.owner: object = None  # Kept from the garbage collector, which would close it.
+        self.failure: BaseException | None = None  # That of the first request to fail.
+        self.send_node: Node | None = None  # These two are None unless the call has overlapped another.
+        self.reply_node: Node | None = None
+        self.owner: object = None  # The `KVStore`, kept from the garbage collector, which would close it.
 
     def start(self) -> None:
+        """Queue the requests on their servers' stubs, unless that has been done."""
         if not self.is_started:
             self.is_started = True
-            self.client.start(self)
+            self.client.dispatch(self)
 
     def detach(self) -> None:
-        """Go on without the caller's memory."""
+        """Go on without the caller's memory: copy what is still to be sent, and discard what is pulled."""
         self.finish = None
-        for ask in self.asks:
-            if not hasattr(ask, "result"):
-                ask.ids, ask.data, ask.into = *map(_copy, (ask.ids, ask.data)), None
+        for pending in self.requests:
+            if not pending.is_answered:
+                pending.ids = memoryview(bytearray(pending.ids))
+                pending.data = memoryview(bytearray(pending.data))
+                pending.into = None
 
     def _block(self, seconds: float | None) -> None:
         self.client.wait(self, seconds)
 
 
-def _copy(memory: memoryview) -> memoryview:
-    return memoryview(bytearray(memory))
+class CallScheduler:
+    """Starts each of a client's calls once the earlier calls that it depends on allow it.
 
+    A call is two operations of an `OnlineScheduler`: one ends when its requests have been sent, and the other
+    when they have been answered. The usual call is alone, and skips that: it gets its nodes only if another
+    call comes before it has ended.
 
-class Order:
-    """Starts each call once those that it depends on allow it. A call that is alone needs no nodes."""
+    Attributes:
+        pending: The calls that have not ended, oldest first.
+    """
 
     def __init__(self) -> None:
         self.pending: dict[StoreCall, None] = {}
-        self._versions, self._agenda = Versions(), ReadyQueue()
+        self._scheduler = OnlineScheduler()
 
     def add(self, call: StoreCall) -> None:
-        first = next(iter(self.pending), None)
+        """Take a new call, and start it if it depends on none that is pending."""
+        oldest = next(iter(self.pending), None)
         self.pending[call] = None
-        if first is None:
-            return call.start()
-        if first.nodes is None:
-            self._place(first)
-            if not first.unsent:
-                self.sent(first)
-        return self._place(call)
+        if oldest is None:
+            call.start()
+            return
+        if oldest.send_node is None:  # It was alone until now.
+            self._add_nodes(oldest)
+            if not oldest.num_unsent:
+                self.on_sent(oldest)
+        self._add_nodes(call)
 
-    def sent(self, call: StoreCall) -> None:
-        if call.nodes:
-            self._finish(call.nodes[0])
+    def on_sent(self, call: StoreCall) -> None:
+        """Note that a call's last request has left."""
+        if call.send_node:
+            self._scheduler.finish(call.send_node)
+            self._scheduler.start_ready()
 
-    def answered(self, call: StoreCall) -> None:
+    def on_answered(self, call: StoreCall) -> None:
+        """Note that a call has ended."""
         del self.pending[call]
-        if call.nodes:
-            self._finish(call.nodes[1])
-            call.nodes = []
+        if call.reply_node:
+            self._scheduler.finish(call.reply_node)
+            self._scheduler.start_ready()
+            call.send_node = call.reply_node = None  # They refer back to the call.
 
-    def _place(self, call: StoreCall) -> None:
-        reads, priority = (*call.reads, *call.pulls), int(call.priority)
-        sending = Operation(call.name, call.start, reads, tuple(call.writes), priority, inline=True)
-        answering = Operation(call.name, _nothing, tuple(call.pulls), inline=True)
-        call.nodes = [self._versions.place(sending), self._versions.place(answering)]
-        for node in call.nodes:
-            self._agenda.add(node)
-        self._run()
-
-    def _finish(self, node: Node) -> None:
-        self._agenda.finish(node)
-        self._versions.retire(node)
-        node.readers.clear()  # Or each node would keep all before it alive.
-        self._run()
-
-    def _run(self) -> None:
-        while node := self._agenda.take(inline=True):
-            node.operation.run()
-
-
-def _nothing() -> None:
-    pass
+    def _add_nodes(self, call: StoreCall) -> None:
+        scheduler = self._scheduler
+        reads = (*call.reads, *call.pulls)
+        call.send_node = scheduler.add(call.name, reads, tuple(call.writes), int(call.priority), call.start)
+        call.reply_node = scheduler.add(call.name, tuple(call.pulls))
+        scheduler.start_ready()

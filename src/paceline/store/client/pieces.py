@@ -1,122 +1,177 @@
-"""Reads and writes what servers hold, in pieces that fit any number of servers."""
+"""Reads and writes the values and the optimizer state that servers hold, in pieces.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+A piece is a dict with the fields of `_PieceSchema`: consecutive rows of one key. It does not depend on the
+number of servers, and is what checkpoints store. So its keys are part of their format.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
-from paceline.kernels.optim.row_updates import working_dtype
+from paceline.kernels.dtypes import working_dtype
 from paceline.store import protocol
-from paceline.store.client.client import Client
-from paceline.store.client.keys import Entry, Keys, write_asks
+from paceline.store.client.client import StoreClient
+from paceline.store.client.keys import Block, KeyCatalog, KeyEntry
 from paceline.store.client.operations import PendingRequest, StoreCall
-from paceline.store.layout import BLOCK_BYTES, Layout
-from paceline.values.memory import bytes_of, plain, tensor_of
+from paceline.store.layout import BLOCK_BYTES, ShardLayout
+from paceline.values.memory import tensor_of
 
-_AHEAD_BYTES = 8 << 20  # Of values, read in one call.
+_READ_AHEAD_BYTES = 8 << 20  # Of values, read in one call.
+
+Piece = dict[str, Any]
 
 
 class State(NamedTuple):
-    """A key's optimizer state: the optimizer's name, its count of steps, and its tensors."""
+    """A key's optimizer state, as `KVStore.read_state` gives it and `KVStore.write_state` takes it.
+
+    Attributes:
+        optimizer: The optimizer's name, or None if none has updated the key.
+        step: How many updates it has made.
+        planes: Its state tensors, each of the key's shape: for Adam, `exp_avg` and `exp_avg_sq`.
+    """
 
     optimizer: str | None
     step: int
     planes: list[Tensor]
 
 
-class _Piece(msgspec.Struct):
+class _PieceSchema(msgspec.Struct):
+    """What a piece of a checkpoint must have. The tensors are (rows, width)."""
+
     key: int | str
-    start: protocol.Count
-    values: Tensor
+    start: protocol.Count  # Its first row.
+    values: Tensor  # In a piece that has only state, the number of rows instead.
     optimizer: str | None
     step: protocol.Count
-    planes: Annotated[list[Tensor], msgspec.Meta(max_length=protocol.MAX_PLANES)]
+    buffers: Annotated[list[Tensor], msgspec.Meta(max_length=protocol.MAX_STATE_BUFFERS)] = msgspec.field(
+        name="planes"
+    )
 
 
 def read_pieces(
-    client: Client, entries: Iterable[Entry], rank: int = 0, size: int = 1, waits: bool = False
-) -> Iterator[dict[str, Any]]:
-    """Every `size`-th block's rows. With `waits`, after the rounds that this worker has pushed to."""
-    blocks = [(entry, *block) for entry in entries for block in entry.blocks][rank::size]
-    while blocks:
-        count = nbytes = 0
-        while count < len(blocks) and nbytes < _AHEAD_BYTES:
-            nbytes += blocks[count][3].stop - blocks[count][3].start
-            count += 1
-        batch, blocks = blocks[:count], blocks[count:]
-        asks = [
-            PendingRequest(server, protocol.Read(entry.key, number, waits))
-            for entry, server, number, _ in batch
+    client: StoreClient, entries: Iterable[KeyEntry], rank: int = 0, size: int = 1, waits: bool = False
+) -> Iterator[Piece]:
+    """Read keys a few MiB at a time.
+
+    Args:
+        client: The store's client.
+        entries: The keys.
+        rank: With `size`, which part to read: every `size`-th block, from the `rank`-th.
+        size: How many readers share the work.
+        waits: Whether to wait for the rounds that this worker has pushed to.
+    """
+    blocks = [(entry, block) for entry in entries for block in entry.blocks]
+    for batch in _batches(blocks[rank::size]):
+        requests = [
+            PendingRequest(block.server, protocol.Read(entry.key, block.number, waits))
+            for entry, block in batch
         ]
-        client.run(StoreCall(client, "read", asks, pulls=[entry.variable for entry, *_ in batch]))
-        for (entry, _, _, place), answer in zip(batch, asks, strict=True):
-            yield from _pieces(entry, place, answer)
+        client.run(StoreCall(client, "read", requests, pulls=[entry.variable for entry, _ in batch]))
+        for (entry, block), answered in zip(batch, requests, strict=True):
+            yield from _pieces_of(entry, block, answered)
 
 
-def _pieces(entry: Entry, place: slice, answer: PendingRequest) -> Iterator[dict[str, Any]]:
-    assert answer.into is not None
-    (optimizer, planes, step), nbytes = answer.result, place.stop - place.start
-    values = tensor_of(answer.into[:nbytes], entry.dtype).view(-1, entry.width)
-    state = tensor_of(answer.into[nbytes:], working_dtype(entry.dtype)).view(planes, *values.shape)
-    rows, first = BLOCK_BYTES // entry.row_bytes, place.start // entry.row_bytes
-    for start in range(0, len(values), rows):
-        yield {
-            "key": entry.key,
-            "start": first + start,
-            "values": values[start : start + rows],
-            "optimizer": optimizer,
-            "step": step,
-            "planes": [plane[start : start + rows] for plane in state],
-        }
+def write_pieces(client: StoreClient, keys: KeyCatalog, pieces: Iterable[Piece]) -> None:
+    """Write pieces, one call each. A piece whose values are a number of rows sets only their state."""
+    for piece in pieces:
+        entry = keys.find(piece["key"])
+        if isinstance(piece["values"], Tensor):
+            values = piece["values"]
+            num_rows = len(values)
+        else:
+            values = None
+            num_rows = piece["values"]
+        requests = entry.write_requests(
+            piece["start"], num_rows, values, piece["optimizer"], piece["step"], piece["planes"]
+        )
+        client.run(StoreCall(client, "write", requests, writes=[entry.variable]))
 
 
-def check_pieces(layouts: Mapping[protocol.Key, Layout], pieces: Iterable[Any]) -> None:
-    """Raise unless they have each row of each key once."""
-    runs: dict[protocol.Key, list[tuple[int, int]]] = {key: [] for key in layouts}
-    for piece in (msgspec.convert(each, _Piece) for each in pieces):
-        layout, rows = layouts[piece.key], len(piece.values)
-        dtypes = layout.dtype, *[working_dtype(layout.dtype)] * len(piece.planes)
-        for tensor, dtype in zip([piece.values, *piece.planes], dtypes, strict=True):
-            if (tensor.shape, tensor.dtype) != ((rows, layout.width), dtype):
-                raise ValueError(f"A piece does not fit key {piece.key!r}, which is {layout.form}.")
-        runs[piece.key].append((piece.start, piece.start + rows))
-    for key, own in runs.items():
-        if sorted([0, *(stop for _, stop in own)]) != sorted([layouts[key].height, *(at for at, _ in own)]):
+def check_pieces(layouts: Mapping[protocol.Key, ShardLayout], pieces: Iterable[Any]) -> None:
+    """Raise unless the pieces are well formed, and have each row of each of these keys once."""
+    starts: dict[protocol.Key, list[int]] = {key: [] for key in layouts}
+    stops: dict[protocol.Key, list[int]] = {key: [] for key in layouts}
+    for unchecked in pieces:
+        piece = msgspec.convert(unchecked, _PieceSchema)
+        layout = layouts[piece.key]
+        num_rows = len(piece.values)
+        expected = [(piece.values, layout.dtype)]
+        expected += [(buffer, working_dtype(layout.dtype)) for buffer in piece.buffers]
+        for tensor, dtype in expected:
+            if (tensor.shape, tensor.dtype) != ((num_rows, layout.width), dtype):
+                raise ValueError(f"A piece does not fit key {piece.key!r}, which is {layout.spec}.")
+        starts[piece.key].append(piece.start)
+        stops[piece.key].append(piece.start + num_rows)
+    for key, layout in layouts.items():
+        # Pieces tile the rows if each starts at 0 or where another stops, and one stops at the end.
+        if sorted([0, *stops[key]]) != sorted([*starts[key], layout.height]):
             raise ValueError(f"The pieces of key {key!r} do not have each of its rows once.")
 
 
-def write_pieces(client: Client, keys: Keys, pieces: Iterable[dict[str, Any]]) -> None:
-    """A piece whose values are a count of rows sets only their state."""
-    for piece in pieces:
-        entry, values = keys.find(piece["key"]), piece["values"]
-        has_values = isinstance(values, Tensor)
-        parts = [bytes_of(plain(part)) for part in [values] * has_values + piece["planes"]]
-        rows = len(values) if has_values else values
-        asks = write_asks(entry, piece["start"], rows, parts, has_values, piece["optimizer"], piece["step"])
-        client.run(StoreCall(client, "write", asks, writes=[entry.variable]))
-
-
-def read_state(client: Client, entry: Entry) -> State:
+def read_state(client: StoreClient, entry: KeyEntry) -> State:
+    """A key's optimizer state, after the rounds that this worker has pushed to."""
     pieces = list(read_pieces(client, [entry], waits=True))
     if not pieces:
         return State(None, 0, [])
-    planes = [
-        torch.cat(parts).view(entry.shape) for parts in zip(*(p["planes"] for p in pieces), strict=False)
-    ]
-    return State(pieces[0]["optimizer"], pieces[0]["step"], planes)
+    parts_by_buffer = zip(*(piece["planes"] for piece in pieces), strict=False)
+    buffers = [torch.cat(parts).view(entry.shape) for parts in parts_by_buffer]
+    return State(pieces[0]["optimizer"], pieces[0]["step"], buffers)
 
 
-def as_piece(entry: Entry, state: State, value: Tensor | None) -> dict[str, Any]:
-    try:
+def whole_piece(entry: KeyEntry, state: State, value: Tensor | None) -> Piece:
+    """The piece that sets all of a key's state, and its value if given. Raises if the state does not fit."""
+    try:  # The protocol's own types are the check, since a server would drop a client that broke them.
         write = protocol.Write(entry.key, 0, 0, False, state.optimizer, len(state.planes), state.step)
         msgspec.msgpack.decode(msgspec.msgpack.encode(write), type=protocol.Write)
     except (msgspec.ValidationError, OverflowError):
         found = f"{state.optimizer!r} at step {state.step} with {len(state.planes)} planes"
         raise ValueError(f"{found} is not an optimizer's state.") from None
-    planes: Sequence[Tensor] = [plane.to(working_dtype(entry.dtype)) for plane in state.planes]
-    if any(plane.shape != entry.shape for plane in planes):
+    buffers = [buffer.to(working_dtype(entry.dtype)) for buffer in state.planes]
+    if any(buffer.shape != entry.shape for buffer in buffers):
         raise ValueError(f"The state of key {entry.key!r} must have its shape, {list(entry.shape)}.")
     values = entry.height if value is None else value.detach().reshape(entry.height, entry.width)
-    return {"key": entry.key, "start": 0, "values": values, **state._asdict(), "planes": planes}
+    return _piece(entry, 0, values, State(state.optimizer, state.step, buffers))
+
+
+def _piece(entry: KeyEntry, start: int, values: Tensor | int, state: State) -> Piece:
+    return {
+        "key": entry.key,
+        "start": start,
+        "values": values,
+        "optimizer": state.optimizer,
+        "step": state.step,
+        "planes": state.planes,
+    }
+
+
+def _batches(blocks: list[tuple[KeyEntry, Block]]) -> Iterator[list[tuple[KeyEntry, Block]]]:
+    batch = []
+    nbytes = 0
+    for entry, block in blocks:
+        batch.append((entry, block))
+        nbytes += block.span.stop - block.span.start
+        if nbytes >= _READ_AHEAD_BYTES:
+            yield batch
+            batch = []
+            nbytes = 0
+    if batch:
+        yield batch
+
+
+def _pieces_of(entry: KeyEntry, block: Block, answered: PendingRequest) -> Iterator[Piece]:
+    """The pieces in the reply to a `Read`. An in-process store's one large block gives several."""
+    assert answered.into is not None
+    optimizer, num_buffers, step = answered.result
+    value_bytes = block.span.stop - block.span.start
+    values = tensor_of(answered.into[:value_bytes], entry.dtype).view(-1, entry.width)
+    state = tensor_of(answered.into[value_bytes:], working_dtype(entry.dtype))
+    buffers = state.view(num_buffers, *values.shape)
+    first_row = block.span.start // entry.row_bytes
+    piece_rows = BLOCK_BYTES // entry.row_bytes
+    for start in range(0, len(values), piece_rows):
+        rows = slice(start, start + piece_rows)
+        piece_state = State(optimizer, step, [buffer[rows] for buffer in buffers])
+        yield _piece(entry, first_row + start, values[rows], piece_state)

@@ -1,112 +1,122 @@
-"""Orders the keys of an `nccl` store's calls by priority, and cuts them into groups that launch together."""
+"""Orders the keys of an `nccl` store's calls by priority, and batches those that can launch together."""
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from paceline.graph.ready_queue import ReadyQueue
-from paceline.graph.ssa import Node, Operation, Versions
-from paceline.store.client.keys import Entry
+from paceline.graph.online import OnlineScheduler
+from paceline.graph.ssa import Node
+from paceline.store.client.keys import KeyEntry
+from paceline.store.client.transfers import PushCompressor
 from paceline.store.rules import Updater
 from paceline.work import Progress, Work
 
-GROUP_BYTES = 64 << 20  # Each GPU holds a flat copy of a group. A larger key is a group by itself.
+MAX_LAUNCH_BYTES = 64 << 20  # Each GPU holds a flat copy of a launch's keys. A larger key launches alone.
+
+
+class NcclStoreCall(Work):
+    """The `Work` of one call, which completes when all of its keys have been launched and have ended."""
+
+    num_remaining = 0
+    failure: BaseException | None = None  # That of the first launch to fail.
+    owner: object = None  # The store, kept from the garbage collector, which would close it.
 
 
 @dataclass(eq=False)
-class Item:
+class KeyOperation:
     """One key of one call: push `values` if there are any, and then pull into `outs`.
 
-    The rest is as it was at the call: the `streams` of the caller, and the store's settings.
+    The other fields are as they were at the call, since it may be launched later and on another thread.
     """
 
-    entry: Entry
+    entry: KeyEntry
     values: Sequence[Tensor]
     outs: Sequence[Tensor]
-    streams: Sequence[Any] = ()
-    updater: Updater | None = None
-    compressor: Any = None
-    call: "Launch" = field(init=False)
+    streams: Sequence[Any]  # The caller's current stream on each of the store's GPUs.
+    updater: Updater | None
+    compressor: PushCompressor | None
+    call: NcclStoreCall = field(init=False)
 
 
-class Launch(Work):
-    left = 0
-    owner: object = None  # Kept from the garbage collector, which would close it.
-    failure: BaseException | None = None
+class LaunchQueue:
+    """The operations that have yet to run. Those on one key keep their order.
 
+    Args:
+        launch: Runs operations of one dtype that do not depend on each other, and waits for them. It is
+            called by a thread that waits for a call, or else by a background thread.
+    """
 
-class Launches:
-    """A key's pushes and pulls keep their order. `launch` gets keys that do not depend on each other."""
+    def __init__(self, launch: Callable[[list[KeyOperation]], None]) -> None:
+        self._launch = launch
+        self._lock = threading.Lock()
+        self._scheduler = OnlineScheduler()
+        self._pending: dict[Node, KeyOperation] = {}
+        self.progress = Progress("paceline-nccl-store", lambda: bool(self._pending), self._launch_ready)
 
-    def __init__(self, launch: Callable[[list[Item]], None]) -> None:
-        self._launch, self._lock = launch, threading.Lock()
-        self._versions, self._agenda = Versions(), ReadyQueue()
-        self._items: dict[Node, Item] = {}
-        self.progress = Progress("paceline-nccl-store", lambda: bool(self._items), self._advance)
-
-    def post(self, items: Sequence[Item], priority: int, outputs: list[Any]) -> Launch:
+    def post(self, operations: Sequence[KeyOperation], priority: int, outputs: list[Any]) -> NcclStoreCall:
+        """Queue the operations of one call, and return its `Work`, whose result is `outputs`."""
         self.progress.refuse_nesting()
-        call = Launch(self.progress, outputs)
-        call.left = len(items)
+        call = NcclStoreCall(self.progress, outputs)
+        call.num_remaining = len(operations)
         with self._lock:
-            for item in items:
-                item.call, key = call, (item.entry.variable,)
-                reads, writes = ((), key) if item.values else (key, ())
-                node = self._versions.place(Operation("key", _nothing, reads, writes, priority, inline=True))
-                self._items[node] = item
-                self._agenda.add(node)
-        if not items:
+            for operation in operations:
+                operation.call = call
+                variables = (operation.entry.variable,)
+                if operation.values:
+                    node = self._scheduler.add("push", writes=variables, priority=priority)
+                else:
+                    node = self._scheduler.add("pull", reads=variables, priority=priority)
+                self._pending[node] = operation
+        if not operations:
             call.complete()
+        self.progress.post()
         return call
 
-    def settle(self) -> None:
-        """Launch all that is pending. Failures stay with their calls."""
+    def wait_all(self) -> None:
+        """Run all that is pending. Failures stay with their calls."""
         self.progress.refuse_nesting()
         with self.progress.turn:
-            while self._items:
-                self._advance()
+            while self._pending:
+                self._launch_ready()
 
-    def _advance(self) -> None:
+    def _launch_ready(self) -> None:
         with self._lock:
-            ready = list(iter(lambda: self._agenda.take(inline=True), None))
-        for nodes in _groups(ready, self._items):
+            ready = self._scheduler.take_ready()
+        for nodes in self._batches(ready):
             failure: BaseException | None = None
             try:
-                self._launch([self._items[node] for node in nodes])
+                self._launch([self._pending[node] for node in nodes])
             except BaseException as error:
                 failure = error
-            self._finish(nodes, failure)
+            for node in nodes:
+                self._finish(node, failure)
 
-    def _finish(self, nodes: list[Node], failure: BaseException | None) -> None:
-        for node in nodes:
-            with self._lock:
-                self._agenda.finish(node)
-                self._versions.retire(node)
-                node.readers.clear()
-                call = self._items.pop(node).call
-            call.left, call.failure = call.left - 1, call.failure or failure
-            if not call.left:
-                call.complete(call.failure)
+    def _batches(self, ready: list[Node]) -> list[list[Node]]:
+        """Batches of one dtype each, in the order of their first operations."""
+        batches: list[list[Node]] = []
+        open_batches: dict[torch.dtype, list[Node]] = {}
+        open_bytes: dict[torch.dtype, int] = {}
+        for node in ready:
+            entry = self._pending[node].entry
+            dtype = entry.dtype
+            nbytes = entry.shape.numel() * dtype.itemsize
+            if dtype not in open_batches or open_bytes[dtype] + nbytes > MAX_LAUNCH_BYTES:
+                open_batches[dtype] = []
+                open_bytes[dtype] = 0
+                batches.append(open_batches[dtype])
+            open_batches[dtype].append(node)
+            open_bytes[dtype] += nbytes
+        return batches
 
-
-def _groups(ready: list[Node], items: dict[Node, Item]) -> list[list[Node]]:
-    """Each of one dtype, in the order of their first keys."""
-    groups: list[list[Node]] = []
-    filling: dict[Any, tuple[list[Node], int]] = {}
-    for node in ready:
-        entry = items[node].entry
-        nbytes = entry.shape.numel() * entry.dtype.itemsize
-        group, held = filling.get(entry.dtype, ([], 0))
-        if not group or held + nbytes > GROUP_BYTES:
-            group, held = [], 0
-            groups.append(group)
-        group.append(node)
-        filling[entry.dtype] = group, held + nbytes
-    return groups
-
-
-def _nothing() -> None:
-    pass
+    def _finish(self, node: Node, failure: BaseException | None) -> None:
+        with self._lock:
+            self._scheduler.finish(node)
+            call = self._pending.pop(node).call
+        call.failure = call.failure or failure
+        call.num_remaining -= 1
+        if not call.num_remaining:
+            call.complete(call.failure)

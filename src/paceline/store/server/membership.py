@@ -1,110 +1,142 @@
-"""Who a server's clients are: their arrival, their return after a lost connection, and their end."""
+"""How workers join a server, return after a lost connection, and leave."""
 
+import logging
 from pathlib import Path
 
 from paceline.errors import PeerError
-from paceline.store.protocol import Hello, SpecMismatch
-from paceline.store.server.groups import Crew, Member, Space
+from paceline.store.protocol import SHARED_NAMESPACE, Hello, SpecMismatch
+from paceline.store.server.groups import Namespace, WorkerGroup, WorkerState
 
-SHARED_SPACE = ""  # That of all clients who name their servers. Any other ends with its workers.
+logger = logging.getLogger(__name__)
 
 
-class Roster:
-    def __init__(self, folder: Path | None) -> None:
-        self.spaces: dict[str, Space] = {}
-        self.members: dict[str, Member] = {}
-        self.folder = folder
+class Membership:
+    """All of a server's namespaces, by name, and all of its workers, by client id."""
 
-    def returning(self, hello: Hello, acknowledged: int) -> Member:
-        member = self.members.get(hello.client)
-        if member is None:
+    def __init__(self, spill_folder: Path | None) -> None:
+        self.namespaces: dict[str, Namespace] = {}
+        self.workers: dict[str, WorkerState] = {}
+        self.spill_folder = spill_folder
+
+    def check_join(self, hello: Hello) -> None:
+        """Raise unless `join` can take this new client."""
+        if hello.rank >= hello.size or hello.server_index >= hello.num_servers:
+            raise ValueError(f"There is no rank {hello.rank} among {hello.size} workers.")
+        namespace = self.namespaces.get(hello.namespace)
+        if namespace is None:
+            return
+        position = (namespace.server_index, namespace.num_servers)
+        if (namespace.shards or namespace.groups) and position != (hello.server_index, hello.num_servers):
+            raise SpecMismatch(
+                f"This is server {namespace.server_index + 1} of {namespace.num_servers}, but was named as "
+                f"{hello.server_index + 1} of {hello.num_servers}. Name the same servers in the same order, "
+                "or move the keys to others with paceline.save and paceline.load."
+            )
+        group = _find_group(namespace, hello)
+        if group is None:
+            holder = _holder_of_rank(namespace, hello)
+            if holder and holder.session and hello.is_sync:
+                raise ValueError(
+                    f"Another client is already rank {hello.rank} of {hello.size} on this server."
+                )
+        elif hello.group is not None and (group.size != hello.size or hello.rank in group.workers):
+            raise ValueError(f"These {group.size} workers have no free place for a rank {hello.rank}.")
+
+    def join(self, hello: Hello) -> WorkerState:
+        """Add a new client to its group, creating that and the namespace if it is their first."""
+        namespace = self.namespaces.setdefault(
+            hello.namespace, Namespace(hello.server_index, hello.num_servers)
+        )
+        namespace.server_index = hello.server_index  # An empty namespace may change its position.
+        namespace.num_servers = hello.num_servers
+        group = _find_group(namespace, hello)
+        if group is None:
+            group = WorkerGroup(namespace, hello)
+            namespace.groups.append(group)
+
+        worker = WorkerState(group, hello, self.spill_folder)
+        if lost := group.workers.get(hello.rank):  # The new worker replaces it.
+            del self.workers[lost.hello.client_id]
+            for rounds in group.rounds.values():
+                rounds.restart_rank(hello.rank)
+            group.active_ranks.append(hello.rank)
+            worker.num_barriers = lost.num_barriers
+        group.workers[hello.rank] = worker
+        self.workers[hello.client_id] = worker
+        logger.debug("Rank %d of %d joined.", hello.rank, hello.size)
+        return worker
+
+    def rejoin(self, hello: Hello) -> WorkerState:
+        """Find the worker of a client that has reconnected.
+
+        Raises:
+            PeerError: This server lacks changes that it acknowledged to the client, or has given it up.
+        """
+        worker = self.workers.get(hello.client_id)
+        if worker is None:
             raise PeerError(
                 "it no longer knows this client: it was restarted without its data, or gave it up"
             )
-        if member.applied < acknowledged:
-            lost = f"this client's requests {member.applied + 1} to {acknowledged}"
+        if worker.last_applied < (hello.acknowledged or 0):
+            lost = f"this client's requests {worker.last_applied + 1} to {hello.acknowledged}"
             raise PeerError(f"it came back with older data, which lacks the changes among {lost}")
-        if member.failure:
-            raise PeerError(f"it has given this client up: rank {member.rank} {member.failure}")
-        return member
+        if worker.failure:
+            raise PeerError(f"it has given this client up: rank {worker.rank} {worker.failure}")
+        logger.info("Rank %d of %d reconnected.", worker.rank, worker.group.size)
+        return worker
 
-    def check(self, hello: Hello) -> None:
-        if hello.rank >= hello.size or hello.index >= hello.servers:
-            raise ValueError(f"There is no rank {hello.rank} among {hello.size} workers.")
-        space = self.spaces.get(hello.space)
-        if (
-            space
-            and (space.shards or space.crews)
-            and (space.index, space.servers) != (hello.index, hello.servers)
-        ):
-            raise SpecMismatch(
-                f"This is server {space.index + 1} of {space.servers}, but was named as {hello.index + 1} of "
-                f"{hello.servers}. Name the same servers in the same order, or move the keys to others with "
-                "paceline.save and paceline.load."
-            )
-        if not space:
-            return
-        if crew := next((crew for crew in space.crews if crew.takes(hello)), None):
-            if hello.crew is not None and (crew.size != hello.size or hello.rank in crew.members):
-                raise ValueError(f"These {crew.size} workers have no free place for a rank {hello.rank}.")
-            return
-        if (rival := self._rival(space, hello)) and rival.caller and hello.is_sync:
-            raise ValueError(f"Another client is already rank {hello.rank} of {hello.size} on this server.")
+    def leave(self, worker: WorkerState, failure: str | None) -> None:
+        """Remove a worker. Rounds go on without one that has finished, and fail if it has not."""
+        group = worker.group
+        namespace = group.namespace
+        if not failure and any(rounds.is_mid_push(worker.rank) for rounds in group.rounds.values()):
+            failure = "left in the middle of a push"
+        worker.has_left = True
+        worker.failure = failure or None
+        logger.debug("Rank %d of %d %s.", worker.rank, group.size, failure or "left")
 
-    def admit(self, hello: Hello) -> Member:
-        space = self.spaces.setdefault(hello.space, Space(hello.index, hello.servers))
-        space.index, space.servers = hello.index, hello.servers
-        crew = next((crew for crew in space.crews if crew.takes(hello)), None)
-        if crew is None:
-            space.crews.append(crew := Crew(space, hello))
-        if before := crew.members.get(hello.rank):
-            del self.members[before.hello.client]
-            for rounds in crew.rounds.values():
-                rounds.sent[hello.rank] = (
-                    rounds.floor() // rounds.blocks * rounds.blocks if rounds.blocks else 0
-                )
-                rounds.open.pop(hello.rank, None)
-            crew.active.append(hello.rank)
-        member = crew.members[hello.rank] = self.members[hello.client] = Member(crew, hello, self.folder)
-        member.barriers = before.barriers if before else 0
-        return member
-
-    def dismiss(self, member: Member, failure: str | None) -> None:
-        """A worker who has finished leaves the rounds. One who has not makes their sums unknowable."""
-        crew, space = member.crew, member.crew.space
-        is_midway = any(
-            member.rank in r.open or r.sent[member.rank] % (r.blocks or 1) for r in crew.rounds.values()
-        )
-        member.is_gone, member.failure = (
-            True,
-            failure or ("left in the middle of a push" if is_midway else None),
-        )
-        crew.active.remove(member.rank)
-        crew.rules.update(member.rules)
-        if member.failure and crew.sums:
-            crew.failure = crew.failure or crew.loss()
-        for key in [key for key, shard in space.shards.items() if shard.filler is member]:
-            del space.shards[key]
-        for rounds in crew.rounds.values():
+        group.active_ranks.remove(worker.rank)
+        group.updaters.update(worker.updaters)
+        if worker.failure and group.sums_pushes:
+            group.failure = group.failure or group.lost_worker_error()
+        uncommitted = [key for key, shard in namespace.shards.items() if shard.creator is worker]
+        for key in uncommitted:
+            del namespace.shards[key]
+        for rounds in group.rounds.values():
             rounds.advance()
-        if crew.is_over():
-            space.crews.remove(crew)
-            crew.rounds.clear()
-            for each in crew.members.values():
-                each.backlog.close()
-                del self.members[each.hello.client]
-            if member.hello.space != SHARED_SPACE and not space.crews:
-                del self.spaces[member.hello.space]
-                space.shards.clear()
+        if group.is_finished():
+            self._remove_group(group)
 
-    def release(self) -> None:
-        """Free all values now. They are in cycles, which the collector may leave for long."""
-        for space in self.spaces.values():
-            space.shards.clear()
-            for crew in space.crews:
-                crew.rounds.clear()
+    def free_values(self) -> None:
+        """Free all shards now. They are in reference cycles, which the collector may leave for long."""
+        for namespace in self.namespaces.values():
+            namespace.shards.clear()
+            for group in namespace.groups:
+                group.rounds.clear()
 
-    def _rival(self, space: Space, hello: Hello) -> Member | None:
-        crews = (crew for crew in space.crews if crew.sums and crew.size == hello.size and not crew.failure)
-        holders = (each for crew in crews if crew.hello.crew is hello.crew is None for each in crew.present())
-        return next((each for each in holders if each.rank == hello.rank), None)
+    def _remove_group(self, group: WorkerGroup) -> None:
+        namespace = group.namespace
+        namespace.groups.remove(group)
+        group.rounds.clear()
+        for worker in group.workers.values():
+            worker.spill_buffer.close()
+            del self.workers[worker.hello.client_id]
+        if group.hello.namespace != SHARED_NAMESPACE and not namespace.groups:
+            del self.namespaces[group.hello.namespace]
+            namespace.shards.clear()
+
+
+def _find_group(namespace: Namespace, hello: Hello) -> WorkerGroup | None:
+    return next((group for group in namespace.groups if group.accepts(hello)), None)
+
+
+def _holder_of_rank(namespace: Namespace, hello: Hello) -> WorkerState | None:
+    """The worker that has an unnamed client's rank in an unnamed, healthy sync group of the same size."""
+    if hello.group is not None:
+        return None
+    for group in namespace.groups:
+        if group.hello.group is None and group.sums_pushes and group.size == hello.size and not group.failure:
+            worker = group.workers.get(hello.rank)
+            if worker and not worker.has_left:
+                return worker
+    return None

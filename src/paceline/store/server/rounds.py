@@ -1,11 +1,16 @@
-"""One crew's pushes to one key: summed in rounds or applied as they come, and the pulls that wait."""
+"""One worker group's pushes to one key, and the pulls that wait for them.
+
+A sync group's pushes are summed in rounds. A round takes one push from each worker that has not left, and
+updates the shard once, block by block as the last worker's blocks arrive. An async group's pushes, and those
+of a single worker, are applied as they come.
+"""
 
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,209 +21,273 @@ from paceline.kernels.embedding.row_moves import Part
 from paceline.kernels.reduce import fold_at
 from paceline.store.protocol import Key
 from paceline.store.rules import Updater
-from paceline.store.server.backlog import Held
-from paceline.store.server.groups import Caller, Crew, Member
-from paceline.store.server.shard import Shard
+from paceline.store.server.groups import LazyReply, WorkerGroup, WorkerSession, WorkerState
+from paceline.store.server.shard import DenseShard, Shard
+from paceline.store.server.spill_buffer import Chunk
 from paceline.store.server.table_shard import TableShard
 from paceline.values.memory import bytes_of, tensor_of
 
-_arrivals = itertools.count()
+_arrival_order = itertools.count()
 
 
 @dataclass(eq=False)
-class Contribution:
-    """One worker's push. It holds a dense one's blocks, or a sparse one's ids and rows."""
+class PendingPush:
+    """One worker's push that has not been applied in full."""
 
-    member: Member
+    worker: WorkerState
     updater: Updater | None
-    is_own: bool  # Whether this worker set the optimizer itself.
+    has_own_updater: bool  # Whether this worker set the optimizer itself.
     is_sparse: bool
-    held: deque[Held] = field(default_factory=deque)
-    step: int = 0
-    joined: tuple[np.ndarray, Tensor] | None = None
+    # In the worker's spill buffer: a dense push's blocks, or a sparse one's ids and rows in alternation.
+    chunks: deque[Chunk] = field(default_factory=deque)
+    step: int = 0  # Of a sparse push that is applied part by part, once its first part has been.
+    sorted_rows: tuple[np.ndarray, Tensor] | None = None  # Of a sparse push that is being made dense.
 
+    def take_parts(self) -> list[Part]:
+        """Remove a sparse push's chunks from the spill buffer, as (ids, rows)."""
+        chunks = list(map(self.worker.spill_buffer.take, self.chunks))
+        self.chunks.clear()
+        pairs = zip(chunks[::2], chunks[1::2], strict=True)
+        return [(np.frombuffer(ids, np.int64), rows) for ids, rows in pairs]
 
-class Rounds:
-    """Progress is counted in blocks, from the first push: `sent` by each rank, and `summed`.
-
-    Sums are taken in the order of the ranks, so their bits do not depend on who came first.
-    """
-
-    def __init__(self, crew: Crew, shard: Shard) -> None:
-        self.crew, self.shard, self.blocks = crew, shard, shard.blocks
-        self.sent, self.summed = [0] * crew.size, 0
-        self.queues: dict[int, deque[Contribution]] = {}
-        self.open: dict[int, Contribution] = {}  # Pushes of which more parts are to come.
-        self.seen: dict[int, int] = {}  # How many pushes the key had when a rank last pulled it.
-        self._parked: list[tuple[int, int, Caller, int, Any]] = []
-
-    def floor(self) -> int:
-        active = self.crew.active
-        return min(map(self.sent.__getitem__, active)) if active else max(self.sent)
-
-    def updater_for(self, member: Member) -> Updater | None:
-        key, crew = self.shard.key, self.crew
-        if not crew.hello.is_sync:
-            return crew.space.rules.of(key)
-        return member.rules.of(key) if member.rules.covers(key) else crew.rules.of(key)
-
-    def push(self, member: Member, block: int, data: memoryview) -> None:
-        self.sent[member.rank] += 1
-        if not self.crew.sums:
-            self.shard.update_block(block, data, self.updater_for(member))
-        else:
-            contribution = self.queues[member.rank][-1] if block else self._begin(member, is_sparse=False)
-            if self.floor() == self.sent[member.rank] == self.summed + 1:
-                self._sum_next(contribution, data)
-            else:
-                contribution.held.append(member.backlog.keep(data))
-        if self._parked or self.crew.sums:
-            self.advance()
-
-    def push_rows(
-        self, member: Member, ids: np.ndarray, data: memoryview, is_last: bool, is_idle: bool
-    ) -> None:
-        contribution = self.open.pop(member.rank, None) or self._begin(member, is_sparse=True)
-        if is_last:
-            self.sent[member.rank] += self.blocks
-        else:
-            self.open[member.rank] = contribution
-        updater = contribution.updater
-        if is_idle:
-            return self.advance()
-        if not self.crew.sums and updater and not updater.custom:
-            contribution.step = contribution.step or self.shard.begin_rows(updater)
-            self.shard.update_rows([(ids, data)], updater, contribution.step)
-        elif is_last and self._ends_sparse_round(member):
-            self._sum_rows(self._heads(), contribution, (ids, data))
-        else:
-            contribution.held += map(member.backlog.keep, (ids.data.cast("B"), data))
-            for block in range(self.blocks if is_last and not self.crew.sums else 0):
-                self.shard.update_block(block, self._spread(contribution, block), updater)
-        return self.advance()
-
-    def when_fresh(self, caller: Caller, number: int, member: Member, outcome: Any) -> None:
-        """Answer once every worker's pushes are within the staleness of this one's."""
-        crew = self.crew
-        self.seen[member.rank] = self.shard.pushes
-        if crew.size == 1 or crew.staleness is None:
-            caller.answer(number, outcome)
-            return
-        needed = self.sent[member.rank] - crew.staleness * self.blocks
-        if needed <= (self.summed if crew.sums else self.floor()):
-            caller.answer(number, outcome)
-        elif crew.failure:
-            caller.answer(number, crew.failure)
-        else:
-            heapq.heappush(self._parked, (needed, next(_arrivals), caller, number, outcome))
-
-    def advance(self) -> None:
-        """Sum what all have sent, and answer those who waited for that."""
-        floor, failure = self.floor(), self.crew.failure
-        while self.crew.sums and self.summed < floor and not failure:
-            self._sum_next()
-        while self._parked and (failure or self._parked[0][0] <= floor):
-            _, _, caller, number, outcome = heapq.heappop(self._parked)
-            if caller.member:
-                self.seen[caller.member.rank] = self.shard.pushes
-            caller.answer(number, failure or outcome)
-
-    def missing(self, caller: Caller) -> Iterator[int]:
-        needed = max((needed for needed, _, who, *_ in self._parked if who is caller), default=0)
-        return (rank for rank in self.crew.active if self.sent[rank] < needed)
-
-    def _begin(self, member: Member, is_sparse: bool) -> Contribution:
-        is_own = member.rules.covers(self.shard.key)
-        contribution = Contribution(member, self.updater_for(member), is_own, is_sparse)
-        if self.crew.sums:
-            self.queues.setdefault(member.rank, deque()).append(contribution)
-        return contribution
-
-    def _sum_next(self, last: Contribution | None = None, data: memoryview | None = None) -> None:
-        """`data` is the block of the `last` worker to arrive, which need not be held."""
-        shard, block = self.shard, self.summed % self.blocks
-        heads = self._heads()
-        if _are_rows(heads):
-            return self._sum_rows(heads)
-        blocks = [data if head is last and data else self._next_block(head, block) for head in heads]
-        total = allocate(len(blocks[0]))
-        fold_at(address(total), list(map(address, blocks)), len(total), shard.dtype, shard.layout.addition)
-        shard.update_block(block, total, _updater(heads))
-        return self._count(heads, 1)
-
-    def _ends_sparse_round(self, member: Member) -> bool:
-        is_last = self.crew.sums and self.floor() == self.sent[member.rank] == self.summed + self.blocks
-        return is_last and _are_rows(self._heads())
-
-    def _sum_rows(self, heads: list[Contribution], last: Contribution | None = None, *unheld: Part) -> None:
-        """`unheld` is the end of the push of the `last` worker to arrive."""
-        parts = [part for head in heads for part in (*_parts(head), *(unheld if head is last else ()))]
-        if parts and (updater := _updater(heads)):
-            self.shard.update_rows(parts, updater, self.shard.begin_rows(updater))
-        self._count(heads, self.blocks)
-
-    def _heads(self) -> list[Contribution]:
-        return [queue[0] for _, queue in sorted(self.queues.items()) if queue]
-
-    def _count(self, heads: list[Contribution], blocks: int) -> None:
-        self.summed += blocks
-        if not self.summed % self.blocks:
-            for head in heads:
-                self.queues[head.member.rank].popleft()
-
-    def _next_block(self, contribution: Contribution, block: int) -> memoryview:
-        if contribution.is_sparse:
-            return self._spread(contribution, block)
-        return contribution.member.backlog.take(contribution.held.popleft())
-
-    def _join(self, contribution: Contribution) -> tuple[np.ndarray, Tensor]:
-        parts = _parts(contribution)
-        ids = np.concatenate([ids for ids, _ in parts])
-        dtype = self.shard.gradient_dtype
-        rows = torch.cat([tensor_of(data, dtype) for _, data in parts])
-        return ids, rows.view(len(ids), self.shard.gradient_bytes // dtype.itemsize)
-
-    def _spread(self, contribution: Contribution, block: int) -> memoryview:
+    def dense_block(self, shard: DenseShard, block: int) -> memoryview:
         """One block of a sparse push, with zeros for the rows that it leaves out."""
-        if contribution.joined is None:
-            ids, rows = self._join(contribution)
+        if self.sorted_rows is None:
+            parts = self.take_parts()
+            ids = np.concatenate([ids for ids, _ in parts])
+            rows = torch.cat([tensor_of(data, shard.dtype) for _, data in parts])
             order = ids.argsort()
-            contribution.joined = ids[order], rows[order]
-        (ids, rows), span = contribution.joined, self.shard.rows_of(block)
+            self.sorted_rows = ids[order], rows.view(len(ids), shard.layout.width)[order]
+        ids, rows = self.sorted_rows
+        span = shard.rows_of(block)
         start, stop = ids.searchsorted((span.start, span.stop))
-        dense = rows.new_zeros(len(span), rows.shape[1])
+        dense = rows.new_zeros(len(span), shard.layout.width)
         dense[ids[start:stop] - span.start] = rows[start:stop]
         return bytes_of(dense)
 
 
-def _updater(heads: list[Contribution]) -> Updater | None:
-    return next((head for head in heads if head.is_own), heads[0]).updater
+# A heap entry: the progress that the pull needs, its order of arrival, its session, number and reply. It is
+# a plain tuple, since a sync round makes one for each block of each worker.
+_BlockedPull = tuple[int, int, WorkerSession, int, LazyReply]
 
 
-def _are_rows(heads: list[Contribution]) -> bool:
+class Rounds:
+    """The progress of one group on one shard.
+
+    Progress is counted in blocks since the first push: `received` from each rank, and `summed`. A sparse push
+    counts as all of the shard's blocks. Sums are taken in the order of the ranks, so their bits do not depend
+    on who came first.
+    """
+
+    def __init__(self, group: WorkerGroup, shard: Shard) -> None:
+        self.group = group
+        self.shard = shard
+        # The same shard, for operations on blocks. The checks of requests keep those from reaching a table.
+        self.dense_shard = cast(DenseShard, shard)
+        self.num_blocks = shard.num_blocks
+        self.received = [0] * group.size
+        self.summed = 0
+        self.queues: dict[int, deque[PendingPush]] = {}  # By rank: the pushes that wait for their rounds.
+        self.incomplete: dict[int, PendingPush] = {}  # By rank: a sparse push whose last part is to come.
+        self.pushes_at_last_pull: dict[int, int] = {}  # By rank, to measure staleness.
+        self._blocked_pulls: list[_BlockedPull] = []
+
+    def min_received(self) -> int:
+        """The progress of the slowest rank that has not left, or of the fastest if all have."""
+        ranks = self.group.active_ranks
+        return min(map(self.received.__getitem__, ranks)) if ranks else max(self.received)
+
+    def lead(self) -> int:
+        """How many pushes the fastest rank is ahead of the slowest."""
+        if not self.num_blocks:
+            return 0
+        return (max(self.received) - self.min_received()) // self.num_blocks
+
+    def is_mid_push(self, rank: int) -> bool:
+        """Whether only part of a rank's latest push has arrived."""
+        return rank in self.incomplete or bool(self.num_blocks and self.received[rank] % self.num_blocks)
+
+    def restart_rank(self, rank: int) -> None:
+        """Put a worker that replaces a lost one level with the slowest of the others."""
+        whole_pushes = self.min_received() // self.num_blocks if self.num_blocks else 0
+        self.received[rank] = whole_pushes * self.num_blocks
+        self.incomplete.pop(rank, None)
+
+    def updater_for(self, worker: WorkerState) -> Updater | None:
+        """The optimizer that goes with this worker's next push."""
+        key = self.shard.key
+        if not self.group.hello.is_sync:
+            return self.group.namespace.updaters.of(key)
+        if worker.updaters.covers(key):
+            return worker.updaters.of(key)
+        return self.group.updaters.of(key)
+
+    def push_block(self, worker: WorkerState, block: int, data: memoryview) -> None:
+        """Take the next block of a worker's dense push. `data` is borrowed for this call."""
+        self.received[worker.rank] += 1
+        if not self.group.sums_pushes:
+            self.dense_shard.update_block(block, data, self.updater_for(worker))
+            if self._blocked_pulls:
+                self.advance()
+            return
+        push = self.queues[worker.rank][-1] if block else self._begin_push(worker, is_sparse=False)
+        is_last_to_arrive = self.min_received() == self.received[worker.rank] == self.summed + 1
+        if is_last_to_arrive:
+            self._sum_next_block(push, data)
+        else:
+            push.chunks.append(worker.spill_buffer.put(data))
+        self.advance()
+
+    def push_rows(
+        self, worker: WorkerState, ids: np.ndarray, data: memoryview, is_last: bool, is_idle: bool
+    ) -> None:
+        """Take the next part of a worker's sparse push. `ids` and `data` are borrowed for this call."""
+        push = self.incomplete.pop(worker.rank, None) or self._begin_push(worker, is_sparse=True)
+        if is_last:
+            self.received[worker.rank] += self.num_blocks
+        else:
+            self.incomplete[worker.rank] = push
+
+        updater = push.updater
+        if is_idle:
+            pass
+        elif not self.group.sums_pushes and updater and not updater.custom:
+            push.step = push.step or self.shard.begin_sparse_step(updater)
+            self.shard.update_rows([(ids, data)], updater, push.step)
+        elif is_last and self._completes_sparse_round(worker):
+            self._sum_sparse_round(self._current_round(), push, (ids, data))
+        else:
+            push.chunks += map(worker.spill_buffer.put, (ids.data.cast("B"), data))
+            if is_last and not self.group.sums_pushes:  # A custom rule, or none, takes the push as dense.
+                for block in range(self.num_blocks):
+                    self.dense_shard.update_block(block, push.dense_block(self.dense_shard, block), updater)
+        self.advance()
+
+    def reply_when_fresh(
+        self, session: WorkerSession, number: int, worker: WorkerState, reply: LazyReply
+    ) -> None:
+        """Answer a pull once no worker is more than the group's staleness behind this one."""
+        group = self.group
+        self.pushes_at_last_pull[worker.rank] = self.shard.num_pushes
+        if group.size == 1 or group.staleness is None:
+            session.reply(number, reply)
+            return
+        needed = self.received[worker.rank] - group.staleness * self.num_blocks
+        applied = self.summed if group.sums_pushes else self.min_received()
+        if needed <= applied:
+            session.reply(number, reply)
+        elif group.failure:
+            session.reply(number, group.failure)
+        else:
+            heapq.heappush(self._blocked_pulls, (needed, next(_arrival_order), session, number, reply))
+
+    def advance(self) -> None:
+        """Sum the blocks that all workers have sent, and answer the pulls that waited for them."""
+        progress = self.min_received()
+        failure = self.group.failure
+        while self.group.sums_pushes and self.summed < progress and not failure:
+            self._sum_next_block()
+        while self._blocked_pulls:
+            needed, _, session, number, reply = self._blocked_pulls[0]
+            if needed > progress and not failure:
+                break
+            heapq.heappop(self._blocked_pulls)
+            if session.worker:
+                self.pushes_at_last_pull[session.worker.rank] = self.shard.num_pushes
+            session.reply(number, failure or reply)
+
+    def awaited_ranks(self, session: WorkerSession) -> Iterator[int]:
+        """The ranks that this session's blocked pulls wait for."""
+        needed = max((needed for needed, _, owner, *_ in self._blocked_pulls if owner is session), default=0)
+        return (rank for rank in self.group.active_ranks if self.received[rank] < needed)
+
+    def _begin_push(self, worker: WorkerState, is_sparse: bool) -> PendingPush:
+        has_own_updater = worker.updaters.covers(self.shard.key)
+        push = PendingPush(worker, self.updater_for(worker), has_own_updater, is_sparse)
+        if self.group.sums_pushes:
+            self.queues.setdefault(worker.rank, deque()).append(push)
+        return push
+
+    def _current_round(self) -> list[PendingPush]:
+        """Each rank's oldest push, in the order of the ranks."""
+        return [queue[0] for _, queue in sorted(self.queues.items()) if queue]
+
+    def _sum_next_block(self, last: PendingPush | None = None, data: memoryview | None = None) -> None:
+        """Sum and apply the current round's next block, or all of the round if it is sparse.
+
+        `data` is the block of the `last` push to arrive, which then need not be copied to a spill buffer.
+        """
+        pushes = self._current_round()
+        if _is_sparse_round(pushes):
+            self._sum_sparse_round(pushes)
+            return
+        shard = self.dense_shard
+        block = self.summed % self.num_blocks
+        terms = []
+        for push in pushes:
+            if push is last and data:
+                terms.append(data)
+            elif push.is_sparse:
+                terms.append(push.dense_block(shard, block))
+            else:
+                terms.append(push.worker.spill_buffer.take(push.chunks.popleft()))
+        total = allocate(len(terms[0]))
+        fold_at(address(total), list(map(address, terms)), len(total), shard.dtype, shard.layout.sum_op)
+        shard.update_block(block, total, _updater_of(pushes))
+        self._count_summed(pushes, 1)
+
+    def _completes_sparse_round(self, worker: WorkerState) -> bool:
+        if not self.group.sums_pushes:
+            return False
+        is_last = self.min_received() == self.received[worker.rank] == self.summed + self.num_blocks
+        return is_last and _is_sparse_round(self._current_round())
+
+    def _sum_sparse_round(
+        self, pushes: list[PendingPush], last: PendingPush | None = None, *last_parts: Part
+    ) -> None:
+        """Sum and apply a sparse round. `last_parts` end the `last` push to arrive, and are not buffered."""
+        parts: list[Part] = []
+        for push in pushes:
+            parts += push.take_parts()
+            if push is last:
+                parts += last_parts
+        updater = _updater_of(pushes)
+        if parts and updater:
+            self.shard.update_rows(parts, updater, self.shard.begin_sparse_step(updater))
+        self._count_summed(pushes, self.num_blocks)
+
+    def _count_summed(self, pushes: list[PendingPush], num_blocks: int) -> None:
+        self.summed += num_blocks
+        if not self.summed % self.num_blocks:  # The round is complete.
+            for push in pushes:
+                self.queues[push.worker.rank].popleft()
+
+
+def _updater_of(pushes: Sequence[PendingPush]) -> Updater | None:
+    """A round's optimizer: that of the lowest rank that has set one, or else the group's."""
+    return next((push for push in pushes if push.has_own_updater), pushes[0]).updater
+
+
+def _is_sparse_round(pushes: Sequence[PendingPush]) -> bool:
     """Whether a round updates only the rows that it names."""
-    updater = _updater(heads)
-    return bool(updater and not updater.custom and all(head.is_sparse for head in heads))
+    updater = _updater_of(pushes)
+    return bool(updater and not updater.custom and all(push.is_sparse for push in pushes))
 
 
-def _parts(sparse: Contribution) -> list[Part]:
-    """Take what it holds."""
-    held = list(map(sparse.member.backlog.take, sparse.held))
-    sparse.held.clear()
-    return [(np.frombuffer(ids, np.int64), data) for ids, data in zip(held[::2], held[1::2], strict=True)]
-
-
-def rounds_of(member: Member, key: Key) -> Rounds:
-    crew = member.crew
-    if key not in crew.rounds:
-        shard = crew.space.shards.get(key)
-        if shard is None or shard.filler:
+def rounds_of(worker: WorkerState, key: Key) -> Rounds:
+    """The rounds of a worker's group on a key. Raises `KeyError` unless the key has been committed."""
+    group = worker.group
+    if key not in group.rounds:
+        shard = group.namespace.shards.get(key)
+        if shard is None or shard.creator:
             raise KeyError(f"Key {key!r} has not been initialised.")
-        crew.rounds[key] = Rounds(crew, shard)
-    return crew.rounds[key]
+        group.rounds[key] = Rounds(group, shard)
+    return group.rounds[key]
 
 
-def table_of(member: Member, key: Key) -> TableShard:
-    if not isinstance(shard := rounds_of(member, key).shard, TableShard):
+def table_of(worker: WorkerState, key: Key) -> TableShard:
+    """The shard of an embedding table. Raises `KeyError` or `ValueError` if the key is not one."""
+    shard = rounds_of(worker, key).shard
+    if type(shard) is not TableShard:
         raise ValueError(f"Key {key!r} is not a table.")
     return shard

@@ -1,159 +1,205 @@
-"""A keeper's face on the network: it takes requests from connections, and sends the answers in frames."""
+"""Puts a `ServerState` on the network: receives requests, and sends the replies in frames."""
 
+import logging
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from paceline.jit.buffers import allocate
 from paceline.store import protocol
 from paceline.store.layout import BLOCK_BYTES
-from paceline.store.server.groups import Member
-from paceline.store.server.state import Keeper
-from paceline.store.threads import started
+from paceline.store.server.groups import WorkerState
+from paceline.store.server.state import ServerState
+from paceline.util.threads import start_daemon
 from paceline.values.memory import NOTHING
 from paceline.wire.address import Address
-from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.listener import Listener
+from paceline.wire.connection import BadFrame
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.server import RpcServer, RpcSession
 from paceline.wire.stream import Stream
 
-# How long a client may stay away: after a lost connection if others may be waiting for it, after the server's
-# restart, and if nobody depends on it.
-RETURN_SECONDS, RESTART_SECONDS, ALONE_SECONDS = 2.0, 30.0, 3600.0
-_TICK_SECONDS = 0.1
-_BUFFER_BYTES = 2 * BLOCK_BYTES + (64 << 10)  # A frame ends with the request that fills a block.
+logger = logging.getLogger(__name__)
+
+# How long a worker may stay disconnected before it is given up:
+RECONNECT_SECONDS = 2.0  # after a lost connection,
+RESTART_SECONDS = 30.0  # after the server's restart,
+UNNEEDED_SECONDS = 3600.0  # and in either case, if no other worker can be waiting for it.
+_CHECK_SECONDS = 0.1
+_MAX_BUFFER_BYTES = 2 * BLOCK_BYTES + (64 << 10)  # A frame ends with the request that fills a block.
 
 
-class Service:
-    """`has_answers` is called when `flush` has something to send. All runs under the loop's lock."""
+class StoreService:
+    """Accepts a server's connections, and gives up the workers that stay disconnected for too long.
+
+    Replies are held until the owner calls `flush`, so that a durable server can sync its journal first.
+    Everything runs under the loop's lock.
+
+    Args:
+        loop: The loop that serves the connections. The owner drives it and closes it.
+        state: What the requests go to. Workers that it already has, from a journal, are awaited.
+        address: Where to listen.
+        on_replies: Is called when `flush` has something to send.
+        bound: A socket that is already bound to `address`.
+    """
 
     def __init__(
         self,
         loop: Loop,
-        keeper: Keeper,
+        state: ServerState,
         address: Address,
-        has_answers: Callable[[], object],
+        on_replies: Callable[[], object],
         bound: socket.socket | None = None,
     ) -> None:
-        self.loop, self.keeper, self._has_answers = loop, keeper, has_answers
-        self._due: dict[Session, None] = {}
-        self._absent: dict[Member, float] = {}
-        self._is_open, self._is_ticking = True, False
+        self.loop = loop
+        self.state = state
+        self._on_replies = on_replies
+        self._sessions_to_flush: dict[RemoteSession, None] = {}
+        self._reconnect_deadlines: dict[WorkerState, float] = {}
+        self._is_check_scheduled = False
+        self._server = RpcServer(protocol.SERVICE, partial(RemoteSession, self), loop)
         with loop.lock:
-            self._listener = Listener(address, protocol.SERVICE, self._admit, bound)
-            self.address = str(self._listener.address)
-            for member in list(keeper.roster.members.values()):
-                self.miss(member, RESTART_SECONDS)
+            self._server.listen(address, bound)
+            self.address = str(self._server.address)
+            for worker in list(state.membership.workers.values()):
+                self.await_reconnection(worker, RESTART_SECONDS)
 
     def flush(self) -> None:
-        due, self._due = self._due, {}
-        for session in due:
+        """Send the replies that are ready, as far as their connections take them."""
+        sessions = self._sessions_to_flush
+        self._sessions_to_flush = {}
+        for session in sessions:
             session.flush()
 
-    def note(self, session: "Session") -> None:
-        if not self._due:
-            self._has_answers()
-        self._due[session] = None
+    def schedule_flush(self, session: "RemoteSession") -> None:
+        """Note that a session has replies for the next `flush`."""
+        if not self._sessions_to_flush:
+            self._on_replies()
+        self._sessions_to_flush[session] = None
 
-    def miss(self, member: Member, seconds: float) -> None:
-        """Give a client up unless it returns in time."""
-        if member.is_gone:
+    def await_reconnection(self, worker: WorkerState, seconds: float) -> None:
+        """Give a disconnected worker up unless it is back within `seconds`, or longer if nobody needs it."""
+        if worker.has_left:
             return
-        shards = member.crew.space.shards.values()
-        is_needed = member.crew.size > 1 or any(shard.filler is member for shard in shards)
-        self._absent[member] = time.monotonic() + (seconds if is_needed else ALONE_SECONDS)
-        self._tick_later()
+        is_creating_a_key = any(shard.creator is worker for shard in worker.group.namespace.shards.values())
+        if worker.group.size == 1 and not is_creating_a_key:
+            seconds = UNNEEDED_SECONDS
+        logger.info("Waiting %g s for rank %d to reconnect.", seconds, worker.rank)
+        self._reconnect_deadlines[worker] = time.monotonic() + seconds
+        self._schedule_check()
 
     def close(self) -> None:
-        self._is_open = False
-        self._listener.close()
+        """Stop accepting connections. Those that exist end with the loop."""
+        self._server.close()
 
-    def _admit(self, stream: Stream) -> None:
-        with self.loop.lock:
-            Session(self, stream) if self._is_open else stream.close()
-        self.loop.kick()
+    def _schedule_check(self) -> None:
+        if not self._reconnect_deadlines or not self._server.is_accepting or self._is_check_scheduled:
+            return
+        self._is_check_scheduled = True
+        try:
+            start_daemon(self._check_after_delay, "reconnect-timer")
+        except RuntimeError:  # Python is exiting. No thread could start to accept the workers either.
+            self._reconnect_deadlines = dict.fromkeys(self._reconnect_deadlines, 0.0)
+            self.loop.soon(self._check_deadlines)
 
-    def _tick_later(self) -> None:
-        if self._absent and self._is_open and not self._is_ticking:
-            self._is_ticking = True
-            if not started(threading.Timer(_TICK_SECONDS, self.loop.soon, [self._tick])):
-                self._absent = dict.fromkeys(self._absent, 0.0)  # Nor could one start to greet them.
-                self.loop.soon(self._tick)
+    def _check_after_delay(self) -> None:
+        time.sleep(_CHECK_SECONDS)
+        self.loop.soon(self._check_deadlines)
 
-    def _tick(self) -> None:
-        self._is_ticking = False
-        for member, deadline in list(self._absent.items()):
-            if member.caller or member.is_gone:
-                del self._absent[member]
+    def _check_deadlines(self) -> None:
+        self._is_check_scheduled = False
+        for worker, deadline in list(self._reconnect_deadlines.items()):
+            if worker.session or worker.has_left:
+                del self._reconnect_deadlines[worker]
             elif time.monotonic() > deadline:
-                self.keeper.give_up(member)
-                self._has_answers()
-        self._tick_later()
+                logger.info("Giving up rank %d, which has not reconnected.", worker.rank)
+                self.state.give_up(worker)
+                self._on_replies()  # Even with none, so that the change is committed.
+        self._schedule_check()
 
 
-class Session:
-    """One client's connection. An answer's data is read when it can be sent, so waiting ones hold none."""
+class RemoteSession(RpcSession):
+    """The `WorkerSession` of one network connection.
 
-    def __init__(self, service: Service, stream: Stream) -> None:
-        self.member: Member | None = None
-        self._service, self._figures, self._handle = service, service.keeper.figures, service.keeper.handle
-        self._answers: deque[tuple[int, Any]] = deque()
-        self._buffer = NOTHING
-        self._connection = Connection(stream, service.loop, self, protocol.Requests, pushes_back=True)
+    A reply's data is read only when it can be sent, so replies that wait hold no memory.
+    """
 
-    def receive(self, message: Any, lengths: list[int]) -> Iterator[memoryview]:
+    def __init__(self, service: StoreService, stream: Stream) -> None:
+        self.worker: WorkerState | None = None
+        self._service = service
+        self._metrics = service.state.metrics
+        self._handle = service.state.handle
+        self._replies: deque[tuple[int, Any]] = deque()
+        self._buffer = NOTHING  # Reused for each frame, so that it stays in the cache.
+        super().__init__(stream, service.loop, protocol.RequestFrame, backpressure=True)
+
+    def receive(self, message: protocol.RequestFrame, lengths: list[int]) -> Iterator[memoryview]:
+        """Yield memory for a frame's parts, and then hand each of its requests to the state machine."""
         total = sum(lengths)
         if len(lengths) != 2 * len(message) or total > protocol.MAX_FRAME_BYTES:
             raise BadFrame(f"it sent {len(lengths)} parts of {total} bytes for {len(message)} requests")
         buffer = self._buffer
         if total > len(buffer):
-            buffer = allocate(max(total, min(2 * total, _BUFFER_BYTES)))
-            self._buffer = buffer if total <= _BUFFER_BYTES else self._buffer
+            buffer = allocate(max(total, min(2 * total, _MAX_BUFFER_BYTES)))
+            if total <= _MAX_BUFFER_BYTES:
+                self._buffer = buffer
         yield buffer[:total]
-        self._figures.bytes_in += total
-        stop, parts = 0, iter(lengths)
-        for (number, request), ids, data in zip(message, parts, parts, strict=True):
-            start, middle = stop, stop + ids
-            stop = middle + data
-            self._handle(self, number, request, buffer[start:middle], buffer[middle:stop])
 
-    def answer(self, number: int, outcome: Any) -> None:
-        if self._connection.is_open:
-            if not self._answers:
-                self._service.note(self)
-            self._answers.append((number, outcome))
+        self._metrics.bytes_in += total
+        start = 0
+        in_pairs = iter(lengths)
+        for (number, request), ids_bytes, data_bytes in zip(message, in_pairs, in_pairs, strict=True):
+            middle = start + ids_bytes
+            stop = middle + data_bytes
+            self._handle(self, number, request, buffer[start:middle], buffer[middle:stop])
+            start = stop
+
+    def reply(self, number: int, outcome: Any) -> None:
+        """Queue an exception, a result or a `LazyReply` for the next `flush`."""
+        if self.connection.is_open:
+            if not self._replies:
+                self._service.schedule_flush(self)
+            self._replies.append((number, outcome))
 
     def flush(self) -> None:
-        answers, connection = self._answers, self._connection
-        while answers and connection.is_open and not connection.outbox:
-            message: protocol.Answers = []
-            parts, total = [], 0
-            while answers and total < BLOCK_BYTES and len(message) < protocol.MAX_REQUESTS:
-                (number, result), failure, data = answers.popleft(), None, NOTHING
-                if callable(result):
-                    result, data = result(None)
-                elif isinstance(result, BaseException):
-                    failure, result = protocol.Failure.of(result), None
-                message.append((number, failure, result))
+        """Send queued replies, about a block to a frame, until the connection is busy."""
+        replies = self._replies
+        connection = self.connection
+        while replies and connection.is_open and not connection.outbox:
+            message: protocol.ReplyFrame = []
+            parts = []
+            total = 0
+            while replies and total < BLOCK_BYTES and len(message) < protocol.MAX_REQUESTS:
+                number, outcome = replies.popleft()
+                data = NOTHING
+                if callable(outcome):
+                    result, data = outcome(None)
+                    message.append((number, None, result))
+                elif isinstance(outcome, BaseException):
+                    message.append((number, protocol.EncodedError.of(outcome), None))
+                else:
+                    message.append((number, None, outcome))
                 parts.append(data)
                 total += len(data)
-            self._figures.bytes_out += total
+            self._metrics.bytes_out += total
             connection.send(message, parts)
-            connection.keep()
+            connection.keep()  # The parts view the shards, which the next push changes.
 
     def drained(self) -> None:
-        if self._answers:
-            self._service.note(self)
+        """Go on with the queued replies, now that the connection is free."""
+        if self._replies:
+            self._service.schedule_flush(self)
 
-    def hang_up(self) -> None:
-        self._connection.close()
-        self._answers.clear()
+    def disconnect(self) -> None:
+        """Close the connection, and drop its replies."""
+        self.connection.close()
+        self._replies.clear()
 
     def lost(self, cause: BaseException) -> None:
-        self._answers.clear()
-        if self.member and self.member.caller is self:
-            self.member.caller = None
-            self._service.miss(self.member, RETURN_SECONDS)
+        """Drop the replies, and wait for the worker to reconnect and ask again."""
+        self._replies.clear()
+        if self.worker and self.worker.session is self:
+            self.worker.session = None
+            self._service.await_reconnection(self.worker, RECONNECT_SECONDS)

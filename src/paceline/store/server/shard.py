@@ -1,174 +1,275 @@
-"""One server's rows of one value, with their optimizer state."""
+"""A server's part of one key, with its optimizer state: the base class, and the shard of a dense tensor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from paceline.jit.buffers import address, allocate
+from paceline.kernels.dtypes import working_dtype
 from paceline.kernels.embedding.row_moves import Part, merge_parts, take_rows
-from paceline.kernels.optim.row_updates import Rows, update_rows, working_dtype
-from paceline.store.layout import Layout
-from paceline.store.protocol import Write
+from paceline.kernels.optim.row_updates import Rows, update_rows
+from paceline.store.layout import ShardLayout, ceil_div, dtype_of
+from paceline.store.protocol import Key, TensorSpec, Write
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
-_PIECE_BYTES = 512 << 10  # Part of the format of a server's directory.
+if TYPE_CHECKING:
+    from paceline.store.server.groups import WorkerState
+
+_SNAPSHOT_PIECE_BYTES = 512 << 10  # Part of the format of a server's directory.
 
 
-class Shard:
-    """Each block counts its own steps: pushes of different workers interleave block by block."""
+class Shard(ABC):
+    """The rows of one key that one server holds. Every kind takes sparse pushes and pulls."""
 
-    def __init__(self, layout: Layout, server: int) -> None:
-        self.layout, self.key, self.form, self.dtype = layout, layout.key, layout.form, layout.dtype
-        self.rows, self.row_bytes = layout.rows_on(server), layout.row_bytes
-        self.values = allocate(len(self.rows) * self.row_bytes, zeroed=True)
-        self.blocks = -(-len(self.rows) // layout.block_rows)
-        self.gradient_dtype, self.gradient_bytes = self.dtype, self.row_bytes
-        self.filler: object = None  # Who has yet to commit it.
-        self.pushes = 0
-        self._working = working_dtype(self.dtype)
-        self._block_bytes, self._address = layout.block_rows * self.row_bytes, address(self.values)
-        self._plane = len(self.rows) * layout.width * self._working.itemsize
-        self._reset(None)
+    num_blocks: int
+    row_bytes: int
+    gradient_dtype: torch.dtype
+    gradient_row_bytes: int  # Of one row of a sparse push.
+
+    def __init__(self, key: Key, spec: TensorSpec) -> None:
+        self.key = key
+        self.spec = spec
+        self.dtype = dtype_of(spec.dtype)
+        self.creator: WorkerState | None = None  # Until it commits the key, no other worker may use it.
+        self.num_pushes = 0
 
     @property
-    def nbytes(self) -> tuple[int, int]:
-        """Of the values, and of the state."""
-        return len(self.values), len(self._state)
+    @abstractmethod
+    def value_bytes(self) -> int:
+        """The memory that the values take."""
 
-    def block(self, number: int) -> memoryview:
-        return self.values[number * self._block_bytes : (number + 1) * self._block_bytes]
+    @property
+    @abstractmethod
+    def state_bytes(self) -> int:
+        """The memory that the optimizer state takes."""
 
-    def rows_of(self, number: int) -> range:
-        return self.rows[number * self.layout.block_rows : (number + 1) * self.layout.block_rows]
+    @abstractmethod
+    def check_updater(self, updater: Updater | None) -> None:
+        """Raise unless pushes can be applied with this updater."""
+
+    @abstractmethod
+    def check_ids(self, ids: np.ndarray) -> None:
+        """Raise unless these row ids are this shard's."""
+
+    @abstractmethod
+    def begin_sparse_step(self, updater: Updater) -> int:
+        """Count one sparse update, and return its step number for `update_rows`."""
+
+    @abstractmethod
+    def update_rows(self, parts: list[Part], updater: Updater, step: int) -> None:
+        """Sum these (ids, gradients) in order, and apply a built-in optimizer to the rows that they name."""
+
+    @abstractmethod
+    def read_rows(self, ids: np.ndarray, into: memoryview) -> int | None:
+        """Copy these rows `into` memory, and return the result of a `PullRows`."""
+
+    @abstractmethod
+    def dump(self) -> Iterator[Any]:
+        """All that `restore` needs, as values for the codec: none is None, and none is large."""
+
+    @abstractmethod
+    def restore(self, pieces: Iterator[Any]) -> None:
+        """Fill a new shard from what `dump` gave, using up `pieces`."""
+
+
+class DenseShard(Shard):
+    """Consecutive rows of a tensor.
+
+    The optimizer state is up to three buffers of the shard's shape, one after another in one allocation.
+    Each block counts its own dense steps, since the pushes of different workers interleave block by block.
+    Sparse steps are counted for the whole shard, and a block's step is the sum of the two.
+    """
+
+    def __init__(self, layout: ShardLayout, server: int) -> None:
+        super().__init__(layout.key, layout.spec)
+        self.layout = layout
+        self.rows = layout.rows_on(server)
+        self.row_bytes = layout.row_bytes
+        self.num_blocks = ceil_div(len(self.rows), layout.block_rows)
+        self.gradient_dtype = self.dtype
+        self.gradient_row_bytes = self.row_bytes
+        self.values = allocate(len(self.rows) * self.row_bytes, zeroed=True)
+
+        self._values_address = address(self.values)
+        self._block_bytes = layout.block_rows * self.row_bytes
+        self._state_dtype = working_dtype(self.dtype)
+        self._state_row_bytes = layout.width * self._state_dtype.itemsize
+        self._buffer_bytes = len(self.rows) * self._state_row_bytes
+        self._reset_state(None)
+
+    @property
+    def value_bytes(self) -> int:
+        """The memory that the values take."""
+        return len(self.values)
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that the state buffers take."""
+        return len(self._state)
+
+    def block(self, block: int) -> memoryview:
+        """A view of one block's values."""
+        return self.values[block * self._block_bytes : (block + 1) * self._block_bytes]
+
+    def rows_of(self, block: int) -> range:
+        """The rows of the tensor that are in one block."""
+        return self.rows[block * self.layout.block_rows : (block + 1) * self.layout.block_rows]
 
     def check_updater(self, updater: Updater | None) -> None:
+        """Raise `TypeError` for a built-in optimizer on a tensor that does not hold floats."""
         if updater and not updater.custom and not self.dtype.is_floating_point:
-            raise TypeError(f"{updater.name} cannot update key {self.key!r}, which is {self.form}.")
+            raise TypeError(f"{updater.name} cannot update key {self.key!r}, which is {self.spec}.")
 
     def check_ids(self, ids: np.ndarray) -> None:
+        """Raise `ValueError` for an id outside `rows`."""
         if len(ids) and not (self.rows.start <= ids.min() and ids.max() < self.rows.stop):
             raise ValueError(f"A row id of key {self.key!r} is outside this server's {self.rows}.")
 
-    def update_block(self, number: int, gradient: memoryview, updater: Updater | None) -> None:
-        stored = self.block(number)
+    def update_block(self, block: int, gradient: memoryview, updater: Updater | None) -> None:
+        """Apply a dense gradient to one block. With no updater it replaces the values."""
+        stored = self.block(block)
         if updater is None:
             stored[:] = gradient
-        elif updater.custom:
-            shape = self.layout.shape if len(self.rows_of(number)) == self.layout.height else None
-            summed, values = (tensor_of(memory, self.dtype) for memory in (gradient, stored))
-            shape = shape if shape is not None else torch.Size((-1, *self.layout.row_shape))
+            return
+        if updater.custom:
+            shape = self._shape_of(block)
+            summed = tensor_of(gradient, self.dtype).view(shape).clone()
+            values = tensor_of(stored, self.dtype).view(shape)
             with torch.no_grad():
-                updater.custom(
-                    self.key, summed.view(shape).clone(), values.view(shape), **updater.rule.settings
-                )
-        else:
-            self._adopt(updater)
-            self._steps[number] += 1
-            if updater.is_rowwise:
-                span, step = self.rows_of(number), self._steps[number] + self._sparse_steps
-                return self.update_rows([(np.arange(span.start, span.stop), gradient)], updater, step)
-            gradient, start = self._widened(gradient), number * self._block_bytes
-            state = self._state_address + start // self.dtype.itemsize * self._working.itemsize
-            count, step = len(stored) // self.dtype.itemsize, self._steps[number] + self._sparse_steps
-            updater.for_run(self.dtype)(
-                self._address + start, address(gradient), state, self._plane, count, step
-            )
-        return None
+                updater.custom(self.key, summed, values, **updater.rule.settings)
+            return
 
-    def begin_rows(self, updater: Updater) -> int:
-        """Count a sparse push, and return its step."""
-        self._adopt(updater)
+        self._prepare_state(updater)
+        self._dense_steps[block] += 1
+        step = self._dense_steps[block] + self._sparse_steps
+        if updater.update_rule.is_rowwise:
+            rows = self.rows_of(block)
+            self.update_rows([(np.arange(rows.start, rows.stop), gradient)], updater, step)
+            return
+        gradient = self._in_state_dtype(gradient)
+        values_address = self._values_address + block * self._block_bytes
+        state_address = self._state_address + block * self.layout.block_rows * self._state_row_bytes
+        count = len(stored) // self.dtype.itemsize
+        kernel = updater.dense_kernel(self.dtype)
+        kernel(values_address, address(gradient), state_address, self._buffer_bytes, count, step)
+
+    def begin_sparse_step(self, updater: Updater) -> int:
+        """Count one sparse update, and return its step number for `update_rows`."""
+        self._prepare_state(updater)
         self._sparse_steps += 1
-        return self._sparse_steps + self._steps[0]
+        return self._sparse_steps + self._dense_steps[0]
 
     def update_rows(self, parts: list[Part], updater: Updater, step: int) -> None:
-        self._adopt(updater)
-        width, first = self.layout.width, self.rows.start
-        parts = [(ids, self._widened(gradients)) for ids, gradients in parts]
-        merged = merge_parts(parts, width, self._working)
-        spacing = width * self._working.itemsize
-        values, state = self._address - first * self.row_bytes, self._state_address - first * spacing
-        rows = Rows(values, self.row_bytes, state, spacing, self._plane, width)
-        update_rows(updater.for_rows(step), step, self.dtype, rows, merged.ids, merged.addresses)
+        """Sum these (ids, gradients) in order, and apply a built-in optimizer to the rows that they name."""
+        self._prepare_state(updater)
+        width = self.layout.width
+        parts = [(ids, self._in_state_dtype(gradients)) for ids, gradients in parts]
+        merged = merge_parts(parts, width, self._state_dtype)
+        # Ids count from the tensor's first row, so these are the addresses at which that row would lie.
+        values = self._values_address - self.rows.start * self.row_bytes
+        state = self._state_address - self.rows.start * self._state_row_bytes
+        rows = Rows(values, self.row_bytes, state, self._state_row_bytes, self._buffer_bytes, width)
+        update_rows(updater.sparse_update(step), step, self.dtype, rows, merged.ids, merged.addresses)
 
-    def take_rows(self, ids: np.ndarray, into: memoryview) -> Any:
-        first = self._address - self.rows.start * self.row_bytes
-        take_rows(address(into), first, self.row_bytes, self.row_bytes, ids)
+    def read_rows(self, ids: np.ndarray, into: memoryview) -> None:
+        """Copy these rows `into` memory."""
+        row_zero = self._values_address - self.rows.start * self.row_bytes
+        take_rows(address(into), row_zero, self.row_bytes, self.row_bytes, ids)
 
-    def read(self, number: int) -> tuple[tuple[str | None, int, int], list[memoryview]]:
-        """A block's optimizer, planes and step; and its values and state."""
-        step = self._steps[number] + self._sparse_steps
-        return (self._optimizer, self._planes, step), [
-            self.block(number),
-            *self._state_of(self.rows_of(number)),
-        ]
+    def read(self, block: int) -> tuple[tuple[str | None, int, int], memoryview]:
+        """The result and the data of a `Read`: a copy of one block's values and state."""
+        step = self._dense_steps[block] + self._sparse_steps
+        data = bytearray().join([self.block(block), *self._state_of(self.rows_of(block))])
+        return (self._optimizer, self._num_buffers, step), memoryview(data)
 
     def check_write(self, write: Write, nbytes: int) -> None:
-        first, last = write.start - self.rows.start, write.start + write.rows - 1 - self.rows.start
-        row = write.has_values * self.row_bytes + write.planes * self.layout.width * self._working.itemsize
+        """Raise `ValueError` unless the rows lie in one block, and `nbytes` is the size of their data."""
+        first = write.start - self.rows.start
+        last = first + write.rows - 1
         is_one_block = first // self.layout.block_rows == last // self.layout.block_rows
-        if not (0 <= first <= last < len(self.rows) and is_one_block and nbytes == write.rows * row):
+        row_bytes = write.has_values * self.row_bytes + write.num_buffers * self._state_row_bytes
+        if not (0 <= first <= last < len(self.rows) and is_one_block and nbytes == write.rows * row_bytes):
             raise ValueError(
                 f"{nbytes} bytes are not {write.rows} rows of key {self.key!r} from {write.start}."
             )
 
     def write(self, write: Write, data: memoryview) -> None:
+        """Set some rows' values and state. State buffers that the data lacks become zeros there."""
         if write.optimizer != self._optimizer:
-            self._reset(write.optimizer)
-        self._grow(write.planes, 0)
+            self._reset_state(write.optimizer)
+        self._grow_state(write.num_buffers, 0)
         first = write.start - self.rows.start
-        self._steps[first // self.layout.block_rows] = write.step - self._sparse_steps
-        values = [self.values[first * self.row_bytes :][: write.rows * self.row_bytes]] * write.has_values
-        for target in values + self._state_of(range(write.start, write.start + write.rows)):
-            target[:], data = data[: len(target)] or bytes(len(target)), data[len(target) :]
+        self._dense_steps[first // self.layout.block_rows] = write.step - self._sparse_steps
+        targets = self._state_of(range(write.start, write.start + write.rows))
+        if write.has_values:
+            targets.insert(0, self.values[first * self.row_bytes : (first + write.rows) * self.row_bytes])
+        for target in targets:
+            target[:] = data[: len(target)] or bytes(len(target))
+            data = data[len(target) :]
 
     def dump(self) -> Iterator[Any]:
-        """All that `restore` needs, as values for the codec: none is None, and none is large."""
-        yield self._optimizer, self._planes, self._steps, self._sparse_steps
-        yield from map(np.asarray, self._pieces())
+        """The optimizer and its step counts, and then views of the values and the state, in pieces."""
+        yield self._optimizer, self._num_buffers, self._dense_steps, self._sparse_steps
+        yield from map(np.asarray, self._snapshot_pieces())
 
     def restore(self, pieces: Iterator[Any]) -> None:
-        """Fill a new shard, using up `pieces`."""
-        self._optimizer, planes, self._steps, self._sparse_steps = next(pieces)
-        self._grow(planes, 0)
-        for target, piece in zip(self._pieces(), pieces, strict=True):
+        """Fill a new shard from what `dump` gave, using up `pieces`."""
+        self._optimizer, num_buffers, self._dense_steps, self._sparse_steps = next(pieces)
+        self._grow_state(num_buffers, 0)
+        for target, piece in zip(self._snapshot_pieces(), pieces, strict=True):
             target[:] = piece.data
 
-    def _pieces(self) -> Iterator[memoryview]:
+    def _snapshot_pieces(self) -> Iterator[memoryview]:
         for memory in (self.values, self._state):
-            yield from (memory[start : start + _PIECE_BYTES] for start in range(0, len(memory), _PIECE_BYTES))
+            for start in range(0, len(memory), _SNAPSHOT_PIECE_BYTES):
+                yield memory[start : start + _SNAPSHOT_PIECE_BYTES]
+
+    def _shape_of(self, block: int) -> tuple[int, ...]:
+        """The shape in which a custom rule sees a block: the tensor's own, if the block is all of it."""
+        if len(self.rows_of(block)) == self.layout.height:
+            return self.layout.shape
+        return (-1, *self.layout.row_shape)
 
     def _state_of(self, rows: range) -> list[memoryview]:
-        spacing = self.layout.width * self._working.itemsize
-        start, nbytes = (rows.start - self.rows.start) * spacing, len(rows) * spacing
-        return [self._state[plane * self._plane + start :][:nbytes] for plane in range(self._planes)]
+        """A view of these rows in each state buffer."""
+        start = (rows.start - self.rows.start) * self._state_row_bytes
+        nbytes = len(rows) * self._state_row_bytes
+        starts = (index * self._buffer_bytes + start for index in range(self._num_buffers))
+        return [self._state[start : start + nbytes] for start in starts]
 
-    def _widened(self, gradient: memoryview) -> memoryview:
-        if self.dtype is self._working:
+    def _in_state_dtype(self, gradient: memoryview) -> memoryview:
+        if self.dtype is self._state_dtype:
             return gradient
-        return bytes_of(tensor_of(gradient, self.dtype).to(self._working))
+        return bytes_of(tensor_of(gradient, self.dtype).to(self._state_dtype))
 
-    def _adopt(self, updater: Updater) -> None:
-        """Another optimizer starts afresh. Other settings of the same one go on with its state."""
+    def _prepare_state(self, updater: Updater) -> None:
+        """Start afresh for another optimizer. Other settings of the same one go on with its state."""
         if updater.name != self._optimizer:
             self.check_updater(updater)
-            self._reset(updater.name)
-        if updater.planes > self._planes:
-            self._grow(updater.planes, updater.initial)
+            self._reset_state(updater.name)
+        if updater.num_buffers > self._num_buffers:
+            self._grow_state(updater.num_buffers, updater.initial_state)
 
-    def _reset(self, optimizer: str | None) -> None:
-        self._optimizer, self._planes, self._state, self._state_address = optimizer, 0, NOTHING, 0
-        self._steps, self._sparse_steps = [0] * self.blocks, 0
+    def _reset_state(self, optimizer: str | None) -> None:
+        self._optimizer = optimizer
+        self._num_buffers = 0
+        self._state = NOTHING
+        self._state_address = 0
+        self._dense_steps = [0] * self.num_blocks
+        self._sparse_steps = 0
 
-    def _grow(self, planes: int, initial: float) -> None:
-        if planes > self._planes:
-            state: memoryview = allocate(planes * self._plane, zeroed=True)
-            state[: len(self._state)] = self._state
-            if initial:
-                fresh: Tensor = tensor_of(state[len(self._state) :], self._working)
-                fresh.fill_(initial)
-            self._planes, self._state, self._state_address = planes, state, address(state)
+    def _grow_state(self, num_buffers: int, initial: float) -> None:
+        """Have at least so many state buffers. New ones are filled with `initial`."""
+        if num_buffers <= self._num_buffers:
+            return
+        state = allocate(num_buffers * self._buffer_bytes, zeroed=True)
+        state[: len(self._state)] = self._state
+        if initial:
+            tensor_of(state[len(self._state) :], self._state_dtype).fill_(initial)
+        self._num_buffers = num_buffers
+        self._state = state
+        self._state_address = address(state)

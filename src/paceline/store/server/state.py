@@ -1,216 +1,288 @@
-"""A server's state machine. The same changes in the same order give the same state: a journal replays them.
+"""A server's state machine: everything that it holds, and how each request changes that.
 
-A request is checked, then if it is a change and no retry it is applied and journalled, and then it is
-answered, at once or when others have caught up. A refused request changes nothing.
+`ServerState.handle` takes a request through these stages:
+
+1. A change whose sequence number the worker has sent before is a retry. It skips to stage 4.
+2. `_check_change` validates it. A change that is refused here alters nothing.
+3. `apply_change` applies it, and then hands it to the journal, if there is one.
+4. `Responder.respond` answers it, at once or when other workers have caught up.
+
+The machine is deterministic, and reads no clock or socket: the same changes in the same order give the same
+state. That is what lets a journal be replayed (see recovery.py).
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
 from paceline.errors import PacelineError
 from paceline.jit.buffers import allocate
-from paceline.kernels import compress
+from paceline.kernels.compress import Compression
 from paceline.store import protocol
-from paceline.store.layout import WHOLE, Layout
-from paceline.store.rules import Custom, Updater
-from paceline.store.server.answers import answer, look_again
-from paceline.store.server.groups import Caller, Member, Space
-from paceline.store.server.membership import Roster
-from paceline.store.server.metrics import Figures
+from paceline.store.layout import UNLIMITED_BLOCK_BYTES, ShardLayout
+from paceline.store.persistence.journal import Journal
+from paceline.store.rules import CustomRule, Updater
+from paceline.store.server.groups import Namespace, WorkerSession, WorkerState
+from paceline.store.server.membership import Membership
+from paceline.store.server.metrics import ServerMetrics
+from paceline.store.server.replies import Responder
 from paceline.store.server.rounds import Rounds, rounds_of, table_of
-from paceline.store.server.shard import Shard
+from paceline.store.server.shard import DenseShard, Shard
 from paceline.store.server.table_shard import TableShard
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
 
-# Is told of a change once it has been applied, with what that raised.
-Log = Callable[[str, int, protocol.Change, memoryview, memoryview, Exception | None], None]
-
-_MAX_REFUSALS = 4096  # That are remembered of one client.
+_MAX_REFUSALS = 4096  # That are remembered of one worker.
 
 
-class Keeper:
-    def __init__(self, block_bytes: int, customs: Mapping[str, Custom], folder: Path | None = None) -> None:
-        self.block_bytes, self.customs = block_bytes, dict(customs)
-        self.roster, self.figures = Roster(folder), Figures()
-        self.log: Log | None = None
+class ServerState:
+    """All of a server's keys, optimizers and workers. Its owner does any locking.
 
-    def handle(self, caller: Caller, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
-        """`ids` and `data` are borrowed for this call."""
-        member = caller.member
+    Args:
+        block_bytes: The size of the blocks that its clients cut tensors into.
+        custom_rules: The functions that clients may name as optimizers, beside the built-in ones.
+        spill_folder: Where pushes go that wait for their round and do not fit in memory.
+    """
+
+    def __init__(
+        self, block_bytes: int, custom_rules: Mapping[str, CustomRule], spill_folder: Path | None = None
+    ) -> None:
+        self.block_bytes = block_bytes
+        self.custom_rules = dict(custom_rules)
+        self.membership = Membership(spill_folder)
+        self.metrics = ServerMetrics()
+        self.journal: Journal | None = None  # Is given each change once it has been applied.
+        self.is_mid_push = False  # Whether the last journalled change was part of a push, and not its last.
+        self._responder = Responder(self.metrics, block_bytes)
+
+    def handle(
+        self,
+        session: WorkerSession,
+        number: int,
+        request: protocol.Request,
+        ids: memoryview,
+        data: memoryview,
+    ) -> None:
+        """Process one request. Its reply, or its error, goes to `session.reply`, now or later.
+
+        `ids` and `data` are borrowed for this call.
+        """
+        worker = session.worker
         try:
             if type(request) is protocol.Hello:
-                self._greet(caller, number, request)
+                self._handle_hello(session, number, request)
             elif type(request) is protocol.Status:
-                report = self.figures.report(self.roster.spaces.values())
-                caller.answer(number, report | {"is_durable": self.log is not None})
-            elif member is None or member.is_gone:
+                report = self.metrics.report(self.membership.namespaces.values())
+                session.reply(number, report | {"is_durable": self.journal is not None})
+            elif worker is None or worker.has_left:
                 raise PacelineError("This client has not joined the server, or has left it.")
-            elif isinstance(request, protocol.Dense) and type(request.key) is tuple:
+            elif isinstance(request, protocol.BlockRequest) and type(request.key) is tuple:
                 raise ValueError(f"Key {request.key!r} is a table's, which has no blocks.")
             else:
                 if isinstance(request, protocol.Change):
-                    self._change_once(member, number, request, ids, data)
-                answer(self, caller, member, number, request, ids)
+                    self._apply_once(worker, number, request, ids, data)
+                self._responder.respond(session, worker, number, request, ids)
         except Exception as error:
-            caller.answer(number, error)
+            session.reply(number, error)
 
-    def give_up(self, member: Member) -> None:
-        self.change(member, member.applied, protocol.Leave("died or was cut off"), NOTHING, NOTHING)
-
-    def change(self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview) -> None:
-        member.applied, crew, space = number, member.crew, member.crew.space
+    def apply_change(
+        self,
+        worker: WorkerState,
+        number: int,
+        change: protocol.Change | protocol.Refusal,
+        ids: memoryview,
+        data: memoryview,
+    ) -> None:
+        """Apply a change that has been checked, and journal it even if it raises, as a custom rule may."""
+        worker.last_applied = number
+        group = worker.group
         raised = None
         try:
-            self._apply(member, request, ids, data)
+            self._mutate(worker, change, ids, data)
         except Exception as error:
             raised = error
-            if crew.sums and isinstance(
-                request, protocol.Push | protocol.PushRows | protocol.Leave
-            ):  # A round is half done.
-                crew.failure = error
-                for rounds in crew.rounds.values():
+            if group.sums_pushes and isinstance(change, protocol.Push | protocol.PushRows | protocol.Leave):
+                group.failure = error  # A round is half applied, so no later one can be right.
+                for rounds in group.rounds.values():
                     rounds.advance()
             raise
         finally:
-            if self.log:
-                self.log(member.hello.client, number, request, ids, data, raised)
-            if space.waiting and (
-                crew.failure or isinstance(request, protocol.Barrier | protocol.Commit | protocol.Leave)
+            if self.journal:
+                self.is_mid_push = raised is None and _is_mid_push(worker, change)
+                self.journal.append(worker.hello.client_id, number, change, ids, data, raised)
+            if group.namespace.blocked and (
+                group.failure or isinstance(change, protocol.Barrier | protocol.Commit | protocol.Leave)
             ):
-                look_again(self, space)
+                self._responder.retry_blocked(group.namespace)
 
-    def make_shard(self, space: Space, key: protocol.Key, form: protocol.TensorSpec) -> Any:
-        if isinstance(key, tuple) != (form.growth is not None):
-            raise ValueError(f"Key {key!r} cannot be {form}.")
-        if form.growth:
-            return TableShard(key, form, space.index, space.servers, self.block_bytes == WHOLE)
-        return Shard(Layout(key, form, space.servers, self.block_bytes), space.index)
+    def give_up(self, worker: WorkerState) -> None:
+        """Make a worker that has not reconnected leave, as one that failed."""
+        leave = protocol.Leave("died or was cut off")
+        self.apply_change(worker, worker.last_applied, leave, NOTHING, NOTHING)
 
-    def _greet(self, caller: Caller, number: int, hello: protocol.Hello) -> None:
-        if caller.member and caller.member.hello.client != hello.client:
+    def make_shard(self, namespace: Namespace, key: protocol.Key, spec: protocol.TensorSpec) -> Shard:
+        """A new shard for this server's part of a key: zeros, or an empty table."""
+        if isinstance(key, tuple) != (spec.table_options is not None):
+            raise ValueError(f"Key {key!r} cannot be {spec}.")
+        if spec.table_options:
+            is_local = self.block_bytes == UNLIMITED_BLOCK_BYTES
+            return TableShard(key, spec, namespace.server_index, namespace.num_servers, is_local)
+        layout = ShardLayout(key, spec, namespace.num_servers, self.block_bytes)
+        return DenseShard(layout, namespace.server_index)
+
+    def _handle_hello(self, session: WorkerSession, number: int, hello: protocol.Hello) -> None:
+        if session.worker and session.worker.hello.client_id != hello.client_id:
             raise ValueError("This connection has joined already, as another client.")
-        if hello.acknowledged is not None or hello.client in self.roster.members:
-            member = self.roster.returning(hello, hello.acknowledged or 0)
+        if hello.acknowledged is not None or hello.client_id in self.membership.workers:
+            worker = self.membership.rejoin(hello)
         else:
-            self.roster.check(hello)
-            member = self.roster.admit(hello)
-            if self.log:
-                self.log(hello.client, number, hello, NOTHING, NOTHING, None)
-        if member.caller and member.caller is not caller:
-            member.caller.hang_up()
-        member.caller, caller.member = caller, member
-        caller.answer(number, self.log is not None)
+            self.membership.check_join(hello)
+            worker = self.membership.join(hello)
+            if self.journal:
+                self.is_mid_push = False
+                self.journal.append(hello.client_id, number, hello, NOTHING, NOTHING, None)
+        if worker.session and worker.session is not session:
+            worker.session.disconnect()
+        worker.session = session
+        session.worker = worker
+        session.reply(number, self.journal is not None)
 
-    def _change_once(
-        self, member: Member, number: int, request: Any, ids: memoryview, data: memoryview
+    def _apply_once(
+        self, worker: WorkerState, number: int, change: protocol.Change, ids: memoryview, data: memoryview
     ) -> None:
-        """A retry ends as the first try did, whose answer may have been lost."""
-        if number > member.applied:
-            try:
-                self._check(member, request, ids, data)
-                self.change(member, number, request, ids, data)
-            except Exception as error:
-                if not member.is_gone:
-                    self.change(
-                        member, number, protocol.Refusal(protocol.Failure.of(error)), NOTHING, NOTHING
-                    )
-                raise
-        elif number in member.refusals:
-            raise member.refusals[number].error()
+        """Check and apply a change, unless it is a retry. That ends as the first try did."""
+        if number <= worker.last_applied:
+            if number in worker.refusals:
+                raise worker.refusals[number].error()
+            return
+        try:
+            self._check_change(worker, change, ids, data)
+            self.apply_change(worker, number, change, ids, data)
+        except Exception as error:
+            if not worker.has_left:
+                refusal = protocol.Refusal(protocol.EncodedError.of(error))
+                self.apply_change(worker, number, refusal, NOTHING, NOTHING)
+            raise
 
-    def _check(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
-        match request:
+    def _check_change(
+        self, worker: WorkerState, change: protocol.Change, ids: memoryview, data: memoryview
+    ) -> None:
+        match change:
             case protocol.Push() | protocol.PushRows():
-                self._check_push(member, request, ids, data)
+                _check_push(worker, change, ids, data)
             case protocol.Write():
-                shard = member.crew.space.shards.get(request.key)
-                shard = shard if shard and shard.filler is member else rounds_of(member, request.key).shard
-                shard.check_write(request, len(data))
+                _writable_shard(worker, change.key).check_write(change, len(data))
             case protocol.SetRule(rule=protocol.Rule() as rule):
-                Updater(rule, self.customs)
+                Updater(rule, self.custom_rules)  # It raises for an unknown name or bad settings.
             case protocol.Admit() | protocol.Fill() | protocol.Clear():
-                table_of(member, request.key).check(request, ids, data)
+                table_of(worker, change.key).check_change(change, ids, data)
 
-    def _check_push(
-        self, member: Member, push: protocol.Push | protocol.PushRows, ids: memoryview, data: memoryview
+    def _mutate(
+        self,
+        worker: WorkerState,
+        change: protocol.Change | protocol.Refusal,
+        ids: memoryview,
+        data: memoryview,
     ) -> None:
-        rounds = rounds_of(member, push.key)
-        shard, updater = rounds.shard, rounds.updater_for(member)
-        if member.crew.failure:
-            raise member.crew.failure
-        if updater is None and not member.hello.is_sync:
-            raise PacelineError(protocol.NO_OPTIMIZER)
-        shard.check_updater(updater)
-        due = rounds.sent[member.rank] % shard.blocks if shard.blocks else -1
-        if isinstance(push, protocol.PushRows):
-            shard.check_ids(np.frombuffer(ids, np.int64))
-            fits = due == 0 and len(data) == len(ids) // 8 * shard.gradient_bytes
-            fits &= not push.is_idle or (isinstance(shard, TableShard) and not ids)
-        else:
-            nbytes = len(shard.block(push.block))
-            if coding := push.coding:
-                count = nbytes // shard.dtype.itemsize
-                nbytes = coding.devices * (-(-count // 4) if coding.type == "2bit" else 2 * count)
-            fits = due == push.block and member.rank not in rounds.open and len(data) == nbytes
-            fits &= not coding or shard.dtype.is_floating_point
-        if not fits:
-            raise ValueError(f"{len(data)} bytes are not the next part of a push to key {push.key!r}.")
-
-    def _apply(self, member: Member, request: Any, ids: memoryview, data: memoryview) -> None:
-        space = member.crew.space
-        match request:
+        namespace = worker.group.namespace
+        match change:
             case protocol.Push():
-                rounds = rounds_of(member, request.key)
-                if not request.block:
-                    self._count_push(member, rounds)
-                if request.coding:
-                    data = _decoded(rounds.shard, request.block, request.coding, data)
-                rounds.push(member, request.block, data)
+                rounds = rounds_of(worker, change.key)
+                if not change.block:
+                    self._count_push(worker, rounds)
+                if change.encoding:
+                    data = _decompress(rounds.dense_shard, change.block, change.encoding, data)
+                rounds.push_block(worker, change.block, data)
             case protocol.PushRows():
-                rounds = rounds_of(member, request.key)
-                if request.is_last:
-                    self._count_push(member, rounds)
-                rounds.push_rows(member, np.frombuffer(ids, np.int64), data, request.is_last, request.is_idle)
+                rounds = rounds_of(worker, change.key)
+                if change.is_last:
+                    self._count_push(worker, rounds)
+                rounds.push_rows(worker, np.frombuffer(ids, np.int64), data, change.is_last, change.is_idle)
             case protocol.Write():
-                space.shards[request.key].write(request, data)
+                _writable_shard(worker, change.key).write(change, data)
             case protocol.SetRule():
-                updater = Updater(request.rule, self.customs) if request.rule else None
-                member.rules.assign(updater, request.keys)
-                space.rules.assign(updater, request.keys)
-            case protocol.Declare() if request.fills and request.key not in space.shards:
-                space.shards[request.key] = self.make_shard(space, request.key, request.form)
-                space.shards[request.key].filler = member
-            case protocol.Commit() if (shard := space.shards.get(request.key)) and shard.filler is member:
-                shard.filler = None
-                if not request.keeps:
-                    del space.shards[request.key]
+                updater = Updater(change.rule, self.custom_rules) if change.rule else None
+                worker.updaters.assign(updater, change.keys)
+                namespace.updaters.assign(updater, change.keys)
+            case protocol.Declare():
+                if change.creates and change.key not in namespace.shards:
+                    namespace.shards[change.key] = self.make_shard(namespace, change.key, change.spec)
+                    namespace.shards[change.key].creator = worker
+            case protocol.Commit():
+                shard = namespace.shards.get(change.key)
+                if shard and shard.creator is worker:
+                    shard.creator = None
+                    if not change.keeps:
+                        del namespace.shards[change.key]
             case protocol.Barrier():
-                member.barriers += 1
+                worker.num_barriers += 1
             case protocol.Refusal():
-                member.refusals[member.applied] = request.failure
-                if len(member.refusals) > _MAX_REFUSALS:
-                    del member.refusals[next(iter(member.refusals))]
+                worker.refusals[worker.last_applied] = change.failure
+                if len(worker.refusals) > _MAX_REFUSALS:
+                    oldest = next(iter(worker.refusals))
+                    del worker.refusals[oldest]
             case protocol.Leave():
-                self.roster.dismiss(member, request.failure)
+                self.membership.leave(worker, change.failure)
             case protocol.Admit() | protocol.Fill() | protocol.Clear():
-                updater = rounds_of(member, request.key).updater_for(member)
-                table_of(member, request.key).apply(request, ids, data, updater)
+                updater = rounds_of(worker, change.key).updater_for(worker)
+                table_of(worker, change.key).apply_change(change, ids, data, updater)
 
-    def _count_push(self, member: Member, rounds: Rounds) -> None:
-        self.figures.pushes += 1
-        if not member.hello.is_sync and member.rank in rounds.seen:
-            self.figures.count_staleness(rounds.shard.pushes - rounds.seen[member.rank])
-        rounds.shard.pushes += 1
+    def _count_push(self, worker: WorkerState, rounds: Rounds) -> None:
+        self.metrics.pushes += 1
+        if not worker.hello.is_sync and worker.rank in rounds.pushes_at_last_pull:
+            self.metrics.record_staleness(rounds.shard.num_pushes - rounds.pushes_at_last_pull[worker.rank])
+        rounds.shard.num_pushes += 1
 
 
-def _decoded(shard: Shard, block: int, coding: protocol.Coding, data: memoryview) -> memoryview:
-    total = tensor_of(allocate(len(shard.block(block))), shard.dtype)
-    if halves := compress.HALVES.get(coding.type):
-        torch.sum(tensor_of(data, halves).view(coding.devices, -1).to(shard.dtype), 0, out=total)
+def _check_push(
+    worker: WorkerState, push: protocol.Push | protocol.PushRows, ids: memoryview, data: memoryview
+) -> None:
+    """Raise unless this is the next part of the worker's push, with data of the right size."""
+    rounds = rounds_of(worker, push.key)
+    shard = rounds.shard
+    updater = rounds.updater_for(worker)
+    if worker.group.failure:
+        raise worker.group.failure
+    if updater is None and not worker.hello.is_sync:
+        raise PacelineError(protocol.NO_OPTIMIZER)
+    shard.check_updater(updater)
+
+    next_block = rounds.received[worker.rank] % shard.num_blocks if shard.num_blocks else None
+    if isinstance(push, protocol.PushRows):
+        row_ids = np.frombuffer(ids, np.int64)
+        shard.check_ids(row_ids)
+        fits = next_block == 0 and len(data) == len(row_ids) * shard.gradient_row_bytes
+        if push.is_idle:
+            fits &= type(shard) is TableShard and not ids
     else:
-        compress.decode_sum(total, tensor_of(data, torch.uint8).view(coding.devices, -1), coding.threshold)
+        fits = next_block == push.block and worker.rank not in rounds.incomplete
+        nbytes = len(rounds.dense_shard.block(push.block))
+        if encoding := push.encoding:
+            fits &= shard.dtype.is_floating_point
+            compression = Compression.named(encoding.type, encoding.threshold)
+            nbytes = encoding.devices * compression.code_bytes(nbytes // shard.dtype.itemsize)
+        fits &= len(data) == nbytes
+    if not fits:
+        raise ValueError(f"{len(data)} bytes are not the next part of a push to key {push.key!r}.")
+
+
+def _writable_shard(worker: WorkerState, key: protocol.Key) -> DenseShard:
+    """A tensor's shard, if the key has been committed or this worker is creating it."""
+    shard = worker.group.namespace.shards.get(key)
+    if type(shard) is DenseShard and shard.creator is worker:
+        return shard
+    return rounds_of(worker, key).dense_shard
+
+
+def _is_mid_push(worker: WorkerState, change: protocol.Change | protocol.Refusal) -> bool:
+    if type(change) is protocol.Push:
+        return change.block + 1 < worker.group.rounds[change.key].num_blocks
+    return type(change) is protocol.PushRows and not change.is_last
+
+
+def _decompress(shard: DenseShard, block: int, encoding: protocol.Encoding, data: memoryview) -> memoryview:
+    """The sum of the devices' compressed gradients for one block."""
+    total = tensor_of(allocate(len(shard.block(block))), shard.dtype)
+    compression = Compression.named(encoding.type, encoding.threshold)
+    compression.decode_sum(total, tensor_of(data, compression.code_dtype).view(encoding.devices, -1))
     return bytes_of(total)

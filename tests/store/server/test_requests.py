@@ -35,25 +35,25 @@ def address():
         connect(addresses).close()
 
 
-class Raw(contextlib.AbstractContextManager):
+class RawClient(contextlib.AbstractContextManager):
     """A client that writes its own frames."""
 
     def __init__(self, address, proves=True):
         _, host, port = Address.parse(address)
-        self.line, self.number = socket.create_connection((host, port)), 0
+        self.sock, self.number = socket.create_connection((host, port)), 0
         if proves:
-            handshake.respond(SocketStream(self.line), secret(), protocol.SERVICE, TIMEOUT)
-        self.line.settimeout(TIMEOUT)
-        self._file = self.line.makefile("rb")
+            handshake.respond(SocketStream(self.sock), secret(), protocol.SERVICE, TIMEOUT)
+        self.sock.settimeout(TIMEOUT)
+        self._file = self.sock.makefile("rb")
         self.read = self._file.read
 
     def __exit__(self, *_):
         self._file.close()
-        self.line.close()
+        self.sock.close()
 
     def send(self, lengths, message, data=b""):
         header = msgspec.msgpack.encode((lengths, message))
-        self.line.sendall(len(header).to_bytes(4, "little") + header + data)
+        self.sock.sendall(len(header).to_bytes(4, "little") + header + data)
 
     def ask(self, request, ids=b"", data=b""):
         """The failure's message, or None. Raises `ConnectionError` if the server hangs up."""
@@ -77,18 +77,18 @@ def ids(*numbers):
 
 def test_requests_that_do_not_fit_get_an_error(address):
     adam = torch.optim.Adam([torch.zeros(1)]).defaults
-    with Raw(address) as raw:
+    with RawClient(address) as raw:
         assert "has not joined" in raw.ask(protocol.Pull("w", 0))
         assert "no rank 1 among 1" in raw.ask(msgspec.structs.replace(HELLO, rank=1))
         assert raw.ask(HELLO) is None
         for message, *request in [
-            ("has joined already", msgspec.structs.replace(HELLO, client="other")),
+            ("has joined already", msgspec.structs.replace(HELLO, client_id="other")),
             ("not been initialised", protocol.Push("nope", 0, False, None), b"", bytes(160)),
             ("not the next part", protocol.Push("w", 0, False, None), b"", bytes(159)),
             ("not the next part", protocol.Push("w", 1, True, None)),
             (
                 "not the next part",
-                protocol.Push("w", 0, False, protocol.Coding("2bit", 1.0, 2)),
+                protocol.Push("w", 0, False, protocol.Encoding("2bit", 1.0, 2)),
                 b"",
                 bytes(10),
             ),
@@ -100,7 +100,7 @@ def test_requests_that_do_not_fit_get_an_error(address):
             ("no block 1", protocol.Read("w", 1, False)),
             ("are not 2 rows", protocol.Write("w", 9, 2, True, None, 0, 0), b"", bytes(32)),
             ("no optimizer", protocol.SetRule(protocol.Rule("os.system", {}), None)),
-            ("momentum", protocol.SetRule(protocol.Rule("sgd", {}), None)),
+            ("maximize", protocol.SetRule(protocol.Rule("sgd", {}), None)),
             ("two numbers", protocol.SetRule(protocol.Rule("adam", adam | {"betas": ()}), None)),
             ("not complex64", protocol.Declare("new", protocol.TensorSpec("complex64", (1,)), True)),
             ("in the store", protocol.Declare("w", protocol.TensorSpec("float32", (1,)), True)),
@@ -111,12 +111,12 @@ def test_requests_that_do_not_fit_get_an_error(address):
         assert "has left" in raw.ask(protocol.Pull("w", 0))
 
 
-def test_a_place_in_a_named_crew_is_checked(address):
-    hello = msgspec.structs.replace(HELLO, crew="named", size=2)
-    with Raw(address) as first, Raw(address) as second:
+def test_a_place_in_a_named_group_is_checked(address):
+    hello = msgspec.structs.replace(HELLO, group="named", size=2)
+    with RawClient(address) as first, RawClient(address) as second:
         assert first.ask(hello) is None
         for change in ({"rank": 0}, {"rank": 2, "size": 3}):
-            assert "no free place" in second.ask(msgspec.structs.replace(hello, client="other", **change))
+            assert "no free place" in second.ask(msgspec.structs.replace(hello, client_id="other", **change))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_place_in_a_named_crew_is_checked(address):
     [([], "text"), ([0], [(1, ["Barrier"])]), ([0, 0], [(1, ["Eval"])]), ([0, 1 << 40], [(1, ["Barrier"])])],
 )
 def test_a_malformed_frame_or_a_huge_length_ends_its_connection(address, frame):
-    with Raw(address) as raw:
+    with RawClient(address) as raw:
         raw.send(*frame)
         assert raw.read_to_the_end() == b""
 
@@ -145,7 +145,7 @@ def test_random_requests_are_answered_and_refused_ones_change_nothing(address, s
         form = protocol.TensorSpec(
             rng.choice(["float32", "int8", "?"]), tuple(count() for _ in range(rng.randrange(3)))
         )
-        coding = protocol.Coding(rng.choice(["2bit", "fp16"]), 0.5, rng.choice([1, 2])) if flag() else None
+        coding = protocol.Encoding(rng.choice(["2bit", "fp16"]), 0.5, rng.choice([1, 2])) if flag() else None
         return rng.choice(
             [
                 protocol.Push(key, count(), flag(), coding),
@@ -173,8 +173,8 @@ def test_random_requests_are_answered_and_refused_ones_change_nothing(address, s
         lengths, [(_, *answer)] = msgspec.msgpack.decode(raw.read(int.from_bytes(raw.read(4), "little")))
         return answer, raw.read(sum(lengths))
 
-    with Raw(address) as raw:
-        raw.ask(msgspec.structs.replace(HELLO, space="other"))
+    with RawClient(address) as raw:
+        raw.ask(msgspec.structs.replace(HELLO, namespace="other"))
         raw.ask(protocol.Declare("w", protocol.TensorSpec("float32", (10, 4)), True))
         raw.ask(protocol.Commit("w", True))
         for _ in range(400):
@@ -189,21 +189,21 @@ def test_random_requests_are_answered_and_refused_ones_change_nothing(address, s
 
 
 def test_a_wrong_secret_stray_bytes_and_a_silent_client(address, monkeypatch):
-    with Raw(address, proves=False) as raw:
-        raw.line.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    with RawClient(address, proves=False) as raw:
+        raw.sock.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert len(raw.read_to_the_end()) <= len(handshake.MAGIC) + 16
-    with Raw(address) as raw:
-        raw.line.sendall(b"\xff" * 4)
+    with RawClient(address) as raw:
+        raw.sock.sendall(b"\xff" * 4)
         assert raw.read_to_the_end() == b""
-    with Raw(address, proves=False), Raw(address) as halfway:
-        halfway.line.sendall(b"\x10\0\0\0..")
+    with RawClient(address, proves=False), RawClient(address) as halfway:
+        halfway.sock.sendall(b"\x10\0\0\0..")
         connect([address]).close()
     with monkeypatch.context() as patch:
         patch.setenv("PACELINE_TOKEN", "not the server's")
         with pytest.raises(PeerError, match="its secret is not ours"):
             connect([address])
         patch.setattr(handshake, "SECONDS", 0.05)
-        with Raw(address, proves=False) as silent:
+        with RawClient(address, proves=False) as silent:
             assert silent.read_to_the_end().startswith(handshake.MAGIC)
 
 
@@ -211,13 +211,13 @@ def listening():
     """The addresses of this process's own listening sockets."""
     own = set()
     for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(descriptor.name))) as line:
-            if line.family != socket.AF_UNIX and line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                own.add(line.getsockname()[:2])
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(descriptor.name))) as sock:
+            if sock.family != socket.AF_UNIX and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                own.add(sock.getsockname()[:2])
     return own
 
 
-def test_the_shares_of_a_job_on_one_host_listen_on_loopback():
+def test_the_embedded_servers_of_a_job_on_one_host_listen_on_loopback():
     def work():
         before = listening()
         with kvstore.create("dist_sync"):

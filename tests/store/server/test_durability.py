@@ -18,7 +18,7 @@ import torch
 from support.killable import SERVING, Killable
 
 from paceline import PeerError, SparseRows, kvstore
-from paceline.store.persistence.records import UNFINISHED
+from paceline.fileio.atomic import TEMPORARY_PREFIX
 
 KILLS = int(os.environ.get("PACELINE_TEST_KILLS", 100))
 HEIGHT, WIDTH = 4500, 64  # Three blocks.
@@ -90,6 +90,7 @@ def train_together(address, rank, steps, stop):
             steps[2 + rank] += 1
 
 
+@pytest.mark.slow
 def test_kills_under_load_lose_no_push_and_double_none(server, threads, tmp_path):
     rng, steps, stop, caught = random.Random(0), [0] * 4, threading.Event(), Counter()
     server.start(tmp_path)
@@ -107,7 +108,7 @@ def test_kills_under_load_lose_no_push_and_double_none(server, threads, tmp_path
             time.sleep(0.0002)
 
     def is_compacting():
-        return any(tmp_path.glob(f"{UNFINISHED}*"))
+        return any(tmp_path.glob(f"{TEMPORARY_PREFIX}*"))
 
     try:
         until(lambda: all(steps))

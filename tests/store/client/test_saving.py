@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 from support import ranks
-from support.stores import noise, same, solo, some_rows
+from support.stores import noise, same, single_worker, some_rows
 
 import paceline
 from paceline import PacelineError, kvstore
 
 SHAPES = {"tall": (4500, 64), 3: (5,), "flat": (2, 140001), "empty": (0, 2), "scalar": ()}
-FIXTURE = Path(__file__).parent / "optimizer-states-1"
+FIXTURE = Path(__file__).parents[1] / "optimizer-states-1"
 
 
 def started(store):
@@ -41,11 +41,11 @@ def all_same(actual, expected):
 
 def test_any_number_of_servers_loads_what_two_saved(tmp_path, second_step):
     def work():
-        with solo(2) as store:
+        with single_worker(2) as store:
             step(started(store), 1)
             paceline.save(tmp_path / "two", store=store, epoch=4)
         for count in (0, 1, 3):
-            with solo(count) as store:
+            with single_worker(count) as store:
                 if count == 1:
                     step(started(store), 9)
                 assert paceline.load(tmp_path / "two", store=store) == {"epoch": 4}
@@ -88,17 +88,17 @@ def test_a_state_dict_is_a_copy(second_step):
     step(store := started(kvstore.create()), 1)
     state = store.state_dict()
     step(store, 9)
-    with solo(2) as other:
+    with single_worker(2) as other:
         other.load_state_dict(state)
         all_same(step(other, 2), second_step)
 
 
 def test_optimizer_states_move_between_any_stores(tmp_path, second_step):
-    with solo(2) as store:
+    with single_worker(2) as store:
         values = step(started(store), 1)
         store.save_optimizer_states(tmp_path / "states")
     for count in (0, 3):
-        with solo(count) as store:
+        with single_worker(count) as store:
             store.init(list(SHAPES), values)
             store.load_optimizer_states(tmp_path / "states")
             all_same(step(store, 2), second_step)

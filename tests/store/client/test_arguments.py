@@ -5,7 +5,7 @@ import socket
 
 import pytest
 import torch
-from support.stores import connect, same, servers, solo
+from support.stores import connect, same, servers, single_worker
 
 from paceline import PacelineError, PeerError, SparseRows, kvstore
 from paceline.kvstore import State
@@ -62,7 +62,7 @@ BAD = [
 
 @pytest.mark.parametrize("count", [0, 2])
 def test_bad_calls(count):
-    with solo(count) as store:
+    with single_worker(count) as store:
         store.init(["w", "v", "count"], [GOOD * 0, GOOD * 0, torch.tensor(0)])
         store.set_optimizer("sgd", lr=1.0, maximize=True)
         for done, (kind, message, call) in enumerate(BAD):
@@ -74,7 +74,7 @@ def test_bad_calls(count):
 
 @pytest.mark.parametrize("count", [0, 1])
 def test_a_closed_store(count):
-    with solo(count) as store:
+    with single_worker(count) as store:
         store.init("w", GOOD)
     store.close()
     for call in (

@@ -4,11 +4,21 @@ import threading
 
 import pytest
 import torch
-from support.stores import TIMEOUT, connect, crew, eventually, figures, same, servers, together, whole
+from support.stores import (
+    TIMEOUT,
+    connect,
+    run_workers,
+    same,
+    server_status,
+    servers,
+    small_integers,
+    worker_group,
+)
+from support.waiting import eventually
 
 from paceline import MismatchError, PeerError
-from paceline.store.server import backlog
-from paceline.store.server.service import Session
+from paceline.store.server import spill_buffer
+from paceline.store.server.service import RemoteSession
 
 TALL, ONE = (4500, 64), torch.ones(1)
 
@@ -27,28 +37,28 @@ def is_waiting(store, work):
     return not work.is_completed()
 
 
-@pytest.mark.parametrize("memory", [backlog.MEMORY_BYTES, 1 << 20], ids=["in memory", "spilled"])
+@pytest.mark.parametrize("memory", [spill_buffer.MAX_MEMORY_BYTES, 1 << 20], ids=["in memory", "spilled"])
 def test_a_round_counts_each_sender_once_and_a_push_never_waits(memory, monkeypatch):
-    monkeypatch.setattr(backlog, "MEMORY_BYTES", memory)
-    with crew(2, count=2) as stores:
+    monkeypatch.setattr(spill_buffer, "MAX_MEMORY_BYTES", memory)
+    with worker_group(2, count=2) as stores:
         fast, slow = adding(stores, TALL, ["w", "idle"])
         for step in range(4):
-            fast.push("w", whole(TALL, step))
+            fast.push("w", small_integers(TALL, step))
         last = fast.pull("w", async_op=True)
-        fast.push("w", reused := whole(TALL, 4))  # Behind a pull that waits.
+        fast.push("w", reused := small_integers(TALL, 4))  # Behind a pull that waits.
         reused.fill_(-1)
         total = torch.zeros(TALL)
         same(slow.pull("w"), total)
         for step in range(5):
             assert step > 3 or is_waiting(fast, last)
-            total += whole(TALL, step) + 1
+            total += small_integers(TALL, step) + 1
             same(slow.pushpull("w", torch.ones(TALL)), total)
             if step == 3:
                 same(last.result()[0], total)
 
 
 def test_a_worker_that_finishes_leaves_the_round():
-    with crew(3) as stores:
+    with worker_group(3) as stores:
         first, second, third = adding(stores, keys=["w", "idle"])
         third.push("w", 100 * ONE, async_op=True)
         third.close()
@@ -62,10 +72,10 @@ def test_a_worker_that_finishes_leaves_the_round():
 
 
 def test_a_worker_that_raises_is_named():
-    with crew(3, count=2) as stores:
+    with worker_group(3, count=2) as stores:
         first, second, third = adding(stores)
         work = first.pushpull("w", ONE.clone(), async_op=True)
-        with pytest.raises(OSError), third:
+        with pytest.raises(OSError, match="disk is full"), third:
             raise OSError("the disk is full")
         for call in (work.wait, second.barrier, lambda: second.push("w", ONE)):
             with pytest.raises(PeerError, match=r"rank 2 ended with OSError\('the disk is full") as caught:
@@ -75,9 +85,9 @@ def test_a_worker_that_raises_is_named():
 
 def test_async_workers_go_on_without_one_that_fails_and_another_may_take_its_place():
     with servers() as addresses, connect(addresses, "dist_async", 0, 2, staleness=0) as first:
-        with pytest.raises(OSError), connect(addresses, "dist_async", 1, 2, staleness=0):
+        with pytest.raises(OSError, match="a fault"), connect(addresses, "dist_async", 1, 2, staleness=0):
             work = adding([first])[0].pushpull("w", ONE.clone(), async_op=True)
-            raise OSError
+            raise OSError("a fault")
         same(work.result()[0], [1.0])
         with pytest.raises(PeerError, match="rank 1"):
             first.barrier()
@@ -87,7 +97,7 @@ def test_async_workers_go_on_without_one_that_fails_and_another_may_take_its_pla
 
 
 def test_timeouts_name_the_missing_ranks_and_the_store_goes_on():
-    with crew(4) as stores:
+    with worker_group(4) as stores:
         first, second, *others = adding(stores)
         first._client.timeout = others[0]._client.timeout = 0.1
         second.push("w", ONE)
@@ -98,7 +108,7 @@ def test_timeouts_name_the_missing_ranks_and_the_store_goes_on():
         with pytest.raises(TimeoutError, match=r"barrier, waiting for ranks 1-3"):
             first.barrier()
         first._client.timeout = others[0]._client.timeout = TIMEOUT
-        with pytest.raises(TimeoutError):
+        with pytest.raises(TimeoutError, match=r"pull did not complete within 0\.01 s"):
             (work := second.pull("w", async_op=True)).wait(0.01)
         for store in others:
             store.push("w", ONE)
@@ -106,7 +116,7 @@ def test_timeouts_name_the_missing_ranks_and_the_store_goes_on():
 
 
 def test_shapes_are_checked_across_workers():
-    with crew(2) as (first, second):
+    with worker_group(2) as (first, second):
         first.init("w", torch.zeros(3))
         with pytest.raises(MismatchError, match=r"'w' is float32\[3\] .* rank 1 has float32\[4\]"):
             second.init("w", torch.zeros(4))
@@ -126,7 +136,7 @@ def test_two_clients_cannot_be_one_rank():
 
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_staleness_bounds_the_lead(staleness):
-    with crew(2, "dist_async", 2, staleness=staleness) as stores:
+    with worker_group(2, "dist_async", 2, staleness=staleness) as stores:
         fast, slow = adding(stores, TALL, ["w", "idle"])
         for step in range(staleness):
             same(fast.pushpull("w", torch.ones(TALL)), torch.full(TALL, step + 1.0))
@@ -137,7 +147,7 @@ def test_staleness_bounds_the_lead(staleness):
 
 
 def test_without_a_bound_async_workers_never_wait():
-    with crew(2, "dist_async") as stores:
+    with worker_group(2, "dist_async") as stores:
         fast, slow = adding(stores)
         assert [fast.pushpull("w", ONE.clone()).item() for _ in range(3)] == [1, 2, 3]
         same(slow.pull("w"), [3.0])
@@ -152,12 +162,12 @@ def test_32_clients(kind):
         store.barrier()
         return store.pull("w")
 
-    with crew(32, kind) as stores:
-        same(torch.stack(together(work, stores)), torch.full((32, 300, 64), 3.0 * 32 * 33 / 2))
+    with worker_group(32, kind) as stores:
+        same(torch.stack(run_workers(work, stores)), torch.full((32, 300, 64), 3.0 * 32 * 33 / 2))
 
 
 def test_threads_may_share_a_store():
-    with crew(1, "dist_async", 2) as (store,):
+    with worker_group(1, "dist_async", 2) as (store,):
         adding([store], (300, 64))
         threads = [
             threading.Thread(target=lambda: [store.pushpull("w", torch.ones(300, 64)) for _ in range(25)])
@@ -168,15 +178,15 @@ def test_threads_may_share_a_store():
         same(store.pull("w"), torch.full((300, 64), 100.0))
 
 
-@pytest.mark.parametrize("carrier", ["shm", "tcp"])
-def test_a_higher_priority_overtakes_what_is_queued(carrier):
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_higher_priority_overtakes_what_is_queued(transport):
     applied, gate = [], threading.Event()
 
     def note(key, summed, stored):
         gate.wait(TIMEOUT)
         applied.append(key)
 
-    with crew(1, carrier=carrier, customs={"note": note}) as (store,):
+    with worker_group(1, transport=transport, custom_rules={"note": note}) as (store,):
         values = {"bulk": torch.zeros(16 << 20), "low": ONE, "middle": ONE, "high": ONE}
         store.init(list(values), list(values.values()))
         store.set_optimizer("note")
@@ -188,9 +198,9 @@ def test_a_higher_priority_overtakes_what_is_queued(carrier):
 
 
 def test_small_keys_travel_together(monkeypatch):
-    frames, receive = [], Session.receive
-    monkeypatch.setattr(Session, "receive", lambda s, m, n: frames.append(len(m)) or receive(s, m, n))
-    with crew(1) as (store,):
+    frames, receive = [], RemoteSession.receive
+    monkeypatch.setattr(RemoteSession, "receive", lambda s, m, n: frames.append(len(m)) or receive(s, m, n))
+    with worker_group(1) as (store,):
         adding([store], keys=range(200))
         frames.clear()
         same(torch.cat(store.pushpull(range(200), list(torch.arange(200.0)[:, None]))), torch.arange(200.0))
@@ -200,17 +210,17 @@ def test_small_keys_travel_together(monkeypatch):
 def test_large_values_are_cut_over_all_servers_and_two_bits_travel_as_two_bits():
     with servers(3) as addresses, connect(addresses) as store:
         store.init("w", torch.zeros(TALL))
-        before = [figures(address) for address in addresses]
+        before = [server_status(address) for address in addresses]
         assert [each["value_bytes"] for each in before] == [1500 * 64 * 4] * 3
         store.set_gradient_compression({"type": "2bit"})
         store.push("w", torch.ones(TALL))
-        assert [figures(a)["bytes_in"] - b["bytes_in"] for a, b in zip(addresses, before, strict=True)] == [
-            1500 * 64 // 4
-        ] * 3
+        assert [
+            server_status(a)["bytes_in"] - b["bytes_in"] for a, b in zip(addresses, before, strict=True)
+        ] == [1500 * 64 // 4] * 3
 
 
 def test_a_work_completes_with_nobody_waiting():
-    with crew(1) as (store,):
+    with worker_group(1) as (store,):
         work = adding([store])[0].pushpull("w", value := 3 * ONE, async_op=True)
         eventually(work.is_completed)
         same(value, [3.0])
