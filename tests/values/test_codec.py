@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from msgspec.msgpack import Ext
+from msgspec.msgpack import decode as unpack
 from msgspec.msgpack import encode as pack
 from support.values import described, random_value, received
 
+from paceline import Ragged, SparseRows
 from paceline.values import codec, format, recycling
 from paceline.values.codec import CodecError
 
@@ -188,3 +190,30 @@ def test_a_registered_type_travels():
 def test_the_codec_needs_no_numba():
     code = "import sys, paceline.values.codec; sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    {
+        "list": [],
+        "tuple": (),
+        "dict": {},
+        "str": "x" * 5000,
+        "bytes": bytes(5000),
+        "tensor": torch.ones(1),
+        "array": np.ones(1),
+        "int": 1 << 70,
+        "complex": 1j,
+        "bytearray": bytearray(),
+        "ordered_dict": collections.OrderedDict(),
+        "scalar": np.float32(1),
+        "size": torch.Size([1]),
+        "dtype": torch.int8,
+        "ragged": Ragged(torch.ones(1), [0, 1]),
+        "sparse_rows": SparseRows([0], torch.ones(1), 1),
+    }.items(),
+    ids=lambda each: type(each).__name__,
+)
+def test_each_kind_of_value_is_sent_under_its_pinned_name(name, value):
+    header, _ = codec.encode(value)
+    assert unpack(header)[0] == name
