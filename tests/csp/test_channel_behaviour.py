@@ -13,7 +13,7 @@ from support.reaches import PATIENCE, await_blocked
 
 import paceline
 from paceline import CLOSED, Channel, ChannelClosed, Ragged, SparseRows, go, select
-from paceline.csp import choice
+from paceline.csp.channels import selection
 
 
 def send_all(channel, values, closes=False):
@@ -214,10 +214,10 @@ def test_select_is_fair_among_ready_cases(reach):
 
 
 def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(reach, monkeypatch):
-    monkeypatch.setattr(choice, "GRACE_SECONDS", PATIENCE)  # On a busy machine a partner is slow to wake.
+    monkeypatch.setattr(selection, "GRACE_SECONDS", PATIENCE)  # On a busy machine a partner is slow to wake.
 
     def poll(channel, sends):
-        choice.GRACE_SECONDS = PATIENCE
+        selection.GRACE_SECONDS = PATIENCE
         return select(channel.sending("polled") if sends else channel.receiving(), None, default=True)
 
     channel, quiet = Channel(), Channel()

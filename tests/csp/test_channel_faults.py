@@ -18,8 +18,9 @@ import torch
 from support.reaches import PATIENCE, await_blocked, eventually
 
 from paceline import Channel, ChannelClosed, PeerError, go, select
-from paceline.csp import holds, keeping, remote
-from paceline.csp.channels.shm import heap
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.remote import client
+from paceline.csp.channels.shm import heap, zero_copy
 from paceline.wire.address import Address
 
 
@@ -62,7 +63,7 @@ def test_values_outlive_the_channel_s_creator(apart, closes):
 
 
 def test_a_send_that_outlives_the_channel_s_home_still_delivers_a_copy(afar, monkeypatch):
-    monkeypatch.setattr(holds.Hold, "check_company", lambda _: None)  # As if a receiver came within the nap.
+    monkeypatch.setattr(refs.Hold, "check_company", lambda _: None)  # As if a receiver came within the nap.
 
     def create(out):
         own = Channel(1)
@@ -158,7 +159,7 @@ def test_a_lost_or_silent_home_is_a_peer_error(afar, monkeypatch):
     home, theirs = afar.start(create, out), out.recv(PATIENCE)
     os.kill(home.process.pid, signal.SIGSTOP)
     eventually(lambda: psutil.Process(home.process.pid).status() == psutil.STATUS_STOPPED)
-    monkeypatch.setattr(remote, "SILENT_SECONDS", 0.1)
+    monkeypatch.setattr(client, "SILENT_SECONDS", 0.1)
     with pytest.raises(PeerError, match="did not answer"):
         theirs.send(1, timeout=0)
 
@@ -269,7 +270,7 @@ def test_a_process_killed_inside_the_lock_leaves_its_change_undone(beside):
     """Its kernels loop in compiled code, so that most kills fall inside a transaction."""
 
     def storm():
-        from paceline.csp import operations as do
+        from paceline.csp.channels.shm import operations as do
 
         channel, dice, repairs = Channel(1000), random.Random(1), 0
         for number in range(3):
@@ -391,7 +392,7 @@ def test_nothing_is_left_once_channels_are_forgotten(apart):
         assert kept.sum() == 100_000
         del kept
         eventually(lambda: traces() == before)
-        return len(holds.known), len(holds.pinned), keeping._bytes
+        return len(refs.known), len(refs.pinned), zero_copy._bytes
 
     orders = Channel()
     user = apart.start(use, pickle.dumps(orders))
@@ -405,12 +406,12 @@ def test_pickles_that_are_never_loaded_keep_only_so_many_channels(apart):
             (channel := Channel(1)).send(number)
             return pickle.dumps(channel)
 
-        holds._MAX_STRAYS = 3
+        refs._MAX_STRAYS = 3
         young = [pickled(number) for number in range(6)]
         assert pickle.loads(young[0]).recv(0) == 0
-        holds._TRAVEL_SECONDS = holds._next_sweep = 0
+        refs._TRAVEL_SECONDS = refs._next_sweep = 0
         pickles = [pickled(number) for number in range(50)]
-        assert len(holds.known) == 3
+        assert len(refs.known) == 3
         with pytest.raises(PeerError, match="is gone"):
             pickle.loads(pickles[0]).recv(0)
         return [pickle.loads(each).recv(0) for each in pickles[-3:]]

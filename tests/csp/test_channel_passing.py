@@ -18,8 +18,8 @@ from support.reaches import PATIENCE, await_blocked
 
 import paceline
 from paceline import Channel, Endpoint, PeerError, go, select
-from paceline.csp import keeping
-from paceline.csp.local import LocalCore
+from paceline.csp.channels.local import LocalCore
+from paceline.csp.channels.shm import zero_copy
 from paceline.values import codec
 
 CLONE_NEWNET = 0x40000000
@@ -120,7 +120,7 @@ def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
         channel, orders = Channel(1), Channel()
         pickle.loads(pickle.dumps(channel))
         kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in (1, 2)]
-        assert keeping._bytes > 0
+        assert zero_copy._bytes > 0
 
         def child():
             kept[0].zero_()
@@ -139,11 +139,11 @@ def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
 
 
 def test_a_receiver_may_keep_more_than_stays_in_shared_memory(shared_memory, monkeypatch):
-    monkeypatch.setattr(keeping, "MAX_BYTES", keeping._bytes + (3 << 20))
+    monkeypatch.setattr(zero_copy, "MAX_BYTES", zero_copy._bytes + (3 << 20))
     channel = pickle.loads(pickle.dumps(Channel(1)))
     kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in range(10)]
     assert [tensor.unique().tolist() for tensor in kept] == [[n] for n in range(10)]
-    assert 0 < keeping._bytes <= keeping.MAX_BYTES
+    assert 0 < zero_copy._bytes <= zero_copy.MAX_BYTES
 
 
 def test_launch_takes_channels():
@@ -190,7 +190,9 @@ def test_a_select_spans_this_host_and_two_processes_of_another(afar, beside):
 def test_a_select_refuses_two_other_hosts():
     def far(host):
         channel = Channel()
-        channel._hold.core = paceline.csp.remote.RemoteCore(channel._hold.ticket(f"tcp://{host}:1"))
+        channel._hold.core = paceline.csp.channels.remote.client.RemoteCore(
+            channel._hold.ticket(f"tcp://{host}:1")
+        )
         return channel.receiving()
 
     with pytest.raises(ValueError, match="one other host at most"):

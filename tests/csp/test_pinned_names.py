@@ -10,7 +10,7 @@ import torch
 from msgspec import msgpack
 
 from paceline import CLOSED, Channel, Ragged, RemoteError, SparseRows
-from paceline.csp.protocol import Outcome, Verb
+from paceline.csp.channels.remote.protocol import Outcome, Verb
 from paceline.csp.services.protocol import Failure, remote_error
 from paceline.values import codec
 

@@ -9,7 +9,7 @@ import traceback
 import cloudpickle
 
 import paceline
-from paceline.csp.channels.states import OFFER, RECEIVER, SENDER
+from paceline.csp.channels.core.states import OFFER, RECEIVER, SENDER
 from support.ranks import CONTEXT, NO_SHM
 
 REACHES = ("threads", "processes", "hosts")

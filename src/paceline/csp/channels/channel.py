@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import msgspec
 
-from paceline.csp import kinds, passing
+from paceline.csp.channels import sharing
+from paceline.csp.channels.core import element_types
+from paceline.csp.channels.core.refs import MAX_CAPACITY, Case, Hold, Ticket
+from paceline.csp.channels.core.states import RECEIVER, SENDER
+from paceline.csp.channels.core.waiter import Waiter
+from paceline.csp.channels.local import LocalCore
 from paceline.csp.channels.messages import CLOSED, Hand, Loan, Packed, journey, unpack
-from paceline.csp.channels.states import RECEIVER, SENDER
-from paceline.csp.choice import choose, dice, wait_for
-from paceline.csp.holds import MAX_CAPACITY, Case, Hold, Ticket
-from paceline.csp.home import redeem
-from paceline.csp.local import LocalCore
-from paceline.csp.shared import SharedCore
-from paceline.csp.waiter import Waiter
+from paceline.csp.channels.selection import choose, dice, wait_for
+from paceline.csp.channels.server import redeem
+from paceline.csp.channels.shm.backend import SharedCore
 from paceline.errors import ChannelClosed, WaitTimeout
 from paceline.values import codec
 from paceline.wire.address import Address
@@ -37,7 +38,7 @@ class Channel:
             raise TypeError(f"A channel's capacity is a whole number, not {capacity!r}.")
         if not 0 <= (capacity := operator.index(capacity)) <= MAX_CAPACITY:
             raise ValueError(f"A channel's capacity must be 0 or more and fit in 63 bits, but is {capacity}.")
-        self._hold = Hold(LocalCore(capacity), capacity, kinds.kinds_of(type))
+        self._hold = Hold(LocalCore(capacity), capacity, element_types.kinds_of(type))
 
     @property
     def capacity(self) -> int:
@@ -125,7 +126,7 @@ class Channel:
         return f"Channel(capacity={self.capacity}{carried})"
 
     def __reduce__(self) -> tuple:
-        return _rebuild, (msgspec.to_builtins(passing.issue(self._hold)),)
+        return _rebuild, (msgspec.to_builtins(sharing.issue(self._hold)),)
 
     def __copy__(self) -> Self:
         return self
@@ -198,7 +199,7 @@ def _take_apart(channel: Channel) -> Any:
     if journey.staying is not None:
         journey.staying.append(channel)
         return len(journey.staying) - 1
-    ticket = passing.issue(channel._hold, journey.carrier)
+    ticket = sharing.issue(channel._hold, journey.carrier)
     if journey.tickets is not None:
         journey.tickets.append(partial(redeem, ticket))
     return msgspec.to_builtins(ticket)
@@ -213,5 +214,5 @@ def _rebuild(contents: Any) -> Channel:
     return channel
 
 
-kinds.NAMED["Channel"] = Channel
+element_types.NAMED["Channel"] = Channel
 codec.register(Channel, "channel", _take_apart, _rebuild)

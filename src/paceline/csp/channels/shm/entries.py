@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.csp.channels.core.states import ACCEPTED, OFFER
 from paceline.csp.channels.shm.heap import BELL, CAPACITY, HELD, POKES, RECORD, lay_out
-from paceline.csp.channels.states import ACCEPTED, OFFER
-from paceline.csp.libc import make_lock, poke
-from paceline.csp.operations import ALLOCATE, FREE, LOOK, PROPOSE, PUBLISH, operate
+from paceline.csp.channels.shm.operations import ALLOCATE, FREE, LOOK, PROPOSE, PUBLISH, operate
 from paceline.jit.compile import entry, kernel
 from paceline.jit.pointers import address_of, at, copy, scratch, start_of
 from paceline.shm.atomics import swap
+from paceline.shm.libc import make_lock, poke
 from paceline.shm.wait import spin
 
 _OFFER_NS = 100_000

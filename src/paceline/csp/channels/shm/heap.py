@@ -6,10 +6,10 @@ Whoever inherits the lock from a killed process undoes the log. All links are of
 
 import numpy as np
 
-from paceline.csp.libc import libc
 from paceline.jit.compile import helper
 from paceline.jit.pointers import at
 from paceline.shm.atomics import load, swap
+from paceline.shm.libc import libc
 
 # The first page. The lock lies at 0.
 SIZE, TOP, CAPACITY, IS_CLOSED, DEAD, NEEDS_REPAIR, _IDLE_BYTES, _LOGGED = range(64, 128, 8)

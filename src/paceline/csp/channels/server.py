@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from paceline.csp import holds
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.core.element_types import named
+from paceline.csp.channels.core.leases import Lender
+from paceline.csp.channels.core.refs import Case, Hold, Ticket
+from paceline.csp.channels.core.states import RECEIVER, SENDER
+from paceline.csp.channels.core.waiter import Waiter
 from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack
-from paceline.csp.channels.states import RECEIVER, SENDER
-from paceline.csp.choice import choose
-from paceline.csp.door import fetch
-from paceline.csp.holds import Case, Hold, Ticket
-from paceline.csp.kinds import named
-from paceline.csp.leases import Lender
-from paceline.csp.protocol import (
+from paceline.csp.channels.remote.client import RemoteCore
+from paceline.csp.channels.remote.protocol import (
     SERVICE,
     Answer,
     Choose,
@@ -27,8 +27,8 @@ from paceline.csp.protocol import (
     parts_of,
     room_for,
 )
-from paceline.csp.remote import RemoteCore
-from paceline.csp.waiter import Waiter
+from paceline.csp.channels.selection import choose
+from paceline.csp.channels.shm.fd_server import fetch
 from paceline.errors import ChannelClosed
 from paceline.shm import peers
 from paceline.wire.address import Address
@@ -41,7 +41,7 @@ from paceline.wire.tcp import SILENT_SECONDS
 
 def redeem(ticket: Ticket) -> Hold:
     """This process's hold on a ticket's channel: in shared memory if that can be had, else as a guest."""
-    hold = holds.known.get(ticket.name)
+    hold = refs.known.get(ticket.name)
     if hold and ticket.number in hold.issued:
         hold.unpin(ticket.number)
         return hold
@@ -49,8 +49,8 @@ def redeem(ticket: Ticket) -> Hold:
         return hold
     if peers.is_enabled() and (near := fetch(ticket)):
         return near
-    with holds.lock:
-        hold = holds.known.get(ticket.name) or Hold(
+    with refs.lock:
+        hold = refs.known.get(ticket.name) or Hold(
             RemoteCore(ticket), ticket.capacity, named(ticket.kinds), ticket.name
         )
     core = hold.core
@@ -114,7 +114,7 @@ open_home = Lender(Home)
 
 def _living_here(ticket: Ticket) -> Hold | None:
     """A process that redeems its own ticket after the channel has gone is only its own guest."""
-    hold = holds.known.get(ticket.name)
+    hold = refs.known.get(ticket.name)
     return None if hold is None or hold.core.address else hold
 
 

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 
 import msgspec
 
-from paceline.csp import holds
-from paceline.csp.holder import reopen
-from paceline.csp.holds import Hold, Ticket
-from paceline.csp.kinds import named
-from paceline.csp.leases import Lender
-from paceline.csp.shared import SharedCore
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.core.element_types import named
+from paceline.csp.channels.core.leases import Lender
+from paceline.csp.channels.core.refs import Hold, Ticket
+from paceline.csp.channels.shm.attachment import reopen
+from paceline.csp.channels.shm.backend import SharedCore
 from paceline.shm.peers import is_same_user, receive_with_descriptor
 from paceline.wire.handshake import SECONDS
 from paceline.wire.stream import private
@@ -98,7 +98,7 @@ def _answer(line: socket.socket) -> None:
     if given:
         _attach(ticket, given[0]).pin(ticket)
         line.send(b".")
-    elif type((hold := holds.known[ticket.name]).core) is SharedCore:
+    elif type((hold := refs.known[ticket.name]).core) is SharedCore:
         socket.send_fds(line, [b"."], [hold.core.descriptor])
         line.recv(1)  # The caller hangs up once it is a holder.
         hold.unpin(ticket.number)
@@ -109,8 +109,8 @@ def _attach(ticket: Ticket, given: int) -> Hold:
         own = reopen(given)
     finally:
         os.close(given)
-    with holds.lock:
-        if hold := holds.known.get(ticket.name):
+    with refs.lock:
+        if hold := refs.known.get(ticket.name):
             os.close(own)
             return hold
         core = SharedCore(own, open_door)

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from paceline.csp.holds import Hold
+from paceline.csp.channels.core.refs import Hold
 
 _DEPTH, _MAX_OBJECTS = 8, 20_000
 

@@ -10,16 +10,18 @@ from typing import Any
 import msgspec
 
 from paceline.cluster import exits
-from paceline.csp import door, holder, holds, keeping, remote
-from paceline.csp.choice import dice
-from paceline.csp.handed import handed_to_child
-from paceline.csp.holder import Holder, Membership
-from paceline.csp.holds import Hold, Ticket
-from paceline.csp.home import open_home
-from paceline.csp.local import LocalCore
-from paceline.csp.protocol import Verb
-from paceline.csp.remote import RemoteCore
-from paceline.csp.shared import SharedCore
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.core.refs import Hold, Ticket
+from paceline.csp.channels.fork import handed_to_child
+from paceline.csp.channels.local import LocalCore
+from paceline.csp.channels.remote import client
+from paceline.csp.channels.remote.client import RemoteCore
+from paceline.csp.channels.remote.protocol import Verb
+from paceline.csp.channels.selection import dice
+from paceline.csp.channels.server import open_home
+from paceline.csp.channels.shm import attachment, fd_server, zero_copy
+from paceline.csp.channels.shm.attachment import Holder, Membership
+from paceline.csp.channels.shm.backend import SharedCore
 from paceline.shm import peers
 
 _MAX_HEIRS = 8
@@ -45,12 +47,12 @@ def _address(hold: Hold) -> str:
 
 
 def _share(hold: Hold) -> SharedCore | None:
-    with holds.lock:
+    with refs.lock:
         core = hold.core
         if type(core) is not LocalCore:
             return None if core.address else core
         if not core.successor:
-            successor = SharedCore.create(hold.capacity, door.open_door)
+            successor = SharedCore.create(hold.capacity, fd_server.open_door)
             successor.join()
             core.move_into(successor)
             hold.core = successor
@@ -67,13 +69,13 @@ class _Fork:
         self._photographs: list[Any] = []
 
     def prepare(self) -> None:
-        holds.lock.acquire()
-        self._holds = holds.alive(holds.known)
+        refs.lock.acquire()
+        self._holds = refs.alive(refs.known)
         handed = handed_to_child(self._holds) if self._holds else set()
         # A shared channel takes a descriptor. Past a part of the limit, the child connects as a guest would.
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if peers.is_enabled() else 0
         for hold in sorted(self._holds, key=lambda hold: hold not in handed):
-            if len(holder.every) < room:
+            if len(attachment.every) < room:
                 _share(hold)
             if type(core := hold.core) is SharedCore:
                 if hold in handed:
@@ -82,8 +84,8 @@ class _Fork:
                 self._tickets[hold] = issue(hold)
             else:
                 self._tickets[hold] = core.ticket if core.address else hold.ticket(_address(hold))
-        self._cores = dict.fromkeys(holds.alive(holder.every)) | self._cores
-        self._photographs = keeping.photograph()
+        self._cores = dict.fromkeys(refs.alive(attachment.every)) | self._cores
+        self._photographs = zero_copy.photograph()
 
     def end_in_parent(self) -> None:
         for membership in filter(None, self._cores.values()):
@@ -93,13 +95,13 @@ class _Fork:
     def end_in_child(self) -> None:
         try:
             dice.seed()
-            remote.running.clear()
-            holds.pinned.clear()
+            client.running.clear()
+            refs.pinned.clear()
             for hold in self._holds:
                 hold.guests, hold.issued, hold.home = [], {}, None
             for core, membership in self._cores.items():
                 core.inherit(membership)
-            keeping.make_private(self._photographs)
+            zero_copy.make_private(self._photographs)
             for hold, ticket in self._tickets.items():
                 hold.core = RemoteCore(ticket)
                 if ticket.number:
@@ -110,7 +112,7 @@ class _Fork:
 
     def _end(self) -> None:
         self._holds, self._cores, self._tickets, self._photographs = [], {}, {}, []
-        holds.lock.release()
+        refs.lock.release()
 
 
 _kept: list[Hold] = []
@@ -120,17 +122,17 @@ def _at_exit(if_clean: bool) -> None:
     is_clean = exits.is_clean(exits.uncaught())
     if is_clean != if_clean:
         return
-    _kept.extend(holds.alive(holds.known))  # Being collected from here on would be a farewell.
+    _kept.extend(refs.alive(refs.known))  # Being collected from here on would be a farewell.
     near = [hold for hold in _kept if type(hold.core) is SharedCore]
     for hold in near:
         for ticket, _ in list(hold.issued.values()):
-            door.bequeath(ticket, hold.core)
+            fd_server.bequeath(ticket, hold.core)
     for home in {hold.home.it for hold in _kept if hold.home}:
         home.leave()
     for hold in near:
         hold.core.say_farewell() if is_clean else hold.core.admit_failure()
     if is_clean:
-        for link in list(remote.running):
+        for link in list(client.running):
             link.finish()
 
 

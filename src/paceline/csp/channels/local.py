@@ -5,10 +5,10 @@ from collections import deque
 from queue import Empty
 from typing import Any
 
+from paceline.csp.channels.core.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
+from paceline.csp.channels.core.waiter import Seat, Waiter
 from paceline.csp.channels.messages import CLOSED, Hand, duplicate, refusal
-from paceline.csp.channels.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.shared import SharedCore
-from paceline.csp.waiter import Seat, Waiter
+from paceline.csp.channels.shm.backend import SharedCore
 
 
 class LocalCore:

@@ -6,14 +6,13 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
-from paceline.csp import keeping, layout
-from paceline.csp import operations as do
+from paceline.csp.channels.core.states import ACCEPTED, OFFER, REFUSED
+from paceline.csp.channels.core.waiter import Seat, Waiter
 from paceline.csp.channels.messages import CLOSED, Hand, Loan, Packed, duplicate, pack, refusal
-from paceline.csp.channels.shm import heap
+from paceline.csp.channels.shm import heap, layout, zero_copy
+from paceline.csp.channels.shm import operations as do
+from paceline.csp.channels.shm.attachment import Holder
 from paceline.csp.channels.shm.entries import kernels
-from paceline.csp.channels.states import ACCEPTED, OFFER, REFUSED
-from paceline.csp.holder import Holder
-from paceline.csp.waiter import Seat, Waiter
 from paceline.shm.segment import Segment
 from paceline.values.memory import is_plain
 from paceline.values.recycling import fresh
@@ -40,7 +39,7 @@ class SharedCore(Holder):
 
     def offer_briefly(self, item: Any) -> bool:
         """Whether a small value was accepted within a moment, which saves the cost of a seat."""
-        is_large = type(item) is Tensor and item.nbytes >= keeping.MIN_BYTES
+        is_large = type(item) is Tensor and item.nbytes >= zero_copy.MIN_BYTES
         return not (is_large or self._words[_OFFERED]) and self._send_at_once(item, True)
 
     def take(self, hand: Hand, spins: bool = False) -> bool:
@@ -139,14 +138,14 @@ class SharedCore(Holder):
         )
         if type(hand) is Loan:
             hand += Packed(header, [memory[base + start : base + stop] for start, stop in spans]), self
-        elif nbytes >= keeping.MIN_BYTES and keeping.has_room(nbytes):
+        elif nbytes >= zero_copy.MIN_BYTES and zero_copy.has_room(nbytes):
             whole = (view := np.frombuffer(memory, np.uint8, nbytes, base)).data
             hand += Packed(header, [whole[start:stop] for start, stop in spans]), self
             self._do(do.KEEP, 0, record)
-            keeping.keep(
+            zero_copy.keep(
                 view, cast(Segment, memory.obj), base, functools.partial(self._do, do.FREE, 0, record)
             )
-        elif make_tensor and nbytes < keeping.MIN_BYTES:
+        elif make_tensor and nbytes < zero_copy.MIN_BYTES:
             hand += (tensor := make_tensor()), self
             if self._receive(self._base, self._size, self.descriptor, record, *spans[0], tensor.data_ptr()):
                 self._do(do.FREE, 0, record)

@@ -5,6 +5,7 @@ A record belongs to a holder, which is a process, and to a token, which is one o
 
 import numpy as np
 
+from paceline.csp.channels.core.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.channels.shm.heap import (
     CAPACITY,
     COUNT,
@@ -35,11 +36,10 @@ from paceline.csp.channels.shm.heap import (
     roll_back,
     unlink,
 )
-from paceline.csp.channels.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.libc import OWNER_DIED, acquire, libc, poke
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import address_of, at, scratch
 from paceline.shm.atomics import SYS_SCHED_YIELD, load, nanoseconds, swap, syscall
+from paceline.shm.libc import OWNER_DIED, acquire, libc, poke
 from paceline.shm.wait import spin
 
 # With the three arguments that each takes.

@@ -11,13 +11,13 @@ import time
 from itertools import groupby
 from typing import Any
 
+from paceline.csp.channels.core.refs import Case, Hold
+from paceline.csp.channels.core.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
+from paceline.csp.channels.core.waiter import NAP_SECONDS, Seat, Waiter
+from paceline.csp.channels.local import LocalCore
 from paceline.csp.channels.messages import Hand, Packed, detach, refusal
-from paceline.csp.channels.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.holds import Case, Hold
-from paceline.csp.local import LocalCore
-from paceline.csp.remote import Moved, Request
-from paceline.csp.shared import SharedCore
-from paceline.csp.waiter import NAP_SECONDS, Seat, Waiter
+from paceline.csp.channels.remote.client import Moved, Request
+from paceline.csp.channels.shm.backend import SharedCore
 from paceline.errors import PeerError
 
 GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner who was there in time.

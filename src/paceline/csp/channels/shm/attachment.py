@@ -15,11 +15,11 @@ from array import array
 from collections.abc import Callable
 from typing import Any, Self
 
-from paceline.csp import holds
-from paceline.csp import operations as do
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.core.waiter import NAP_SECONDS
 from paceline.csp.channels.shm import heap
+from paceline.csp.channels.shm import operations as do
 from paceline.csp.channels.shm.entries import kernels
-from paceline.csp.waiter import NAP_SECONDS
 from paceline.shm import segment
 from paceline.shm.segment import Segment
 
@@ -77,7 +77,7 @@ class Holder:
 
     def join(self) -> None:
         """Become a holder."""
-        with holds.lock:
+        with refs.lock:
             self.door = self._open_door()
             if not self._holder:
                 self._holder, self._record = self._enrol(self.descriptor)

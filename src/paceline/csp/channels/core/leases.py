@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from paceline.csp import holds
+from paceline.csp.channels.core import refs
 
 
 class Service(Protocol):
@@ -32,7 +32,7 @@ class Lender(Generic[Leased]):
         self._leases: weakref.WeakValueDictionary[Any, Lease[Leased]] = weakref.WeakValueDictionary()
 
     def __call__(self, *key: Any) -> Lease[Leased]:
-        with holds.lock:
+        with refs.lock:
             lease = self._leases.get((os.getpid(), key))
             if lease is None or not lease.it.is_open:
                 lease = self._leases[os.getpid(), key] = Lease(self._make(*key))

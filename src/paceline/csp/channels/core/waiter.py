@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from paceline.csp.channels.shm.entries import kernels
-from paceline.csp.libc import BELL_PREFIX
+from paceline.shm.libc import BELL_PREFIX
 from paceline.shm.wait import AWAKE_NS
 from paceline.wire.stream import private
 

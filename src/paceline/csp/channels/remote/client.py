@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from paceline.csp import holds
+from paceline.csp.channels.core import refs
+from paceline.csp.channels.core.leases import Lease, Lender
+from paceline.csp.channels.core.refs import Case, Ticket
+from paceline.csp.channels.core.states import RECEIVER
+from paceline.csp.channels.core.waiter import Waiter
+from paceline.csp.channels.local import LocalCore
 from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack, refusal
-from paceline.csp.channels.states import RECEIVER
-from paceline.csp.holds import Case, Ticket
-from paceline.csp.leases import Lease, Lender
-from paceline.csp.local import LocalCore
-from paceline.csp.protocol import (
+from paceline.csp.channels.remote.protocol import (
     SERVICE,
     Answer,
     Choose,
@@ -31,7 +32,6 @@ from paceline.csp.protocol import (
     parts_of,
     room_for,
 )
-from paceline.csp.waiter import Waiter
 from paceline.errors import PeerError
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
@@ -173,7 +173,7 @@ class Link:
                 self._questions.popitem()[1].hear(end)
 
     def _inherit(self, closed: list[str]) -> None:
-        for hold in filter(None, map(holds.known.get, list(self.joined))):
+        for hold in filter(None, map(refs.known.get, list(self.joined))):
             core = LocalCore(0)
             for value in reversed(self._legacies.pop(hold.name, [])):
                 core.put_back([value])
@@ -203,7 +203,7 @@ class RemoteCore:
     @property
     def link(self) -> Link:
         if not self._lease:
-            with holds.lock:
+            with refs.lock:
                 lease = _link_to(self.address)
                 lease.it.joined.add(self.ticket.name)
                 lease.it.loop.soon(partial(lease.it.tell, Verb.JOIN, self.ticket))
@@ -238,7 +238,7 @@ class RemoteCore:
             self.link.order(verb, ticket)
 
     def _heir(self) -> LocalCore:
-        return holds.known[self.ticket.name].core
+        return refs.known[self.ticket.name].core
 
 
 class Request(Question):

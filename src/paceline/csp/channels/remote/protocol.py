@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from paceline.csp.channels.core.refs import Ticket
 from paceline.csp.channels.messages import Packed
-from paceline.csp.holds import Ticket
 from paceline.values import codec
 from paceline.wire.connection import BadFrame
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from paceline.csp.channels.core.element_types import Kinds
+from paceline.csp.channels.core.states import RECEIVER
 from paceline.csp.channels.messages import Hand
-from paceline.csp.channels.states import RECEIVER
-from paceline.csp.kinds import Kinds
 from paceline.errors import PeerError
 
 Thing = TypeVar("Thing")
