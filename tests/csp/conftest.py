@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from support.reaches import REACHES, Reach
+from support.reaches import PLACEMENTS, Reach
 
 from paceline.shm import peers
 
@@ -12,35 +12,39 @@ def shared_memory():
         pytest.skip("needs shared memory")
 
 
-def reaching(request, name):
+def _placement(request, name):
     if name == "processes":  # Without shared memory they are as hosts.
         request.getfixturevalue("shared_memory")
     with contextlib.closing(Reach(name)) as made:
         yield made
 
 
-@pytest.fixture(params=REACHES)
-def reach(request):
-    yield from reaching(request, request.param)
+@pytest.fixture(params=PLACEMENTS)
+def placement(request):
+    """Threads, processes of this host, and processes that stand for other hosts."""
+    yield from _placement(request, request.param)
 
 
-@pytest.fixture(params=REACHES[1:])
-def apart(request):
-    yield from reaching(request, request.param)
-
-
-@pytest.fixture
-def beside(request):
-    yield from reaching(request, "processes")
+@pytest.fixture(params=PLACEMENTS[1:])
+def other_process(request):
+    """Processes of this host, and of others."""
+    yield from _placement(request, request.param)
 
 
 @pytest.fixture
-def afar(request):
-    yield from reaching(request, "hosts")
+def same_host(request):
+    """Processes that share memory with this one."""
+    yield from _placement(request, "processes")
 
 
 @pytest.fixture
-def elsewhere():
+def other_host(request):
+    """Processes that cannot share memory, and so connect by TCP."""
+    yield from _placement(request, "hosts")
+
+
+@pytest.fixture
+def subprocesses():
     """Other processes, with shared memory or without."""
     with contextlib.closing(Reach("processes")) as made:
         yield made

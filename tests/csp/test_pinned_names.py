@@ -10,8 +10,8 @@ import torch
 from msgspec import msgpack
 
 from paceline import CLOSED, Channel, Ragged, RemoteError, SparseRows
-from paceline.csp.channels.remote.protocol import Outcome, Verb
-from paceline.csp.services.protocol import Failure, remote_error
+from paceline.csp.channels.remote.protocol import ChannelOp, ReplyStatus
+from paceline.csp.services.protocol import CallFailure, remote_error
 from paceline.values import codec
 
 ELEMENT_TYPES = {
@@ -67,9 +67,23 @@ def test_a_channel_is_sent_with_the_names_of_its_element_types():
 
 
 def test_the_remote_protocol_keeps_its_numbers():
-    verbs = Verb.JOIN, Verb.LEAVE, Verb.PIN, Verb.CLOSE, Verb.PUT_BACK, Verb.CANCEL, Verb.FAREWELL
-    assert verbs == tuple(range(7))
-    assert (Outcome.NOTHING, Outcome.DONE, Outcome.DRAINED, Outcome.REFUSED, Outcome.FAILED) == (
+    ops = (
+        ChannelOp.JOIN,
+        ChannelOp.LEAVE,
+        ChannelOp.PIN,
+        ChannelOp.CLOSE,
+        ChannelOp.PUT_BACK,
+        ChannelOp.CANCEL,
+        ChannelOp.CLEAN_EXIT,
+    )
+    assert ops == tuple(range(7))
+    assert (
+        ReplyStatus.NOT_DONE,
+        ReplyStatus.DONE,
+        ReplyStatus.DRAINED,
+        ReplyStatus.REFUSED,
+        ReplyStatus.FAILED,
+    ) == (
         0,
         1,
         2,
@@ -80,7 +94,7 @@ def test_the_remote_protocol_keeps_its_numbers():
 
 @pytest.mark.parametrize(("name", "kind"), CATCHABLE_ERRORS.items())
 def test_a_service_sends_each_error_under_its_name(name, kind):
-    assert Failure.of(0, kind("why")).kind == name
+    assert CallFailure.of(0, kind("why")).kind == name
     error = remote_error(name, "why")
     assert isinstance(error, RemoteError) and isinstance(error, kind)
 

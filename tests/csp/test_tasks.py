@@ -11,7 +11,8 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from support.endpoints import child, eventually
+from support.endpoints import child
+from support.waiting import eventually
 
 from paceline import PacelineError, go, parallel_do, parallel_for
 
@@ -19,12 +20,12 @@ from paceline import PacelineError, go, parallel_do, parallel_for
 def test_a_daisy_chain_of_a_thousand_tasks_waits_without_cpu_and_finishes():
     queues, clocks = [SimpleQueue() for _ in range(1001)], []
 
-    def whisper(left, right):
+    def relay(left, right):
         clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
         right.put(left.get() + 1)
 
     for pair in itertools.pairwise(queues):
-        go(whisper, *pair)
+        go(relay, *pair)
 
     def is_still():
         before = sum(map(time.clock_gettime_ns, clocks))
@@ -38,8 +39,8 @@ def test_a_daisy_chain_of_a_thousand_tasks_waits_without_cpu_and_finishes():
 
 
 def test_calls_may_wait_for_each_other_and_results_keep_their_order():
-    meeting = threading.Barrier(200, timeout=60)
-    assert parallel_for(range(200), lambda item: (meeting.wait(), item)[1]) == list(range(200))
+    barrier = threading.Barrier(200, timeout=60)
+    assert parallel_for(range(200), lambda item: (barrier.wait(), item)[1]) == list(range(200))
     assert parallel_for([], print) == parallel_do() == []
 
 
@@ -70,7 +71,7 @@ def test_the_first_failure_is_raised_after_all_have_ended_and_carries_the_others
 
 
 def test_only_a_failure_that_nobody_asked_for_is_printed(capsys):
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="asked"):
         go({}.__getitem__, "asked").result()
     go({}.__getitem__, "forgotten")
     printed = []

@@ -20,19 +20,19 @@ def payload(sender, number):
 def host(cues, capacity):
     channel = paceline.Channel(capacity)
     for _ in cues.turns():
-        cues.report("ticket", pickle.dumps(channel))
+        cues.report("handle", pickle.dumps(channel))
 
 
-def send(cues, ticket, sender):
-    channel = pickle.loads(ticket)
+def send(cues, handle, sender):
+    channel = pickle.loads(handle)
     for number, _ in enumerate(cues.turns()):
         channel.send((sender, number, payload(sender, number)))
         cues.report("sent", (sender, number))
 
 
-def receive(cues, ticket):
+def receive(cues, handle):
     """It receives all the time. A turn ends once it has found the channel empty."""
-    channel = pickle.loads(ticket)
+    channel = pickle.loads(handle)
     while True:
         is_asked = cues.orders.poll()
         try:
@@ -46,25 +46,30 @@ def receive(cues, ticket):
 
 
 class Channels(Scene):
-    burst, host = 16, "home"
+    """The process "home" makes the channel, and serves it to the far holders."""
+
+    burst = 16
+    host = "home"
 
     def __init__(self, name, deck, capacity):
         super().__init__(name, deck)
-        self._capacity, self._tickets, self._senders = capacity, [], 0
-        self._awaited, self._seen, self._excused = set(), set(), 0
+        self._capacity = capacity
+        self._handles = []
+        self._senders = 0
+        self._awaited = set()  # The values whose sends have returned.
+        self._seen = set()
+        self._excused = 0  # How many of them the last fault may have lost.
 
     def cast(self):
         home = self.actors.get("home") or self.start("home", host, self._capacity)
         for name in (name for name in HOLDERS if name not in self.actors):
             home.give(1)
-            self.until(lambda: self._tickets, "a ticket")
+            self.until(lambda: self._handles, "a handle")
             self._senders += 1
-            role = (
-                (send, self._tickets.pop(), self._senders)
-                if "sender" in name
-                else (receive, self._tickets.pop())
-            )
-            self.start(name, *role, is_far="far" in name)
+            if "sender" in name:
+                self.start(name, send, self._handles.pop(), self._senders, is_far="far" in name)
+            else:
+                self.start(name, receive, self._handles.pop(), is_far="far" in name)
 
     def workers(self):
         return self.victims("sender")
@@ -78,8 +83,8 @@ class Channels(Scene):
 
     def note(self, actor, kind, what):
         require(kind != "torn", f"{actor.name} got {what} with other contents.")
-        if kind == "ticket":
-            self._tickets.append(what)
+        if kind == "handle":
+            self._handles.append(what)
         elif kind == "received":
             require(what not in self._seen, f"{what} arrived twice.")
             self._seen.add(what)
@@ -91,15 +96,20 @@ class Channels(Scene):
         for actor in self.victims("receiver"):
             actor.give(1)
         self.settle()
-        lost, self._awaited = self._awaited - self._seen, set()
+        lost = self._awaited - self._seen
+        self._awaited = set()
         require(len(lost) <= self._excused, f"{sorted(lost)} were sent and never arrived.")
         self._excused = 0
 
     def react(self, fault, victim, _renew):
-        cut_off = self.victims("far") if victim.name == "home" else [victim] * (fault != "kill")
+        killed = [victim] if fault == "kill" else []
         if fault == "stall":  # A send with no timeout rightly goes on waiting.
             cut_off = self.victims("far receiver")
-        self.bury(*cut_off, *[victim] * (fault == "kill"))
+        elif victim.name == "home":
+            cut_off = self.victims("far")
+        else:
+            cut_off = [] if killed else [victim]
+        self.bury(*cut_off, *killed)
         for actor in cut_off:
             require_error(actor, ["PeerError"], r"127\.0\.0\.1:\d+")
         self._excused = int("sender" not in victim.name)

@@ -3,38 +3,44 @@
 import os
 import pickle
 import sys
-import time
 import traceback
 
 import cloudpickle
 
 import paceline
 from paceline.csp.channels.core.states import OFFER, RECEIVER, SENDER
+from paceline.csp.channels.shm import heap
 from support.ranks import CONTEXT, NO_SHM
+from support.waiting import eventually
 
-REACHES = ("threads", "processes", "hosts")
-PATIENCE = 120
+PLACEMENTS = ("threads", "processes", "hosts")
+TIMEOUT = 120
 
 
 class Reach:
+    """Starts functions in one of the `PLACEMENTS`, and kills their processes when it is closed."""
+
     def __init__(self, name):
-        self.name, self._others = name, []
+        self.name = name
+        self._calls = []
 
     def start(self, fn, *args):
-        """Something with a `result()`."""
+        """Start `fn(*args)`, and return something with `done()` and `result()`."""
         if self.name == "threads":
             return paceline.go(fn, *args)
-        self._others.append(Other(fn, args, NO_SHM if self.name == "hosts" else {}))
-        return self._others[-1]
+        self._calls.append(ChildCall(fn, args, NO_SHM if self.name == "hosts" else {}))
+        return self._calls[-1]
 
     def close(self):
-        for other in self._others:
-            other.kill()
-            other.pipe.close()
-            other.process.close()
+        for call in self._calls:
+            call.kill()
+            call.pipe.close()
+            call.process.close()
 
 
-class Other:
+class ChildCall:
+    """A function that runs in a child process."""
+
     def __init__(self, fn, args, environment):
         if "test_" in fn.__module__:
             cloudpickle.register_pickle_by_value(sys.modules[fn.__module__])
@@ -46,8 +52,8 @@ class Other:
     def done(self):
         return self.pipe.poll(0)
 
-    def result(self, timeout=PATIENCE):
-        """Once the process has ended."""
+    def result(self, timeout=TIMEOUT):
+        """Wait for the process to end, and return the function's result or raise its error."""
         assert self.pipe.poll(timeout), "it hangs"
         value, error = pickle.loads(self.pipe.recv_bytes())
         self.process.join()
@@ -71,22 +77,16 @@ def _run(task, pipe, environment):
         raise SystemExit(1) from None
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.002)
-
-
 def await_blocked(channel, receivers=0, senders=0, selects=0):
-    """Until so many calls wait on a channel of this host. `selects` are those that would send."""
+    """Wait until so many calls wait on a channel of this host. `selects` are those that would send."""
     wanted = {RECEIVER: receivers, OFFER: senders, SENDER: selects}
-    eventually(lambda: all(_seated(channel._hold.core, role) >= count for role, count in wanted.items()))
+    eventually(
+        lambda: all(_queue_length(channel._ref.backend, role) >= count for role, count in wanted.items()),
+        TIMEOUT,
+    )
 
 
-def _seated(core, role):
-    from paceline.csp.channels.shm import heap
-
-    if hasattr(core, "_seats"):
-        return len(core._seats[role])
-    return core._words[(heap.RECEIVERS + role * heap.LIST_STEP + heap.COUNT) // 8]
+def _queue_length(backend, role):
+    if hasattr(backend, "_queues"):
+        return len(backend._queues[role])
+    return backend._words[(heap.RECEIVERS + role * heap.LIST_STEP + heap.COUNT) // 8]

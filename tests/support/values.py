@@ -105,7 +105,7 @@ def described(value):
 
 
 def received(header, parts):
-    """What a carrier does with a message."""
+    """The value that a receiver gets, from a copy of the message."""
     destinations, finish = codec.prepare(header, [len(part) for part in parts])
     for destination, part in zip(destinations, parts, strict=True):
         destination[:] = part

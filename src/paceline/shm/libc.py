@@ -1,7 +1,6 @@
-"""What shared channels need from the C library: a lock that outlives its owner, and a doorbell."""
+"""Calls into the C library from compiled code, and its robust mutex, which survives a killed owner."""
 
 import errno
-import socket
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from numba.extending import intrinsic
 
 from paceline.jit.compile import helper
 from paceline.jit.pointers import address_of, scratch
-from paceline.shm.atomics import add, pause, swap
+from paceline.shm.atomics import pause
 
-BELL_PREFIX = b"\0pace-"  # With the address family before it, one word.
 OWNER_DIED = getattr(errno, "EOWNERDEAD", 130)
 _BUSY = errno.EBUSY
-_UNIX, _DATAGRAMS = int(socket.AF_UNIX), int(socket.SOCK_DGRAM) | 0o2004000  # Close on exec, never block.
-_BELL_HEAD = int.from_bytes(_UNIX.to_bytes(2, "little") + BELL_PREFIX, "little")
+_PTHREAD_PROCESS_SHARED = 1
+_PTHREAD_MUTEX_ROBUST = 1
+_LOCK_SPINS = 100
+_LOCK_SECONDS = 2
 
 
 @intrinsic(prefer_literal=True)
@@ -33,44 +33,34 @@ def libc(_typing: Any, name: Any, integers: Any) -> Any:
             for value, kind in zip(cgutils.unpack_tuple(builder, arguments[1]), integers, strict=True)
         ]
         kind = ir.FunctionType(ir.IntType(32), [value.type for value in values])
-        result = builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, name.literal_value), values
-        )
-        return builder.sext(result, ir.IntType(64))
+        function = cgutils.get_or_insert_function(builder.module, kind, name.literal_value)
+        return builder.sext(builder.call(function, values), ir.IntType(64))
 
     return types.int64(name, integers), generate
 
 
 @helper
-def make_lock(lock: int) -> None:
-    settings = address_of(scratch(2, np.int64))
-    libc("pthread_mutexattr_init", (settings,))
-    libc("pthread_mutexattr_setpshared", (settings, 1))
-    libc("pthread_mutexattr_setrobust", (settings, 1))
-    libc("pthread_mutex_init", (lock, settings))
+def init_mutex(mutex: int) -> None:
+    """Make a robust mutex that processes can share, at the address `mutex`."""
+    attributes = address_of(scratch(2, np.int64))
+    libc("pthread_mutexattr_init", (attributes,))
+    libc("pthread_mutexattr_setpshared", (attributes, _PTHREAD_PROCESS_SHARED))
+    libc("pthread_mutexattr_setrobust", (attributes, _PTHREAD_MUTEX_ROBUST))
+    libc("pthread_mutex_init", (mutex, attributes))
 
 
 @helper
-def acquire(lock: int) -> int:
-    """0 or `OWNER_DIED` with the lock. Without it after a second or two, so that Python can see Ctrl-C."""
-    for _ in range(100):
-        outcome = libc("pthread_mutex_trylock", (lock,))
-        if outcome != _BUSY:
-            return outcome
+def lock_mutex(mutex: int) -> int:
+    """Take a mutex. Returns 0 or `OWNER_DIED` with it, and any other error number without it.
+
+    It gives up after a second or two, so that Python can see Ctrl-C.
+    """
+    for _ in range(_LOCK_SPINS):
+        error = libc("pthread_mutex_trylock", (mutex,))
+        if error != _BUSY:
+            return error
         pause()
-    until = scratch(2, np.int64)
-    until[0], until[1] = libc("time", (0,)) % (1 << 32) + 2, 0
-    return libc("pthread_mutex_timedlock", (lock, address_of(until)))
-
-
-@helper
-def poke(words: int) -> None:
-    """Advance a waiter's counter. The word after it names the socket on which it sleeps, if it does."""
-    add(words, 1)
-    bell = swap(words + 8, 0)
-    if bell:
-        name = scratch(2, np.int64)
-        name[0], name[1] = _BELL_HEAD, bell
-        line = libc("socket", (_UNIX, _DATAGRAMS, 0))
-        libc("sendto", (line, address_of(name), 1, 0, address_of(name), 16))
-        libc("close", (line,))
+    deadline = scratch(2, np.int64)  # A `timespec`.
+    deadline[0] = libc("time", (0,)) % (1 << 32) + _LOCK_SECONDS  # `libc` gives a signed 32-bit result.
+    deadline[1] = 0
+    return libc("pthread_mutex_timedlock", (mutex, address_of(deadline)))

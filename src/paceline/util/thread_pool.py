@@ -1,4 +1,4 @@
-"""A pool with a thread for every job at once, so that a blocked job never keeps another from starting."""
+"""An unbounded pool of daemon threads, so that a blocked job never keeps another from starting."""
 
 import atexit
 import contextlib
@@ -11,15 +11,15 @@ from queue import Empty, SimpleQueue
 
 import psutil
 
-IDLE_SECONDS = 5.0
+IDLE_SECONDS = 5.0  # A thread ends after this long without a job.
 _MAX_EXIT_SECONDS = 5.0
-_CALM_SECONDS = 0.01
+_QUIET_SECONDS = 0.01  # At exit, jobs that have not computed for this long are taken to be blocked.
 
 Job = Callable[[], object]
-_idle: list["_Thread"] = []  # The latest is the warmest.
-_busy: set["_Thread"] = set()
+
+_idle: list["_PoolThread"] = []  # The last has the warmest caches.
+_busy: set["_PoolThread"] = set()
 _exiting = threading.Event()
-is_exiting = _exiting.is_set
 
 
 def start(job: Job) -> None:
@@ -27,23 +27,33 @@ def start(job: Job) -> None:
     try:
         thread = _idle.pop()
     except IndexError:
-        (thread := _Thread()).start()
+        thread = _PoolThread()
+        thread.start()
     _busy.add(thread)
     thread.jobs.put(job)
 
 
-class _Thread(threading.Thread):
+def is_exiting() -> bool:
+    """Whether the process is exiting. A job must then let `SystemExit` through."""
+    return _exiting.is_set()
+
+
+class _PoolThread(threading.Thread):
+    """Runs the jobs that `start` gives it, one at a time."""
+
     def __init__(self) -> None:
         super().__init__(name="paceline-task", daemon=True)
         self.jobs: SimpleQueue[Job] = SimpleQueue()
 
     def run(self) -> None:
+        """Work until idle for too long, or stopped at exit."""
         with contextlib.suppress(SystemExit):
-            while self._do_next():
+            while self._run_next_job():
                 pass
         _busy.discard(self)
 
-    def _do_next(self) -> bool:
+    def _run_next_job(self) -> bool:
+        """Returns whether the thread goes on."""
         try:
             job = self.jobs.get(timeout=IDLE_SECONDS)
         except Empty:
@@ -53,35 +63,38 @@ class _Thread(threading.Thread):
                 return True
             return False
         job()
-        del job
+        del job  # Finalizers of what it refers to must run before this thread can be given another.
         _busy.discard(self)
         _idle.append(self)
         return True
 
 
 @atexit.register
-def _stop_computing() -> None:
-    """A thread that returns from a PyTorch operation while Python shuts down aborts the process.
+def _stop_jobs() -> None:
+    """Raise `SystemExit` in every job, and give those that are computing the time to meet it.
 
-    So every job gets a `SystemExit`, and those that are computing get the time to meet it.
+    Otherwise a thread that returns from a PyTorch operation while Python shuts down aborts the process.
     """
     _exiting.set()
-    told: set[_Thread] = set()
-    began = computed = time.monotonic()
-    while _busy and time.monotonic() < min(computed + _CALM_SECONDS, began + _MAX_EXIT_SECONDS):
-        for thread in _busy - told:
-            told.add(thread)
+    interrupted: set[_PoolThread] = set()
+    active_at = time.monotonic()
+    deadline = active_at + _MAX_EXIT_SECONDS
+    while _busy and time.monotonic() < min(active_at + _QUIET_SECONDS, deadline):
+        for thread in _busy - interrupted:
+            interrupted.add(thread)
             ident = ctypes.c_ulong(thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
-        time.sleep(_CALM_SECONDS / 5)
-        if _busy - told or _is_any_computing():
-            computed = time.monotonic()
+        time.sleep(_QUIET_SECONDS / 5)
+        if _busy - interrupted or _is_any_computing():
+            active_at = time.monotonic()
 
 
 def _is_any_computing() -> bool:
-    """A job may be asleep while PyTorch's own threads do its work."""
-    unrelated = {thread.native_id for thread in threading.enumerate() if not isinstance(thread, _Thread)}
-    for thread in psutil.Process().threads() if psutil.LINUX else ():  # Elsewhere a thread has no status.
+    """Whether a pool thread runs, or a native one: PyTorch's threads may be doing a job's work."""
+    if not psutil.LINUX:  # Elsewhere a thread has no status.
+        return False
+    unrelated = {thread.native_id for thread in threading.enumerate() if not isinstance(thread, _PoolThread)}
+    for thread in psutil.Process().threads():
         with contextlib.suppress(psutil.Error):
             if thread.id not in unrelated and psutil.Process(thread.id).status() != psutil.STATUS_SLEEPING:
                 return True

@@ -1,4 +1,4 @@
-"""Checks of the arguments that `Ragged` and `SparseRows` are made from."""
+"""Checks of tensor arguments, whose errors name the argument."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def as_integers(given: Any, name: str) -> Tensor:
 
 
 def require_dense(given: Any, name: str) -> Tensor:
-    """`given`, if it is an ordinary tensor with rows."""
+    """`given`, if it is a dense tensor of one dimension or more."""
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(given).__name__}.")
     if given.layout is not torch.strided or given.is_nested:

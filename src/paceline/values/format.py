@@ -23,8 +23,10 @@ MAX_PARTS = 1 << 20
 MAX_NESTING = 100
 MAX_DIMENSIONS = 64
 
-LONG = 16  # A list with more items than this is first looked at whole.
-ARRAY_KINDS = "biufcmMSU"  # Not objects or records.
+LONG_LIST = 16  # A longer list is first tested for holding only scalars, which needs no loop in Python.
+ARRAY_KINDS = "biufcmMSU"  # The `dtype.kind`s of NumPy that can be sent: not objects or records.
+
+# Every dtype of PyTorch but the quantized ones, under the name that is sent.
 DTYPE_NAMES = {
     dtype: name
     for dtype in vars(torch).values()
@@ -32,9 +34,10 @@ DTYPE_NAMES = {
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
-TAKE_APART: dict[type, tuple[str, Callable[[Any], Any]]] = {}
-REBUILD: dict[str, Callable[[Any], Any]] = {}
-_KINDS = ("list", "tuple", "dict", "tensor", "array", "str", "bytes")
+# The registered types: each one's name and encoder, and each name's decoder.
+ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {}
+DECODERS: dict[str, Callable[[Any], Any]] = {}
+_BUILT_IN_KINDS = ("list", "tuple", "dict", "tensor", "array", "str", "bytes")
 
 
 class CodecError(PacelineError, ValueError):
@@ -44,8 +47,12 @@ class CodecError(PacelineError, ValueError):
 def register(kind: type, name: str, take_apart: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> None:
     """Let instances of `kind` and its subclasses travel as `take_apart(value)`, itself any value.
 
-    `rebuild` gets what a peer sent, and must check it. Whatever it raises becomes a `CodecError`.
+    Args:
+        name: What stands for the type in a header. It is sent and stored, so it must never change.
+        rebuild: The inverse of `take_apart`. It gets what a peer sent, and must check it. Whatever it raises
+            becomes a `CodecError`.
     """
-    if name in REBUILD or name in _KINDS or kind in TAKE_APART:
+    if name in DECODERS or name in _BUILT_IN_KINDS or kind in ENCODERS:
         raise ValueError(f"The codec already has the name {name!r} or the type {kind.__name__}.")
-    TAKE_APART[kind], REBUILD[name] = (name, take_apart), rebuild
+    ENCODERS[kind] = name, take_apart
+    DECODERS[name] = rebuild

@@ -1,194 +1,236 @@
-"""A channel that only this process can reach: a deque and a lock."""
+"""The backend of a channel that only this process can reach: a deque and a lock.
+
+`shm/operations.py` is the same state machine in compiled code. They are apart on purpose, since threads
+need neither encoding nor a compiler. A change to `_accept`, `_settle` or `poll` belongs in both.
+"""
 
 import threading
 from collections import deque
 from queue import Empty
 from typing import Any
 
-from paceline.csp.channels.core.states import ACCEPTED, IDLE, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.channels.core.waiter import Seat, Waiter
-from paceline.csp.channels.messages import CLOSED, Hand, duplicate, refusal
-from paceline.csp.channels.shm.backend import SharedCore
+from paceline.csp.channels.core.backend import ITEM, HolderStatus, HostBackend, RecvSlot
+from paceline.csp.channels.core.states import (
+    ACCEPTED,
+    HAS_PARTNER,
+    IDLE,
+    OFFER,
+    READY,
+    RECEIVER,
+    REFUSED,
+    SENDER,
+)
+from paceline.csp.channels.core.waiter import Waiter, WaitQueueEntry
+from paceline.csp.channels.messages import CLOSED, duplicate, send_refused
+
+_ALONE = HolderStatus(is_alone=True, dead=None)
 
 
-class LocalCore:
-    """Once it has a `successor` in shared memory, it passes on the calls that still come."""
+class LocalBackend:
+    """A `HostBackend` among threads.
+
+    Once it has moved into shared memory, it forwards the calls that still come to its `successor`.
+    """
 
     address = None
-    wrap = staticmethod(duplicate)
+    to_item = staticmethod(duplicate)
 
     def __init__(self, capacity: int) -> None:
-        self.successor: SharedCore | None = None
-        self.is_closed = self._was_stirred = False
-        self._capacity, self._lock = capacity, threading.RLock()
+        self.successor: HostBackend | None = None
+        self._capacity = capacity
+        self._is_closed = False
+        self._can_wait_fast = True  # Until something happens that `wait_fast` does not look for.
+        self._lock = threading.RLock()
         self._buffer: deque[Any] = deque()
-        self._seats: tuple[list[Seat], list[Seat], list[Seat]] = [], [], []
-        self._receivers, self._senders, self._offers = self._seats
+        self._queues: tuple[list[WaitQueueEntry], ...] = [], [], []  # By role.
+        self._receivers, self._senders, self._offers = self._queues
 
-    def put(self, item: Any) -> bool:
-        """Whether there was room."""
+    def try_send(self, item: Any) -> bool:
+        """Buffer an item if there is room."""
         with self._lock:
             if self.successor:
-                return self.successor.put(item)
-            if self.is_closed:
-                raise refusal()
-            if (count := len(self._buffer)) >= self._capacity:
+                return self.successor.try_send(item)
+            if self._is_closed:
+                raise send_refused()
+            count = len(self._buffer)
+            if count >= self._capacity:
                 return False
             if self._receivers and count < len(self._receivers):  # Those before it have been woken.
                 self._receivers[count].waiter.wake()
             self._buffer.append(item)
             return True
 
-    def take(self, hand: Hand, spins: bool = False) -> bool:
-        """Whether `hand` now has an item, or `CLOSED`."""
+    def try_recv(self, slot: RecvSlot, spins: bool = False) -> bool:
+        """Fill `slot` with the next buffered or offered item, or with `CLOSED`."""
         with self._lock:
             if self.successor:
-                return self.successor.take(hand)
+                return self.successor.try_recv(slot)
             buffer = self._buffer
             if not buffer:
-                if self.is_closed:
-                    hand += CLOSED, self
+                if self._is_closed:
+                    slot += CLOSED, self
                     return True
                 if not self._offers:
                     return False
                 self._accept()
-            hand += buffer[0], self  # No call, and so no signal handler, comes between these two lines.
+            slot += buffer[0], self  # No call, and so no signal handler, comes between these two lines.
             del buffer[0]
             if self._offers or self._senders:
                 self._settle()
             return True
 
-    def put_back(self, hand: Hand) -> None:
+    def put_back(self, slot: RecvSlot) -> None:
+        """Return an item to the front of the buffer."""
         with self._lock:
             if self.successor:
-                return self.successor.put_back(hand)
-            self._buffer.appendleft(hand[0])
-            return self._settle()
+                self.successor.put_back(slot)
+                return
+            self._buffer.appendleft(slot[ITEM])
+            self._settle()
 
-    def enter(self, seat: Seat) -> None:
+    def close(self) -> None:
+        """Close the channel, and wake every blocked call."""
         with self._lock:
             if self.successor:
-                return self.successor.enter(seat)
-            self._seats[seat.role].append(seat)
-            return self._settle()
+                self.successor.close()
+                return
+            try:
+                self._is_closed = True
+            finally:
+                self.notify_all()
 
-    def doze(self, seat: Seat, hand: Hand, seconds: float | None) -> bool:
-        """The usual wait, cut to what it needs. If that is not enough, the waiter may keep its seat."""
-        waiter, receives = seat.waiter, seat.role == RECEIVER
+    def enqueue(self, entry: WaitQueueEntry) -> None:
+        """Add an entry to its role's wait queue."""
         with self._lock:
-            if self._was_stirred or (receives and (self._buffer or self._offers)):
-                return False
-            waiter.seats.append(seat)
-            self._seats[seat.role].append(seat)
-            if self._senders or not receives:
-                self._settle()
-        try:
-            waiter.gate.get(True, seconds)
-        except Empty:
-            return False
-        if receives:
-            with self._lock:
-                if self._was_stirred or not self.take(hand):
-                    return False
-                self._receivers.remove(seat)
-                if self._receivers and (self._buffer or self._offers):
-                    self._settle()
-        elif not seat.is_accepted:
-            return False
-        waiter.seats.clear()
-        return True
+            if self.successor:
+                self.successor.enqueue(entry)
+                return
+            self._queues[entry.role].append(entry)
+            self._settle()
 
-    def look(self, role: int, waiter: Waiter | None, seat: Seat | None = None) -> int:
+    def dequeue(self, entry: WaitQueueEntry) -> bool:
+        """Remove an entry. Returns whether it was an offer that had been accepted."""
         with self._lock:
-            if seat and seat.is_accepted:
+            if entry.is_accepted:
+                return True
+            if self.successor:
+                return self.successor.dequeue(entry)
+            queue = self._queues[entry.role]
+            if entry in queue:
+                queue.remove(entry)
+            self._settle()
+            return False
+
+    def poll(self, role: int, waiter: Waiter | None, entry: WaitQueueEntry | None = None) -> int:
+        """The state of a call in `role`."""
+        with self._lock:
+            if entry and entry.is_accepted:
                 return ACCEPTED
             if self.successor:
-                return self.successor.look(role, waiter, seat)
-            if self.is_closed:
+                return self.successor.poll(role, waiter, entry)
+            if self._is_closed:
                 return REFUSED if role == OFFER else READY
             if role == RECEIVER:
                 if self._buffer or (self._offers and _has_other(self._offers, waiter)):
                     return READY
-                return LIKELY if self._senders and _has_other(self._senders, waiter) else IDLE
+                return HAS_PARTNER if self._senders and _has_other(self._senders, waiter) else IDLE
             if role == SENDER and len(self._buffer) < self._capacity:
                 return READY
-            return LIKELY if _has_other(self._receivers, waiter) else IDLE
+            return HAS_PARTNER if _has_other(self._receivers, waiter) else IDLE
 
-    def leave(self, seat: Seat) -> bool:
+    def wait_fast(self, entry: WaitQueueEntry, slot: RecvSlot, seconds: float | None) -> bool:
+        """Block for one receive or offer, sleeping once: the usual wait between threads, cut to the least.
+
+        Returns:
+            Whether the call is done. If not, the general algorithm takes over, and the entry may keep its
+            place in the queue.
+        """
+        waiter = entry.waiter
+        receives = entry.role == RECEIVER
         with self._lock:
-            if seat.is_accepted:
-                return True
-            if self.successor:
-                return self.successor.leave(seat)
-            if seat in (seats := self._seats[seat.role]):
-                seats.remove(seat)
-            self._settle()
+            if not self._can_wait_fast or (receives and (self._buffer or self._offers)):
+                return False
+            waiter.entries.append(entry)
+            self._queues[entry.role].append(entry)
+            if self._senders or not receives:
+                self._settle()
+        try:
+            waiter.wakeups.get(True, seconds)
+        except Empty:
             return False
+        if receives:
+            with self._lock:
+                if not (self._can_wait_fast and self.try_recv(slot)):
+                    return False
+                self._receivers.remove(entry)
+                if self._receivers and (self._buffer or self._offers):
+                    self._settle()
+        elif not entry.is_accepted:
+            return False
+        waiter.entries.clear()
+        return True
 
-    def close(self) -> None:
+    def notify_all(self) -> None:
+        """Make every blocked call poll again, and later ones use the general algorithm."""
         with self._lock:
-            if self.successor:
-                return self.successor.close()
+            self._can_wait_fast = False
+            for queue in self._queues:
+                for entry in queue:
+                    entry.waiter.wake()
+
+    def check_holders(self, force: bool = False) -> HolderStatus:
+        """The successor's answer. Until there is one, no other process shares this channel's memory."""
+        return self.successor.check_holders(force) if self.successor else _ALONE
+
+    def move_into(self, successor: HostBackend) -> None:
+        """Hand over the buffered items and the blocked calls, in their order. On failure they stay here."""
+        with self._lock:
+            entries = [entry for queue in self._queues for entry in queue]
             try:
-                self.is_closed = True
-            finally:
-                self.stir()
-            return None
-
-    def stir(self) -> None:
-        """Have every waiting call look again, and later ones look carefully."""
-        with self._lock:
-            self._was_stirred = True
-            for seats in self._seats:
-                for seat in seats:
-                    seat.waiter.wake()
-
-    def survey(self, at_once: bool = False) -> tuple[bool, str | None]:
-        """Whether no other process shares this memory, and who died sharing it."""
-        return self.successor.survey(at_once) if self.successor else (True, None)
-
-    def move_into(self, successor: SharedCore) -> None:
-        """Hand over the values and the waiting calls, in their order."""
-        with self._lock:
-            seats = [seat for seats in self._seats for seat in seats]
-            try:
-                self.successor = successor  # First, because a value may hold this very channel.
+                self.successor = successor  # First, because an item may hold this very channel.
                 for item in reversed(self._buffer):
                     successor.put_back([item])
-                if self.is_closed:
+                if self._is_closed:
                     successor.close()
-                for seat in seats:
-                    successor.enter(seat)
+                for entry in entries:
+                    successor.enqueue(entry)
             except BaseException:
                 self.successor = None
-                for seat in seats:
-                    seat.record = seat.seen = 0
+                for entry in entries:
+                    entry.record = entry.seen = 0
                 raise
             finally:
-                self.stir()
-            for held in (self._buffer, *self._seats):
-                held.clear()
+                self.notify_all()
+            self._buffer.clear()
+            for queue in self._queues:
+                queue.clear()
 
     def _accept(self) -> None:
-        seat = self._offers[0]
-        seat.waiter.wake()  # It needs the lock to look.
-        self._buffer += (seat.item,)
-        seat.is_accepted = True
+        """Move the oldest offer's item into the buffer."""
+        entry = self._offers[0]
+        entry.waiter.wake()  # It cannot poll until the lock is free.
+        # No call, and so no signal handler, comes between these three lines.
+        self._buffer += (entry.item,)
+        entry.is_accepted = True
         del self._offers[0]
 
     def _settle(self) -> None:
         """Accept the offers that have room, and wake a receiver for each value, longest waiting first."""
         offers = self._offers
-        while offers and len(self._buffer) < self._capacity and not self.is_closed:
+        while offers and len(self._buffer) < self._capacity and not self._is_closed:
             self._accept()
-        if values := len(self._buffer) + len(offers):
-            for seat in self._receivers:
-                seat.waiter.wake()
-                if not (offers and offers[0].waiter is seat.waiter) and not (values := values - 1):
+        values = len(self._buffer) + len(offers)
+        if values:
+            for entry in self._receivers:
+                entry.waiter.wake()
+                if offers and offers[0].waiter is entry.waiter:  # A select cannot take its own offer.
+                    continue
+                values -= 1
+                if not values:
                     break
-        for seat in self._senders:
-            seat.waiter.wake()
+        for entry in self._senders:
+            entry.waiter.wake()
 
 
-def _has_other(seats: list[Seat], waiter: Waiter | None) -> bool:
-    return any(seat.waiter is not waiter for seat in seats)
+def _has_other(queue: list[WaitQueueEntry], waiter: Waiter | None) -> bool:
+    return any(entry.waiter is not waiter for entry in queue)

@@ -1,21 +1,23 @@
-"""Values as channels hold them: themselves inside a process, and packed where they may leave it."""
+"""Values as channels hold them: as copies inside a process, and encoded where they may leave it."""
 
 import enum
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, strided
 
 from paceline.errors import ChannelClosed
 from paceline.values import codec
-from paceline.values.recycling import fresh
+from paceline.values.recycling import copy_of
 
 _IMMUTABLE = frozenset([type(None), bool, int, float, complex, str, bytes])
-_CLONED_BYTES = 128 << 10  # Larger copies go into recycled memory.
+_MAX_CLONED_BYTES = 128 << 10  # Larger copies go into recycled memory.
 
 
 class Closed(enum.Enum):
+    """The type of `CLOSED`, the value that `select` gives for a closed and drained channel."""
+
     CLOSED = "CLOSED"
 
     def __repr__(self) -> str:
@@ -24,66 +26,84 @@ class Closed(enum.Enum):
 
 CLOSED = Closed.CLOSED
 
-# What a call has received: nothing yet, or the item and the core that it came from. It is filled in the same
-# step that takes the item, so an interrupted call can put it back.
-Hand = list[Any]
+
+class EncodedValue:
+    """A value as the codec's header and parts.
+
+    Attributes:
+        unpins: For each channel in the value, a function that unpins the handle that was issued for it.
+    """
+
+    __slots__ = ("header", "parts", "unpins")
+
+    def __init__(
+        self, header: bytes, parts: Sequence[memoryview], unpins: Sequence[Callable[[], object]] = ()
+    ) -> None:
+        self.header = header
+        self.parts = parts
+        self.unpins = unpins
 
 
-class Loan(list):
-    """The hand of a call that borrows."""
+class EncodeContext(threading.local):
+    """What the codec's hooks for channels must know about the value that this thread is encoding.
+
+    Attributes:
+        local_channels: If the value stays in this process, its channels, which are encoded as indices.
+        unpins: Otherwise, where to note how to unpin each handle that is issued.
+        container: The backend of the shared channel that the value is sent on, if any.
+    """
+
+    local_channels: list[Any] | None = None
+    unpins: list[Callable[[], object]] | None = None
+    container: Any = None
 
 
-class Packed:
-    """An encoded value, and the tickets that were issued for the channels in it."""
-
-    __slots__ = ("header", "parts", "tickets")
-
-    def __init__(self, header: bytes, parts: Sequence[memoryview], tickets: Sequence[Any] = ()) -> None:
-        self.header, self.parts, self.tickets = header, parts, tickets
+encode_context = EncodeContext()
 
 
-class _Journey(threading.local):
-    """What the codec's hooks for channels must know about this thread's value."""
-
-    staying: list[Any] | None = None  # Its channels, if it stays in this process.
-    tickets: list[Any] | None = None
-    carrier: Any = None
-
-
-journey = _Journey()
-
-
-def refusal() -> ChannelClosed:
+def send_refused() -> ChannelClosed:
+    """The error of a send on a closed channel."""
     return ChannelClosed("Cannot send on a closed channel. The value was not delivered.")
 
 
-def pack(value: Any, carrier: Any = None) -> Packed:
-    """Its parts may be the value's own memory."""
-    if type(value) is Packed:
+def encode(value: Any, container: object = None) -> EncodedValue:
+    """Encode a value, unless it already is. The parts may be the value's own memory."""
+    if type(value) is EncodedValue:
         return value
     if type(value) is Tensor or type(value) in _IMMUTABLE:
         header, parts = codec.encode(value)
-        return Packed(header, parts)
-    outer = journey.tickets, journey.carrier  # Sharing a channel packs what it holds.
+        return EncodedValue(header, parts)
+    # This can nest: issuing a handle moves a channel into shared memory, which encodes what it buffers.
+    outer = encode_context.unpins, encode_context.container
+    unpins: list[Callable[[], object]] = []
     try:
-        journey.tickets, journey.carrier = tickets, _ = list[Any](), carrier
-        return Packed(*codec.encode(value), tickets)
+        encode_context.unpins = unpins
+        encode_context.container = container
+        return EncodedValue(*codec.encode(value), unpins)
     except BaseException:
-        for void in tickets:
-            void()
+        for unpin in unpins:
+            unpin()
         raise
     finally:
-        journey.tickets, journey.carrier = outer
+        encode_context.unpins, encode_context.container = outer
 
 
-def unpack(item: Any) -> Any:
-    return codec.view(item.header, item.parts) if type(item) is Packed else item
+def decode(item: Any) -> Any:
+    """The value that an item stands for."""
+    return codec.view(item.header, item.parts) if type(item) is EncodedValue else item
+
+
+def discard(item: Any) -> None:
+    """Unpin the channels in an item that was not sent, or they would be kept for ever."""
+    if type(item) is EncodedValue:
+        for unpin in item.unpins:
+            unpin()
 
 
 def detach(item: Any) -> None:
-    """For a value that was packed to be copied on its way, and now stays in this process."""
-    if type(item) is Packed:
-        item.parts = [_copied(part) for part in item.parts]
+    """Copy an item out of its sender's memory, if it was encoded for a transport and now stays here."""
+    if type(item) is EncodedValue:
+        item.parts = [copy_of(part) for part in item.parts]
 
 
 def duplicate(value: Any, move: bool) -> Any:
@@ -101,17 +121,11 @@ def duplicate(value: Any, move: bool) -> Any:
     ):
         if move:
             return value
-        if value.nbytes < _CLONED_BYTES:
+        if value.nbytes < _MAX_CLONED_BYTES:
             return value.clone()
     try:
-        journey.staying = []
+        encode_context.local_channels = []
         header, parts = codec.encode(value)
-        return codec.view(header, parts if move else [_copied(part) for part in parts])
+        return codec.view(header, parts if move else [copy_of(part) for part in parts])
     finally:
-        journey.staying = None
-
-
-def _copied(part: memoryview) -> memoryview:
-    copy = fresh(len(part))
-    copy[:] = part
-    return copy
+        encode_context.local_channels = None

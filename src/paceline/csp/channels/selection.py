@@ -1,227 +1,311 @@
-"""The one way to wait on channels: `send`, `recv` and `select` all end here, at any reach.
+"""How a call blocks: `send`, `recv` and `select` all end here, on any backend.
 
-A waiting call has a seat on each channel of this host, which only watches. Beside those it has at most one
-stake that others can settle: an offer on one channel, or a request to another host. It withdraws the stake,
-and learns whether that came too late, before it acts on anything else. So exactly one case happens.
+A blocked call has an entry in the wait queue of each of its channels on this host, which only watches.
+Besides those it has at most one *pending operation*, which a peer can complete: an offer on one channel, or a
+request to another host. It withdraws that, and learns whether it was too late, before it tries any other
+case. So exactly one case happens, with no lock that spans channels.
 """
 
 import math
 import random
 import time
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
-from paceline.csp.channels.core.refs import Case, Hold
-from paceline.csp.channels.core.states import ACCEPTED, LIKELY, OFFER, READY, RECEIVER, REFUSED, SENDER
-from paceline.csp.channels.core.waiter import NAP_SECONDS, Seat, Waiter
-from paceline.csp.channels.local import LocalCore
-from paceline.csp.channels.messages import Hand, Packed, detach, refusal
-from paceline.csp.channels.remote.client import Moved, Request
-from paceline.csp.channels.shm.backend import SharedCore
+from paceline.csp.channels.core.backend import RecvSlot
+from paceline.csp.channels.core.refs import Case, ChannelRef
+from paceline.csp.channels.core.states import ACCEPTED, HAS_PARTNER, OFFER, READY, RECEIVER, REFUSED, SENDER
+from paceline.csp.channels.core.waiter import CHECK_SECONDS, Waiter, WaitQueueEntry
+from paceline.csp.channels.local import LocalBackend
+from paceline.csp.channels.messages import EncodedValue, detach, send_refused
+from paceline.csp.channels.remote.backend import RemoteSelect
+from paceline.csp.channels.remote.client import ChannelMoved
+from paceline.csp.channels.shm.backend import ShmBackend
 from paceline.errors import PeerError
 
-GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner who was there in time.
-_LAST_SECONDS, _GLANCE_SECONDS, _DAY_SECONDS = 1e-6, 0.001, 86_400
-_FIRST_PAUSE_SECONDS, _MAX_DOUBLINGS = 50e-6, 9
+GRACE_SECONDS = 0.5  # How long a call that is out of time waits for a partner that was there in time.
+_GRACE_POLL_SECONDS = 0.001
+_MIN_TIMEOUT_SECONDS = 1e-6  # What is left of a timeout must not be 0, which means not to block.
+_MAX_FAST_WAIT_SECONDS = 86_400
+_PARTNER_SECONDS = 0.1  # How long a select offers to one partner while others wait too.
+_FIRST_BACKOFF_SECONDS = 50e-6
+_MAX_DOUBLINGS = 9
 
-dice = random.Random()  # Not the user's stream, which a select must neither follow nor advance.
-_spare: Seat | None = None  # Making one is a tenth of a wait between threads.
+rng = random.Random()  # Not the user's stream, which a select must neither follow nor advance.
+_spare_entry: WaitQueueEntry | None = None  # Making one and its waiter is a tenth of a wait between threads.
 
 
-def wait_for(hold: Hold, role: int, item: Any, hand: Hand, timeout: float | None) -> bool:
-    """One send or receive that could not be done at once. False if its time ran out."""
-    global _spare
-    core = hold.core
-    if type(core) is SharedCore and role == SENDER and timeout != 0 and core.offer_briefly(item):
+def block_on(ref: ChannelRef, role: int, item: Any, slot: RecvSlot, timeout: float | None) -> bool:
+    """Wait to do one send or receive that could not be done at once. False if its time ran out.
+
+    It is `choose` with one case, after a fast path for each backend on this host.
+    """
+    global _spare_entry
+    backend = ref.backend
+    if type(backend) is ShmBackend and role == SENDER and timeout != 0 and backend.offer_briefly(item):
         return True
-    seat, _spare = _spare, None
-    seat = seat or Seat(Waiter(), core, role)
-    waiter: Any = seat.waiter
+    is_long = timeout is None or CHECK_SECONDS < timeout < _MAX_FAST_WAIT_SECONDS
+    if type(backend) is not LocalBackend or not is_long:
+        waiter = Waiter()
+        try:
+            return choose([Case(ref, role, item)], slot, timeout, waiter) is not None
+        finally:
+            if waiter.entries:  # An interruption may have cut short its own clean-up.
+                waiter.close()
+
+    entry, _spare_entry = _spare_entry, None  # One statement with no call, so that no other thread gets it.
+    entry = entry or WaitQueueEntry(Waiter(), backend, role)
+    waiter = entry.waiter
+    is_recycled = False
     try:
-        if type(core) is LocalCore and (timeout is None or NAP_SECONDS < timeout < _DAY_SECONDS):
-            seat.core, seat.role, seat.item = core, RECEIVER if role == RECEIVER else OFFER, item
-            if type(item) is Packed:  # Its home has just left the channel to this process.
-                detach(item)
-            start = time.monotonic() if timeout else 0.0
-            if core.doze(seat, hand, timeout):
-                if waiter.gate.empty():
-                    seat.core, seat.item, seat.is_accepted = None, None, False
-                    _spare, waiter = seat, None
-                return True
-            timeout = timeout and max(timeout + start - time.monotonic(), _LAST_SECONDS)
-        return choose([Case(hold, role, item)], hand, timeout, waiter) is not None
+        entry.queues = backend
+        entry.role = RECEIVER if role == RECEIVER else OFFER
+        entry.item = item
+        if type(item) is EncodedValue:  # Its server has just left the channel to this process.
+            detach(item)
+        start = time.monotonic() if timeout else 0.0
+        if backend.wait_fast(entry, slot, timeout):
+            if waiter.wakeups.empty():
+                del entry.queues, entry.item
+                entry.is_accepted = False
+                is_recycled = True
+                _spare_entry = entry
+            return True
+        if timeout:
+            timeout = max(timeout + start - time.monotonic(), _MIN_TIMEOUT_SECONDS)
+        return choose([Case(ref, role, item)], slot, timeout, waiter) is not None
     finally:
-        if waiter is not None and waiter.seats:
+        if not is_recycled and waiter.entries:
             waiter.close()
 
 
-def choose(cases: list[Case], hand: Hand, timeout: float | None, waiter: Waiter) -> Case | None:
-    """Do the first of `cases` that is ready, or else the first that comes to be. None if none does."""
-    clock = _Clock(timeout, waiter)
+def choose(cases: list[Case], slot: RecvSlot, timeout: float | None, waiter: Waiter) -> Case | None:
+    """Do the first of `cases` that is ready, or else the first that becomes so.
+
+    Args:
+        slot: Gets the item, if the case that is done receives.
+        timeout: In seconds. With 0 it does only what is possible now, which includes meeting a blocked call.
+        waiter: What the call sleeps on. Cancelling it ends the call.
+
+    Returns:
+        The case that was done, or None if the call timed out or was cancelled.
+    """
+    timer = _CallTimer(timeout, waiter)
     while True:
         try:
-            if len(cases) == 1 and not cases[0].hold.core.address:
-                return _wait_for_one(cases[0], hand, clock)
-            far = [case for case in cases if case.hold.core.address]
-            if far and len(far) == len(cases):
-                return _ask(far, hand, max(clock.deadline - time.monotonic(), 0), waiter)
-            if (chosen := _first_ready(cases, hand, waiter)) or timeout == 0:
+            if len(cases) == 1 and not cases[0].ref.backend.address:
+                return _wait_for_one(cases[0], slot, timer)
+            remote = [case for case in cases if case.ref.backend.address]
+            if remote and len(remote) == len(cases):
+                return _ask_server(remote, slot, max(timer.deadline - time.monotonic(), 0), waiter)
+            chosen = _try_each(cases, slot, waiter)
+            if chosen or timeout == 0:
                 return chosen
-            return _wait_for_any(cases, far, hand, clock)
-        except Moved:
+            return _wait_for_any(cases, remote, slot, timer)
+        except ChannelMoved:  # Nothing was done. Start again, on the backend that the channel now has.
             for case in cases:
                 detach(case.item)
 
 
-class _Clock:
-    """The time that one call has."""
+class _CallTimer:
+    """Puts a call to sleep, and tells when it must end: by timeout, cancellation or the death of a peer."""
 
-    __slots__ = ("_desertion", "_start", "deadline", "waiter")
+    __slots__ = ("_peer_error", "_start", "deadline", "may_block", "waiter")
 
     def __init__(self, timeout: float | None, waiter: Waiter) -> None:
-        self._start, self.waiter = time.monotonic(), waiter
+        self._start = time.monotonic()
         self.deadline = math.inf if timeout is None else self._start + timeout
-        self._desertion: PeerError | None = None
+        self.may_block = self.deadline > self._start
+        self.waiter = waiter
+        self._peer_error: PeerError | None = None
 
-    @property
-    def waits(self) -> bool:
-        return self.deadline > self._start
-
-    def sleep(self, cases: list[Case], has_partner: bool, most: float = math.inf) -> bool:
-        """Wait for a change. False, at once, if the call must end."""
-        if self._desertion or self.waiter.is_cancelled:
+    def sleep(self, cases: list[Case], has_partner: bool, max_seconds: float = math.inf) -> bool:
+        """Wait for a change on the channels of `cases`. False, at once, if the call must end."""
+        if self._peer_error or self.waiter.is_cancelled:
             return False
         now = time.monotonic()
         is_late = now >= self.deadline
-        if is_late or now >= self._start + NAP_SECONDS:
+        if is_late or now >= self._start + CHECK_SECONDS:
             try:
                 for case in cases:
-                    case.hold.check_company()
-            except PeerError as desertion:
-                self._desertion = desertion
-                return True  # For one more look: the last holder may have acted just before it ended.
+                    case.ref.check_abandoned()
+            except PeerError as error:
+                self._peer_error = error
+                return True  # For one more poll: the last holder may have acted just before it ended.
         if is_late and not (has_partner and now < self.deadline + GRACE_SECONDS):
             return False
         for case in cases:
-            if case.hold.death:
-                most = min(most, NAP_SECONDS)
-        self.waiter.sleep(_GLANCE_SECONDS if is_late else min(most, self.deadline - now))
+            if case.ref.remote_death:
+                max_seconds = min(max_seconds, CHECK_SECONDS)
+        self.waiter.sleep(_GRACE_POLL_SECONDS if is_late else min(max_seconds, self.deadline - now))
         return True
 
     def conclude(self, chosen: Case | None) -> Case | None:
-        """The outcome of a call that had to end, once it has withdrawn its stake."""
-        if not chosen and self._desertion and self.waits:
-            raise self._desertion
+        """The result of a call that had to end, given what its withdrawn operation had done."""
+        if not chosen and self._peer_error and self.may_block:
+            raise self._peer_error
         return chosen
 
 
-class _Offer:
-    """A stake on this host. `Request` is the other kind."""
-
-    def __init__(self, case: Case, waiter: Waiter) -> None:
-        self._case, self._waiter, self._is_accepted = case, waiter, False
+class _PendingOperation(Protocol):
+    """What a peer can complete for a blocked select: a `_PendingOffer` or a `RemoteSelect`."""
 
     def start(self) -> None:
-        self._seat = self._waiter.sit(self._case.hold.core, OFFER, self._case.item)
+        """Let peers see it."""
 
-    def is_settled(self) -> bool:
-        return self._seat.core.look(OFFER, self._waiter, self._seat) == ACCEPTED
+    def is_done(self) -> bool:
+        """Whether a peer has completed it."""
 
     def withdraw(self) -> None:
-        for seat in self._waiter.seats:
-            if seat.role == OFFER:
-                self._is_accepted = self._waiter.rise(seat)
+        """See to it that no peer completes it from now on. Calling this again does nothing."""
 
-    def outcome(self) -> Case | None:
+    def chosen(self) -> Case | None:
+        """After `withdraw`: the case that was done, if any."""
+
+
+class _PendingOffer:
+    """The offer of one send case on a channel of this host."""
+
+    def __init__(self, case: Case, waiter: Waiter) -> None:
+        self._case = case
+        self._waiter = waiter
+        self._is_accepted = False
+
+    def start(self) -> None:
+        """Join the channel's queue of offers."""
+        self._entry = self._waiter.enqueue(self._case.ref.host_backend, OFFER, self._case.item)
+
+    def is_done(self) -> bool:
+        """Whether the offer has been accepted."""
+        return self._entry.queues.poll(OFFER, self._waiter, self._entry) == ACCEPTED
+
+    def withdraw(self) -> None:
+        """Leave the queue. The entry is looked up, since an interrupted `start` may not have stored it."""
+        for entry in self._waiter.entries:
+            if entry.role == OFFER:
+                self._is_accepted = self._waiter.dequeue(entry)
+
+    def chosen(self) -> Case | None:
+        """The case, if its offer was accepted."""
         return self._case if self._is_accepted else None
 
 
-def _ask(cases: list[Case], hand: Hand, timeout: float, waiter: Waiter) -> Case | None:
-    request = Request(cases, hand, timeout, waiter)
+def _ask_server(cases: list[Case], slot: RecvSlot, timeout: float, waiter: Waiter) -> Case | None:
+    """Choose among remote cases alone."""
+    request = RemoteSelect(cases, slot, timeout, waiter)
     try:
         request.start()
         request.wait()
     finally:
         request.withdraw()
-    return request.outcome()
+    return request.chosen()
 
 
-def _first_ready(cases: list[Case], hand: Hand, waiter: Waiter) -> Case | None:
-    for is_far, run in groupby(cases, lambda case: case.hold.core.address is not None):
-        if is_far:
-            if chosen := _ask(list(run), hand, 0, waiter):
+def _try_each(cases: list[Case], slot: RecvSlot, waiter: Waiter) -> Case | None:
+    """Do the first case that is possible now. Remote cases that are next to each other share a request."""
+    for is_remote, run in groupby(cases, lambda case: case.ref.backend.address is not None):
+        if is_remote:
+            if chosen := _ask_server(list(run), slot, 0, waiter):
                 return chosen
         else:
             for case in run:
-                if case.attempt(hand) or _wait_for_one(case, hand, _Clock(0, waiter)):
+                if case.attempt(slot) or _wait_for_one(case, slot, _CallTimer(0, waiter)):
                     return case
     return None
 
 
-def _wait_for_one(case: Case, hand: Hand, clock: _Clock) -> Case | None:
-    core, waiter, role = case.hold.core, clock.waiter, RECEIVER if case.role == RECEIVER else OFFER
-    if not (clock.waits or core.look(case.role, None)):
+def _wait_for_one(case: Case, slot: RecvSlot, timer: _CallTimer) -> Case | None:
+    """Block on one case of this host. A send makes its offer at once, since there is no other case."""
+    backend = case.ref.host_backend
+    if not (timer.may_block or backend.poll(case.role, None)):  # IDLE is 0.
         return None
+    waiter = timer.waiter
+    role = RECEIVER if case.role == RECEIVER else OFFER
     try:
-        seat = waiter.seats[0] if waiter.seats else waiter.sit(core, role, case.item)
+        # `wait_fast` may have left an entry, which keeps its place in the queue.
+        entry = waiter.entries[0] if waiter.entries else waiter.enqueue(backend, role, case.item)
         while True:
-            state = seat.core.look(role, waiter, seat)
-            if state == ACCEPTED or (state == READY and core.take(hand)):
+            state = entry.queues.poll(role, waiter, entry)
+            if state == ACCEPTED or (state == READY and backend.try_recv(slot)):
                 return case
             if state == REFUSED:
-                raise refusal()
-            if state != READY and not clock.sleep([case], state == LIKELY):
-                return clock.conclude(case if waiter.rise(seat) else None)
+                raise send_refused()
+            if state != READY and not timer.sleep([case], state == HAS_PARTNER):
+                return timer.conclude(case if waiter.dequeue(entry) else None)
     finally:
         waiter.close()
 
 
-def _wait_for_any(cases: list[Case], far: list[Case], hand: Hand, clock: _Clock) -> Case | None:
-    waiter, near = clock.waiter, [case for case in cases if case not in far]
+def _wait_for_any(cases: list[Case], remote: list[Case], slot: RecvSlot, timer: _CallTimer) -> Case | None:
+    """Block on several cases, of which `remote` are on another host.
+
+    Each iteration polls the local channels, picks the *target* that the one pending operation should be for,
+    and takes one step toward that. A target is a local send case, or the list of all remote cases.
+    """
+    waiter = timer.waiter
+    local = [case for case in cases if case not in remote]
     # With no partner in sight, an offer keeps this select's place among the senders.
-    usual: object = far or next((case for case in near if case.role == SENDER), None)
-    stake: _Offer | Request | None = None
-    target, since, pause, changes = None, 0.0, 0.0, 0
+    first_send = next((case for case in local if case.role == SENDER), None)
+    idle_target = remote or first_send
+    pending: _PendingOperation | None = None
+    target: Case | list[Case] | None = None  # That of `pending`, or of the last one.
+    wanted: Case | list[Case] | None
+    started_at = backoff = 0.0
+    withdrawals = 0
     try:
-        for case in near:
-            waiter.sit(case.hold.core, case.role)
+        for case in local:
+            waiter.enqueue(case.ref.host_backend, case.role)
         while True:
-            states = [case.hold.core.look(case.role, waiter) for case in near]
-            ready = near[states.index(READY)] if READY in states else None
-            likely = [
-                c for c, state in zip(near, states, strict=True) if state == LIKELY and c.role == SENDER
+            states = [case.ref.host_backend.poll(case.role, waiter) for case in local]
+            ready = local[states.index(READY)] if READY in states else None
+            awaited_sends = [
+                case
+                for case, state in zip(local, states, strict=True)
+                if state == HAS_PARTNER and case.role == SENDER
             ]
             now = time.monotonic()
-            if ready or not likely:
-                wanted = None if ready else usual
+            if ready:
+                wanted = None
+            elif not awaited_sends:
+                wanted = idle_target
+            elif target in awaited_sends and now < started_at + _PARTNER_SECONDS:
+                wanted = target
             else:  # A partner that has been stopped must not hold up the others.
-                wanted = target if target in likely and now < since + NAP_SECONDS else dice.choice(likely)
-            if stake and (stake.is_settled() or (wanted is not target and now >= since + pause)):
-                stake.withdraw()
-                if chosen := stake.outcome():
-                    return chosen
-                # Two selects that face each other may give way to each other for ever, but for this.
-                stake, changes = None, min(changes + 1, _MAX_DOUBLINGS)
-                pause = dice.random() * _FIRST_PAUSE_SECONDS * 2**changes
-                continue
-            if ready and not stake:
-                if ready.attempt(hand):
+                wanted = rng.choice(awaited_sends)
+
+            if pending:
+                if pending.is_done() or (wanted is not target and now >= started_at + backoff):
+                    pending.withdraw()
+                    if chosen := pending.chosen():
+                        return chosen
+                    pending = None
+                    # Without a random backoff, two selects that face each other could give way for ever.
+                    withdrawals = min(withdrawals + 1, _MAX_DOUBLINGS)
+                    backoff = rng.random() * _FIRST_BACKOFF_SECONDS * 2**withdrawals
+                    continue
+            elif ready:
+                if ready.attempt(slot):
                     return ready
                 continue
-            if wanted and not stake:
-                stake = (
-                    _Offer(wanted, waiter) if type(wanted) is Case else Request(far, hand, math.inf, waiter)
-                )
-                target, since = wanted, now
-                stake.start()
-            is_changing = stake and wanted is not target
-            most = since + pause - now if is_changing else NAP_SECONDS if len(likely) > 1 else math.inf
-            if not clock.sleep(near, bool(ready) or LIKELY in states, most):
+            elif wanted:
+                if isinstance(wanted, Case):
+                    pending = _PendingOffer(wanted, waiter)
+                else:
+                    pending = RemoteSelect(remote, slot, math.inf, waiter)
+                target = wanted
+                started_at = now
+                pending.start()
+
+            if pending and wanted is not target:
+                max_seconds = started_at + backoff - now
+            else:
+                max_seconds = _PARTNER_SECONDS if len(awaited_sends) > 1 else math.inf
+            if not timer.sleep(local, bool(ready) or HAS_PARTNER in states, max_seconds):
                 break
     finally:
         try:
-            if stake:
-                stake.withdraw()
+            if pending:
+                pending.withdraw()
         finally:
             waiter.close()
-    return clock.conclude(stake.outcome() if stake else None)
+    return timer.conclude(pending.chosen() if pending else None)

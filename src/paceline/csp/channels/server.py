@@ -1,235 +1,273 @@
-"""Serves this process's channels to guests on other hosts. Each call that they make runs on a thread here."""
+"""Serves this process's channels to their holders on other hosts. `remote/` is the other end.
 
+Each request that may block runs as an ordinary select, on a thread of its own. That is why the server lies
+above `selection`, and not inside `remote/`.
+"""
+
+import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from paceline.csp.channels.core import refs
-from paceline.csp.channels.core.element_types import named
-from paceline.csp.channels.core.leases import Lender
-from paceline.csp.channels.core.refs import Case, Hold, Ticket
+from paceline.csp.channels.core.backend import ITEM, RecvSlot
+from paceline.csp.channels.core.refs import Case, ChannelHandle, ChannelRef
 from paceline.csp.channels.core.states import RECEIVER, SENDER
 from paceline.csp.channels.core.waiter import Waiter
-from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack
-from paceline.csp.channels.remote.client import RemoteCore
+from paceline.csp.channels.messages import CLOSED, EncodedValue, encode
 from paceline.csp.channels.remote.protocol import (
+    NO_REPLY,
     SERVICE,
-    Answer,
-    Choose,
-    Goodbye,
-    Legacy,
-    Order,
-    Outcome,
-    Verb,
+    ChannelCommand,
+    ChannelOp,
+    ChannelReply,
+    Leftover,
+    ReplyStatus,
+    SelectRequest,
+    ServerExit,
+    allocate_value,
     parts_of,
-    room_for,
 )
 from paceline.csp.channels.selection import choose
-from paceline.csp.channels.shm.fd_server import fetch
 from paceline.errors import ChannelClosed
-from paceline.shm import peers
+from paceline.util.threads import start_daemon
 from paceline.wire.address import Address
-from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.listener import Listener
-from paceline.wire.loop import Loop
+from paceline.wire.connection import BadFrame
+from paceline.wire.rpc.server import RpcServer, RpcSession
 from paceline.wire.stream import Stream
 from paceline.wire.tcp import SILENT_SECONDS
 
+logger = logging.getLogger(__name__)
 
-def redeem(ticket: Ticket) -> Hold:
-    """This process's hold on a ticket's channel: in shared memory if that can be had, else as a guest."""
-    hold = refs.known.get(ticket.name)
-    if hold and ticket.number in hold.issued:
-        hold.unpin(ticket.number)
-        return hold
-    if hold and not ticket.number:
-        return hold
-    if peers.is_enabled() and (near := fetch(ticket)):
-        return near
-    with refs.lock:
-        hold = refs.known.get(ticket.name) or Hold(
-            RemoteCore(ticket), ticket.capacity, named(ticket.kinds), ticket.name
-        )
-    core = hold.core
-    (core if core.address == ticket.address else RemoteCore(ticket)).tell(Verb.JOIN, ticket)
-    return hold
+_POLL_SECONDS = 0.005
 
 
-class Home:
-    def __init__(self) -> None:
-        self.loop, self.guests, self.is_open, self.is_leaving = Loop(), set[Guest](), True, False
-        try:
-            self._listener = Listener(Address.own()._replace(scheme="tcp"), SERVICE, self._admit)
-        except BaseException:
-            self.loop.close()
-            raise
-        self.address = str(self._listener.address)
-        threading.Thread(target=self._run, name="paceline-channel-home", daemon=True).start()
+class RunningSelect(NamedTuple):
+    """A client's request that has yet to be answered."""
+
+    waiter: Waiter
+    thread: threading.Thread
+
+
+class ChannelServer:
+    """One TCP listener and one thread for all the channels that this process has passed on.
+
+    Args:
+        redeem: Gives this process's reference to a channel of another server, which a select may name too.
+    """
+
+    def __init__(self, redeem: Callable[[ChannelHandle], ChannelRef]) -> None:
+        self.redeem = redeem
+        self.sessions: set[ClientSession] = set()
+        self.is_open = True
+        self.is_exiting = False
+        self._rpc = RpcServer(SERVICE, self._accept)
+        self.loop = self._rpc.loop
+        self._rpc.listen(Address.own()._replace(scheme="tcp"))
+        self.address = str(self._rpc.address)
+        start_daemon(self._run, "channel-server")
 
     def close(self) -> None:
+        """Have the thread end and close the connections."""
         self.is_open = False
         self.loop.kick()
 
-    def leave(self) -> None:
-        """As the process ends: leave what channels hold to their guests, who could not fetch it later."""
+    def hand_over(self) -> None:
+        """As the process exits: cancel the selects, and give the clients what would be lost with it."""
         with self.loop.lock:
-            self.is_leaving, guests = True, list(self.guests)
-            calls = [call for guest in guests for call in guest.calls.values()]
-            held = {hold for guest in guests for hold in guest.held.values()}
-        for waiter, _ in calls:
-            waiter.cancel()
-        for _, thread in calls:
-            thread.join()
-        closed = []
-        for hold in held:
-            if hold.core.survey(at_once=True)[0] and (heirs := list(hold.guests)):
-                hand: Hand = []
-                while hold.core.take(hand) and hand[0] is not CLOSED:
-                    self.loop.soon(partial(heirs[0].bequeath, hold.name, pack(hand[0])))
-                    hand = []
-                closed += [hold.name] if hand else []
-        for guest in guests:
-            self.loop.soon(partial(guest.connection.send, Goodbye(closed)))
-        deadline = time.monotonic() + SILENT_SECONDS
-        while self.guests.intersection(guests) and time.monotonic() < deadline:  # They hang up on reading it.
-            time.sleep(0.005)
+            self.is_exiting = True
+            sessions = list(self.sessions)
+            selects = [select for session in sessions for select in session.selects.values()]
+            joined = {ref for session in sessions for ref in session.joined.values()}
+        logger.debug("The channel server at %s exits, with %d clients.", self.address, len(sessions))
+        for select in selects:
+            select.waiter.cancel()
+        for select in selects:
+            select.thread.join()
 
-    def _admit(self, stream: Stream) -> None:
-        with self.loop.lock:
-            self.guests.add(Guest(stream, self)) if self.is_open else stream.close()
-        self.loop.kick()
+        closed = []
+        for ref in joined:
+            if self._send_leftovers(ref):
+                closed.append(ref.name)
+        for session in sessions:
+            self.loop.soon(partial(session.connection.send, ServerExit(closed)))
+        deadline = time.monotonic() + SILENT_SECONDS
+        while self.sessions.intersection(sessions) and time.monotonic() < deadline:  # They hang up on that.
+            time.sleep(_POLL_SECONDS)
+
+    def _send_leftovers(self, ref: ChannelRef) -> bool:
+        """If no other process here holds a channel, empty it into its last receiver. True if closed."""
+        is_alone, _ = ref.host_backend.check_holders(force=True)
+        last_receiver = next(iter(ref.remote_holders), None)
+        if not (is_alone and last_receiver):
+            return False
+        while True:
+            slot: RecvSlot = []
+            if not ref.backend.try_recv(slot):
+                return False
+            if slot[ITEM] is CLOSED:
+                return True
+            self.loop.soon(partial(last_receiver.send_leftover, ref.name, encode(slot[ITEM])))
+
+    def _accept(self, stream: Stream) -> None:
+        self.sessions.add(ClientSession(stream, self))
 
     def _run(self) -> None:
         while self.is_open:
             self.loop.turn(None)
-        self._listener.close()
-        self.loop.close()
+        self._rpc.close()
 
 
-open_home = Lender(Home)
+class ClientSession(RpcSession):
+    """The server's end of the connection from one process on another host.
 
+    Attributes:
+        joined: The channels that the client holds, by name.
+        selects: Its running requests, by number.
+    """
 
-def _living_here(ticket: Ticket) -> Hold | None:
-    """A process that redeems its own ticket after the channel has gone is only its own guest."""
-    hold = refs.known.get(ticket.name)
-    return None if hold is None or hold.core.address else hold
+    def __init__(self, stream: Stream, server: ChannelServer) -> None:
+        self.joined: dict[str, ChannelRef] = {}
+        self.selects: dict[int, RunningSelect] = {}
+        self._server = server
+        self._exits_cleanly = False
+        super().__init__(stream, server.loop, ChannelCommand | SelectRequest)
 
+    def receive(self, message: ChannelCommand | SelectRequest, lengths: list[int]) -> Iterator[memoryview]:
+        """Read one request, and do it or start it. A server that is exiting only cancels."""
+        if isinstance(message, ChannelCommand):
+            return self._receive_command(message, lengths)
+        return self._receive_select(message, lengths)
 
-class Guest:
-    """One process of another host."""
+    def lost(self, cause: BaseException) -> None:
+        """Cancel the client's selects, and stop counting it as a holder."""
+        logger.debug("A client of the channel server at %s has gone: %r", self._server.address, cause)
+        for select in self.selects.values():
+            select.waiter.cancel()
+        for name, ref in list(self.joined.items()):
+            if not self._exits_cleanly:
+                ref.remote_death = "a process on another host died, or its connection was lost"
+            self._leave(name)
+        self._server.sessions.discard(self)
 
-    def __init__(self, stream: Stream, home: Home) -> None:
-        self.held: dict[str, Hold] = {}
-        self.calls: dict[int, tuple[Waiter, threading.Thread]] = {}
-        self._home, self._has_said_farewell = home, False
-        self.connection = Connection(stream, home.loop, self, Order | Choose)
+    def send_leftover(self, name: str, value: EncodedValue) -> None:
+        """Give the client a value that is still in a channel as the server exits."""
+        self.connection.send(Leftover(name, value.header), value.parts)
 
-    def receive(self, message: Order | Choose, lengths: list[int]) -> Iterator[memoryview]:
-        if isinstance(message, Order):
-            yield from parts_of(value := room_for(message.header, lengths))
-            if message.verb is Verb.CANCEL:
-                if call := self.calls.get(message.number):
-                    call[0].cancel()
-            elif not self._home.is_leaving:
-                answer = self._obey(message, value)
-                if message.number:
-                    self.connection.send(answer)
-            return
-        counts, left = [count for _, _, count in message.cases], iter(lengths)
-        if min(counts, default=-1) < 0 or sum(counts) != len(lengths) or not message.timeout >= 0:
-            raise BadFrame("it sent a malformed choice")
-        values = [room_for(header, list(islice(left, count))) for _, header, count in message.cases]
-        yield from parts_of(*values)
-        if not self._home.is_leaving:
-            arguments = message, values, (waiter := Waiter())
-            thread = threading.Thread(target=self._serve, args=arguments, name="paceline-guest", daemon=True)
-            self.calls[message.number] = waiter, thread
-            thread.start()
+    def _receive_command(self, command: ChannelCommand, lengths: list[int]) -> Iterator[memoryview]:
+        value = allocate_value(command.header, lengths)
+        yield from parts_of(value)
+        if command.op is ChannelOp.CANCEL:
+            if select := self.selects.get(command.number):
+                select.waiter.cancel()
+        elif not self._server.is_exiting:
+            reply = self._run_command(command, value)
+            if command.number != NO_REPLY:
+                self.connection.send(reply)
 
-    def drained(self) -> None:
-        pass
-
-    def lost(self, _cause: BaseException) -> None:
-        for waiter, _ in self.calls.values():
-            waiter.cancel()
-        for name, hold in list(self.held.items()):
-            if not self._has_said_farewell:
-                hold.death = "a process on another host died, or its connection was lost"
-            self._let_go(name)
-        self._home.guests.discard(self)
-
-    def bequeath(self, name: str, value: Packed) -> None:
-        self.connection.send(Legacy(name, value.header), value.parts)
-
-    def _obey(self, order: Order, value: Packed | None) -> Answer:
-        verb, ticket = order.verb, order.ticket
-        if verb is Verb.FAREWELL:
-            self._has_said_farewell = True
-        elif ticket is None or (verb is Verb.PUT_BACK and value is None):
-            raise BadFrame("it sent an incomplete order")
-        elif verb is Verb.LEAVE:
-            self._let_go(ticket.name)
-        elif (hold := _living_here(ticket)) is None:
-            return Answer(order.number, Outcome.FAILED, failure=self._unknown())
-        elif verb is Verb.JOIN:
-            if hold.name not in self.held:
-                self.held[hold.name] = hold
-                hold.guests.append(self)
-            hold.unpin(ticket.number)
-        elif verb is Verb.PIN:
-            hold.pin(ticket)
-        elif verb is Verb.CLOSE:
-            hold.core.close()
+    def _run_command(self, command: ChannelCommand, value: EncodedValue | None) -> ChannelReply:
+        op = command.op
+        handle = command.handle
+        if op is ChannelOp.CLEAN_EXIT:
+            self._exits_cleanly = True
+        elif handle is None or (op is ChannelOp.PUT_BACK and value is None):
+            raise BadFrame("it sent an incomplete command")
+        elif op is ChannelOp.LEAVE:
+            self._leave(handle.name)
+        elif (ref := _hosted(handle)) is None:
+            return ChannelReply(command.number, ReplyStatus.FAILED, failure=self._channel_is_gone())
+        elif op is ChannelOp.JOIN:
+            if ref.name not in self.joined:
+                self.joined[ref.name] = ref
+                ref.remote_holders.append(self)
+            ref.unpin(handle.serial)
+        elif op is ChannelOp.PIN:
+            ref.pin(handle)
+        elif op is ChannelOp.CLOSE:
+            ref.backend.close()
         else:
-            hold.core.put_back([value])
-        return Answer(order.number, Outcome.DONE)
+            ref.backend.put_back([value])
+        return ChannelReply(command.number, ReplyStatus.DONE)
 
-    def _let_go(self, name: str) -> None:
-        if hold := self.held.pop(name, None):
-            hold.guests.remove(self)
-            hold.core.stir()
+    def _leave(self, name: str) -> None:
+        if ref := self.joined.pop(name, None):
+            ref.remote_holders.remove(self)
+            ref.host_backend.notify_all()  # A blocked call may now be the last one.
 
-    def _unknown(self) -> str:
-        return f"The channel at {self._home.address} is gone: no process there holds it any longer."
+    def _receive_select(self, request: SelectRequest, lengths: list[int]) -> Iterator[memoryview]:
+        counts = [case.part_count for case in request.cases]
+        if min(counts, default=-1) < 0 or sum(counts) != len(lengths) or not request.timeout >= 0:
+            raise BadFrame("it sent a malformed select")
+        remaining = iter(lengths)
+        values = [
+            allocate_value(case.header, list(islice(remaining, case.part_count))) for case in request.cases
+        ]
+        yield from parts_of(*values)
+        if not self._server.is_exiting:
+            waiter = Waiter()
+            thread = start_daemon(partial(self._run_select, request, values, waiter), "channel-select")
+            self.selects[request.number] = RunningSelect(waiter, thread)
 
-    def _hold(self, ticket: Ticket) -> Hold:
-        if ticket.address != self._home.address:
-            return redeem(ticket)
-        if (hold := _living_here(ticket)) is None:
-            raise LookupError(self._unknown())
-        return hold
-
-    def _serve(self, message: Choose, values: list[Packed | None], waiter: Waiter) -> None:
-        hand: Hand = []
-        answer, chosen, value = Answer(message.number, Outcome.NOTHING), None, None
+    def _run_select(self, request: SelectRequest, values: list[EncodedValue | None], waiter: Waiter) -> None:
+        """On the request's own thread. `values` has what each case would send, or None for a receive."""
+        reply = ChannelReply(request.number, ReplyStatus.NOT_DONE)
+        slot: RecvSlot = []
+        chosen = received = None
         try:
             cases = [
-                Case(self._hold(ticket), SENDER if sent else RECEIVER, sent, index)
-                for index, ((ticket, _, _), sent) in enumerate(zip(message.cases, values, strict=True))
+                Case(self._resolve(case.handle), SENDER if value else RECEIVER, value, index)
+                for index, (case, value) in enumerate(zip(request.cases, values, strict=True))
             ]
-            timeout = None if message.timeout == math.inf else message.timeout
-            if chosen := cases[0] if cases[0].attempt(hand) else choose(cases, hand, timeout, waiter):
-                answer.outcome, answer.index = Outcome.DONE, chosen.index
-            if hand and hand[0] is CLOSED:
-                answer.outcome = Outcome.DRAINED
-            elif hand:
-                answer.header = (value := pack(hand[0])).header
+            timeout = None if request.timeout == math.inf else request.timeout
+            chosen = cases[0] if cases[0].attempt(slot) else choose(cases, slot, timeout, waiter)
+            if chosen:
+                reply.status = ReplyStatus.DONE
+                reply.index = chosen.index
+            if slot and slot[ITEM] is CLOSED:
+                reply.status = ReplyStatus.DRAINED
+            elif slot:
+                received = encode(slot[ITEM])
+                reply.header = received.header
         except ChannelClosed:
-            answer.outcome = Outcome.REFUSED
+            reply.status = ReplyStatus.REFUSED
         except Exception as error:  # The caller must hear of it, whatever it is.
-            answer.outcome, answer.failure = Outcome.FAILED, str(error) or repr(error)
-        self._home.loop.soon(partial(self._reply, answer, chosen, value))
+            reply.status = ReplyStatus.FAILED
+            reply.failure = str(error) or repr(error)
+        self._server.loop.soon(partial(self._finish_select, reply, chosen, received))
 
-    def _reply(self, answer: Answer, chosen: Case | None, value: Packed | None) -> None:
-        self.calls.pop(answer.number, None)
-        if chosen and value:
+    def _finish_select(self, reply: ChannelReply, chosen: Case | None, received: EncodedValue | None) -> None:
+        self.selects.pop(reply.number, None)
+        if chosen and received:
             if not self.connection.is_open:
-                return chosen.hold.core.put_back([value])
-            if self in (guests := chosen.hold.guests):  # The last to receive is the heir.
-                guests.insert(0, guests.pop(guests.index(self)))
-        if answer.outcome is not Outcome.NOTHING or not self._home.is_leaving:
-            self.connection.send(answer, list(parts_of(value)))
-        return None
+                chosen.ref.backend.put_back([received])
+                return
+            holders = chosen.ref.remote_holders
+            if self in holders:  # The last to receive gets the leftovers.
+                holders.insert(0, holders.pop(holders.index(self)))
+        # A select that `hand_over` cancelled gets no reply: the client makes it again after `ServerExit`.
+        if reply.status is not ReplyStatus.NOT_DONE or not self._server.is_exiting:
+            self.connection.send(reply, list(parts_of(received)))
+
+    def _resolve(self, handle: ChannelHandle) -> ChannelRef:
+        if handle.address != self._server.address:
+            return self._server.redeem(handle)
+        ref = _hosted(handle)
+        if ref is None:
+            raise LookupError(self._channel_is_gone())
+        return ref
+
+    def _channel_is_gone(self) -> str:
+        return f"The channel at {self._server.address} is gone: no process there holds it any longer."
+
+
+def _hosted(handle: ChannelHandle) -> ChannelRef | None:
+    """This process's reference to a channel that lives on this host.
+
+    A process that redeems its own handle after the channel has gone has a remote reference, to itself.
+    """
+    ref = refs.by_name.get(handle.name)
+    return None if ref is None or ref.backend.address else ref

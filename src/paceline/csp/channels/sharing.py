@@ -1,150 +1,130 @@
-"""Passing a channel on: in a ticket, or by a fork. And what becomes of this process's channels as it ends."""
+"""Passing a channel to another process as a handle, and what becomes of channels when a process exits."""
 
+import logging
 import multiprocessing.util
-import os
-import resource
 import secrets
-from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from paceline.cluster import exits
 from paceline.csp.channels.core import refs
-from paceline.csp.channels.core.refs import Hold, Ticket
-from paceline.csp.channels.fork import handed_to_child
-from paceline.csp.channels.local import LocalCore
-from paceline.csp.channels.remote import client
-from paceline.csp.channels.remote.client import RemoteCore
-from paceline.csp.channels.remote.protocol import Verb
-from paceline.csp.channels.selection import dice
-from paceline.csp.channels.server import open_home
-from paceline.csp.channels.shm import attachment, fd_server, zero_copy
-from paceline.csp.channels.shm.attachment import Holder, Membership
-from paceline.csp.channels.shm.backend import SharedCore
+from paceline.csp.channels.core.backend import ChannelBackend
+from paceline.csp.channels.core.leases import LeasePool, sharing_lock
+from paceline.csp.channels.core.refs import ChannelHandle, ChannelRef
+from paceline.csp.channels.local import LocalBackend
+from paceline.csp.channels.remote.backend import RemoteBackend
+from paceline.csp.channels.remote.client import running_clients
+from paceline.csp.channels.server import ChannelServer
+from paceline.csp.channels.shm import fd_server
+from paceline.csp.channels.shm.backend import ShmBackend
 from paceline.shm import peers
 
-_MAX_HEIRS = 8
+logger = logging.getLogger(__name__)
+
+_MAX_FALLBACK_FD_SERVERS = 8
+
+_servers = LeasePool(lambda: ChannelServer(redeem))
+_kept_at_exit: list[ChannelRef] = []
 
 
-def issue(hold: Hold, carrier: Any = None) -> Ticket:
-    """A ticket, for which the channel is kept: if this process ends first, by a holder of `carrier`."""
-    number = secrets.randbits(62) + 1
-    if type(core := hold.core) is RemoteCore:
-        core.tell(Verb.PIN, ticket := msgspec.structs.replace(core.ticket, number=number))
-        return ticket
-    doors: Sequence[int] = ()
-    if peers.is_enabled() and (near := _share(hold)):
-        heirs = [*(carrier.doors() if type(carrier) is SharedCore else ()), *near.doors()]
-        doors = near.door.it.name, *list(dict.fromkeys(heirs))[:_MAX_HEIRS]
-    hold.pin(ticket := hold.ticket(_address(hold), tuple(doors), number), carrier)
-    return ticket
+def issue(ref: ChannelRef, container: ChannelBackend | None = None) -> ChannelHandle:
+    """A pinned handle to a channel, which moves into shared memory if it can.
+
+    Args:
+        container: The shared channel that the handle is sent on. If this process exits before the handle
+            is redeemed, a holder of either channel keeps it.
+    """
+    serial = secrets.randbits(62) + 1
+    backend = ref.backend
+    if type(backend) is RemoteBackend:
+        handle = msgspec.structs.replace(backend.handle, serial=serial)
+        backend.pin(handle)
+        return handle
+    shared = move_to_shared_memory(ref) if peers.is_enabled() else None
+    fd_servers = _fd_servers_for(shared, container) if shared else ()
+    handle = ref.handle(serve(ref), fd_servers, serial)
+    ref.pin(handle, container)
+    return handle
 
 
-def _address(hold: Hold) -> str:
-    hold.home = hold.home or open_home()
-    return hold.home.it.address
+def redeem(handle: ChannelHandle) -> ChannelRef:
+    """This process's reference to a handle's channel: in shared memory if that can be had, or else remote."""
+    ref = refs.by_name.get(handle.name)
+    if ref and handle.serial in ref.pins:
+        ref.unpin(handle.serial)
+        return ref
+    if ref and not handle.serial:
+        return ref
+    if peers.is_enabled() and (attached := fd_server.fetch(handle)):
+        return attached
+    with sharing_lock:
+        ref = refs.by_name.get(handle.name) or ChannelRef.from_handle(handle, RemoteBackend(handle))
+    logger.debug("Channel %s is reached through its server at %s.", handle.name, handle.address)
+    backend = ref.backend
+    if type(backend) is not RemoteBackend or backend.address != handle.address:
+        backend = RemoteBackend(handle)  # The channel is held here already. This only unpins the handle.
+    backend.redeem(handle)
+    return ref
 
 
-def _share(hold: Hold) -> SharedCore | None:
-    with refs.lock:
-        core = hold.core
-        if type(core) is not LocalCore:
-            return None if core.address else core
-        if not core.successor:
-            successor = SharedCore.create(hold.capacity, fd_server.open_door)
-            successor.join()
-            core.move_into(successor)
-            hold.core = successor
-        return core.successor
+def serve(ref: ChannelRef) -> str:
+    """Let other hosts reach a channel of this one. Returns the server's address."""
+    ref.server = ref.server or _servers.lease()
+    return ref.server.resource.address
 
 
-class _Fork:
-    """The child may use any channel, so all become shared. It holds at once those that it was handed."""
-
-    def __init__(self) -> None:
-        self._holds: list[Hold] = []
-        self._cores: dict[Holder, Membership | None] = {}
-        self._tickets: dict[Hold, Ticket] = {}
-        self._photographs: list[Any] = []
-
-    def prepare(self) -> None:
-        refs.lock.acquire()
-        self._holds = refs.alive(refs.known)
-        handed = handed_to_child(self._holds) if self._holds else set()
-        # A shared channel takes a descriptor. Past a part of the limit, the child connects as a guest would.
-        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 if peers.is_enabled() else 0
-        for hold in sorted(self._holds, key=lambda hold: hold not in handed):
-            if len(attachment.every) < room:
-                _share(hold)
-            if type(core := hold.core) is SharedCore:
-                if hold in handed:
-                    self._cores[core] = core.enrol_child()
-            elif hold in handed and (core.address or not room):
-                self._tickets[hold] = issue(hold)
-            else:
-                self._tickets[hold] = core.ticket if core.address else hold.ticket(_address(hold))
-        self._cores = dict.fromkeys(refs.alive(attachment.every)) | self._cores
-        self._photographs = zero_copy.photograph()
-
-    def end_in_parent(self) -> None:
-        for membership in filter(None, self._cores.values()):
-            os.close(membership[0])
-        self._end()
-
-    def end_in_child(self) -> None:
-        try:
-            dice.seed()
-            client.running.clear()
-            refs.pinned.clear()
-            for hold in self._holds:
-                hold.guests, hold.issued, hold.home = [], {}, None
-            for core, membership in self._cores.items():
-                core.inherit(membership)
-            zero_copy.make_private(self._photographs)
-            for hold, ticket in self._tickets.items():
-                hold.core = RemoteCore(ticket)
-                if ticket.number:
-                    hold.core.tell(Verb.JOIN, ticket)
-            _watch_exit()
-        finally:
-            self._end()
-
-    def _end(self) -> None:
-        self._holds, self._cores, self._tickets, self._photographs = [], {}, {}, []
-        refs.lock.release()
+def move_to_shared_memory(ref: ChannelRef) -> ShmBackend | None:
+    """The channel's backend in shared memory, which is made if need be. None for a remote channel."""
+    with sharing_lock:
+        backend = ref.backend
+        if type(backend) is LocalBackend:
+            if not backend.successor:  # It has one in mid-move, if a value in it holds the channel.
+                shared = ShmBackend.create(ref.capacity, fd_server.fd_servers.lease)
+                shared.join()
+                backend.move_into(shared)
+                ref.backend = shared
+                logger.debug("Channel %s has moved into shared memory.", ref.name)
+            backend = backend.successor or backend
+        return backend if type(backend) is ShmBackend else None
 
 
-_kept: list[Hold] = []
+def _fd_servers_for(shared: ShmBackend, container: ChannelBackend | None) -> tuple[int, ...]:
+    """This process's descriptor server, and then those that could take over from it."""
+    fallbacks = container.other_fd_servers() if type(container) is ShmBackend else []
+    fallbacks += shared.other_fd_servers()
+    own = shared.fd_server
+    assert own is not None
+    return own, *list(dict.fromkeys(fallbacks))[:_MAX_FALLBACK_FD_SERVERS]
 
 
-def _at_exit(if_clean: bool) -> None:
+def register_exit_hooks(_: object = None) -> None:
+    """Arrange for `_leave_channels` when this process exits.
+
+    `multiprocessing` runs these finalizers in every process, and joins the process's children between the
+    two. A process that fails leaves before that, since its children may be waiting for it. One that ends
+    well leaves afterwards, since they may still need its server. `ExitHook` would run both before.
+    """
+    multiprocessing.util.Finalize(None, _leave_channels, kwargs={"if_clean": False}, exitpriority=0)
+    multiprocessing.util.Finalize(None, _leave_channels, kwargs={"if_clean": True}, exitpriority=-1)
+
+
+def _leave_channels(if_clean: bool) -> None:
+    """Pass on what other holders still need from this process, and tell them how it ended."""
     is_clean = exits.is_clean(exits.uncaught())
     if is_clean != if_clean:
         return
-    _kept.extend(refs.alive(refs.known))  # Being collected from here on would be a farewell.
-    near = [hold for hold in _kept if type(hold.core) is SharedCore]
-    for hold in near:
-        for ticket, _ in list(hold.issued.values()):
-            fd_server.bequeath(ticket, hold.core)
-    for home in {hold.home.it for hold in _kept if hold.home}:
-        home.leave()
-    for hold in near:
-        hold.core.say_farewell() if is_clean else hold.core.admit_failure()
+    _kept_at_exit.extend(refs.live_values(refs.by_name))  # To be collected would count as leaving cleanly.
+    shared = {ref: backend for ref in _kept_at_exit if type(backend := ref.backend) is ShmBackend}
+    for ref, backend in shared.items():
+        for pin in list(ref.pins.values()):
+            fd_server.transfer_ownership(pin.handle, backend)
+    for server in {ref.server.resource for ref in _kept_at_exit if ref.server}:
+        server.hand_over()
     if is_clean:
-        for link in list(client.running):
-            link.finish()
-
-
-def _watch_exit(_: object = None) -> None:
-    """A child of `multiprocessing` runs no `atexit`. Between these two, it waits for its own children."""
-    multiprocessing.util.Finalize(None, _at_exit, (False,), exitpriority=0)
-    multiprocessing.util.Finalize(None, _at_exit, (True,), exitpriority=-1)
-
-
-_fork = _Fork()
-os.register_at_fork(
-    before=_fork.prepare, after_in_parent=_fork.end_in_parent, after_in_child=_fork.end_in_child
-)
-multiprocessing.util.register_after_fork(_fork, _watch_exit)
-_watch_exit()
+        for backend in shared.values():
+            backend.mark_clean_exit()
+        for client in list(running_clients):
+            client.finish()
+    else:
+        for backend in shared.values():
+            backend.mark_failed()

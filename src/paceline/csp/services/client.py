@@ -1,164 +1,201 @@
 """`call`. A process has one connection to each service, which all its threads share."""
 
-import itertools
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paceline.csp.channels.messages import pack
+from paceline.csp.channels.messages import encode
 from paceline.csp.services import protocol
-from paceline.csp.services.protocol import SERVICE, Answer, Closing, Failure, Request, incoming, remote_error
+from paceline.csp.services.protocol import (
+    SERVICE,
+    CallFailure,
+    CallReply,
+    CallRequest,
+    CallResult,
+    receive_value,
+    remote_error,
+)
 from paceline.errors import PeerError, WaitTimeout
 from paceline.wire.address import Address, parsed_address
 from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.dial import dial
 from paceline.wire.driver import DrivenWork, Driver, check_timeout
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.client import PendingRequests, RpcClient
+from paceline.wire.rpc.connector import Connector
 
 
 def call(address: str, value: Any, timeout: float | None = None) -> Any:
-    """What the service at `address` answers to `value`. Nothing is ever sent twice.
+    """Send a value to a service, and wait for its answer. A request is never sent twice.
 
-    Raises `RemoteError` if its handler raised, and `PeerError` if it is gone. After that or a `TimeoutError`,
-    the message says whether the handler may have run.
+    Args:
+        address: The service's `address`.
+        value: The argument for the service's function. You may change it once this returns or raises.
+        timeout: The most seconds to wait, or None for no limit.
+
+    Returns:
+        What the service's function returned.
+
+    Raises:
+        RemoteError: The function raised, or returned what cannot be sent.
+        PeerError: The service is gone or closing. The message says whether the function may have run.
+        TimeoutError: No answer came in time, and a late one is dropped. The message says the same.
+        TypeError: The value cannot be sent.
     """
     check_timeout(timeout)
-    where, phone = parsed_address(address), _phone()
-    phone.driver.progress.refuse_nesting()
-    own = _Call(phone.driver, value)
+    service = parsed_address(address)
+    pool = _connection_pool()
+    pool.driver.progress.refuse_nesting()
+    pending = PendingCall(pool.driver, value)
     try:
-        phone.post(where, own)
-        phone.driver.wait(own, timeout)
+        pool.submit(service, pending)
+        pool.driver.wait(pending, timeout)
     finally:
-        if not own.done:
-            with phone.loop.lock:
-                if not own.done and where in phone.lines:
-                    phone.lines[where].abandon(own)
-        for void in () if own.is_sent else own.tickets:  # Else its channels would be kept for ever.
-            void()
-    if not own.done:
-        raise WaitTimeout(f"The service at {where} did not answer within {timeout:g} s. {own.fate()}")
-    own.wait()
-    return own.answer and own.answer()
+        if not pending.done:
+            pool.abandon(service, pending)
+        if not pending.is_sent:
+            for unpin in pending.unpins:  # Or the channels in the value would be kept for ever.
+                unpin()
+    if not pending.done:
+        raise WaitTimeout(f"The service at {service} did not answer within {timeout:g} s. {pending.fate()}")
+    pending.wait()  # It raises the call's error, if there is one.
+    assert pending.make_result
+    return pending.make_result()
 
 
-class _Call(DrivenWork):
+class PendingCall(DrivenWork):
+    """One call, from before it is sent until its reply has come."""
+
     def __init__(self, driver: Driver, value: Any) -> None:
         super().__init__(driver)
-        packed = pack(value)
-        self.header, self.parts, self.tickets = packed.header, packed.parts, packed.tickets
-        self.size, self.is_sent = len(self.header) + sum(map(len, self.parts)), False
-        self.answer: Callable[[], Any] | None = None
+        encoded = encode(value)
+        self.header = encoded.header
+        self.parts = encoded.parts
+        self.unpins = encoded.unpins
+        self.nbytes = len(self.header) + sum(map(len, self.parts))
+        self.is_sent = False
+        self.make_result: Callable[[], Any] | None = None
 
     def fate(self) -> str:
+        """The sentence of an error message that says whether the service may have run it."""
         return "It may have acted on the request." if self.is_sent else "The request was not sent."
 
 
-class _Phone:
+class ConnectionPool:
+    """This process's clients by address, and the loop that serves them all."""
+
     def __init__(self) -> None:
-        self.loop, self.lines = Loop(), dict[Address, _Line]()
+        self.loop = Loop()
+        self.clients: dict[Address, ServiceClient] = {}
         self.driver = Driver(self.loop, "paceline-calls")
 
-    def post(self, where: Address, own: _Call) -> None:
+    def submit(self, address: Address, pending: PendingCall) -> None:
+        """Send or queue a call, connecting first if need be."""
         with self.loop.lock:
-            if not (line := self.lines.get(where)):
-                line = self.lines[where] = _Line(where, self)
-            line.post(own)
-            if line.connection and line.connection.outbox:
+            client = self.clients.get(address)
+            if client is None or client.failure is not None:
+                client = self.clients[address] = ServiceClient(address, self)
+            client.submit(pending)
+            if client.connection and client.connection.outbox:
                 self.loop.kick()
 
+    def abandon(self, address: Address, pending: PendingCall) -> None:
+        """Stop borrowing the memory of a call that timed out or was interrupted."""
+        with self.loop.lock:
+            if not pending.done and address in self.clients:
+                self.clients[address].abandon(pending)
 
-class _Line:
-    """Use it under the loop's lock. One request at most is partly written; the others wait, uncopied."""
 
-    def __init__(self, address: Address, phone: _Phone) -> None:
-        self.connection: Connection | None = None
-        self._address, self._phone, self._numbers = address, phone, itertools.count()
-        self._waiting: OrderedDict[_Call, None] = OrderedDict()
-        self._unanswered: dict[int, _Call] = {}
-        self._held = 0
-        threading.Thread(target=self._dial, name="paceline-dialler", daemon=True).start()
+class ServiceClient(RpcClient):
+    """The connection to one service. One request at most is partly written; the others queue, uncopied."""
 
-    def post(self, own: _Call) -> None:
-        self._waiting[own] = None
-        self.drained()
+    def __init__(self, address: Address, pool: ConnectionPool) -> None:
+        super().__init__(pool.loop, CallReply)
+        self._address = address
+        self._pool = pool
+        self._queue: OrderedDict[PendingCall, None] = OrderedDict()
+        self._unanswered: PendingRequests[PendingCall] = PendingRequests()
+        self._unanswered_bytes = 0
+        self.connect_in_background(Connector(address, SERVICE))
 
-    def abandon(self, own: _Call) -> None:
-        """Stop borrowing its memory. A request that was sent keeps its room until it is answered."""
-        self._waiting.pop(own, None)
-        if own.is_sent and self.connection:
+    def submit(self, pending: PendingCall) -> None:
+        """Queue a call, and send what can be sent."""
+        self._queue[pending] = None
+        self.flush()
+
+    def abandon(self, pending: PendingCall) -> None:
+        """Drop a queued call, or copy the rest of one that is being written.
+
+        A request that was sent counts toward the limits until it is answered.
+        """
+        self._queue.pop(pending, None)
+        if pending.is_sent and self.connection:
             self.connection.keep()
 
-    def drained(self) -> None:
-        connection = self.connection
-        while self._waiting and connection and connection.is_open and not connection.outbox:
-            if len(self._unanswered) >= protocol.MAX_CALLS or self._held >= protocol.WINDOW:
-                return
-            try:
-                number, own = next(self._numbers), next(iter(self._waiting))
-                self._unanswered[number], own.is_sent = own, True
-                del self._waiting[own]
-                self._held += own.size
-                connection.send(Request(number, own.header), own.parts)
-                own.parts = []
-            except BaseException as interruption:  # The books may no longer agree with the stream.
-                self.lost(interruption)
-                raise
+    def send_next(self, connection: Connection) -> bool:
+        """Send the oldest queued call, if the protocol's limits allow one more."""
+        is_full = (
+            len(self._unanswered) >= protocol.MAX_CALLS or self._unanswered_bytes >= protocol.WINDOW_BYTES
+        )
+        if is_full or not self._queue:
+            return False
+        pending = next(iter(self._queue))
+        number = next(self._unanswered.numbers)
+        self._unanswered[number] = pending
+        pending.is_sent = True
+        del self._queue[pending]
+        self._unanswered_bytes += pending.nbytes
+        connection.send(CallRequest(number, pending.header), pending.parts)
+        pending.parts = []
+        return bool(self._queue)
 
-    def receive(self, message: Answer | Failure | Closing, lengths: list[int]) -> Iterator[memoryview]:
-        if (own := self._unanswered.get(message.number)) is None:
-            raise BadFrame(f"it answered request {message.number}, which is not open")
-        failure: Exception | None = None
-        if isinstance(message, Answer):
-            own.answer = yield from incoming(message.header, lengths)
+    def receive(self, message: CallReply, lengths: list[int]) -> Iterator[memoryview]:
+        """Read one reply, and complete its call."""
+        pending = self._unanswered[message.number]
+        error: Exception | None = None
+        if isinstance(message, CallResult):
+            pending.make_result = yield from receive_value(message.header, lengths)
         elif lengths:
             raise BadFrame("it sent parts where none belong")
-        elif isinstance(message, Failure):
+        elif isinstance(message, CallFailure):
             text = f"The service at {self._address} failed with {message.summary}\n\n{message.trace}"
-            failure = remote_error(message.kind, text)
+            error = remote_error(message.kind, text)
         else:
-            failure = PeerError(f"The service at {self._address} is closing, and did not take the request.")
-        self._held -= own.size
-        own.complete(failure)
+            error = PeerError(f"The service at {self._address} is closing, and did not take the request.")
+        self._unanswered_bytes -= pending.nbytes
+        pending.complete(error)
         del self._unanswered[message.number]
-        self.drained()
+        if self._queue:
+            self.flush()
+
+    def connect_failed(self, error: Exception) -> None:
+        """Fail the queued calls, and say whether nothing answered or something refused."""
+        if isinstance(error, OSError):
+            self.fail(PeerError(f"No service answers at {self._address} ({error})."))
+        else:
+            self.fail(PeerError(str(error)))
 
     def lost(self, cause: BaseException) -> None:
-        self._end(f"Lost the service at {self._address} ({str(cause) or repr(cause)}).")
+        """Fail the calls under way. The next call connects anew."""
+        self.fail(PeerError(f"Lost the service at {self._address} ({str(cause) or repr(cause)})."))
 
-    def _dial(self) -> None:
-        loop = self._phone.loop
-        try:
-            stream = dial(self._address, SERVICE)
-        except Exception as error:  # The callers must hear of it, whatever it is.
-            with loop.lock:
-                is_absent = isinstance(error, OSError)
-                self._end(f"No service answers at {self._address} ({error})." if is_absent else str(error))
-        else:
-            with loop.lock:
-                self.connection = Connection(stream, loop, self, Answer | Failure | Closing)
-                self.drained()
-        loop.kick()
-
-    def _end(self, reason: str) -> None:
-        if self._phone.lines.get(self._address) is self:
-            del self._phone.lines[self._address]
-            if self.connection:
-                self.connection.close()
-            for own in {*self._unanswered.values(), *self._waiting}:
-                own.complete(PeerError(f"{reason} {own.fate()}"))
-            self._phone.loop.kick()
+    def fail_pending(self, error: BaseException) -> None:
+        """Leave the pool, and complete every call with a `PeerError`."""
+        if self._pool.clients.get(self._address) is self:
+            del self._pool.clients[self._address]
+        for pending in {*self._unanswered.values(), *self._queue}:
+            pending.complete(PeerError(f"{error} {pending.fate()}"))
 
 
-_phones: dict[int, _Phone] = {}  # By process: a forked child makes its own.
+_pools: dict[int, ConnectionPool] = {}  # By process: a forked child makes its own.
 
 
-def _phone() -> _Phone:
-    if (phone := _phones.get(os.getpid())) is None:
-        made = _Phone()
-        if (phone := _phones.setdefault(os.getpid(), made)) is not made:
+def _connection_pool() -> ConnectionPool:
+    pool = _pools.get(os.getpid())
+    if pool is None:
+        made = ConnectionPool()
+        pool = _pools.setdefault(os.getpid(), made)
+        if pool is not made:  # Another thread was first.
             made.driver.stop()
             made.loop.close()
-    return phone
+    return pool

@@ -1,10 +1,9 @@
-"""What a caller and a service say to each other. The frames' parts are the codec's.
+"""The messages between a service and its callers. A value's codec parts are the frame's parts.
 
-A caller numbers its requests, and answers come in any order. It has at most `MAX_CALLS` unanswered, and
-starts one only while those hold less than `WINDOW` bytes: so one request of any size passes.
+A caller numbers its requests, and replies come in any order. It has at most `MAX_CALLS` unanswered, and
+starts one only while those hold less than `WINDOW_BYTES`: so one request of any size passes.
 """
 
-import builtins
 import functools
 import traceback
 from collections.abc import Callable, Generator
@@ -18,27 +17,46 @@ from paceline.wire.connection import BadFrame
 
 SERVICE = "service"
 MAX_CALLS = 1024
-WINDOW = 256 << 20
+WINDOW_BYTES = 256 << 20
 _MAX_TEXT = 64 << 10
 _SCRAP_BYTES = 1 << 20
-_KINDS = (
-    *("KeyError", "IndexError", "LookupError", "ValueError", "TypeError", "AttributeError", "AssertionError"),
-    *("ZeroDivisionError", "ArithmeticError", "FileNotFoundError", "PermissionError", "NotImplementedError"),
-)
+
+# The built-in errors that a caller can catch as such, by the names that are sent. Subclasses come first.
+_CATCHABLE: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        KeyError,
+        IndexError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+        ZeroDivisionError,
+        ArithmeticError,
+        FileNotFoundError,
+        PermissionError,
+        NotImplementedError,
+    )
+}
 
 
-class Request(Struct, array_like=True):
+class CallRequest(Struct, array_like=True):
+    """Asks for the service's function of a value."""
+
     number: int
     header: bytes
 
 
-class Answer(Struct, array_like=True, tag=0):
+class CallResult(Struct, array_like=True, tag=0):
+    """What the function returned."""
+
     number: int
     header: bytes
 
 
-class Failure(Struct, array_like=True, tag=1):
-    """`kind` is the nearest built-in class that a caller may catch it as."""
+class CallFailure(Struct, array_like=True, tag=1):
+    """What the function raised. `kind` names the nearest built-in class that it can be caught as, if any."""
 
     number: int
     kind: str
@@ -46,60 +64,73 @@ class Failure(Struct, array_like=True, tag=1):
     trace: str
 
     @classmethod
-    def of(cls, number: int, error: BaseException) -> "Failure":
-        kind = next((kind for kind in _KINDS if isinstance(error, getattr(builtins, kind))), "")
+    def of(cls, number: int, error: BaseException) -> "CallFailure":
+        """The reply to the request `number`, which ended with `error`."""
+        kind = next((name for name, base in _CATCHABLE.items() if isinstance(error, base)), "")
         report = traceback.TracebackException.from_exception(error)
-        texts = "".join(report.format_exception_only())[:_MAX_TEXT], "".join(report.format())[-_MAX_TEXT:]
-        summary, trace = (text.rstrip().encode(errors="backslashreplace").decode() for text in texts)
-        return cls(number, kind, summary.partition("\n")[0], trace)
+        summary, _, _ = _sendable("".join(report.format_exception_only())[:_MAX_TEXT]).partition("\n")
+        trace = _sendable("".join(report.format())[-_MAX_TEXT:])
+        return cls(number, kind, summary, trace)
 
 
-class Closing(Struct, array_like=True, tag=2):
-    """The service will not start this request."""
+class CallRejected(Struct, array_like=True, tag=2):
+    """The service is closing, and will not start this request."""
 
     number: int
 
 
+CallReply = CallResult | CallFailure | CallRejected
+
+
 class RemoteError(PacelineError):
-    """A service's handler raised. Where that was a common built-in error, this is one too."""
+    """A service's handler raised. The message has the remote traceback.
+
+    If that was a common built-in error, such as `KeyError` or `ValueError`, this is an instance of it too.
+    """
 
     _kind = ""
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return str(self.args[0])  # A `KeyError` would add quotes.
 
     def __reduce__(self) -> Any:
         return remote_error, (self._kind, str(self))
 
 
 def remote_error(kind: str, message: str) -> RemoteError:
-    return (_mixed_with(kind) if kind in _KINDS else RemoteError)(message)
+    """The error for a `CallFailure` of this kind. Pickles refer to this function by name."""
+    error_class = _remote_error_class(kind) if kind in _CATCHABLE else RemoteError
+    return error_class(message)
 
 
-@functools.cache
-def _mixed_with(kind: str) -> type[RemoteError]:
-    members = {"_kind": kind, "__module__": "paceline"}
-    return type("RemoteError", (RemoteError, getattr(builtins, kind)), members)
-
-
-def incoming(header: bytes, lengths: list[int]) -> Generator[memoryview, None, Callable[[], Any]]:
-    """Yield memory for a value's parts, and return the function that makes it.
+def receive_value(header: bytes, lengths: list[int]) -> Generator[memoryview, None, Callable[[], Any]]:
+    """Yield memory for a value's parts, and return the function that makes the value.
 
     A value that this process cannot make fails only its own call: its bytes are skipped, and that raises.
     """
     try:
         parts, finish = codec.prepare(header, lengths)
     except codec.CodecError as error:
-        if (total := sum(lengths)) > codec.MAX_MESSAGE_BYTES:
+        total = sum(lengths)
+        if total > codec.MAX_MESSAGE_BYTES:
             raise BadFrame(f"it announced a value of {total:,} bytes") from None
         scrap = memoryview(bytearray(min(total, _SCRAP_BYTES)))
-        parts_left = (scrap[: total - start] for start in range(0, total, _SCRAP_BYTES))
-        finish = functools.partial(_throw, error)
-        yield from parts_left
-    else:
-        yield from parts
+        for start in range(0, total, _SCRAP_BYTES):
+            yield scrap[: total - start]
+        return functools.partial(_raise, error)
+    yield from parts
     return finish
 
 
-def _throw(error: Exception) -> None:
+@functools.cache
+def _remote_error_class(kind: str) -> type[RemoteError]:
+    return type("RemoteError", (RemoteError, _CATCHABLE[kind]), {"_kind": kind, "__module__": "paceline"})
+
+
+def _sendable(text: str) -> str:
+    """Text with no lone surrogates, which MessagePack cannot hold."""
+    return text.rstrip().encode(errors="backslashreplace").decode()
+
+
+def _raise(error: Exception) -> None:
     raise error

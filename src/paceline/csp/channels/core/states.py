@@ -1,11 +1,17 @@
-"""The words in which every kind of channel talks to `choice`.
+"""The roles and states of a blocked call. They are plain integers, because compiled code uses them too.
 
-Receivers always pull. A sender that finds no room leaves an offer, which it may take back until it is
-accepted. So a waiting call is bound to nothing but its one offer, and a select needs no common lock.
+Receivers always pull. A sender that finds no room leaves an *offer*, which it may withdraw until it is
+accepted. So a blocked call is bound to nothing but its one offer, and a select needs no common lock.
 """
 
-# What a seat is: a waiting receiver, a select that could send, or a value that waits for room.
-RECEIVER, SENDER, OFFER = range(3)
+# Roles. A channel has a wait queue for each.
+RECEIVER = 0
+SENDER = 1  # A select that could send, but has offered nothing.
+OFFER = 2  # A value that waits for room or for a receiver.
 
-# How a seat stands. LIKELY: a partner waits, but has yet to act. The last two are for offers alone.
-IDLE, LIKELY, READY, ACCEPTED, REFUSED = range(5)
+# What `poll` says of a role.
+IDLE = 0
+HAS_PARTNER = 1  # A call in the opposite role waits, but has yet to act.
+READY = 2  # The call can be made now without blocking.
+ACCEPTED = 3  # The offer was delivered.
+REFUSED = 4  # The offer will never be, because the channel is closed.

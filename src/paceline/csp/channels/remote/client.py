@@ -1,286 +1,236 @@
-"""A channel that lives on another host. Its home runs each call, and one connection carries them all.
+"""This process's connection to one channel server, which carries the calls on all of its channels.
 
-Only the link's own thread touches the connection, so Ctrl-C never lands inside a frame.
+Only the client's own thread touches the connection, so Ctrl-C never lands inside a frame.
 """
 
 import contextlib
-import itertools
-import os
-import sys
-import threading
+import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from paceline.csp.channels.core import refs
-from paceline.csp.channels.core.leases import Lease, Lender
-from paceline.csp.channels.core.refs import Case, Ticket
-from paceline.csp.channels.core.states import RECEIVER
+from paceline.csp.channels.core.leases import LeasePool
+from paceline.csp.channels.core.refs import ChannelHandle
 from paceline.csp.channels.core.waiter import Waiter
-from paceline.csp.channels.local import LocalCore
-from paceline.csp.channels.messages import CLOSED, Hand, Packed, pack, refusal
+from paceline.csp.channels.local import LocalBackend
+from paceline.csp.channels.messages import EncodedValue
 from paceline.csp.channels.remote.protocol import (
+    NO_REPLY,
     SERVICE,
-    Answer,
-    Choose,
-    Goodbye,
-    Legacy,
-    Order,
-    Outcome,
-    Verb,
+    ChannelCommand,
+    ChannelOp,
+    ChannelReply,
+    Leftover,
+    ReplyStatus,
+    SelectRequest,
+    ServerExit,
+    allocate_value,
     parts_of,
-    room_for,
 )
 from paceline.errors import PeerError
+from paceline.util.threads import start_daemon
 from paceline.wire.address import Address
-from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.dial import dial
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.client import PendingRequests, RpcClient
+from paceline.wire.rpc.connector import Connector
 from paceline.wire.tcp import SILENT_SECONDS
 
-_numbers = itertools.count(1)
+logger = logging.getLogger(__name__)
+
+running_clients: set["ChannelClient"] = set()
 
 
-class Moved(Exception):
-    """The channel's home has left it to this process. The call had no effect, and can be made again."""
+class ChannelMoved(Exception):
+    """The server has left the channel to this process. The call had no effect, and can be made again."""
 
 
-class Question:
-    """A message that waits for its answer."""
+class ReplyFuture:
+    """The reply to one request, which the client's thread sets and the calling thread waits for."""
 
-    def __init__(self, link: "Link", waiter: Waiter) -> None:
-        self.number, self.link, self.waiter = next(_numbers), link, waiter
-        self.answer: Answer | None = None
+    def __init__(self, client: "ChannelClient", waiter: Waiter) -> None:
+        self.number = next(client.pending.numbers)
+        self.client = client
+        self.waiter = waiter
+        self.reply: ChannelReply | None = None
 
-    def hear(self, answer: Answer, _value: Packed | None = None) -> None:
-        self.answer = answer
+    def set_reply(self, reply: ChannelReply, _value: EncodedValue | None = None) -> None:
+        """Store the reply, and wake the caller."""
+        self.reply = reply
         self.waiter.wake()
 
-    def wait_until(self, due: float, heeds_cancel: bool = False) -> None:
-        """A home that lets an answer be long overdue is given up."""
-        while not (self.answer or (heeds_cancel and self.waiter.is_cancelled)):
-            left = max(due, self.link.busy_at) + SILENT_SECONDS - time.monotonic()
-            if left <= 0:
-                self.link.loop.soon(self.link.give_up)
-            self.waiter.sleep(max(left, 1))
+    def wait_for_reply(self, due: float, is_cancellable: bool = False) -> None:
+        """Block until there is a reply. A server that is silent long after `due` is given up for lost."""
+        while not (self.reply or (is_cancellable and self.waiter.is_cancelled)):
+            seconds_left = max(due, self.client.transferring_at) + SILENT_SECONDS - time.monotonic()
+            if seconds_left <= 0:
+                self.client.loop.soon(self.client.give_up)
+            self.waiter.sleep(max(seconds_left, 1))
 
-    def checked(self) -> Answer:
-        assert self.answer
-        if self.answer.outcome is Outcome.MOVED:
-            raise Moved
-        if self.answer.outcome is Outcome.FAILED:
-            raise PeerError(self.answer.failure)
-        return self.answer
+    def checked_reply(self) -> ChannelReply:
+        """The reply that has come. Raises `ChannelMoved` or `PeerError` if it says so."""
+        assert self.reply
+        if self.reply.status is ReplyStatus.MOVED:
+            raise ChannelMoved
+        if self.reply.status is ReplyStatus.FAILED:
+            raise PeerError(self.reply.failure)
+        return self.reply
 
 
-class Link:
-    """This process's connection to one home. All but `order`, `close` and `finish` runs on its thread."""
+class ChannelClient(RpcClient):
+    """The connection to one `ChannelServer`, and the thread that serves it.
+
+    Any thread may call `command`, `post`, `close` and `finish`. The rest runs on the client's thread, through
+    `loop.soon`.
+
+    Attributes:
+        joined: The names of the channels that this process holds through it.
+        transferring_at: When a large value was last seen under way, which excuses a late reply.
+    """
 
     def __init__(self, address: str) -> None:
-        self.address, self.loop, self.is_open, self.busy_at = address, Loop(), True, 0.0
+        super().__init__(Loop(), ChannelReply | Leftover | ServerExit)
+        self.address = address
+        self.pending: PendingRequests[ReplyFuture] = PendingRequests()
         self.joined: set[str] = set()
-        self._connection: Connection | None = None
-        self._questions: dict[int, Question] = {}
-        self._legacies: dict[str, list[Packed]] = {}
-        self._end = Answer(0, Outcome.MOVED)
-        self._is_leased, self._is_running, self._is_reading = True, True, False
-        self._thread = threading.Thread(target=self._run, name="paceline-channel-link", daemon=True)
-        running.add(self)
-        self._thread.start()
+        self.transferring_at = 0.0
+        self._leftovers: defaultdict[str, list[EncodedValue | None]] = defaultdict(list)
+        self._is_leased = True
+        self._is_running = True
+        self._is_reading = False
+        running_clients.add(self)
+        self._thread = start_daemon(self._run, "channel-client")
 
-    def order(self, verb: Verb, ticket: Ticket | None = None, value: Packed | None = None) -> None:
-        question = Question(self, Waiter())
-        message = Order(question.number, verb, ticket, value.header if value else None)
-        self.loop.soon(partial(self.ask, question, message, list(parts_of(value))))
-        question.wait_until(time.monotonic())
-        question.checked()
+    @property
+    def is_open(self) -> bool:
+        """Whether the connection is up, or still being made."""
+        return self.failure is None
+
+    def command(
+        self, op: ChannelOp, handle: ChannelHandle | None = None, value: EncodedValue | None = None
+    ) -> None:
+        """Send a command, and wait until it is done. Raises `ChannelMoved` or `PeerError`."""
+        future = ReplyFuture(self, Waiter())
+        message = ChannelCommand(future.number, op, handle, value.header if value else None)
+        self.loop.soon(partial(self.send_request, future, message, list(parts_of(value))))
+        future.wait_for_reply(time.monotonic())
+        future.checked_reply()
+
+    def post(self, op: ChannelOp, handle: ChannelHandle) -> None:
+        """Send a command without waiting."""
+        self.loop.soon(partial(self._send_command, ChannelCommand(NO_REPLY, op, handle)))
 
     def close(self) -> None:
+        """Have the thread end, once it has sent what was posted."""
         self._is_leased = False
-        self.loop.soon(partial(setattr, self, "_is_running", False))
+        self.loop.soon(self._stop)
 
     def finish(self) -> None:
-        """As the process ends well."""
-        if not self._is_leased:
-            return self._thread.join(SILENT_SECONDS)
-        with contextlib.suppress(Moved, PeerError):
-            return self.order(Verb.FAREWELL)
+        """As the process exits cleanly: see to it that the server does not take that for a death."""
+        if self._is_leased:
+            with contextlib.suppress(ChannelMoved, PeerError):
+                self.command(ChannelOp.CLEAN_EXIT)
+        else:
+            self._thread.join(SILENT_SECONDS)  # It may have yet to send LEAVE.
 
-    def ask(self, question: Question, message: Order | Choose, parts: Sequence[memoryview]) -> None:
-        if not (self._connection and self.is_open):
-            return question.hear(self._end)
-        self._questions[question.number] = question
+    def send_request(
+        self, future: ReplyFuture, message: ChannelCommand | SelectRequest, parts: Sequence[memoryview]
+    ) -> None:
+        """Send a request whose reply goes to `future`."""
+        if self.failure is not None:
+            future.set_reply(_reply_for(self.failure))
+            return
+        assert self.connection
+        self.pending[future.number] = future
         try:
-            return self._connection.send(message, parts)
-        except ValueError as error:
-            return self._questions.pop(question.number).hear(Answer(0, Outcome.FAILED, failure=str(error)))
+            self.connection.send(message, parts)
+        except ValueError as error:  # Its header is too long.
+            self.pending.pop(future.number).set_reply(_reply_for(error))
 
-    def tell(self, verb: Verb, ticket: Ticket) -> None:
-        if self._connection:
-            self._connection.send(Order(0, verb, ticket))
-
-    def cancel(self, question: Question) -> None:
-        if self._connection and question.number in self._questions:
-            self._connection.send(Order(question.number, Verb.CANCEL))
-        elif not question.answer:
-            question.hear(Answer(0, Outcome.NOTHING))
+    def cancel(self, future: ReplyFuture) -> None:
+        """Ask the server to end a request. The reply tells whether that came too late."""
+        if future.number in self.pending:
+            self._send_command(ChannelCommand(future.number, ChannelOp.CANCEL))
+        elif not future.reply:  # An interruption kept it from being sent.
+            future.set_reply(ChannelReply(NO_REPLY, ReplyStatus.NOT_DONE))
 
     def give_up(self) -> None:
+        """Treat a silent server as lost."""
         self.lost(TimeoutError(f"it did not answer for {SILENT_SECONDS:g} s"))
 
-    def receive(self, message: Answer | Legacy | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
-        if isinstance(message, Goodbye):
-            return self._inherit(message.closed)
-        value, self._is_reading = room_for(message.header, lengths), True
+    def receive(
+        self, message: ChannelReply | Leftover | ServerExit, lengths: list[int]
+    ) -> Iterator[memoryview]:
+        """Read one frame from the server, and act on it."""
+        if isinstance(message, ServerExit):
+            self._take_over_channels(message.closed)
+            return
+        value = allocate_value(message.header, lengths)
+        self._is_reading = True
         yield from parts_of(value)
         self._is_reading = False
-        if isinstance(message, Legacy):
-            self._legacies.setdefault(message.name, []).append(value)  # type: ignore[arg-type]
-        elif question := self._questions.get(message.number):
-            question.hear(message, value)
-            del self._questions[message.number]
-        return None
-
-    def drained(self) -> None:
-        pass
+        if isinstance(message, Leftover):
+            self._leftovers[message.name].append(value)
+        elif future := self.pending.get(message.number):
+            future.set_reply(message, value)  # If this raises, the future must still be there to fail.
+            del self.pending[message.number]
 
     def lost(self, cause: BaseException) -> None:
-        self._fail(f"The connection to its home was lost ({cause}). A call under way may or may not count.")
+        """Fail for good. Nothing is sent again, since a call must not happen twice."""
+        self._fail_with(
+            f"The connection to its home was lost ({cause}). A call under way may or may not count."
+        )
+
+    def fail_pending(self, error: BaseException) -> None:
+        """Give every unanswered request the reply that stands for `error`."""
+        for future in self.pending.pop_all():
+            future.set_reply(_reply_for(error))
 
     def _run(self) -> None:
         try:
-            stream = dial(Address.parse(self.address), SERVICE)
+            self.connect(Connector(Address.parse(self.address), SERVICE))
         except Exception as error:  # The callers must hear of it, whatever it is.
-            self._fail(f"Its home does not answer ({error}). Every process that held it may have ended.")
-        else:
-            self._connection = Connection(stream, self.loop, self, Answer | Legacy | Goodbye)
+            self._fail_with(f"Its home does not answer ({error}). Every process that held it may have ended.")
         while self._is_running:
-            if self.loop.turn(None) and (self._is_reading or (self._connection and self._connection.outbox)):
-                self.busy_at = time.monotonic()
+            if self.loop.turn(None) and (self._is_reading or (self.connection and self.connection.outbox)):
+                self.transferring_at = time.monotonic()
         self.loop.close()
-        running.discard(self)
+        running_clients.discard(self)
 
-    def _fail(self, reason: str) -> None:
-        self._stop(Answer(0, Outcome.FAILED, failure=f"Cannot use the channel at {self.address}. {reason}"))
+    def _stop(self) -> None:
+        self._is_running = False
 
-    def _stop(self, end: Answer) -> None:
-        if self.is_open:
-            self.is_open, self._end = False, end
-            if self._connection:
-                self._connection.close()
-            while self._questions:
-                self._questions.popitem()[1].hear(end)
+    def _send_command(self, command: ChannelCommand) -> None:
+        if self.connection:
+            self.connection.send(command)
 
-    def _inherit(self, closed: list[str]) -> None:
-        for hold in filter(None, map(refs.known.get, list(self.joined))):
-            core = LocalCore(0)
-            for value in reversed(self._legacies.pop(hold.name, [])):
-                core.put_back([value])
-            core.close() if hold.name in closed else core.stir()
-            hold.core, hold.death = core, f"its home, the process at {self.address}, has ended"
-        self._stop(self._end)
+    def _fail_with(self, reason: str) -> None:
+        self.fail(PeerError(f"Cannot use the channel at {self.address}. {reason}"))
 
-
-running: set[Link] = set()
-_link_to = Lender(Link)
-
-
-class RemoteCore:
-    """Nothing happens here at once: `choice` makes a `Request`. It connects when it is first used."""
-
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = Ticket(ticket.name, ticket.capacity, ticket.kinds, ticket.address, ticket.doors)
-        self.address, self._process = ticket.address, os.getpid()
-        self._lease: Lease[Link] | None = None
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._lease and self._process == os.getpid():
-            link = self._lease.it
-            link.joined.discard(self.ticket.name)
-            link.loop.soon(partial(link.tell, Verb.LEAVE, self.ticket))
-
-    @property
-    def link(self) -> Link:
-        if not self._lease:
-            with refs.lock:
-                lease = _link_to(self.address)
-                lease.it.joined.add(self.ticket.name)
-                lease.it.loop.soon(partial(lease.it.tell, Verb.JOIN, self.ticket))
-                self._lease = lease
-        return self._lease.it
-
-    def wrap(self, value: Any, _move: bool) -> Packed:
-        return pack(value)
-
-    def put(self, _item: Any) -> bool:
-        return False
-
-    def take(self, _hand: Hand, _spins: bool = False) -> bool:
-        return False
-
-    def put_back(self, hand: Hand) -> None:
-        with contextlib.suppress(PeerError):
-            try:
-                self.link.order(Verb.PUT_BACK, self.ticket, hand[0])
-            except Moved:
-                self._heir().put_back(hand)
-
-    def close(self) -> None:
-        try:
-            self.link.order(Verb.CLOSE, self.ticket)
-        except Moved:
-            self._heir().close()
-
-    def tell(self, verb: Verb, ticket: Ticket) -> None:
-        """If the home is gone, the channel's next call says so."""
-        with contextlib.suppress(Moved, PeerError):
-            self.link.order(verb, ticket)
-
-    def _heir(self) -> LocalCore:
-        return refs.known[self.ticket.name].core
+    def _take_over_channels(self, closed: list[str]) -> None:
+        """The server has exited: each of its channels becomes a local one, which holds its leftovers."""
+        logger.debug("The channel server at %s has exited, and left its channels here.", self.address)
+        for name in list(self.joined):
+            ref = refs.by_name.get(name)
+            if ref is None:
+                continue
+            backend = LocalBackend(0)
+            for value in reversed(self._leftovers.pop(name, [])):
+                backend.put_back([value])
+            if name in closed:
+                backend.close()
+            else:
+                backend.notify_all()  # Turns off `wait_fast`, which would not notice the death.
+            ref.remote_death = f"its home, the process at {self.address}, has ended"
+            ref.backend = backend
+        self.fail(ChannelMoved())
 
 
-class Request(Question):
-    """A choice among far channels. The first one's home makes it, and reaches the others for itself."""
+clients = LeasePool(ChannelClient)  # By address.
 
-    def __init__(self, cases: list[Case], hand: Hand, timeout: float, waiter: Waiter) -> None:
-        self._cores = [case.hold.core for case in cases]
-        if not all(core.address for core in self._cores):
-            raise Moved
-        super().__init__(self._cores[0].link, waiter)
-        self._cases, self._hand, self._timeout = cases, hand, timeout
 
-    def start(self) -> None:
-        values = [None if case.role == RECEIVER else pack(case.item) for case in self._cases]
-        cases: list[tuple[Ticket, bytes | None, int]] = [
-            (core.ticket, value.header, len(value.parts)) if value else (core.ticket, None, 0)
-            for core, value in zip(self._cores, values, strict=True)
-        ]
-        message = Choose(self.number, cases, self._timeout)
-        self.link.loop.soon(partial(self.link.ask, self, message, list(parts_of(*values))))
-
-    def wait(self) -> None:
-        self.wait_until(time.monotonic() + self._timeout, heeds_cancel=True)
-
-    def is_settled(self) -> bool:
-        return self.answer is not None
-
-    def withdraw(self) -> None:
-        if not self.answer:
-            self.link.loop.soon(partial(self.link.cancel, self))
-            self.wait_until(time.monotonic())
-            self.waiter.wake()  # In place of any wake that the wait took from the caller.
-
-    def outcome(self) -> Case | None:
-        answer = self.checked()
-        if answer.outcome is Outcome.REFUSED:
-            raise refusal()
-        return None if answer.outcome is Outcome.NOTHING else self._cases[answer.index]
-
-    def hear(self, answer: Answer, value: Packed | None = None) -> None:
-        if not 0 <= answer.index < len(self._cases):
-            raise BadFrame("it chose a case that was not offered")
-        if value or answer.outcome is Outcome.DRAINED:
-            self._hand += value or CLOSED, self._cores[answer.index]
-        super().hear(answer)
+def _reply_for(error: BaseException) -> ChannelReply:
+    """The reply to a request that the server will never answer."""
+    status = ReplyStatus.MOVED if isinstance(error, ChannelMoved) else ReplyStatus.FAILED
+    return ChannelReply(NO_REPLY, status, failure=str(error))

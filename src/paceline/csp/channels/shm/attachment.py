@@ -1,10 +1,12 @@
 """This process as a holder of a shared channel: its mapping of the memory, and its watch on the others.
 
-Each holder locks one byte of the file through a description of its own. The kernel lifts that lock when the
-process ends, however it does, and whoever notices sweeps its records away.
+A holder has a random id, and locks the byte of the file at that offset through an open file description of
+its own. The operating system lifts that lock when the process ends, however it does, and the first holder
+to notice reclaims the dead one's records.
 """
 
 import fcntl
+import logging
 import os
 import secrets
 import struct
@@ -13,149 +15,228 @@ import time
 import weakref
 from array import array
 from collections.abc import Callable
-from typing import Any, Self
+from typing import NamedTuple, Protocol, Self
 
-from paceline.csp.channels.core import refs
-from paceline.csp.channels.core.waiter import NAP_SECONDS
-from paceline.csp.channels.shm import heap
-from paceline.csp.channels.shm import operations as do
+from paceline.csp.channels.core.backend import HolderStatus, SharesMemory
+from paceline.csp.channels.core.leases import Lease, Resource, sharing_lock
+from paceline.csp.channels.core.waiter import CHECK_SECONDS
+from paceline.csp.channels.shm import heap, operations
 from paceline.csp.channels.shm.entries import kernels
+from paceline.csp.channels.shm.operations import NO_TOKEN
 from paceline.shm import segment
 from paceline.shm.segment import Segment
 
-_RETIRED = -1  # In place of a door.
-_LOCK = struct.Struct("hhqqi4x")
-_SIZE, _DEAD = heap.SIZE // 8, heap.DEAD // 8
+logger = logging.getLogger(__name__)
 
-Membership = tuple[int, int, int]  # A descriptor, the holder whose byte it locks, and that holder's record.
+_RELEASED = -1  # In place of a holder's descriptor server: it has dropped the channel.
+_FORKING = -1  # In place of a holder's process id: a child that has yet to run.
+_FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`: type, whence, start, length and process.
+
+# Indices of words in the first page.
+_FILE_SIZE = heap.FILE_SIZE // 8
+_DEAD_PROCESS = heap.DEAD_PROCESS // 8
 
 
-class Holder:
-    """`open_door` gives this process's door, which is open for as long as anything refers to it."""
+class ServesDescriptors(Resource, Protocol):
+    """This process's `FdServer`."""
 
-    def __init__(self, descriptor: int, open_door: Callable[[], Any], capacity: int | None = None) -> None:
-        self.descriptor, self._process, self._open_door = descriptor, os.getpid(), open_door
-        self._holder = self._record = self._size = 0
+    name: int
+
+
+class Registration(NamedTuple):
+    """What makes a process a holder."""
+
+    descriptor: int  # It holds the lock.
+    holder: int
+    record: int
+
+
+class ShmAttachment(SharesMemory):
+    """A shared channel's memory, as one process has it.
+
+    Args:
+        descriptor: Of the memory, with a file description that nothing else uses. This object closes it.
+        lease_fd_server: Gives a lease on the server through which other processes get the descriptor.
+        capacity: If the memory is new, the capacity of the channel to make in it.
+    """
+
+    def __init__(
+        self,
+        descriptor: int,
+        lease_fd_server: Callable[[], Lease[ServesDescriptors]],
+        capacity: int | None = None,
+    ) -> None:
+        self.descriptor = descriptor
+        self._process = os.getpid()
+        self._holder = self._record = 0  # Until `join`.
+        self._lease_fd_server = lease_fd_server
+        self._fd_server: Lease[ServesDescriptors] | None = None
+        self._checked_at = 0.0
+        self._is_alone = False
+
+        compiled = kernels()
+        self._operate_kernel = compiled.operate
+        self._send_kernel = compiled.send
+        self._receive_kernel = compiled.receive
+
         self._mappings: list[Segment] = []  # Another thread may still be at work in an older one.
-        self._surveyed, self._is_alone = 0.0, False
-        self.door: Any = None
-        self._operate, self._send, self._receive = kernels()[:3]
+        self._size = 0
         self._map()
-        every[id(self)] = self
+        attachments[id(self)] = self
         if capacity is not None:
-            kernels().create(self._base, capacity)
+            compiled.create(self._base, capacity)
 
     @classmethod
-    def create(cls, capacity: int, open_door: Callable[[], Any]) -> Self:
-        return cls(segment.create(heap.FIRST_BYTES), open_door, capacity)
+    def create(cls, capacity: int, lease_fd_server: Callable[[], Lease[ServesDescriptors]]) -> Self:
+        """An empty channel in new memory."""
+        return cls(segment.create(heap.INITIAL_BYTES), lease_fd_server, capacity)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             if self._record and self._process == os.getpid():
-                self.retire()
-                self._do(do.SWEEP)
+                self.release()
+                self._operate(operations.RECLAIM)
             os.close(self.descriptor)
 
-    def stir(self) -> None:
-        self._do(do.STIR)
+    @property
+    def fd_server(self) -> int | None:
+        """The name of this process's descriptor server, from `join` until `release`."""
+        lease = self._fd_server
+        return lease.resource.name if lease else None
 
-    def survey(self, at_once: bool = False) -> tuple[bool, str | None]:
-        """Sweep away the holders that have ended. Whether none is left but this one, and who died."""
-        if (now := time.monotonic()) > self._surveyed + NAP_SECONDS / 2 or at_once or self._is_alone:
-            others = self._others()
+    def other_fd_servers(self) -> list[int]:
+        """The names of the other holders' descriptor servers."""
+        return [name for name in self._other_holders().values() if name > 0]
+
+    def notify_all(self) -> None:
+        """Make every blocked call poll again, in every process."""
+        self._operate(operations.NOTIFY_ALL)
+
+    def check_holders(self, force: bool = False) -> HolderStatus:
+        """Reclaim the records of the holders that have ended, and say who is left."""
+        now = time.monotonic()
+        if force or self._is_alone or now > self._checked_at + CHECK_SECONDS / 2:
+            others = self._other_holders()
             for holder in [holder for holder in others if not self._is_alive(holder)]:
-                self._do(do.SWEEP, holder=holder)
-                self.stir()
+                logger.debug("Reclaiming the records of holder %x, whose process has ended.", holder)
+                self._operate(operations.RECLAIM, holder=holder)
+                self.notify_all()
                 del others[holder]
-            self._surveyed, self._is_alone = now, all(door == _RETIRED for door in others.values())
-        dead = self._words[_DEAD]
-        return self._is_alone, None if not dead else f"process {dead}" if dead > 0 else "a forked process"
-
-    def doors(self) -> list[int]:
-        """Those of the other holders."""
-        return [door for door in self._others().values() if door > 0]
+            self._checked_at = now
+            self._is_alone = all(fd_server == _RELEASED for fd_server in others.values())
+        process = self._words[_DEAD_PROCESS]
+        if not process:
+            return HolderStatus(self._is_alone, dead=None)
+        return HolderStatus(
+            self._is_alone, "a forked process" if process == _FORKING else f"process {process}"
+        )
 
     def join(self) -> None:
         """Become a holder."""
-        with refs.lock:
-            self.door = self._open_door()
+        with sharing_lock:
+            self._fd_server = lease = self._lease_fd_server()
             if not self._holder:
-                self._holder, self._record = self._enrol(self.descriptor)
-            self._do(do.DESCRIBE, 0, self._record, self._process, self.door.it.name)
+                _, self._holder, self._record = self._register(self.descriptor)
+            self._set_holder(process=self._process, fd_server=lease.resource.name)
 
-    def say_farewell(self) -> None:
+    def release(self) -> None:
+        """Stop counting as a holder. Values that were received may still keep the memory."""
+        if self._record and self._process == os.getpid():
+            self._set_holder(process=0, fd_server=_RELEASED)
+        self._fd_server = None
+
+    def mark_clean_exit(self) -> None:
         """From now on this process's end is no death."""
         if self._record:
-            self._do(do.DESCRIBE, 0, self._record)
+            self._set_holder(process=0, fd_server=0)
 
-    def admit_failure(self) -> None:
+    def mark_failed(self) -> None:
         """Count as dead from now on: this process may yet wait for children that wait for it."""
         if self._record:
-            self._words[_DEAD] = self._process
-            self.retire()
+            self._words[_DEAD_PROCESS] = self._process
+            self.release()
 
-    def retire(self) -> None:
-        """The channel is no longer held here, although values that were received may keep its memory."""
-        if self._record and self._process == os.getpid():
-            self._do(do.DESCRIBE, 0, self._record, 0, _RETIRED)
-        self.door = None
+    def register_child(self) -> Registration:
+        """Before a fork: make the child a holder, so that it is missed even if it is killed at once."""
+        return self._register(reopen(self.descriptor))
 
-    def enrol_child(self) -> Membership:
-        """Before a fork, so that even a child that is killed at once was a holder."""
-        descriptor = reopen(self.descriptor)
-        return descriptor, *self._enrol(descriptor)
-
-    def inherit(self, membership: Membership | None) -> None:
-        """In a forked child. With no `membership` it becomes a holder when it first uses the channel."""
-        inherited, self._process, self.door, self._surveyed = self.descriptor, os.getpid(), None, 0.0
-        self.descriptor, self._holder, self._record = membership or (reopen(self.descriptor), 0, 0)
-        os.close(inherited)
-        self._mappings, self._size = [], 0  # See `keeping`.
+    def reattach_in_child(self, registration: Registration | None) -> None:
+        """After a fork. With no `registration`, the child becomes a holder when it first uses the channel."""
+        inherited = self.descriptor
+        self._process = os.getpid()
+        self._fd_server = None
+        self._checked_at = 0.0
+        self.descriptor, self._holder, self._record = registration or (reopen(inherited), 0, 0)
+        os.close(inherited)  # It would keep the parent's lock after the parent's death.
+        self._mappings = []  # `zero_copy.make_private` replaces pages of these.
+        self._size = 0
         self._map()
-        if membership:
+        if registration:
             self.join()
 
-    def _enrol(self, descriptor: int) -> tuple[int, int]:
+    def _register(self, descriptor: int) -> Registration:
         holder = secrets.randbits(62) + 1
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
-        return holder, self._do(do.ALLOCATE, 0, 0, heap.HOLDERS, -1, holder)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _byte_lock(holder))
+        record = self._operate(operations.ALLOCATE, NO_TOKEN, 0, heap.HOLDERS, _FORKING, holder=holder)
+        return Registration(descriptor, holder, record)
+
+    def _set_holder(self, process: int, fd_server: int) -> None:
+        self._operate(operations.SET_HOLDER, NO_TOKEN, self._record, process, fd_server)
 
     def _is_alive(self, holder: int) -> bool:
-        found = fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, holder, 1, 0))
-        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK
+        lock_type, *_ = _FLOCK.unpack(fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, _byte_lock(holder)))
+        return lock_type != fcntl.F_UNLCK
 
-    def _others(self) -> dict[int, int]:
-        room, count = 0, 16
+    def _other_holders(self) -> dict[int, int]:
+        """The descriptor server of each other holder, by its id."""
+        room = 0
+        count = 16
         while count > room:
-            room, rows = count, array("q", bytes(16 * count))
-            count = self._do(do.LIST, 0, rows.buffer_info()[0], room)
+            room = count
+            rows = array("q", (0, 0)) * room
+            address, _ = rows.buffer_info()
+            count = self._operate(operations.LIST_HOLDERS, NO_TOKEN, address, room)
         return {rows[at]: rows[at + 1] for at in range(0, 2 * count, 2) if rows[at] != self._holder}
 
-    def _do(self, verb: int, token: int = 0, a: int = 0, b: int = 0, c: int = 0, holder: int = 0) -> int:
+    def _operate(
+        self, opcode: int, token: int = NO_TOKEN, a: int = 0, b: int = 0, c: int = 0, holder: int = 0
+    ) -> int:
+        """Run one of `operations`, as this holder or on behalf of `holder`."""
         if not (holder or self._holder):
             self.join()
         while True:
-            outcome = self._operate(
-                self._base, self._size, self.descriptor, holder or self._holder, verb, token, a, b, c
+            result = self._operate_kernel(
+                self._base, self._size, self.descriptor, holder or self._holder, opcode, token, a, b, c
             )
-            if outcome >= 0 or outcome == do.DRAINED:
-                return outcome
-            if outcome == do.NO_MEMORY:
+            if result >= 0 or result == operations.DRAINED:
+                return result
+            if result == operations.NO_MEMORY:
                 raise MemoryError(f"A channel's shared memory cannot grow by {a:,} bytes.")
-            if self._words[_SIZE] > self._size:
+            if self._words[_FILE_SIZE] > self._size:
                 self._map()
 
     def _map(self) -> None:
-        self._mappings.append(mapping := Segment.take(reopen(self.descriptor)))
-        memory, size = memoryview(mapping), len(mapping)
+        """Map the whole file, at its present size."""
+        mapping = Segment.take(reopen(self.descriptor))
+        self._mappings.append(mapping)
+        memory = memoryview(mapping)
         words = memory.cast("q")
+        size = len(mapping)
         if size > self._size:
-            self._memory, self._words, self._base, self._size = memory, words, mapping.address, size
+            # No call comes between these lines, so no other thread sees only some of them.
+            self._memory = memory
+            self._words = words
+            self._base = mapping.address
+            self._size = size
 
 
-every: "weakref.WeakValueDictionary[int, Holder]" = weakref.WeakValueDictionary()
+attachments: "weakref.WeakValueDictionary[int, ShmAttachment]" = weakref.WeakValueDictionary()
 
 
 def reopen(descriptor: int) -> int:
     """Another descriptor of a file, which shares no lock with the first."""
     return os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
+
+
+def _byte_lock(offset: int) -> bytes:
+    return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)

@@ -1,118 +1,124 @@
-"""How a channel's memory reaches another process of this host: as a descriptor, over an abstract Unix socket.
+"""Passes a shared channel's memory to another process of this host and user, as a file descriptor.
 
-A caller sends a ticket. Alone, that asks for the memory; with a descriptor, it asks us to keep that memory
-until the ticket is redeemed. Only a process of the same user is answered.
+A client sends a handle. Alone, that asks for the channel's descriptor. With a descriptor, it asks the server
+to keep that channel until the handle is redeemed.
 """
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Iterator
 
 import msgspec
 
 from paceline.csp.channels.core import refs
-from paceline.csp.channels.core.element_types import named
-from paceline.csp.channels.core.leases import Lender
-from paceline.csp.channels.core.refs import Hold, Ticket
+from paceline.csp.channels.core.leases import LeasePool, sharing_lock
+from paceline.csp.channels.core.refs import ChannelHandle, ChannelRef
 from paceline.csp.channels.shm.attachment import reopen
-from paceline.csp.channels.shm.backend import SharedCore
-from paceline.shm.peers import is_same_user, receive_with_descriptor
-from paceline.wire.handshake import SECONDS
+from paceline.csp.channels.shm.backend import ShmBackend
+from paceline.shm import fd_passing
+from paceline.util.threads import start_daemon
 from paceline.wire.stream import private
 
-_MAX_BYTES = 16 << 10
+logger = logging.getLogger(__name__)
+
+_MAX_REQUEST_BYTES = 16 << 10
+_TIMEOUT_SECONDS = 10.0
+_RETRY_SECONDS = 0.01
 
 
-class Door:
+class FdServer:
+    """This process's listener for such requests, which one thread answers in order."""
+
     def __init__(self) -> None:
-        self.name, self.is_open = secrets.randbits(62) + 1, True
-        self._socket = private(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        self._socket.bind(_path(self.name))
-        self._socket.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._serve, name="paceline-channel-door", daemon=True).start()
+        self.name = secrets.randbits(62) + 1  # A number, so that it fits a holder's record.
+        self.is_open = True
+        self._listener = private(fd_passing.listen(_socket_name(self.name)))
+        start_daemon(self._serve, "channel-fd-server")
 
     def close(self) -> None:
+        """Stop listening, without waiting for the thread."""
         self.is_open = False
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._listener.shutdown(socket.SHUT_RDWR)
 
     def _serve(self) -> None:
-        with self._socket:
+        with self._listener:
             while self.is_open:
                 try:
-                    line = private(self._socket.accept()[0])
-                except OSError:  # Closed, or out of descriptors for now.
-                    time.sleep(0.01 * self.is_open)
+                    connection = private(fd_passing.accept(self._listener))
+                except OSError:
+                    if self.is_open:  # Out of descriptors, for now.
+                        time.sleep(_RETRY_SECONDS)
                     continue
-                with line, contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
-                    if is_same_user(line):
-                        _answer(line)
+                with connection, contextlib.suppress(OSError, KeyError, msgspec.DecodeError):
+                    _answer(connection)
 
 
-open_door = Lender(Door)
+fd_servers = LeasePool(FdServer)
 
 
-def fetch(ticket: Ticket) -> Hold | None:
-    """Redeem a ticket at whichever of its doors has the channel."""
-    for door in ticket.doors:
-        with contextlib.suppress(OSError), _knock(door, ticket, []) as descriptors:
-            if descriptors:
-                return _attach(ticket, descriptors[0])
+def fetch(handle: ChannelHandle) -> ChannelRef | None:
+    """Redeem a handle at whichever of its descriptor servers has the channel. None if none is in reach."""
+    for server in handle.fd_servers:
+        with contextlib.suppress(OSError), _request(server, handle, None) as descriptor:
+            if descriptor is not None:
+                return _attach(handle, descriptor)
     return None
 
 
-def bequeath(ticket: Ticket, core: SharedCore) -> None:
-    """Before this process ends, leave an unredeemed ticket's memory with another of its doors."""
-    for door in ticket.doors:
-        if not core.door or door != core.door.it.name:
-            with contextlib.suppress(OSError), _knock(door, ticket, [core.descriptor]):
+def transfer_ownership(handle: ChannelHandle, backend: ShmBackend) -> None:
+    """As this process exits, have another of a pinned handle's descriptor servers keep the channel."""
+    for server in handle.fd_servers:
+        if server != backend.fd_server:
+            with contextlib.suppress(OSError), _request(server, handle, backend.descriptor):
                 return
 
 
-def _path(name: int) -> str:
-    return f"\0paceline-channels-{name:x}"
+def _socket_name(server: int) -> str:
+    return f"channels-{server:x}"
 
 
 @contextlib.contextmanager
-def _knock(door: int, ticket: Ticket, given: list[int]) -> Iterator[list[int]]:
-    with private(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) as line:
-        line.settimeout(SECONDS)
-        line.connect(_path(door))
-        if not is_same_user(line):
-            raise PermissionError
-        socket.send_fds(line, [msgspec.msgpack.encode(ticket)], given)
-        answer, descriptors = receive_with_descriptor(line, 1)
+def _request(server: int, handle: ChannelHandle, descriptor: int | None) -> Iterator[int | None]:
+    """Yield the descriptor in a server's answer. The server keeps the handle pinned until the block ends."""
+    with private(fd_passing.connect(_socket_name(server), timeout=_TIMEOUT_SECONDS)) as connection:
+        fd_passing.send(connection, descriptor, msgspec.msgpack.encode(handle))
+        answer, received = fd_passing.receive(connection)
         if not answer:
             raise ConnectionResetError
-        yield descriptors
+        yield received
 
 
-def _answer(line: socket.socket) -> None:
-    line.settimeout(SECONDS)
-    message, given = receive_with_descriptor(line, _MAX_BYTES)
-    ticket = msgspec.msgpack.decode(message, type=Ticket)
-    if given:
-        _attach(ticket, given[0]).pin(ticket)
-        line.send(b".")
-    elif type((hold := refs.known[ticket.name]).core) is SharedCore:
-        socket.send_fds(line, [b"."], [hold.core.descriptor])
-        line.recv(1)  # The caller hangs up once it is a holder.
-        hold.unpin(ticket.number)
+def _answer(connection: socket.socket) -> None:
+    connection.settimeout(_TIMEOUT_SECONDS)
+    request, descriptor = fd_passing.receive(connection, _MAX_REQUEST_BYTES)
+    handle = msgspec.msgpack.decode(request, type=ChannelHandle)
+    if descriptor is not None:
+        _attach(handle, descriptor).pin(handle)
+        fd_passing.send(connection, None)
+        return
+    ref = refs.by_name[handle.name]
+    if type(ref.backend) is ShmBackend:
+        fd_passing.send(connection, ref.backend.descriptor)
+        connection.recv(1)  # The client hangs up once it is a holder.
+        ref.unpin(handle.serial)
 
 
-def _attach(ticket: Ticket, given: int) -> Hold:
+def _attach(handle: ChannelHandle, received: int) -> ChannelRef:
+    """Hold the channel whose descriptor was received, which is closed."""
     try:
-        own = reopen(given)
+        descriptor = reopen(received)
     finally:
-        os.close(given)
-    with refs.lock:
-        if hold := refs.known.get(ticket.name):
-            os.close(own)
-            return hold
-        core = SharedCore(own, open_door)
-        core.join()
-        return Hold(core, ticket.capacity, named(ticket.kinds), ticket.name)
+        os.close(received)
+    with sharing_lock:
+        if ref := refs.by_name.get(handle.name):
+            os.close(descriptor)
+            return ref
+        backend = ShmBackend(descriptor, fd_servers.lease)
+        backend.join()
+        logger.debug("Attached to the shared memory of channel %s.", handle.name)
+        return ChannelRef.from_handle(handle, backend)

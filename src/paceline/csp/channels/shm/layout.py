@@ -1,6 +1,7 @@
-"""A message in shared memory: a head, and then its parts, each on a cache line.
+"""The bytes of a message in shared memory: a head, and then the codec's parts, each on a cache line.
 
-The head is 64-bit words and then the codec's header: its own length, the number of parts, and their lengths.
+The head is 64-bit words and then the codec's header. The words are the head's own length, the number of
+parts, and the length of each. Programs send the same few shapes again and again, so layouts are cached.
 """
 
 import functools
@@ -11,66 +12,79 @@ import torch
 from msgspec import msgpack
 from torch import Tensor
 
-from paceline.csp.channels.messages import Packed, pack
+from paceline.csp.channels.messages import EncodedValue, encode
 from paceline.shm.segment import aligned
 from paceline.values.format import DTYPES
 
-Layout = tuple[bytes, list[tuple[int, int]], int]  # The head, each part's start and stop, and the size.
-# With the codec's header; and if the value is one tensor, how to make an empty one like it.
-Reading = tuple[bytes, list[tuple[int, int]], int, Callable[[], Tensor] | None]
+# These are plain tuples, since one is made or unpacked for every message.
+Spans = list[tuple[int, int]]  # Where each part starts and stops.
+WriteLayout = tuple[bytes, Spans, int]  # The head, the spans, and the message's size.
+# The codec's header, the spans, the size, and if the value is one tensor, what makes an empty one like it.
+ReadLayout = tuple[bytes, Spans, int, Callable[[], Tensor] | None]
 
-_REMEMBERED, _REMEMBERED_BYTES = 256, 512
+_PART_COUNT = 8  # The offsets in the head of the number of parts, and of their lengths.
+_LENGTHS = 16
+_PART_ALIGNMENT = 64
+_CACHE_SIZE = 256
+_MAX_CACHED_BYTES = 512
 _CPU = torch.device("cpu")
-_tensors: dict[tuple[torch.dtype, torch.Size], tuple[bytes, int, int]] = {}
+
+_tensor_layouts: dict[tuple[torch.dtype, torch.Size], tuple[bytes, int, int]] = {}
 
 
-def to_write(packed: Packed) -> Layout:
-    header, parts = packed.header, packed.parts
-    is_usual = (
-        parts and len(header) < _REMEMBERED_BYTES
-    )  # With no parts, headers are values and seldom recur.
-    return (_remembered_head if is_usual else _head)(header, *map(len, parts))
+def to_write(value: EncodedValue) -> WriteLayout:
+    """How to lay out an encoded value."""
+    header = value.header
+    parts = value.parts
+    if parts and len(header) < _MAX_CACHED_BYTES:  # With no parts a header is the value, and seldom recurs.
+        return _cached_write_layout(header, *map(len, parts))
+    return _write_layout(header, *map(len, parts))
 
 
 def to_write_tensor(tensor: Tensor) -> tuple[bytes, int, int]:
-    """The head, and where the elements start and stop. Only the first of its dtype and shape is encoded."""
-    if not (found := _tensors.get(key := (tensor.dtype, tensor.shape))):
-        if len(_tensors) >= _REMEMBERED:
-            _tensors.clear()
-        head, [span], _ = to_write(pack(tensor))
-        found = _tensors[key] = head, *span
+    """A tensor's head, and where its elements start and stop. Only the first of its kind is encoded."""
+    key = tensor.dtype, tensor.shape
+    found = _tensor_layouts.get(key)
+    if not found:
+        if len(_tensor_layouts) >= _CACHE_SIZE:
+            _tensor_layouts.clear()
+        head, [span], _ = to_write(encode(tensor))
+        found = _tensor_layouts[key] = head, *span
     return found
 
 
-def to_read(head: bytes) -> Reading:
-    return (_remembered_reading if head[8] and len(head) < _REMEMBERED_BYTES else _reading)(head)
+def to_read(head: bytes) -> ReadLayout:
+    """The layout of the message that starts with `head`."""
+    if head[_PART_COUNT] and len(head) < _MAX_CACHED_BYTES:
+        return _cached_read_layout(head)
+    return _read_layout(head)
 
 
-def _head(header: bytes, *lengths: int) -> Layout:
-    end = 16 + 8 * len(lengths) + len(header)
-    head, spans = array("q", (end, len(lengths), *lengths)).tobytes() + header, []
+def _write_layout(header: bytes, *lengths: int) -> WriteLayout:
+    end = _LENGTHS + 8 * len(lengths) + len(header)
+    head = array("q", (end, len(lengths), *lengths)).tobytes() + header
+    spans = []
     for length in lengths:
-        start = aligned(end, 64)
-        spans.append((start, end := start + length))
+        start = aligned(end, _PART_ALIGNMENT)
+        end = start + length
+        spans.append((start, end))
     return head, spans, end
 
 
-def _reading(head: bytes) -> Reading:
-    start = 16 + 8 * int.from_bytes(head[8:16], "little")
-    header = head[start:]
-    if start == 16:
+def _read_layout(head: bytes) -> ReadLayout:
+    header_start = _LENGTHS + 8 * int.from_bytes(head[_PART_COUNT:_LENGTHS], "little")
+    header = head[header_start:]
+    if header_start == _LENGTHS:
         return header, [], len(head), None
-    _, spans, nbytes = _head(header, *array("q", head[16:start]))
-    kind, *details = msgpack.decode(header) if len(header) < _REMEMBERED_BYTES else [""]
-    if kind != "tensor":
-        return header, spans, nbytes, None
-    return (
-        header,
-        spans,
-        nbytes,
-        functools.partial(torch.empty, details[1], dtype=DTYPES[details[0]], device=_CPU),
-    )
+    _, spans, nbytes = _write_layout(header, *array("q", head[_LENGTHS:header_start]))
+    make_tensor = None
+    if len(header) < _MAX_CACHED_BYTES:
+        kind, *details = msgpack.decode(header)
+        if kind == "tensor":
+            dtype, shape = details
+            make_tensor = functools.partial(torch.empty, shape, dtype=DTYPES[dtype], device=_CPU)
+    return header, spans, nbytes, make_tensor
 
 
-_remembered_head = functools.lru_cache(maxsize=_REMEMBERED)(_head)
-_remembered_reading = functools.lru_cache(maxsize=_REMEMBERED)(_reading)
+_cached_write_layout = functools.lru_cache(maxsize=_CACHE_SIZE)(_write_layout)
+_cached_read_layout = functools.lru_cache(maxsize=_CACHE_SIZE)(_read_layout)

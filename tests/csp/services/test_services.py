@@ -12,46 +12,47 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from support.endpoints import CARRIERS, child, eventually
+from support.endpoints import CARRIERS, child
+from support.waiting import eventually
 
 from paceline import Channel, Endpoint, PeerError, RemoteError, call, go, listen_and_do, parallel_for
 from paceline.csp.services import client, protocol
 from paceline.values import codec
 from paceline.wire.address import Address
 
-carriers = pytest.mark.parametrize("carrier", CARRIERS)
+transports = pytest.mark.parametrize("transport", CARRIERS)
 
 
-def line_to(service):
-    return client._phone().lines[Address.parse(service.address)]
+def client_of(service):
+    return client._connection_pool().clients[Address.parse(service.address)]
 
 
-@carriers
-def test_many_callers_share_one_connection_and_each_gets_its_own_answer(carrier, request):
-    if carrier == "shm":
+@transports
+def test_many_callers_share_one_connection_and_each_gets_its_own_answer(transport, request):
+    if transport == "shm":
         request.getfixturevalue("shared_memory")
-    meeting = threading.Barrier(20, timeout=60)
+    barrier = threading.Barrier(20, timeout=60)
 
     def double(value):
-        meeting.wait()
+        barrier.wait()
         return {"twice": value * 2}
 
-    with listen_and_do(double, CARRIERS[carrier]) as service:
+    with listen_and_do(double, CARRIERS[transport]) as service:
         sent = [torch.randn(1 << size) for size in range(20)]
         answers = parallel_for(sent, lambda tensor: call(service.address, tensor))
         assert all(torch.equal(got["twice"], 2 * own) for got, own in zip(answers, sent, strict=True))
-        assert line_to(service).connection.stream.carrier == carrier
+        assert client_of(service).connection.stream.carrier == transport
         eventually(lambda: len(service._loop.connections) == 1)
 
 
-@carriers
-def test_a_failure_reaches_its_caller_and_the_service_lives_on(carrier):
+@transports
+def test_a_failure_reaches_its_caller_and_the_service_lives_on(transport):
     def fragile(request):
         if request == "exit":
             raise SystemExit("\udc80")
         return {"unsendable": print, "fine": None}[request]
 
-    with listen_and_do(fragile, CARRIERS[carrier]) as service:
+    with listen_and_do(fragile, CARRIERS[transport]) as service:
         with pytest.raises(
             KeyError, match=rf"(?s){service.address} failed with KeyError: 7\n.*in fragile"
         ) as got:
@@ -71,12 +72,12 @@ def die_on_request(parent, address):
     service.wait()
 
 
-@carriers
-def test_a_dead_service_is_named_and_its_successor_is_reached(carrier):
+@transports
+def test_a_dead_service_is_named_and_its_successor_is_reached(transport):
     news = SimpleQueue()
     with (
         listen_and_do(news.put) as parent,
-        child(die_on_request, parent.address, CARRIERS[carrier]) as process,
+        child(die_on_request, parent.address, CARRIERS[transport]) as process,
     ):
         address = news.get(timeout=60)
         assert call(address, False) is False
@@ -91,11 +92,11 @@ def test_a_channel_in_a_request_that_was_not_sent_is_let_go():
     with listen_and_do(abs) as service:
         pass
     replies = Channel(1)
-    hold = weakref.ref(replies._hold)
+    ref = weakref.ref(replies._ref)
     with pytest.raises(PeerError, match="was not sent"):
         call(service.address, {"replies": replies})
     del replies
-    eventually(lambda: gc.collect() >= 0 and hold() is None)  # The thread that dialled may still hold it.
+    eventually(lambda: gc.collect() >= 0 and ref() is None)  # The thread that connected may still hold it.
 
 
 def test_what_is_no_service_is_named():
@@ -126,7 +127,7 @@ def test_a_tensor_may_be_changed_after_a_timeout():
     with listen_and_do(lambda value: sums.append(float(value.sum()))) as service:
         call(service.address, torch.zeros(1))
         with service._loop.lock:
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="did not answer"):
                 call(service.address, tensor, timeout=0)
             tensor.zero_()
         eventually(lambda: sums == [0, 4 << 20])

@@ -1,4 +1,4 @@
-"""One table of behaviour, between threads, processes and hosts."""
+"""The same behaviour of channels between threads, processes and hosts."""
 
 import collections
 import itertools
@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support.reaches import PATIENCE, await_blocked
+from support.reaches import TIMEOUT, await_blocked
 
 import paceline
 from paceline import CLOSED, Channel, ChannelClosed, Ragged, SparseRows, go, select
@@ -28,22 +28,22 @@ def echo(forth, back):
 
 
 @pytest.mark.parametrize("capacity", [0, 3])
-def test_each_sender_s_order_holds(reach, capacity):
+def test_each_sender_s_order_holds(placement, capacity):
     channel = Channel(capacity)
-    senders = [reach.start(send_all, channel, [(name, n) for n in range(100)]) for name in "ab"]
-    got = [channel.recv(PATIENCE) for _ in range(200)]
+    senders = [placement.start(send_all, channel, [(name, n) for n in range(100)]) for name in "ab"]
+    got = [channel.recv(TIMEOUT) for _ in range(200)]
     for name, sender in zip("ab", senders, strict=True):
         assert [n for by, n in got if by == name] == list(range(100))
         sender.result()
 
 
-def test_values_arrive_as_they_were_sent(reach):
+def test_values_arrive_as_they_were_sent(placement):
     forth, back = Channel(), Channel()
-    echoer = reach.start(echo, forth, back)
+    echoer = placement.start(echo, forth, back)
 
     def trip(value):
         forth.send(value)
-        return back.recv(PATIENCE)
+        return back.recv(TIMEOUT)
 
     for plain in (None, False, 2**80, -1.5, "é" * 5000, b"", [], {"a": (1, [2.0])}):
         assert (returned := trip(plain)) == plain and type(returned) is type(plain)
@@ -70,65 +70,65 @@ def test_values_arrive_as_they_were_sent(reach):
 
 
 @pytest.mark.parametrize("capacity", [0, 2])
-def test_a_send_waits_for_room_or_a_receiver_and_a_timeout_leaves_nothing(reach, capacity):
+def test_a_send_waits_for_room_or_a_receiver_and_a_timeout_leaves_nothing(placement, capacity):
     def fill(channel):
         send_all(channel, range(capacity))
         for timeout in (0, 0.03):
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="Nothing was sent"):
                 channel.send("late", timeout)
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="No case"):
                 select(channel.sending("late"), timeout=timeout)
 
     def starve(channel):
         for timeout in (0, 0.03):
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="No value came"):
                 channel.recv(timeout)
 
     channel = Channel(capacity)
-    reach.start(starve, channel).result()
-    reach.start(fill, channel).result()
-    sender = reach.start(send_all, channel, ["last"], True)
+    placement.start(starve, channel).result()
+    placement.start(fill, channel).result()
+    sender = placement.start(send_all, channel, ["last"], True)
     await_blocked(channel, senders=1)
     assert not sender.done()
     assert list(channel) == [*range(capacity), "last"]
 
 
-def test_blocked_senders_and_receivers_are_served_in_turn(reach):
+def test_blocked_senders_and_receivers_are_served_in_order(placement):
     channel, receivers = Channel(), []
     for count in range(3):
-        reach.start(send_all, channel, [count])
+        placement.start(send_all, channel, [count])
         await_blocked(channel, senders=count + 1)
     assert [channel.recv() for _ in range(3)] == [0, 1, 2]
     for count in range(3):
-        receivers.append(reach.start(Channel.recv, channel))
+        receivers.append(placement.start(Channel.recv, channel))
         await_blocked(channel, receivers=count + 1)
     for count, receiver in enumerate(receivers):
         channel.send(count)
         assert receiver.result() == count
 
 
-def test_close_wakes_a_blocked_send_recv_and_select(reach):
+def test_close_wakes_a_blocked_send_recv_and_select(placement):
     full, empty = Channel(1), Channel()
     full.send("kept")
     raising = [
-        reach.start(Channel.send, full, "refused"),
-        reach.start(lambda: select(full.sending("refused"), None)),
-        reach.start(Channel.recv, empty),
+        placement.start(Channel.send, full, "refused"),
+        placement.start(lambda: select(full.sending("refused"), None)),
+        placement.start(Channel.recv, empty),
     ]
-    selecting = reach.start(lambda: select(Channel().receiving(), empty.receiving()))
+    selecting = placement.start(lambda: select(Channel().receiving(), empty.receiving()))
     await_blocked(full, senders=2)
     await_blocked(empty, receivers=2)
-    reach.start(lambda: (full.close(), empty.close(), empty.close())).result()
+    placement.start(lambda: (full.close(), empty.close(), empty.close())).result()
     for blocked in raising:
-        with pytest.raises(ChannelClosed):
+        with pytest.raises(ChannelClosed, match="closed"):
             blocked.result()
     assert selecting.result() == (1, CLOSED)
-    with pytest.raises(ChannelClosed):
-        reach.start(Channel.send, full, "after").result()
-    assert reach.start(lambda: list(full)).result() == ["kept"]
+    with pytest.raises(ChannelClosed, match="closed"):
+        placement.start(Channel.send, full, "after").result()
+    assert placement.start(lambda: list(full)).result() == ["kept"]
 
 
-def test_a_sender_may_reuse_and_a_receiver_may_keep_more_than_the_capacity(reach):
+def test_a_sender_may_reuse_and_a_receiver_may_keep_more_than_the_capacity(placement):
     def count_up(channel):
         small, large = torch.zeros(3), torch.zeros(100_000)
         for _ in range(20):
@@ -137,62 +137,62 @@ def test_a_sender_may_reuse_and_a_receiver_may_keep_more_than_the_capacity(reach
         channel.close()
 
     channel = Channel(2)
-    reach.start(count_up, channel)
+    placement.start(count_up, channel)
     kept = [value if type(value) is torch.Tensor else value["large"] for value in channel]
     assert [tensor.unique().tolist() for tensor in kept] == [[n // 2 + 1] for n in range(40)]
 
 
-def test_borrowed_and_moved_values(reach):
+def test_borrowed_and_moved_values(placement):
     def add_up(channel):
         with channel.borrow() as first:
             sums = [channel.recv().sum().item() for _ in range(5)]
             sums.append(first.sum().item())
-        with pytest.raises(ChannelClosed), channel.borrow():
+        with pytest.raises(ChannelClosed, match="closed"), channel.borrow():
             pass
         return sums
 
     channel = Channel(1)
-    adder = reach.start(add_up, channel)
+    adder = placement.start(add_up, channel)
     for n in range(6):
         channel.send(torch.full((1000,), float(n)), move=True)
     channel.close()
     assert adder.result() == [1000, 2000, 3000, 4000, 5000, 0]
 
 
-def test_a_typed_channel_refuses_other_values_everywhere(reach):
+def test_a_typed_channel_refuses_other_values_everywhere(placement):
     def send_both(channel):
         for wrong in ("1", torch.zeros(1, dtype=torch.int64)):
             with pytest.raises(TypeError, match=r"carries int or torch\.float32, not"):
                 channel.send(wrong)
-            with pytest.raises(TypeError):
+            with pytest.raises(TypeError, match="carries"):
                 channel.sending(wrong)
         send_all(channel, [1, torch.zeros(())], closes=True)
 
     channel = Channel(4, type=(int, torch.float32))
-    reach.start(send_both, channel).result()
+    placement.start(send_both, channel).result()
     assert list(channel) == [1, 0]
 
 
-def test_channels_travel_over_channels(reach):
+def test_channels_travel_over_channels(placement):
     def serve(requests):
         for number, reply in requests:
             reply.send((number + 1, reply, onward := Channel(1)))
             reply.send(2 * onward.recv())
 
     requests = Channel()
-    server = reach.start(serve, requests)
+    server = placement.start(serve, requests)
     for number in range(3):
         requests.send((number, reply := Channel()))
-        answer, same, onward = reply.recv(PATIENCE)
+        answer, same, onward = reply.recv(TIMEOUT)
         assert answer == number + 1 and same == reply != onward and onward.capacity == 1
         onward.send(number)
-        assert reply.recv(PATIENCE) == 2 * number
+        assert reply.recv(TIMEOUT) == 2 * number
     requests.close()
     server.result()
 
 
-def test_select_is_fair_among_ready_cases(reach):
-    def tally(buffered, roomy, closed, waiting, idle):
+def test_select_is_fair_among_ready_cases(placement):
+    def count_choices(buffered, roomy, closed, waiting, idle):
         own = Channel(1000)
         cases = (
             *(buffered.receiving(), roomy.sending(1), closed.receiving(), waiting.sending(1), own.sending(1)),
@@ -205,7 +205,7 @@ def test_select_is_fair_among_ready_cases(reach):
     closed.close()
     drains = [go(next, waiting, 0) for _ in range(170)]
     await_blocked(waiting, receivers=170)
-    counts = reach.start(tally, buffered, roomy, closed, waiting, idle).result()
+    counts = placement.start(count_choices, buffered, roomy, closed, waiting, idle).result()
     assert sorted(counts) == [0, 1, 2, 3, 4] and all(45 < count < 170 for count in counts.values())
     for channel in (buffered, roomy, waiting):
         channel.close()
@@ -213,27 +213,29 @@ def test_select_is_fair_among_ready_cases(reach):
     assert sum(drain.result() for drain in drains) == counts[3]
 
 
-def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(reach, monkeypatch):
-    monkeypatch.setattr(selection, "GRACE_SECONDS", PATIENCE)  # On a busy machine a partner is slow to wake.
+def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(placement, monkeypatch):
+    monkeypatch.setattr(selection, "GRACE_SECONDS", TIMEOUT)  # On a busy machine a partner is slow to wake.
 
     def poll(channel, sends):
-        selection.GRACE_SECONDS = PATIENCE
+        selection.GRACE_SECONDS = TIMEOUT
         return select(channel.sending("polled") if sends else channel.receiving(), None, default=True)
 
     channel, quiet = Channel(), Channel()
-    assert reach.start(lambda: (poll(channel, True), poll(channel, False))).result() == ((None, None),) * 2
+    assert (
+        placement.start(lambda: (poll(channel, True), poll(channel, False))).result() == ((None, None),) * 2
+    )
     partner = go(select, quiet.receiving(), channel.receiving())
     await_blocked(channel, receivers=1)
-    assert reach.start(poll, channel, True).result() == (0, None) and partner.result() == (1, "polled")
+    assert placement.start(poll, channel, True).result() == (0, None) and partner.result() == (1, "polled")
     partner = go(select, quiet.sending(0), channel.sending("offered"))
     await_blocked(channel, selects=1)
-    assert reach.start(poll, channel, False).result() == (0, "offered") and partner.result() == (1, None)
+    assert placement.start(poll, channel, False).result() == (0, "offered") and partner.result() == (1, None)
 
 
 def face(out, into, rounds=300):
     never = Channel()
     cases = (
-        select(out.sending(n), into.receiving(), never.receiving(), timeout=PATIENCE) for n in range(rounds)
+        select(out.sending(n), into.receiving(), never.receiving(), timeout=TIMEOUT) for n in range(rounds)
     )
     return list(cases)
 
@@ -245,7 +247,7 @@ def assert_faced(ours, theirs):
 
 
 @pytest.mark.parametrize("layout", ["one channel", "two channels", "one made by each"])
-def test_two_selects_facing_each_other(reach, layout):
+def test_two_selects_facing_each_other(placement, layout):
     def make_and_face(out):
         out.send(into := Channel())
         outcomes = face(out, into)
@@ -254,17 +256,17 @@ def test_two_selects_facing_each_other(reach, layout):
 
     ours = Channel()
     if layout == "one made by each":
-        other, theirs = reach.start(make_and_face, ours), ours.recv(PATIENCE)
+        other, theirs = placement.start(make_and_face, ours), ours.recv(TIMEOUT)
     else:
         theirs = ours if layout == "one channel" else Channel()
-        other = reach.start(face, ours, theirs)
+        other = placement.start(face, ours, theirs)
     outcomes = face(theirs, ours)
     if layout == "one made by each":
         ours.send("done")
     assert_faced(outcomes, other.result())
 
 
-def test_the_prime_sieve(reach):
+def test_the_prime_sieve(placement):
     def sift(source, target, prime):
         send_all(target, (n for n in source if n % prime), closes=True)
 
@@ -273,7 +275,7 @@ def test_the_prime_sieve(reach):
             task.result()
 
     orders, source, primes = Channel(), Channel(), []
-    sifters = [reach.start(sift_on_request, orders) for _ in range(2)]
+    sifters = [placement.start(sift_on_request, orders) for _ in range(2)]
     go(send_all, source, range(2, 100), True)
     while (prime := next(source, None)) is not None:
         primes.append(prime)
@@ -284,7 +286,7 @@ def test_the_prime_sieve(reach):
         sifter.result()
 
 
-def test_many_messages_among_four_senders_and_four_receivers(reach):
+def test_many_messages_among_four_senders_and_four_receivers(placement):
     """PACELINE_TEST_MESSAGES=1000000 runs it in full."""
 
     def send_by_select(channels, numbers):
@@ -301,17 +303,17 @@ def test_many_messages_among_four_senders_and_four_receivers(reach):
                 got.append(value)
         return got
 
-    count = int(os.environ.get("PACELINE_TEST_MESSAGES", 1000 if reach.name == "hosts" else 10_000))
+    count = int(os.environ.get("PACELINE_TEST_MESSAGES", 1000 if placement.name == "hosts" else 10_000))
     channels = [Channel(0), Channel(1), Channel(64)]
-    receivers = [reach.start(receive_by_select, channels) for _ in range(4)]
-    for sender in [reach.start(send_by_select, channels, range(first, count, 4)) for first in range(4)]:
+    receivers = [placement.start(receive_by_select, channels) for _ in range(4)]
+    for sender in [placement.start(send_by_select, channels, range(first, count, 4)) for first in range(4)]:
         sender.result(3600)
     for channel in channels:
         channel.close()
     assert sorted(itertools.chain(*(receiver.result() for receiver in receivers))) == list(range(count))
 
 
-def test_timeouts_that_race_with_partners_lose_and_double_nothing(reach):
+def test_timeouts_that_race_with_partners_lose_and_double_nothing(placement):
     def insist(channel):
         sent = []
         for number in itertools.count():
@@ -325,10 +327,10 @@ def test_timeouts_that_race_with_partners_lose_and_double_nothing(reach):
         return sent
 
     channel, got = Channel(), []
-    sender = reach.start(insist, channel)
-    for turn in itertools.count():
+    sender = placement.start(insist, channel)
+    for iteration in itertools.count():
         try:
-            got.append(channel.recv(timeout=1e-4 * (turn % 3)))
+            got.append(channel.recv(timeout=1e-4 * (iteration % 3)))
         except TimeoutError:
             time.sleep(3e-4)
         except ChannelClosed:
@@ -337,19 +339,19 @@ def test_timeouts_that_race_with_partners_lose_and_double_nothing(reach):
 
 
 def test_a_daisy_chain_of_a_thousand_tasks_waits_without_cpu():
-    def whisper(left, right):
+    def relay(left, right):
         clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
         right.send(left.recv() + 1)
 
-    links, clocks = [Channel() for _ in range(1001)], []
-    tasks = [go(whisper, *pair) for pair in itertools.pairwise(links)]
-    for link in links[:-1]:
-        await_blocked(link, receivers=1)
+    chain, clocks = [Channel() for _ in range(1001)], []
+    tasks = [go(relay, *pair) for pair in itertools.pairwise(chain)]
+    for channel in chain[:-1]:
+        await_blocked(channel, receivers=1)
     before = sum(map(time.clock_gettime, clocks))
     time.sleep(0.5)
     assert sum(map(time.clock_gettime, clocks)) - before < 0.01
-    links[0].send(0)
-    assert links[-1].recv(PATIENCE) == 1000
+    chain[0].send(0)
+    assert chain[-1].recv(TIMEOUT) == 1000
     assert paceline.parallel_for(tasks, lambda task: task.result()) == [None] * 1000
 
 
@@ -373,6 +375,6 @@ def test_bad_arguments():
         select(channel.sending(1), channel)
     with pytest.raises(ValueError, match="for ever"):
         select(None)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="No case"):
         select(None, timeout=0.001)
     assert select(channel.receiving(), default=True) == (None, None)

@@ -14,11 +14,12 @@ import time
 import msgspec
 import pytest
 import torch
-from support.reaches import PATIENCE, await_blocked
+from support.reaches import TIMEOUT, await_blocked
 
 import paceline
 from paceline import Channel, Endpoint, PeerError, go, select
-from paceline.csp.channels.local import LocalCore
+from paceline.csp.channels.local import LocalBackend
+from paceline.csp.channels.remote.backend import RemoteBackend
 from paceline.csp.channels.shm import zero_copy
 from paceline.values import codec
 
@@ -31,10 +32,10 @@ def test_a_channel_among_threads_stays_a_plain_object():
     outer.send({"reply": inner})
     outer.send(tensor, move=True)
     assert outer.recv()["reply"] is inner and outer.recv() is tensor
-    assert type(outer._hold.core) is type(inner._hold.core) is LocalCore and not inner._hold.home
+    assert type(outer._ref.backend) is type(inner._ref.backend) is LocalBackend and not inner._ref.server
 
 
-def test_values_and_waiting_calls_move_with_a_channel_that_becomes_shared(beside):
+def test_values_and_waiting_calls_move_with_a_channel_that_becomes_shared(same_host):
     full, empty, quiet = Channel(2), Channel(), Channel()
     full.send(torch.ones(2))
     full.send(full)
@@ -50,7 +51,7 @@ def test_values_and_waiting_calls_move_with_a_channel_that_becomes_shared(beside
         empty.send("a")
         return full.recv().tolist(), full.recv() == full, [full.recv() for _ in range(3)]
 
-    assert beside.start(other).result() == ([1, 1], True, [0, 1, 2])
+    assert same_host.start(other).result() == ([1, 1], True, [0, 1, 2])
     assert (receiver.result(), selecting.result()) == ("a", (1, "a"))
     assert [sender.result() for sender in senders] == [None] * 3
 
@@ -59,91 +60,94 @@ def test_values_and_waiting_calls_move_with_a_channel_that_becomes_shared(beside
 def test_sharing_in_the_middle_of_traffic_loses_nothing(capacity):
     def count(channel):
         for number in range(200):
-            channel.send(number) if number % 2 else select(
-                channel.sending(number), None, Channel().receiving()
-            )
+            if number % 2:
+                channel.send(number)
+            else:
+                select(channel.sending(number), None, Channel().receiving())
         channel.close()
 
-    for turn in range(10):
+    for iteration in range(10):
         channel = Channel(capacity)
         sender, receiver = go(count, channel), go(list, channel)
-        time.sleep(turn * 2e-4)
+        time.sleep(iteration * 2e-4)
         assert pickle.loads(pickle.dumps(channel)) == channel
-        assert receiver.result(PATIENCE) == list(range(200)) and sender.result() is None
+        assert receiver.result(TIMEOUT) == list(range(200)) and sender.result() is None
 
 
-def test_a_forked_child_shares_channels_made_before(apart):
+def test_a_forked_child_shares_channels_made_before(other_process):
     def parent():
-        handed, hidden = Channel(1), Channel()
+        passed, hidden = Channel(1), Channel()
         sys.hidden = hidden
-        handed.send("before")
-        child = FORK.Process(target=lambda: handed.send(sys.hidden.recv() + handed.recv()))
+        passed.send("before")
+        child = FORK.Process(target=lambda: passed.send(sys.hidden.recv() + passed.recv()))
         child.start()
         hidden.send("after ")
         child.join()
-        value = handed.recv(0)
-        with pytest.raises(TimeoutError):
-            handed.recv(0.01)
+        value = passed.recv(0)
+        with pytest.raises(TimeoutError, match="No value came"):
+            passed.recv(0.01)
         return value
 
-    assert apart.start(parent).result() == "after before"
+    assert other_process.start(parent).result() == "after before"
 
 
-def test_only_a_forked_child_that_was_handed_a_channel_is_missed(beside):
+def test_only_a_forked_child_that_was_passed_a_channel_is_missed(same_host):
     def parent():
-        handed, other = Channel(), Channel()
-        child = FORK.Process(target=lambda _: signal.pause(), args=([handed],))
+        passed, other = Channel(), Channel()
+        child = FORK.Process(target=lambda _: signal.pause(), args=([passed],))
         child.start()
         with FORK.Pool(1):
             child.kill()
-            with pytest.raises(PeerError):
-                handed.recv(PATIENCE)
-        with pytest.raises(TimeoutError):
+            with pytest.raises(PeerError, match="died"):
+                passed.recv(TIMEOUT)
+        with pytest.raises(TimeoutError, match="No value came"):
             other.recv(0.15)
 
-    beside.start(parent).result()
+    same_host.start(parent).result()
 
 
-def test_a_fork_with_more_channels_than_descriptors(beside):
+def test_a_fork_with_more_channels_than_descriptors(same_host):
     def parent():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         channels = [Channel(1) for _ in range(150)]
         child = FORK.Process(target=lambda: [channel.send(n) for n, channel in enumerate(channels)])
         child.start()
-        return [channel.recv(PATIENCE) for channel in channels]
+        return [channel.recv(TIMEOUT) for channel in channels]
 
-    assert beside.start(parent).result() == list(range(150))
+    assert same_host.start(parent).result() == list(range(150))
 
 
-def test_a_received_tensor_is_not_shared_with_a_forked_child(beside):
+def test_a_received_tensor_is_not_shared_with_a_forked_child(same_host):
     def parent():
         channel, orders = Channel(1), Channel()
         pickle.loads(pickle.dumps(channel))
         kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in (1, 2)]
-        assert zero_copy._bytes > 0
+        assert zero_copy._retained_bytes > 0
 
         def child():
             kept[0].zero_()
             orders.recv()
             channel.send(kept[1])
 
-        (forked := FORK.Process(target=child)).start()
-        first, kept[:] = kept[0], ()
+        forked = FORK.Process(target=child)
+        forked.start()
+        first = kept[0]
+        kept.clear()
         channel.send(torch.full((100_000,), 3))  # Into the memory that the second had.
         orders.send("go")
-        got = [channel.recv(PATIENCE).unique().tolist() for _ in range(2)]
+        got = [channel.recv(TIMEOUT).unique().tolist() for _ in range(2)]
         forked.join()
         return first.unique().tolist(), got
 
-    assert beside.start(parent).result() == ([1], [[3], [2]])
+    assert same_host.start(parent).result() == ([1], [[3], [2]])
 
 
 def test_a_receiver_may_keep_more_than_stays_in_shared_memory(shared_memory, monkeypatch):
-    monkeypatch.setattr(zero_copy, "MAX_BYTES", zero_copy._bytes + (3 << 20))
+    monkeypatch.setattr(zero_copy, "MAX_BYTES", zero_copy._retained_bytes + (3 << 20))
     channel = pickle.loads(pickle.dumps(Channel(1)))
     kept = [(channel.send(torch.full((100_000,), n)), channel.recv())[1] for n in range(10)]
     assert [tensor.unique().tolist() for tensor in kept] == [[n] for n in range(10)]
-    assert 0 < zero_copy._bytes <= zero_copy.MAX_BYTES
+    assert 0 < zero_copy._retained_bytes <= zero_copy.MAX_BYTES
 
 
 def test_launch_takes_channels():
@@ -155,30 +159,34 @@ def test_launch_takes_channels():
     jobs.send(10)
     paceline.launch(work, results, workers=2)
     assert sorted(results.recv(0) for _ in range(2)) == [10, 11]
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="No value came"):
         results.recv(0.01)
 
 
-def test_a_channel_travels_over_an_endpoint(apart):
+def test_a_channel_travels_over_an_endpoint(other_process):
     def answer(address):
         with Endpoint() as own:
             own.send(address, "channel", channel := Channel())
-            return channel.recv(PATIENCE)
+            return channel.recv(TIMEOUT)
 
     with Endpoint() as endpoint:
-        other = apart.start(answer, endpoint.address)
-        endpoint.recv("channel", PATIENCE).send("through")
+        other = other_process.start(answer, endpoint.address)
+        endpoint.recv("channel", TIMEOUT).send("through")
         assert other.result() == "through"
 
 
-def test_a_select_spans_this_host_and_two_processes_of_another(afar, beside):
+def test_a_select_spans_this_host_and_two_processes_of_another(other_host, same_host):
     def create(out, value):
         out.send(own := Channel())
         own.send(value)
 
     out, got = Channel(), []
-    others = [afar.start(create, out, 0), afar.start(create, out, 1), beside.start(create, out, 2)]
-    channels = [out.recv(PATIENCE) for _ in others] + [Channel()]
+    others = [
+        other_host.start(create, out, 0),
+        other_host.start(create, out, 1),
+        same_host.start(create, out, 2),
+    ]
+    channels = [out.recv(TIMEOUT) for _ in others] + [Channel()]
     go(channels[-1].send, 3)
     while channels:
         index, value = select(*(channel.receiving() for channel in channels))
@@ -188,41 +196,40 @@ def test_a_select_spans_this_host_and_two_processes_of_another(afar, beside):
 
 
 def test_a_select_refuses_two_other_hosts():
-    def far(host):
+    def remote_case(host):
         channel = Channel()
-        channel._hold.core = paceline.csp.channels.remote.client.RemoteCore(
-            channel._hold.ticket(f"tcp://{host}:1")
-        )
+        channel._ref.backend = RemoteBackend(channel._ref.handle(f"tcp://{host}:1"))
         return channel.receiving()
 
     with pytest.raises(ValueError, match="one other host at most"):
-        select(far("127.0.0.1"), far("127.0.0.2"))
+        select(remote_case("127.0.0.1"), remote_case("127.0.0.2"))
 
 
 @pytest.mark.parametrize("contents", [0, ["x"], ["0" * 32, -1, [], "tcp://127.0.0.1:1", [], 0], None])
-def test_a_malformed_ticket_is_refused(contents):
+def test_a_malformed_handle_is_refused(contents):
     def node(value):
         return ["list", *map(node, value)] if isinstance(value, list) else value
 
-    with pytest.raises(codec.CodecError):
+    with pytest.raises(codec.CodecError, match="not a valid value"):
         codec.view(msgspec.msgpack.encode(["channel", node(contents)]), [])
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="makes network namespaces")
-def test_between_network_namespaces(beside):
+def test_between_network_namespaces(same_host):
     def leave_the_network():
         assert not ctypes.CDLL(None).unshare(CLONE_NEWNET)
 
-    def guest(line):
+    def client(pipe):
         leave_the_network()
-        line.send("apart")
-        channel = pickle.loads(line.recv())
-        channel.send((channel.recv() + 1, channel._hold.core.address))
+        pipe.send("apart")
+        channel = pickle.loads(pipe.recv())
+        channel.send((channel.recv() + 1, channel._ref.backend.address))
 
-    def home():
+    def server():
         leave_the_network()
         ours, theirs = FORK.Pipe()
-        (child := FORK.Process(target=guest, args=(theirs,), daemon=True)).start()
+        child = FORK.Process(target=client, args=(theirs,), daemon=True)
+        child.start()
         ours.recv()
         for command in (
             f"ip link add v0 type veth peer name v1 netns {child.pid}",
@@ -235,7 +242,7 @@ def test_between_network_namespaces(beside):
         os.environ["MASTER_ADDR"] = "10.9.0.2"
         ours.send(pickle.dumps(channel := Channel()))
         channel.send(torch.zeros(500_000))
-        tensor, address = channel.recv(PATIENCE)
+        tensor, address = channel.recv(TIMEOUT)
         return tensor.sum().item(), address.rpartition(":")[0]
 
-    assert beside.start(home).result() == (500_000, "tcp://10.9.0.1")
+    assert same_host.start(server).result() == (500_000, "tcp://10.9.0.1")
