@@ -35,11 +35,11 @@ Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 
 
-class _Message(Struct, array_like=True):
+class _ArrayStruct(Struct, array_like=True):
     """Travels as an array: the order of its fields is fixed, but their names are not sent."""
 
 
-class Rule(_Message):
+class Rule(_ArrayStruct):
     """An optimizer as data: its name and its hyperparameters."""
 
     name: str
@@ -50,7 +50,7 @@ class Rule(_Message):
 RuleList = list[tuple[Key | None, Rule | None]]
 
 
-class TableOptions(_Message):
+class TableOptions(_ArrayStruct):
     """How an embedding table initialises, admits and evicts rows."""
 
     seed: Seed
@@ -59,7 +59,7 @@ class TableOptions(_Message):
     min_count: Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 
 
-class TableHeader(_Message):
+class TableHeader(_ArrayStruct):
     """What a server knows of an embedding table beside its rows. Checkpoints store these fields by name."""
 
     rows: Count
@@ -72,7 +72,7 @@ class TableHeader(_Message):
     step: Count
 
 
-class TensorSpec(_Message):
+class TensorSpec(_ArrayStruct):
     """The dtype and shape of a tensor, or with `table_options` those of one row of an embedding table."""
 
     dtype: str
@@ -89,7 +89,7 @@ class TensorSpec(_Message):
         return f"{self.dtype}{list(self.shape)}{options}"
 
 
-class Encoding(_Message):
+class Encoding(_ArrayStruct):
     """How a pushed block is compressed. The block holds one row of codes for each sending device."""
 
     type: Literal["2bit", "fp16", "bf16"]
@@ -97,7 +97,7 @@ class Encoding(_Message):
     devices: Positive
 
 
-class _Request(_Message):
+class _Request(_ArrayStruct):
     """A request. Its tag is written to journals, and must never change."""
 
 
@@ -294,7 +294,7 @@ ERROR_KINDS = ErrorKinds(
 )
 
 
-class EncodedError(_Message):
+class EncodedError(_ArrayStruct):
     """An exception as data, for a reply or a journal."""
 
     kind: str  # A name in `ERROR_KINDS`.

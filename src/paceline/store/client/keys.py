@@ -23,7 +23,7 @@ _DECLARE_BATCH = 256
 _CatalogResult = tuple[list[tuple[Key, TensorSpec]], RuleList]
 
 
-class Block(NamedTuple):
+class TensorBlock(NamedTuple):
     """One block of a tensor."""
 
     server: int
@@ -44,7 +44,7 @@ class KeyEntry(ShardLayout):
         super().__init__(key, spec, client.num_servers, client.block_bytes)
         self.variable = repr(key)
         self.blocks = [
-            Block(server, number, slice(rows.start * self.row_bytes, rows.stop * self.row_bytes))
+            TensorBlock(server, number, slice(rows.start * self.row_bytes, rows.stop * self.row_bytes))
             for server in self.servers
             for number, rows in enumerate(self.blocks_on(server))
         ]

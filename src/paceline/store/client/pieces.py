@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.kernels.dtypes import working_dtype
 from paceline.store import protocol
 from paceline.store.client.client import StoreClient
-from paceline.store.client.keys import Block, KeyCatalog, KeyEntry
+from paceline.store.client.keys import KeyCatalog, KeyEntry, TensorBlock
 from paceline.store.client.operations import PendingRequest, StoreCall
 from paceline.store.layout import BLOCK_BYTES, ShardLayout
 from paceline.values.memory import tensor_of
@@ -147,7 +147,7 @@ def _piece(entry: KeyEntry, start: int, values: Tensor | int, state: State) -> P
     }
 
 
-def _batches(blocks: list[tuple[KeyEntry, Block]]) -> Iterator[list[tuple[KeyEntry, Block]]]:
+def _batches(blocks: list[tuple[KeyEntry, TensorBlock]]) -> Iterator[list[tuple[KeyEntry, TensorBlock]]]:
     batch = []
     nbytes = 0
     for entry, block in blocks:
@@ -161,7 +161,7 @@ def _batches(blocks: list[tuple[KeyEntry, Block]]) -> Iterator[list[tuple[KeyEnt
         yield batch
 
 
-def _pieces_of(entry: KeyEntry, block: Block, answered: PendingRequest) -> Iterator[Piece]:
+def _pieces_of(entry: KeyEntry, block: TensorBlock, answered: PendingRequest) -> Iterator[Piece]:
     """The pieces in the reply to a `Read`. An in-process store's one large block gives several."""
     assert answered.into is not None
     optimizer, num_buffers, step = answered.result

@@ -114,6 +114,7 @@ class WorkerState:
     def __init__(self, group: WorkerGroup, hello: Hello, spill_folder: Path | None) -> None:
         self.group = group
         self.hello = hello
+        self.client_id = hello.client_id
         self.rank = hello.rank
         self.session: WorkerSession | None = None  # None while it is disconnected.
         self.last_applied = 0  # The sequence number of its last change, so that a retry is not applied again.
@@ -123,3 +124,8 @@ class WorkerState:
         self.failure: str | None = None  # Why it left without finishing.
         self.updaters = UpdaterMap()  # Those that it set itself.
         self.spill_buffer = SpillBuffer(spill_folder)
+
+    def uncommitted_keys(self) -> list[Key]:
+        """The keys that this worker has begun to create, which others may be waiting for."""
+        shards = self.group.namespace.shards
+        return [key for key, shard in shards.items() if shard.creator_id == self.client_id]

@@ -56,7 +56,7 @@ class Membership:
 
         worker = WorkerState(group, hello, self.spill_folder)
         if lost := group.workers.get(hello.rank):  # The new worker replaces it.
-            del self.workers[lost.hello.client_id]
+            del self.workers[lost.client_id]
             for rounds in group.rounds.values():
                 rounds.restart_rank(hello.rank)
             group.active_ranks.append(hello.rank)
@@ -88,7 +88,6 @@ class Membership:
     def leave(self, worker: WorkerState, failure: str | None) -> None:
         """Remove a worker. Rounds go on without one that has finished, and fail if it has not."""
         group = worker.group
-        namespace = group.namespace
         if not failure and any(rounds.is_mid_push(worker.rank) for rounds in group.rounds.values()):
             failure = "left in the middle of a push"
         worker.has_left = True
@@ -99,9 +98,8 @@ class Membership:
         group.updaters.update(worker.updaters)
         if worker.failure and group.sums_pushes:
             group.failure = group.failure or group.lost_worker_error()
-        uncommitted = [key for key, shard in namespace.shards.items() if shard.creator is worker]
-        for key in uncommitted:
-            del namespace.shards[key]
+        for key in worker.uncommitted_keys():
+            del group.namespace.shards[key]
         for rounds in group.rounds.values():
             rounds.advance()
         if group.is_finished():
@@ -120,7 +118,7 @@ class Membership:
         group.rounds.clear()
         for worker in group.workers.values():
             worker.spill_buffer.close()
-            del self.workers[worker.hello.client_id]
+            del self.workers[worker.client_id]
         if group.hello.namespace != SHARED_NAMESPACE and not namespace.groups:
             del self.namespaces[group.hello.namespace]
             namespace.shards.clear()

@@ -69,7 +69,7 @@ def _load(state: ServerState, snapshot_values: Iterator[Any], changes: Iterator[
 
 
 def _replay(state: ServerState, change: LoggedChange) -> None:
-    """Apply a logged change again. It needs no check, since only changes that passed theirs were logged."""
+    """Apply a logged change again. It needs no check: one that failed its own was logged as a `Refusal`."""
     request = change.request
     if isinstance(request, SetRule):
         snapshot.require_rule(state, request.rule)

@@ -111,9 +111,9 @@ def _declare_outcome(worker: WorkerState, declare: protocol.Declare) -> object:
         raise protocol.SpecMismatch(
             f"Key {key!r} is {shard.spec} in the store, but rank {worker.rank} has {declare.spec}."
         )
-    if shard.creator in (None, worker):
-        return shard.creator is worker
-    return _NOT_YET
+    if shard.creator_id is None:
+        return False
+    return True if shard.creator_id == worker.client_id else _NOT_YET
 
 
 def _barrier_outcome(worker: WorkerState) -> object:
@@ -152,7 +152,7 @@ def _catalog(
     shards = namespace.shards
     if keys is None:
         keys = list(shards)
-    specs = [(key, shards[key].spec) for key in keys if key in shards and not shards[key].creator]
+    specs = [(key, shards[key].spec) for key in keys if key in shards and shards[key].creator_id is None]
     return specs, namespace.updaters.as_rules()
 
 

@@ -279,7 +279,7 @@ def rounds_of(worker: WorkerState, key: Key) -> Rounds:
     group = worker.group
     if key not in group.rounds:
         shard = group.namespace.shards.get(key)
-        if shard is None or shard.creator:
+        if shard is None or shard.creator_id is not None:
             raise KeyError(f"Key {key!r} has not been initialised.")
         group.rounds[key] = Rounds(group, shard)
     return group.rounds[key]

@@ -83,8 +83,7 @@ class StoreService:
         """Give a disconnected worker up unless it is back within `seconds`, or longer if nobody needs it."""
         if worker.has_left:
             return
-        is_creating_a_key = any(shard.creator is worker for shard in worker.group.namespace.shards.values())
-        if worker.group.size == 1 and not is_creating_a_key:
+        if worker.group.size == 1 and not worker.uncommitted_keys():
             seconds = UNNEEDED_SECONDS
         logger.info("Waiting %g s for rank %d to reconnect.", seconds, worker.rank)
         self._reconnect_deadlines[worker] = time.monotonic() + seconds

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from paceline.store.layout import ShardLayout, ceil_div, dtype_of
 from paceline.store.protocol import Key, TensorSpec, Write
 from paceline.store.rules import Updater
 from paceline.values.memory import NOTHING, bytes_of, tensor_of
-
-if TYPE_CHECKING:
-    from paceline.store.server.groups import WorkerState
 
 _SNAPSHOT_PIECE_BYTES = 512 << 10  # Part of the format of a server's directory.
 
@@ -34,7 +31,8 @@ class Shard(ABC):
         self.key = key
         self.spec = spec
         self.dtype = dtype_of(spec.dtype)
-        self.creator: WorkerState | None = None  # Until it commits the key, no other worker may use it.
+        # The client that is creating the key. Until it commits the key, no other may use it.
+        self.creator_id: str | None = None
         self.num_pushes = 0
 
     @property

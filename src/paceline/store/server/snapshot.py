@@ -17,7 +17,6 @@ from paceline.store.protocol import EncodedError, Hello, Key, Rule, RuleList, Te
 from paceline.store.rules import Updater, UpdaterMap, is_built_in
 from paceline.store.server.groups import Namespace, WorkerGroup, WorkerState
 from paceline.store.server.rounds import PendingPush, Rounds
-from paceline.store.server.shard import Shard
 from paceline.store.server.state import ServerState
 
 
@@ -98,8 +97,7 @@ def dump(state: ServerState) -> Iterator[Any]:
         rules = namespace.updaters.as_rules()
         yield _encode(_NamespaceEntry(name, namespace.server_index, namespace.num_servers, rules))
         for key, shard in namespace.shards.items():
-            creator_id = shard.creator.hello.client_id if shard.creator else None
-            yield _encode(_ShardEntry(key, shard.spec, creator_id, shard.num_pushes))
+            yield _encode(_ShardEntry(key, shard.spec, shard.creator_id, shard.num_pushes))
             yield from shard.dump()
             yield None
         for group in namespace.groups:
@@ -172,7 +170,6 @@ class _Restorer:
         self._state = state
         self._values = values
         self._updaters: dict[bytes, Updater] = {}  # By encoded rule, so that equal rules share their kernels.
-        self._creator_ids: dict[Shard, str] = {}
 
     def run(self) -> None:
         """Read all the entries."""
@@ -192,8 +189,6 @@ class _Restorer:
                     self._restore_rounds(entry)
                 case _PushEntry():
                     self._restore_push(entry)
-        for shard, client_id in self._creator_ids.items():  # Workers come after the shards that name them.
-            shard.creator = self._state.membership.workers[client_id]
 
     def _check_server(self, entry: _ServerEntry) -> None:
         if entry.block_bytes != self._state.block_bytes:
@@ -207,10 +202,9 @@ class _Restorer:
     def _restore_shard(self, entry: _ShardEntry) -> None:
         shard = self._state.make_shard(self._namespace, entry.key, entry.spec)
         shard.restore(itertools.takewhile(lambda piece: piece is not None, self._values))
+        shard.creator_id = entry.creator_id
         shard.num_pushes = entry.num_pushes
         self._namespace.shards[entry.key] = shard
-        if entry.creator_id is not None:
-            self._creator_ids[shard] = entry.creator_id
 
     def _restore_group(self, entry: _GroupEntry) -> None:
         self._group = WorkerGroup(self._namespace, entry.hello)
@@ -229,7 +223,7 @@ class _Restorer:
         worker.updaters = self._updater_map(entry.rules)
         worker.refusals = entry.refusals
         self._group.workers[worker.rank] = worker
-        membership.workers[entry.hello.client_id] = worker
+        membership.workers[worker.client_id] = worker
 
     def _restore_rounds(self, entry: _RoundsEntry) -> None:
         self._rounds = Rounds(self._group, self._namespace.shards[entry.key])

@@ -3,7 +3,7 @@
 `ServerState.handle` takes a request through these stages:
 
 1. A change whose sequence number the worker has sent before is a retry. It skips to stage 4.
-2. `_check_change` validates it. A change that is refused here alters nothing.
+2. `_check_change` validates it. One that fails here alters nothing, and only its refusal is recorded.
 3. `apply_change` applies it, and then hands it to the journal, if there is one.
 4. `Responder.respond` answers it, at once or when other workers have caught up.
 
@@ -109,7 +109,7 @@ class ServerState:
         finally:
             if self.journal:
                 self.is_mid_push = raised is None and _is_mid_push(worker, change)
-                self.journal.append(worker.hello.client_id, number, change, ids, data, raised)
+                self.journal.append(worker.client_id, number, change, ids, data, raised)
             if group.namespace.blocked and (
                 group.failure or isinstance(change, protocol.Barrier | protocol.Commit | protocol.Leave)
             ):
@@ -131,7 +131,7 @@ class ServerState:
         return DenseShard(layout, namespace.server_index)
 
     def _handle_hello(self, session: WorkerSession, number: int, hello: protocol.Hello) -> None:
-        if session.worker and session.worker.hello.client_id != hello.client_id:
+        if session.worker and session.worker.client_id != hello.client_id:
             raise ValueError("This connection has joined already, as another client.")
         if hello.acknowledged is not None or hello.client_id in self.membership.workers:
             worker = self.membership.rejoin(hello)
@@ -207,11 +207,11 @@ class ServerState:
             case protocol.Declare():
                 if change.creates and change.key not in namespace.shards:
                     namespace.shards[change.key] = self.make_shard(namespace, change.key, change.spec)
-                    namespace.shards[change.key].creator = worker
+                    namespace.shards[change.key].creator_id = worker.client_id
             case protocol.Commit():
                 shard = namespace.shards.get(change.key)
-                if shard and shard.creator is worker:
-                    shard.creator = None
+                if shard and shard.creator_id == worker.client_id:
+                    shard.creator_id = None
                     if not change.keeps:
                         del namespace.shards[change.key]
             case protocol.Barrier():
@@ -269,7 +269,7 @@ def _check_push(
 def _writable_shard(worker: WorkerState, key: protocol.Key) -> DenseShard:
     """A tensor's shard, if the key has been committed or this worker is creating it."""
     shard = worker.group.namespace.shards.get(key)
-    if type(shard) is DenseShard and shard.creator is worker:
+    if type(shard) is DenseShard and shard.creator_id == worker.client_id:
         return shard
     return rounds_of(worker, key).dense_shard
 
