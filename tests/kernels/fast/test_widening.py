@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast import attention, convolution, routes
+from paceline.kernels.fast import routes
+from paceline.kernels.fast.conv import convolution
 from paceline.kernels.fast.cpu import HALF_DTYPES
+from paceline.kernels.fast.layers import attention
 from paceline.kernels.overrides import replaced
 
 pytestmark = pytest.mark.parametrize("dtype", sorted(HALF_DTYPES, key=str), ids=str)

@@ -3,27 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-from paceline.kernels.fast import (
-    attention,
-    convolution,
-    cpu,
-    dropout,
-    layer_norm,
-    pooling,
-    products,
-    rows,
-    softmax,
-    tanh,
-    widening,
-)
+from paceline.kernels.fast import cpu, widening
 from paceline.kernels.fast.allocator import tuned_allocator
-from paceline.kernels.fast.layers import batch_norm
+from paceline.kernels.fast.conv import convolution, pooling
+from paceline.kernels.fast.layers import attention, batch_norm, dropout, indexing, layer_norm, softmax, tanh
+from paceline.kernels.fast.matmul import products
 from paceline.kernels.overrides import Kernel, counted, replaced
 
 
 def chosen() -> dict[str, Kernel]:
     """The kernel for each operator that can gain on this kind of CPU."""
-    kernels = dropout.KERNELS | rows.KERNELS | products.KERNELS
+    kernels = dropout.KERNELS | indexing.KERNELS | products.KERNELS
     if cpu.has_wide_vectors():
         for family in (batch_norm, convolution, layer_norm, pooling, softmax):
             kernels |= family.KERNELS

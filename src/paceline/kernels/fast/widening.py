@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.fast import attention, cpu
+from paceline.kernels.fast import cpu
+from paceline.kernels.fast.layers import attention
 from paceline.kernels.overrides import Kernel
 
 # For each operator, how many of its first arguments and of its first results are of the half-width dtype.

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast.convolution import KERNELS
+from paceline.kernels.fast.conv.convolution import KERNELS
 
 
 def operands(count, inputs, outputs, size, side):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast.tanh import GELU_KERNELS, KERNELS
+from paceline.kernels.fast.layers.tanh import GELU_KERNELS, KERNELS
 from paceline.kernels.overrides import replaced
 
 

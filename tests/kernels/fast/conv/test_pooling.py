@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast.pooling import KERNELS
+from paceline.kernels.fast.conv.pooling import KERNELS
 
 
 def test_random_windows_with_ties_and_special_values(draw, check):

@@ -11,8 +11,8 @@ from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import load, splat, store, where_less, where_nan
-from paceline.kernels.fast.lane_maps import PIXEL, Axis, read_maps, write_maps
-from paceline.kernels.fast.matrix_copy import copy_routine
+from paceline.kernels.fast.conv.blocked_layout import PIXEL, Axis, read_maps, write_maps
+from paceline.kernels.fast.matmul.packing import copy_routine
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, large
 from paceline.kernels.overrides import Kernel
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from paceline.jit.pointers import at
 from paceline.jit.prefetch import prefetch
 from paceline.jit.team import parallel
-from paceline.kernels.fast.multiply import multiply
+from paceline.kernels.fast.conv.winograd import Pair
+from paceline.kernels.fast.matmul.multiply import multiply
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, empty
-from paceline.kernels.fast.winograd import Pair
 
 _CHUNK_PIXELS = 256
 

@@ -10,8 +10,8 @@ from paceline.jit.compile import helper
 from paceline.jit.prefetch import prefetch
 from paceline.jit.target import CACHE_LINE
 from paceline.jit.team import parallel
-from paceline.kernels.fast.gemm import Routines, gemm, gemm_routines, workspace
 from paceline.kernels.fast.matmul.blocking import COLUMNS, HEIGHT, ROWS
+from paceline.kernels.fast.matmul.gemm import Routines, gemm, gemm_routines, workspace
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS
 
 _SMALL_BYTES = 64 << 10  # A product this small ends before the processor learns to read ahead of it.

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.kernels.fast import depthwise
-from paceline.kernels.fast.lane_maps import Axis
-from paceline.kernels.fast.multiply import multiply
+from paceline.kernels.fast.conv import depthwise
+from paceline.kernels.fast.conv.blocked_layout import Axis
+from paceline.kernels.fast.conv.im2col import Unfolding
+from paceline.kernels.fast.conv.winograd import Winograd
+from paceline.kernels.fast.matmul.multiply import multiply
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import floats, large
-from paceline.kernels.fast.unfolding import Unfolding
-from paceline.kernels.fast.winograd import Winograd
 from paceline.kernels.overrides import Kernel
 
 _MIN_MULTIPLICATIONS = 1 << 23

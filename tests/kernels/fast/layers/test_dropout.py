@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast import dropout
+from paceline.kernels.fast.layers import dropout
 
 pytestmark = pytest.mark.skipif(not dropout._matches_torch(), reason="this build draws masks with MKL")
 

@@ -28,8 +28,8 @@ from paceline.jit.vectors import (
     where_less,
 )
 from paceline.kernels.dtypes import dtype_name
+from paceline.kernels.fast.matmul.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, alike, empty, large
-from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.overrides import Kernel
 
 _AHEAD = 4096  # Bytes.

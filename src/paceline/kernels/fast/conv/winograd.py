@@ -21,8 +21,8 @@ from paceline.jit.prefetch import prefetch
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import store
-from paceline.kernels.fast.matrix_copy import copy_routine, pitch_of
-from paceline.kernels.fast.multiply import multiply
+from paceline.kernels.fast.matmul.multiply import multiply
+from paceline.kernels.fast.matmul.packing import copy_routine, pitch_of
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, layout
 
 Pair = tuple[int, int]

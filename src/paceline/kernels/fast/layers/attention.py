@@ -12,9 +12,9 @@ from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import exp, first_lanes, load, reduce_sum, splat, store
-from paceline.kernels.fast.gemm import WORKSPACE, Matrix, Rows, gemm, gemm_routines
-from paceline.kernels.fast.matrix_copy import pitch_of
-from paceline.kernels.fast.softmax import softmax
+from paceline.kernels.fast.layers.softmax import softmax
+from paceline.kernels.fast.matmul.gemm import WORKSPACE, Matrix, Rows, gemm, gemm_routines
+from paceline.kernels.fast.matmul.packing import pitch_of
 from paceline.kernels.fast.tensors import THREAD_MULTIPLICATIONS, empty, floats, layout
 from paceline.kernels.overrides import Kernel
 

@@ -17,7 +17,7 @@ from paceline.jit.emitter import FLOATS, Emitter, vector_intrinsic
 from paceline.jit.pointers import call
 from paceline.jit.target import CACHE_LINE, LANES
 from paceline.kernels.fast.matmul.blocking import COLUMNS, DEPTH, HEIGHT, ROWS, WIDTH
-from paceline.kernels.fast.matrix_copy import copy_routine, rounding_routine
+from paceline.kernels.fast.matmul.packing import copy_routine, rounding_routine
 
 _LEFT_PITCH = 4 * DEPTH + CACHE_LINE
 _SUMS_PITCH = 4 * WIDTH + CACHE_LINE

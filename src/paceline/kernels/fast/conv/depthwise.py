@@ -6,8 +6,8 @@ from paceline.jit.compile import helper
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import load, splat, store
-from paceline.kernels.fast.lane_maps import PIXEL, Axis, clear, read_maps, write_maps
-from paceline.kernels.fast.matrix_copy import copy_routine
+from paceline.kernels.fast.conv.blocked_layout import PIXEL, Axis, clear, read_maps, write_maps
+from paceline.kernels.fast.matmul.packing import copy_routine
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses
 
 _MAX_AREA = 1 << 18  # Of a map. A thread copies LANES maps.

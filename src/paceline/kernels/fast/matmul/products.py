@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from paceline.kernels.fast import cpu
-from paceline.kernels.fast.multiply import multiply
+from paceline.kernels.fast.matmul.multiply import multiply
+from paceline.kernels.fast.matmul.zero_rows import may_skip_rows, multiply_nonzero
 from paceline.kernels.fast.placement import claim
 from paceline.kernels.fast.tensors import VECTOR_DTYPES, apart
-from paceline.kernels.fast.zero_rows import may_skip_rows, multiply_nonzero
 from paceline.kernels.overrides import Kernel
 
 # PyTorch's product of half-width floats is so slow that a much smaller one repays a call from Python.

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast.layer_norm import KERNELS
+from paceline.kernels.fast.layers.layer_norm import KERNELS
 
 
 def gradients(d_y, x, shape, *parameters):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.kernels.fast import cpu, products, zero_rows
+from paceline.kernels.fast import cpu
+from paceline.kernels.fast.matmul import products, zero_rows
 from paceline.kernels.overrides import replaced
 
 SPECIAL = [torch.inf, -torch.inf, torch.nan]

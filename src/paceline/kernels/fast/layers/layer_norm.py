@@ -13,8 +13,8 @@ from paceline.jit.pointers import at
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
 from paceline.jit.vectors import load, reduce_sum, splat, store
+from paceline.kernels.fast.matmul.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.fast.tensors import THREAD_ELEMENTS, addresses, empty, floats, large
-from paceline.kernels.fast.zero_rows import has_many_zero_rows, row_tests
 from paceline.kernels.overrides import Kernel
 
 _CHUNK_ROWS = 64  # The parameters' gradients are summed by chunks, so threads do not change their bits.

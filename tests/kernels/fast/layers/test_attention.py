@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from paceline.kernels.fast.attention import KERNELS
+from paceline.kernels.fast.layers.attention import KERNELS
 
 FORWARD, BACKWARD = KERNELS
 
