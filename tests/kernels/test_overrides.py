@@ -34,7 +34,10 @@ def test_blocks_compose_and_end_in_any_order():
 
 
 def test_an_unknown_operator_changes_nothing():
-    with pytest.raises(RuntimeError), replaced({"mm": pytest.fail, "no_such_operator": pytest.fail}):
+    with (
+        pytest.raises(RuntimeError, match="no_such_operator"),
+        replaced({"mm": pytest.fail, "no_such_operator": pytest.fail}),
+    ):
         pass
     assert product() == 1
 

@@ -30,12 +30,12 @@ def _for_aarch64(library):
 
 
 def pytest_terminal_summary(terminalreporter):
-    from paceline.kernels.fast.matmul.blocking import COLUMNS, ROWS
+    from paceline.kernels.fast.matmul.blocking import TILE_COLUMNS, TILE_ROWS
 
     terminalreporter.write_line(f"{target.LANES} lanes")
     if target.LANES == 4:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
         code = {name: _for_aarch64(library) for (name, _), library in _libraries.items()}
-        assert code["_gemm"].count("fmla") >= ROWS * COLUMNS // 4
+        assert code["_gemm"].count("fmla") >= TILE_ROWS * TILE_COLUMNS // 4
         terminalreporter.write_line(f"{len(code)} kernels compiled for aarch64")

@@ -1,3 +1,5 @@
+"""Fixtures that compare the fast kernels with PyTorch's own, and prove which of the two ran."""
+
 import functools
 import random
 
@@ -18,7 +20,9 @@ def _every_kernel_wins(monkeypatch):
     monkeypatch.setattr(cpu, "gemm_dtypes", lambda: cpu.HALF_DTYPES | {torch.float32})
 
 
-class Draw(random.Random):
+class RandomInputs(random.Random):
+    """A seeded source of random sizes, choices and tensors."""
+
     def tensor(self, *shape, rows=False, dtype=torch.float32):
         """Random values in a random layout. With `rows`, the last dimension is contiguous."""
         order = list(range(len(shape)))
@@ -33,10 +37,11 @@ class Draw(random.Random):
 
 @pytest.fixture(params=[1, 2], ids=["1 thread", "2 threads"])
 def draw(request):
+    """`RandomInputs`, with each of two seeds and numbers of threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(request.param)
     torch.manual_seed(request.param)
-    yield Draw(request.param)
+    yield RandomInputs(request.param)
     torch.set_num_threads(threads)
 
 

@@ -32,7 +32,12 @@ def test_freed_memory_is_kept_until_the_last_block_ends_or_a_trim():
 
 def test_nothing_happens_without_glibc(monkeypatch):
     monkeypatch.setattr(allocator, "_glibc", None)
+    # Other systems do not report the shared memory that this subtracts.
+    monkeypatch.setattr(allocator, "_private_bytes", lambda: pytest.fail("The process was measured."))
+    monkeypatch.setattr(allocator, "_CHECK_SECONDS", 0)
     with allocator.tuned_allocator():
+        assert not allocator._limits
+        allocator.limit_growth()
         allocator.trim()
 
 

@@ -4,7 +4,9 @@ import sys
 import pytest
 import torch
 
-from paceline.kernels.fast import fast_kernels, routes
+from paceline import fast_kernels
+from paceline._torch import aten_operators, dispatch
+from paceline.kernels.fast import routes
 
 
 def rerouted():
@@ -20,10 +22,22 @@ def test_blocks_nest_and_restore_everything_after_an_error():
     assert not rerouted()
 
 
+def test_a_private_operator_that_has_changed_is_left_to_pytorch(monkeypatch):
+    everything = set(routes.chosen())
+    api = aten_operators.PRIVATE_OPERATORS[aten_operators.ATTENTION]
+    monkeypatch.setitem(vars(api), "is_available", False)
+    assert everything - set(routes.chosen()) == {aten_operators.ATTENTION}
+
+
+def test_no_operator_is_chosen_if_kernels_cannot_be_replaced(monkeypatch):
+    monkeypatch.setitem(vars(dispatch.KERNEL_OVERRIDES), "is_available", False)
+    assert routes.chosen() == {}
+
+
 def test_a_new_process_prints_nothing():
     script = """
 import torch
-from paceline.kernels.fast import fast_kernels
+from paceline import fast_kernels
 with fast_kernels():
     assert (torch.ones(128, 128) @ torch.ones(128, 128)).eq(128).all()
 """

@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 TARGETS = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "name", [n for n, shape in TARGETS.items() if shape != (target.LANES, target.REGISTERS)]
@@ -27,18 +28,11 @@ def test_the_kernels_at_another_width(name):
         "VECTOR_SHAPE": f"{lanes} {registers}",
         "PACELINE_CACHE": str(cache.folder() / f"tests-{name}"),
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-p",
-        "support.vector_width",
-        "-p",
-        "no:cacheprovider",
-        "-q",
-        HERE,
+    plugins = ["-p", "support.vector_width", "-p", "no:cacheprovider"]
+    compiled_code = [
+        HERE / name for name in ("conv", "layers", "matmul", "test_placement.py", "test_widening.py")
     ]
-    command += ["-k", "not test_targets and not test_routes and not test_adaptive and not (2 and threads)"]
+    command = [sys.executable, "-m", "pytest", "-q", *plugins, "-k", "not (2 and threads)", *compiled_code]
     environment = os.environ | settings | {"PYTHONPATH": str(HERE.parents[1])}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -60,7 +54,7 @@ def test_the_kernels_at_another_width(name):
 def test_what_each_kind_of_cpu_gets(monkeypatch, vendor, lanes, features, multiplied, convolves):
     fresh = importlib.util.module_from_spec(cpu.__spec__)
     cpu.__spec__.loader.exec_module(fresh)
-    monkeypatch.setattr(fresh, "_describe_cpus", lambda: vendor)
+    monkeypatch.setattr(fresh, "_cpuinfo", lambda: vendor)
     monkeypatch.setattr(routes, "cpu", fresh)
     monkeypatch.setattr(target, "LANES", lanes)
     monkeypatch.setattr(target, "FEATURES", features)

@@ -48,6 +48,52 @@ def test_attention(draw, check, dtype, masked):
     )
 
 
+def nan_where_not_finite(tensors):
+    """Winograd's transforms may turn an infinity into a NaN."""
+    return [tensor.where(tensor.isfinite(), torch.nan) for tensor in tensors]
+
+
+@pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (1, 1)], ids=["Winograd", "im2col", "1x1"])
+def test_convolutions_keep_a_value_that_is_not_finite_to_its_own_outputs(check, dtype, side, stride, special):
+    torch.manual_seed(0)
+    convolve = partial(F.conv2d, stride=stride, padding=side // 2)
+    x, w = (torch.randint(1, 3, shape).to(dtype) for shape in [(8, 64, 16, 16), (64, 64, side, side)])
+    d_y = torch.ones_like(convolve(x.float(), w.float()), dtype=dtype)
+    x[1, 5, 6, 8] = d_y[2, 7, 3, 4] = special
+    expected = nan_where_not_finite(rounded_once(convolve, d_y, x, w))
+    assert all(tensor.isnan().any() and not tensor.isnan().all() for tensor in expected)
+    check(
+        lambda: nan_where_not_finite(results(convolve, d_y, x, w)),
+        ours=convolution.KERNELS,
+        oracle=lambda: expected,
+        tolerance=0,
+    )
+
+
+@pytest.mark.parametrize("special", [torch.inf, torch.nan])
+@pytest.mark.parametrize("operand", range(4), ids=["gradient", "query", "key", "value"])
+def test_attention_keeps_a_value_that_is_not_finite_to_its_own_head(check, dtype, operand, special):
+    torch.manual_seed(0)
+    tensors = torch.randn(4, 2, 3, 100, 32).to(dtype)
+    tensors[operand, 1, 2, 7, 3] = special
+    mask = torch.zeros(100, 100, dtype=dtype)
+    mask[:, 50:60] = -torch.inf
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype))
+
+    expected = nan_where_not_finite(rounded_once(attend, *tensors))
+    assert any(tensor[1, 2].isnan().any() for tensor in expected)
+    assert not any(tensor[:, :2].isnan().any() for tensor in expected)
+    check(
+        lambda: nan_where_not_finite(results(attend, *tensors)),
+        ours=attention.KERNELS,
+        oracle=lambda: expected,
+        tolerance=torch.finfo(dtype).eps,
+    )
+
+
 def test_autocast_keeps_its_dtype(dtype):
     x, w = torch.randn(4, 64, 16, 16), torch.randn(64, 64, 3, 3)
     with replaced(routes.chosen()), torch.autocast("cpu", dtype):

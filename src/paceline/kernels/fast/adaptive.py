@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paceline.kernels.overrides import Kernel, replaced
@@ -18,20 +19,38 @@ _TINY_ELEMENTS = 1024  # Calls on tensors up to this size count as one shape.
 _MAX_SHAPES = 256  # An operator that meets more stays rerouted.
 
 
-class _Route:
-    """One operator's kernel, which is watched until it first takes a call."""
+class AdaptiveKernels:
+    """Reroutes operators to `kernels` until it is closed, except those that turn out not to gain."""
+
+    def __init__(self, kernels: Mapping[str, Kernel]) -> None:
+        self._routes = [_AdaptiveRoute(name, kernel) for name, kernel in kernels.items()]
+        self._undecided = self._routes
+
+    def end_step(self) -> None:
+        """Note the end of a training step, and reroute or give back operators accordingly."""
+        self._undecided = [route for route in self._undecided if route.end_step()]
+
+    def close(self) -> None:
+        """Give all operators back to PyTorch."""
+        self._undecided = []
+        for route in self._routes:
+            route.close()
+
+
+class _AdaptiveRoute:
+    """One operator's fast kernel. Its calls are watched until it first handles one itself."""
 
     def __init__(self, name: str, kernel: Kernel) -> None:
         self._name = name
         self._kernel = kernel
-        self._shapes: set[tuple[Any, ...]] = set()
+        self._shapes: set[tuple[torch.Size, ...]] = set()  # Of the calls that were passed on.
         self._quiet_steps = 0
         self._is_needed = False
         self._registration = contextlib.ExitStack()
         self._register(self._watch)
 
     def end_step(self) -> bool:
-        """Returns whether the operator still has to hear of steps."""
+        """Note the end of a step. Returns False once the operator is rerouted for good."""
         if self._is_needed:
             self._register(self._kernel)
             return False
@@ -46,43 +65,30 @@ class _Route:
         return True
 
     def close(self) -> None:
+        """Give the operator back to PyTorch."""
         self._registration.close()
 
     def _register(self, kernel: Kernel) -> None:
-        """The earlier kernel goes only then, so that other threads never find the operator without one."""
+        """Install a kernel before removing the earlier one, so that other threads always find one of them."""
         with self._registration.pop_all():
             self._registration.enter_context(replaced({self._name: kernel}))
 
     def _watch(self, original: Kernel, *arguments: Any, **options: Any) -> Any:
-        passed_on = []
+        """Run the kernel, and note whether it only returned the result of PyTorch's."""
+        original_results = []
 
-        def pass_on(*given: Any, **named: Any) -> Any:
-            passed_on.append(original(*given, **named))
-            return passed_on[-1]
+        def run_original(*given: Any, **named: Any) -> Any:
+            original_results.append(original(*given, **named))
+            return original_results[-1]
 
-        result = self._kernel(pass_on, *arguments, **options)
+        result = self._kernel(run_original, *arguments, **options)
+        was_passed_on = original_results and result is original_results[-1]
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         is_tiny = all(tensor.numel() <= _TINY_ELEMENTS for tensor in tensors)
         shapes = () if is_tiny else tuple(tensor.shape for tensor in tensors)
-        if not passed_on or result is not passed_on[-1] or len(self._shapes) > _MAX_SHAPES:
+        if not was_passed_on or len(self._shapes) > _MAX_SHAPES:
             self._is_needed = True
         elif shapes not in self._shapes:
             self._shapes.add(shapes)
             self._quiet_steps = 0
         return result
-
-
-class AdaptiveKernels:
-    """Reroutes operators to `kernels` until it is closed. The training loop calls `end_step`."""
-
-    def __init__(self, kernels: Mapping[str, Kernel]) -> None:
-        self._routes = [_Route(name, kernel) for name, kernel in kernels.items()]
-        self._watched = self._routes
-
-    def end_step(self) -> None:
-        self._watched = [route for route in self._watched if route.end_step()]
-
-    def close(self) -> None:
-        self._watched = []
-        for route in self._routes:
-            route.close()

@@ -1,7 +1,8 @@
-"""Keeps glibc's allocator from handing a step's temporaries back to the system, to fault them in again."""
+"""Tunes glibc's `malloc` to keep freed memory, so that the next step's temporaries cost no page faults."""
 
 import contextlib
 import ctypes
+import logging
 import os
 import platform
 import time
@@ -11,17 +12,20 @@ import psutil
 
 from paceline.kernels.overrides import counted
 
-_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+logger = logging.getLogger(__name__)
 
-# Any `mallopt` ends glibc's own adjustment of its thresholds for good: these are where that would stop.
-_USUAL = {
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # The parameters of `mallopt`.
+
+# What each parameter is restored to: its environment variable, or else this value. Any `mallopt` ends glibc's
+# own adjustment of its thresholds for good, so the values are the highest that it would reach.
+_DEFAULTS = {
     _TRIM_THRESHOLD: ("MALLOC_TRIM_THRESHOLD_", 64 << 20),
     _MMAP_THRESHOLD: ("MALLOC_MMAP_THRESHOLD_", 32 << 20),
     _MMAP_MAX: ("MALLOC_MMAP_MAX_", 65536),
 }
-_CHECK_SECONDS = 0.05
-_MIN_SLACK = 256 << 20
+_CHECK_SECONDS = 0.05  # The least time between two readings of the process's size.
+_MIN_SLACK = 256 << 20  # Bytes by which the heap may always grow.
 
 
 class _GrowthLimit:
@@ -32,19 +36,20 @@ class _GrowthLimit:
     """
 
     def __init__(self) -> None:
-        self._trimmed = self._last = _private_bytes()
-        self._step_bytes = 0
+        self._bytes_after_trim = self._last_bytes = _private_bytes()
+        self._step_bytes = 0  # The most that the process has grown between two checks.
         self._checked_at = time.monotonic()
 
     def check(self) -> None:
+        """Trim the heap if it has outgrown the limit."""
         if time.monotonic() < self._checked_at + _CHECK_SECONDS:
             return
         resident = _private_bytes()
-        self._step_bytes = max(self._step_bytes, resident - self._last)
-        if resident > self._trimmed + 2 * self._step_bytes + _MIN_SLACK:
+        self._step_bytes = max(self._step_bytes, resident - self._last_bytes)
+        if resident > self._bytes_after_trim + 2 * self._step_bytes + _MIN_SLACK:
             trim()
-            resident = self._trimmed = _private_bytes()
-        self._last = resident
+            resident = self._bytes_after_trim = _private_bytes()
+        self._last_bytes = resident
         self._checked_at = time.monotonic()
 
 
@@ -59,8 +64,9 @@ def _private_bytes() -> int:
 @counted
 @contextlib.contextmanager
 def tuned_allocator() -> Iterator[None]:
-    """Keep freed memory in the process until the last such block ends. Without glibc, do nothing."""
+    """A context that keeps freed memory in the process, until the last such block ends. It needs glibc."""
     if _glibc is None:
+        logger.debug("The allocator is not tuned, because the C library is not glibc.")
         yield
         return
     _glibc.mallopt(_MMAP_MAX, 0)
@@ -70,14 +76,14 @@ def tuned_allocator() -> Iterator[None]:
         yield
     finally:
         _limits.clear()
-        for setting, (variable, usual) in _USUAL.items():
-            chosen = os.environ.get(variable, "")
-            _glibc.mallopt(setting, int(chosen) if chosen.isdecimal() else usual)
+        for parameter, (variable, default) in _DEFAULTS.items():
+            value = os.environ.get(variable, "")
+            _glibc.mallopt(parameter, int(value) if value.isdecimal() else default)
         trim()
 
 
 def limit_growth() -> None:
-    """Called between steps: give free memory back if the heap keeps much more than a step needs."""
+    """Give free memory back if the tuned heap keeps much more than a step needs. Call it between steps."""
     for limit in _limits:
         limit.check()
 

@@ -1,4 +1,4 @@
-"""What PyTorch's libraries leave to gain on this kind of CPU."""
+"""Facts about this CPU that decide where our kernels are faster than PyTorch's libraries."""
 
 import functools
 from pathlib import Path
@@ -8,16 +8,16 @@ import torch
 from paceline.jit import target
 from paceline.kernels.dtypes import FORMATS
 
-HALF_DTYPES = frozenset({torch.bfloat16, torch.float16} & FORMATS.keys())
+HALF_DTYPES = frozenset({torch.bfloat16, torch.float16} & FORMATS.keys())  # Those that we can convert.
 
-# The features with which oneDNN multiplies half-width floats faster than anything multiplies float32.
+# The features with which oneDNN multiplies 16-bit floats faster than anything multiplies float32.
 _HALF_INSTRUCTIONS = {
     torch.bfloat16: {"avx512bf16", "amx-bf16", "bf16"},
     torch.float16: {"amx-fp16"},
 }
 
 
-def _describe_cpus() -> str:
+def _cpuinfo() -> str:
     path = Path("/proc/cpuinfo")
     return path.read_text() if path.exists() else ""
 
@@ -30,12 +30,12 @@ def has_wide_vectors() -> bool:
 @functools.cache
 def mkl_is_below_peak() -> bool:
     """Whether PyTorch calls MKL on an AMD CPU, where it uses no AVX-512 and does not quite fill AVX2."""
-    return "AuthenticAMD" in _describe_cpus() and has_wide_vectors() and torch.backends.mkl.is_available()
+    return "AuthenticAMD" in _cpuinfo() and has_wide_vectors() and torch.backends.mkl.is_available()
 
 
 @functools.cache
 def slow_half_dtypes() -> frozenset[torch.dtype]:
-    """The half-width dtypes for which PyTorch has no fast product here."""
+    """The 16-bit dtypes for which PyTorch has no fast product here."""
     features = target.FEATURES if torch.backends.mkldnn.is_available() else frozenset()
     return frozenset(dtype for dtype in HALF_DTYPES if not features & _HALF_INSTRUCTIONS[dtype])
 

@@ -1,34 +1,39 @@
-"""Lets a kernel write a parameter's gradient straight to where the executor wants it."""
+"""Lets a kernel write a weight's gradient straight into its slot in the executor's bucket, to save a copy.
+
+The executor offers the slots with `gradients_into`. A kernel that may be computing a weight's gradient asks
+`claim_slot` for its output, and autograd then adopts that tensor as the weight's `.grad`.
+"""
 
 import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from types import FrameType
 
 import torch
 from torch import Tensor
 
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
-# For each kind of autograd node, the edge that leads to its weight.
-_PRODUCT_EDGES = {"AddmmBackward0": 2, "MmBackward0": 1}
-_OTHER_EDGES = {"ConvolutionBackward0": 1, "EmbeddingBackward0": 0}
+from paceline._torch.running_node import RUNNING_NODE, accumulated_weight, is_engine_frame
+
+_OWN_MODULES = "paceline.kernels."  # The frames between the dispatcher and a kernel are all in these.
 
 
-class _Pass:
+class _BackwardPass:
     """The slots that are offered to one backward pass, and what is to be added to gradients after it."""
 
     def __init__(self, slots: Mapping[int, Tensor]) -> None:
         self.offered = slots
-        self.free = dict(slots)
+        self.unclaimed = dict(slots)
         self.additions: list[tuple[Tensor, Callable[[Tensor], object]]] = []
 
 
-class _Thread(threading.local):
-    current = _Pass({})
+class _ThreadState(threading.local):
+    """The backward pass that this thread is running. Outside `gradients_into` it has no slots."""
+
+    current = _BackwardPass({})
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 @contextlib.contextmanager
@@ -39,12 +44,16 @@ def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]
     does not lie in its slot is still right, and that slot's content means nothing. The `.grad` of these
     parameters is complete only when the block has ended.
 
-    Yields the slots that no kernel has taken yet.
+    Yields:
+        The slots that no kernel has claimed yet.
     """
+    if not RUNNING_NODE.is_available:
+        yield slots
+        return
     outer = _thread.current
-    current = _thread.current = _Pass(slots)
+    current = _thread.current = _BackwardPass(slots)
     try:
-        yield current.free
+        yield current.unclaimed
     finally:
         _thread.current = outer
     for parameter, add in current.additions:
@@ -53,63 +62,58 @@ def gradients_into(slots: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]
         add(parameter.grad)
 
 
-def claim(shape: tuple[int, ...], dtype: torch.dtype, depth: int | None = None) -> Tensor | None:
-    """The contiguous slot for the weight gradient that the running autograd node is asking for, if any.
+def claim_slot(shape: tuple[int, ...], dtype: torch.dtype, inner_size: int | None = None) -> Tensor | None:
+    """The contiguous slot for the calling kernel's result, if that result is a weight's first gradient.
 
-    A product's node asks for two products, and `depth`, their inner length, tells which one this is.
+    Args:
+        shape: That of the result.
+        dtype: That of the result.
+        inner_size: For a matrix product, the length of its sums.
     """
     current = _thread.current
-    parameter = _weight(current.free, shape, dtype, depth)
-    if parameter is None or parameter.grad is not None:
+    weight = _weight_with_slot(current.unclaimed, shape, dtype, inner_size)
+    if weight is None or weight.grad is not None:
         return None
-    return current.free.pop(id(parameter)).detach()
+    return current.unclaimed.pop(id(weight)).detach()
 
 
-def add_later(shape: tuple[int, ...], dtype: torch.dtype, add: Callable[[Tensor], object]) -> bool:
+def defer_addition(shape: tuple[int, ...], dtype: torch.dtype, add: Callable[[Tensor], object]) -> bool:
     """If the running node's weight has a dense gradient already, call `add(gradient)` after the pass.
 
-    Returns whether it will be called. The node must then give no gradient for its weight.
+    Returns whether it will be called. The kernel must then return no gradient for the weight.
     """
     current = _thread.current
-    parameter = _weight(current.offered, shape, dtype, None)
-    if parameter is None:
+    weight = _weight_with_slot(current.offered, shape, dtype, None)
+    if weight is None:
         return False
-    is_dense = id(parameter) not in current.free if parameter.grad is None else not parameter.grad.is_sparse
-    if is_dense:
-        current.additions.append((parameter, add))
-    return is_dense
+    if weight.grad is None:  # A claimed slot becomes `.grad` only when all its terms have been computed.
+        has_dense_gradient = id(weight) not in current.unclaimed
+    else:
+        has_dense_gradient = not weight.grad.is_sparse
+    if has_dense_gradient:
+        current.additions.append((weight, add))
+    return has_dense_gradient
 
 
-def _weight(
-    slots: Mapping[int, Tensor], shape: tuple[int, ...], dtype: torch.dtype, depth: int | None
+def _weight_with_slot(
+    slots: Mapping[int, Tensor], shape: tuple[int, ...], dtype: torch.dtype, inner_size: int | None
 ) -> Tensor | None:
     """The running node's weight, if it has such a slot and nothing but its `.grad` will see the result."""
     if not slots or torch.is_grad_enabled():
         return None
-    node: Any = torch._C._current_autograd_node()
-    edge = (_OTHER_EDGES if depth is None else _PRODUCT_EDGES).get(type(node).__name__)
-    if edge is None or (depth is not None and depth == node._saved_mat2_sym_sizes[1]):
-        return None
-    leaf = node.next_functions[edge][0]
-    if depth is not None and type(leaf).__name__ == "TBackward0":
-        leaf = leaf.next_functions[0][0]
-    parameter: Any = getattr(leaf, "variable", None)
-    slot = slots.get(id(parameter))
+    weight = accumulated_weight(inner_size)
+    slot = slots.get(id(weight))
     if slot is None or slot.shape != shape or slot.dtype is not dtype or not slot.is_contiguous():
         return None
-    return parameter if not parameter._backward_hooks and _accumulates(leaf) and _called_by_engine() else None
-
-
-def _accumulates(leaf: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(leaf)
-    except RuntimeError:  # Under `autograd.grad`, whose caller keeps the result.
-        return False
+    return weight if _called_by_engine() else None
 
 
 def _called_by_engine() -> bool:
-    """Hooks and a checkpoint's second forward pass also run under the node, and may keep what they make."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("paceline.kernels."):
+    """Whether the node itself called the kernel, with no user's Python code in between.
+
+    Hooks and a checkpoint's second forward pass also run under the node, and may keep what they compute.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
         frame = frame.f_back
-    return frame is not None and frame.f_code is _ENGINE
+    return frame is not None and is_engine_frame(frame)

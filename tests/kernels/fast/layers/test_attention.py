@@ -26,14 +26,14 @@ def test_random_shapes_strides_and_masks(draw, check, derivatives):
         check(partial(derivatives, partial(attend, **options), q, k, v), ours=KERNELS)
 
 
-@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])
-def test_fully_masked_rows(draw, check, derivatives, hidden):
+@pytest.mark.parametrize("masked", [-torch.inf, torch.finfo(torch.float32).min])
+def test_fully_masked_rows(draw, check, derivatives, masked):
     mask = torch.zeros(100, 100)
-    mask[5], mask[99], mask[7, :50] = hidden, hidden, hidden
+    mask[5], mask[99], mask[7, :50] = masked, masked, masked
     check(partial(derivatives, partial(attend, attn_mask=mask), *torch.randn(3, 2, 2, 100, 32)), ours=KERNELS)
 
 
-def test_a_nan_spoils_only_its_own_query(draw, check):
+def test_a_nan_reaches_only_its_own_query(draw, check):
     q, k, v = torch.randn(3, 2, 2, 100, 32)
     q[1, 1, 7, 3] = torch.nan
     check(lambda: attend(q, k, v), ours=[FORWARD])

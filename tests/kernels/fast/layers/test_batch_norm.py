@@ -23,7 +23,7 @@ def test_random_shapes(draw, check, derivatives):
         check(partial(train, derivatives, x, *affine), ours=KERNELS, tolerance=1e-4)
 
 
-def test_constant_and_spoilt_channels_and_no_statistics(draw, check, derivatives):
+def test_constant_and_non_finite_channels_and_no_statistics(draw, check, derivatives):
     x = torch.randn(32, 16, 33, 33)
     x[:, 0], x[3, 1, 2, 2], x[3, 2, 32, 32] = 0, torch.nan, torch.inf
     check(partial(train, derivatives, x), ours=KERNELS)

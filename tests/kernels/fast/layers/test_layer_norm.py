@@ -22,12 +22,12 @@ def test_random_shapes_with_rows_of_zeros(draw, check):
 
 
 def test_a_row_of_zeros_that_meets_a_nan_or_an_infinity(draw, check):
-    for spoilt in range(3):
+    for operand in range(3):
         for special in (torch.nan, torch.inf):
             x, d_y = torch.randn(2, 700, 101)
             weight, bias = torch.randn(2, 101)
             d_y[200:] = 0
-            (x[500], weight, d_y[500])[spoilt][-1] = special
+            (x[500], weight, d_y[500])[operand][-1] = special
 
             def where_finite(x=x, d_y=d_y, weight=weight, bias=bias):
                 return [g.where(g.isfinite(), torch.nan) for g in gradients(d_y, x, (101,), weight, bias)]

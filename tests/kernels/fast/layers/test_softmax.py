@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 
-def test_random_rows_with_hidden_and_spoilt_scores(draw, check, derivatives):
+def test_random_rows_with_masked_and_non_finite_scores(draw, check, derivatives):
     for _ in range(15):
         length = draw.randint(2, 300)
         x = torch.randn(2, 1 + (1 << 15) // length, length) * draw.choice([1, 50])

@@ -1,108 +1,112 @@
 """Looking up and adding whole rows by index, which ATen's general indexing does an element at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline._torch.aten_operators import INDEX_PUT
 from paceline.jit.pointers import at
 from paceline.jit.prefetch import prefetch
 from paceline.jit.target import LANES
 from paceline.jit.team import parallel
-from paceline.kernels.fast.placement import add_later, claim
-from paceline.kernels.fast.tensors import MIN_ELEMENTS, THREAD_ELEMENTS, apart, layout
+from paceline.kernels.fast.placement import claim_slot, defer_addition
+from paceline.kernels.fast.tensors import GRAIN_ELEMENTS, MIN_ELEMENTS, has_own_storage
 from paceline.kernels.overrides import Kernel
 
-_ROWS_AHEAD = 16
+Strided = tuple[int, int]  # An address, and the stride in bytes of the first dimension.
+
+_MIN_WIDTH = 32
+_ROWS_AHEAD = 16  # A row is prefetched this many iterations early.
 
 
-def _row_ids(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
-    """The one index of `table[ids]`, if it picks many whole rows, all counted from the start."""
-    ids = indices[0] if len(indices) == 1 else None
-    if ids is None or ids.dtype is not torch.int64 or ids.dim() != 1 or table.dim() != 2:
-        return None
-    height, width = table.shape
-    if width < 32 or len(ids) * width < MIN_ELEMENTS or table.dtype is not torch.float32:
-        return None
-    least, most = map(int, ids.aminmax())
-    return ids if table.is_contiguous() and least >= 0 and most < height else None
-
-
-def _index(original: Kernel, table: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    ids = _row_ids(table, indices)
-    return original(table, indices) if ids is None else table.index_select(0, ids)
+def _index(original: Kernel, matrix: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    ids = _row_ids(matrix, indices)
+    return original(matrix, indices) if ids is None else matrix.index_select(0, ids)
 
 
 def _index_put(
-    original: Kernel, table: Tensor, indices: Sequence[Tensor | None], rows: Tensor, *flags: Any
+    original: Kernel,
+    matrix: Tensor,
+    indices: Sequence[Tensor | None],
+    rows: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> Tensor:
-    ids = _row_ids(table, indices) if flags and flags[0] and rows.dtype is table.dtype else None
+    """With `accumulate`, this is the gradient of `_index`."""
+    ids = _row_ids(matrix, indices) if accumulate and rows.dtype is matrix.dtype else None
     if (
         ids is None
-        or rows.shape != (len(ids), table.shape[1])
+        or rows.shape != (len(ids), matrix.shape[1])
         or rows.stride(1) != 1
-        or not apart(table, rows)
+        or not has_own_storage(matrix, rows)
     ):
-        return original(table, indices, rows, *flags)
-    _add_rows(
-        table.shape[0],
-        1 + THREAD_ELEMENTS * table.shape[0] // rows.numel(),
-        0,
-        table.data_ptr(),
-        (ids.data_ptr(), 8 * ids.stride(0)),
-        layout(rows),
-        *rows.shape,
-    )
-    return table
+        return original(matrix, indices, rows, accumulate, unsafe)
+    height = matrix.shape[0]
+    grain = 1 + GRAIN_ELEMENTS * height // rows.numel()
+    strided_ids = ids.data_ptr(), 8 * ids.stride(0)
+    strided_rows = rows.data_ptr(), 4 * rows.stride(0)
+    _add_rows(height, grain, 0, matrix.data_ptr(), strided_ids, strided_rows, *rows.shape)
+    return matrix
+
+
+def _embedding_backward(
+    original: Kernel, d_y: Tensor, ids: Tensor, height: int, padding_id: int, scale_by_frequency: bool
+) -> Tensor | None:
+    """Adds its few rows to the weight's own gradient where it can, and makes no second one of that size."""
+    width = d_y.shape[-1]
+
+    def add_rows(gradient: Tensor) -> Tensor:
+        flat_ids = ids.flatten()
+        rows = d_y.reshape(ids.numel(), width)
+        if padding_id >= 0:
+            is_kept = flat_ids != padding_id
+            flat_ids = flat_ids[is_kept]
+            rows = rows[is_kept]
+        return gradient.index_add_(0, flat_ids, rows)
+
+    if not scale_by_frequency:
+        slot = claim_slot((height, width), d_y.dtype)
+        if slot is not None:
+            return add_rows(slot.zero_())
+        if defer_addition((height, width), d_y.dtype, add_rows):
+            return None
+    return original(d_y, ids, height, padding_id, scale_by_frequency)
+
+
+def _row_ids(matrix: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """The `ids` of `matrix[ids]`, if they pick many whole rows, and none is negative or out of range."""
+    ids = indices[0] if len(indices) == 1 else None
+    if ids is None or ids.dtype is not torch.int64 or ids.dim() != 1 or matrix.dim() != 2:
+        return None
+    height, width = matrix.shape
+    if width < _MIN_WIDTH or len(ids) * width < MIN_ELEMENTS or matrix.dtype is not torch.float32:
+        return None
+    lowest, highest = map(int, ids.aminmax())
+    return ids if matrix.is_contiguous() and lowest >= 0 and highest < height else None
 
 
 @parallel
 def _add_rows(
-    start: int,
-    stop: int,
-    _work: int,
-    table: int,
-    ids: tuple[int, int],
-    rows: tuple[int, ...],
-    count: int,
-    width: int,
+    start: int, stop: int, _work: int, matrix: int, ids: Strided, rows: Strided, count: int, width: int
 ) -> None:
-    """Each thread adds to its own part of the table, so the order of the sums is always the same."""
+    """Each thread adds to its own range of the matrix's rows, so the order of the sums is always the same."""
+    first_id, id_stride = ids
+    first_row, row_stride = rows
     for i in range(count):
-        row = at(ids[0] + i * ids[1], np.int64)[0]
+        row = at(first_id + i * id_stride, np.int64)[0]
         if start <= row < stop:
-            target, source = at(table + 4 * row * width, np.float32), rows[0] + i * rows[1]
+            target = at(matrix + 4 * row * width, np.float32)
+            source = first_row + i * row_stride
             for j in range(0, width, LANES):
-                prefetch(source + _ROWS_AHEAD * rows[1] + 4 * j)
+                prefetch(source + _ROWS_AHEAD * row_stride + 4 * j)
             for j in range(width):
                 target[j] += at(source, np.float32)[j]
 
 
-def _embedding_gradient(
-    original: Kernel, d_y: Tensor, ids: Tensor, height: int, padding: int, by_frequency: bool
-) -> Tensor | None:
-    """Adds its few rows to the weight's own gradient where it can, and makes no second one of that size."""
-    shape = height, d_y.shape[-1]
-
-    def add_rows(gradient: Tensor) -> Tensor:
-        flat_ids, rows = ids.flatten(), d_y.reshape(ids.numel(), shape[1])
-        if padding >= 0:
-            is_kept = flat_ids != padding
-            flat_ids, rows = flat_ids[is_kept], rows[is_kept]
-        return gradient.index_add_(0, flat_ids, rows)
-
-    if not by_frequency:
-        if (slot := claim(shape, d_y.dtype)) is not None:
-            return add_rows(slot.zero_())
-        if add_later(shape, d_y.dtype, add_rows):
-            return None
-    return original(d_y, ids, height, padding, by_frequency)
-
-
 KERNELS: dict[str, Kernel] = {
     "index.Tensor": _index,
-    "_index_put_impl_": _index_put,
-    "embedding_dense_backward": _embedding_gradient,
+    INDEX_PUT: _index_put,
+    "embedding_dense_backward": _embedding_backward,
 }

@@ -2,7 +2,11 @@
 
 from paceline.jit.target import LANES, REGISTERS
 
-# A tile of the result, which takes three quarters of the registers.
-ROWS, COLUMNS = 6, LANES * REGISTERS // 8
-# HEIGHT x DEPTH of the left factor and DEPTH x WIDTH of the right one lie in the second-level cache.
-HEIGHT, DEPTH, WIDTH = 48, 256, 256
+# The micro-kernel's tile of the result, which takes three quarters of the registers. BLIS calls these MR, NR.
+TILE_ROWS = 6
+TILE_COLUMNS = LANES * REGISTERS // 8
+
+# BLOCK_M x BLOCK_K of the left factor and BLOCK_K x BLOCK_N of the right one lie in the second-level cache.
+BLOCK_M = 48
+BLOCK_K = 256
+BLOCK_N = 256

@@ -8,73 +8,82 @@ from paceline.jit.compile import helper, routine, variant
 from paceline.jit.target import CACHE_LINE, LANES
 from paceline.jit.vectors import load, loader, store, storer
 from paceline.kernels.dtypes import dtype_name
-from paceline.kernels.fast.matmul.blocking import COLUMNS, HEIGHT
+from paceline.kernels.fast.matmul.blocking import BLOCK_M, TILE_COLUMNS
 from paceline.kernels.fast.matmul.transpose import transposer
 
 
 @helper
-def pitch_of(columns: int) -> int:
-    """A stride for rows of scratch memory: an odd number of cache lines spreads a column over all sets."""
+def padded_stride(columns: int) -> int:
+    """A stride for scratch rows of float32. An odd number of cache lines spreads a column over all sets."""
     return CACHE_LINE * ((4 * columns + CACHE_LINE - 1) // CACHE_LINE | 1)
 
 
 @functools.cache
 def copy_routine(dtype: torch.dtype = torch.float32) -> int:
-    """The routine that copies a matrix of this dtype and any strides to float32.
+    """The address of a routine that copies an m x n matrix of this dtype, with any strides, to float32.
 
-    Its arguments: target, the target's row stride, source, its row stride, its column stride, rows, columns.
+    It is `copy(target, target_stride, source, row_stride, column_stride, m, n)`.
     """
-    name, itemsize = dtype_name(dtype), dtype.itemsize
-    read, transpose = loader(name), transposer(name)
+    name = dtype_name(dtype)
+    itemsize = dtype.itemsize
+    read = loader(name)
+    transpose = transposer(name)
 
-    def rows(to: int, to_row: int, origin: int, row: int, m: int, n: int) -> None:
+    def rows(target: int, target_stride: int, source: int, row_stride: int, m: int, n: int) -> None:
         for i in range(m):
             for j in range(0, n, LANES):
-                store(to + i * to_row + 4 * j, read(origin + i * row + itemsize * j, n - j), n - j)
+                value = read(source + i * row_stride + itemsize * j, n - j)
+                store(target + i * target_stride + 4 * j, value, n - j)
 
     copy_rows = helper(variant(rows, name))
 
-    def copy(to: int, to_row: int, origin: int, row: int, column: int, m: int, n: int) -> None:
-        """The sizes that products pack are spelled out, so that their code needs no masks."""
-        if column == itemsize and n == COLUMNS:
-            copy_rows(to, to_row, origin, row, m, COLUMNS)
-        elif column == itemsize and n == HEIGHT:
-            copy_rows(to, to_row, origin, row, m, HEIGHT)
-        elif column == itemsize:
-            copy_rows(to, to_row, origin, row, m, n)
-        elif row == itemsize:
+    def copy(
+        target: int, target_stride: int, source: int, row_stride: int, column_stride: int, m: int, n: int
+    ) -> None:
+        # The sizes that products pack have branches of their own, whose constant counts need no masks.
+        if column_stride == itemsize and n == TILE_COLUMNS:
+            copy_rows(target, target_stride, source, row_stride, m, TILE_COLUMNS)
+        elif column_stride == itemsize and n == BLOCK_M:
+            copy_rows(target, target_stride, source, row_stride, m, BLOCK_M)
+        elif column_stride == itemsize:
+            copy_rows(target, target_stride, source, row_stride, m, n)
+        elif row_stride == itemsize:
             for outer in range(0, min(m, n), LANES):
-                for inner in range(0, max(m, n), LANES):
+                for inner in range(0, max(m, n), LANES):  # Along the longer side.
                     i, j = (inner, outer) if m >= n else (outer, inner)
-                    corner, origin_corner = to + i * to_row + 4 * j, origin + itemsize * i + j * column
+                    target_square = target + i * target_stride + 4 * j
+                    source_square = source + itemsize * i + j * column_stride
                     if min(n - j, m - i) >= LANES:
-                        transpose(corner, to_row, origin_corner, column, LANES, LANES)
+                        transpose(target_square, target_stride, source_square, column_stride, LANES, LANES)
                     else:
-                        transpose(corner, to_row, origin_corner, column, n - j, m - i)
+                        transpose(target_square, target_stride, source_square, column_stride, n - j, m - i)
         else:
             for i in range(m):
                 for j in range(n):
-                    store(to + i * to_row + 4 * j, read(origin + i * row + j * column, 1), 1)
+                    value = read(source + i * row_stride + j * column_stride, 1)
+                    store(target + i * target_stride + 4 * j, value, 1)
 
     return routine(variant(copy, name))
 
 
 @functools.cache
 def rounding_routine(dtype: torch.dtype) -> int:
-    """The routine that rounds contiguous rows of float32 to this dtype.
+    """The address of a routine that rounds m contiguous rows of n float32 values to this dtype.
 
-    Its arguments: target, the target's row stride, source, its row stride, rows, columns.
+    It is `round_rows(target, target_stride, source, source_stride, m, n)`.
     """
-    name, itemsize = dtype_name(dtype), dtype.itemsize
+    name = dtype_name(dtype)
+    itemsize = dtype.itemsize
     write = storer(name)
 
-    def round_rows(to: int, to_row: int, origin: int, row: int, m: int, n: int) -> None:
-        whole = n - n % LANES
+    def round_rows(target: int, target_stride: int, source: int, source_stride: int, m: int, n: int) -> None:
+        whole = n - n % LANES  # The columns that fill whole vectors.
         for i in range(m):
-            target, source = to + i * to_row, origin + i * row
+            target_row = target + i * target_stride
+            source_row = source + i * source_stride
             for j in range(0, whole, LANES):
-                write(target + itemsize * j, load(source + 4 * j, LANES), LANES)
+                write(target_row + itemsize * j, load(source_row + 4 * j, LANES), LANES)
             if whole < n:
-                write(target + itemsize * whole, load(source + 4 * whole, n - whole), n - whole)
+                write(target_row + itemsize * whole, load(source_row + 4 * whole, n - whole), n - whole)
 
     return routine(variant(round_rows, name))
