@@ -46,7 +46,7 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
 
 def _load_rules(module: str) -> dict[str, Any]:
     """The public functions of the user's module, by name."""
-    from paceline.store.rules import TORCH_OPTIMIZERS, custom_rules
+    from paceline.store.rules import custom_rules, is_built_in
 
     sys.path.insert(0, os.getcwd())  # As `python -m` does.
     try:
@@ -57,8 +57,7 @@ def _load_rules(module: str) -> dict[str, Any]:
         raise click.ClickException(f"Cannot load the rules of module {module!r}: {cause}") from None
     if not user_rules:
         raise click.ClickException(f"Module {module!r} defines no public function to use as a rule.")
-    if clashes := user_rules.keys() & TORCH_OPTIMIZERS:
-        raise click.ClickException(
-            f"{module}.{min(clashes)} has the name of a built-in optimizer. Rename it."
-        )
+    for name in sorted(user_rules):
+        if is_built_in(name):
+            raise click.ClickException(f"{module}.{name} has the name of a built-in optimizer. Rename it.")
     return user_rules
