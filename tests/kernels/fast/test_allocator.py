@@ -42,6 +42,21 @@ def test_nothing_happens_without_glibc(monkeypatch):
 
 
 @pytest.mark.skipif(allocator._glibc is None, reason="needs glibc")
+def test_the_heap_is_trimmed_once_it_outgrows_two_steps_and_the_slack(monkeypatch):
+    resident = 0
+    trimmed_at = []
+    monkeypatch.setattr(allocator, "_private_bytes", lambda: resident * MIB)
+    monkeypatch.setattr(allocator, "_CHECK_SECONDS", 0)
+    with allocator.tuned_allocator(), monkeypatch.context() as patch:
+        patch.setattr(allocator, "trim", lambda: trimmed_at.append(resident))
+        for _ in range(10):
+            resident += 100
+            allocator.limit_growth()
+    assert trimmed_at == [500, 1000]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(allocator._glibc is None, reason="needs glibc")
 def test_a_loop_that_keeps_something_from_each_step_does_not_keep_its_temporaries():
     """Each step's block is larger than the last, which is cut off from the free end of the heap."""
     script = """

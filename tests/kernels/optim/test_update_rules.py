@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import optim
 
+import paceline
 from paceline.jit.compile import kernel
 from paceline.jit.pointers import call
 from paceline.kernels.optim.base import MAX_SETTINGS, MAX_STATE_BUFFERS
@@ -69,6 +70,40 @@ def test_values_and_state_follow_torch(rule, options):
         torch.testing.assert_close(values, expected)
         torch.testing.assert_close(values, resumed)
         torch.testing.assert_close(rule.optimizer_state(group, step, state), optimizer.state[expected])
+
+
+@pytest.mark.parametrize("strategy", ["reduce", "parameter_server"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_executor_has_every_rule(name, strategy):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(5, 3)
+    plain_model = copy.deepcopy(model)
+    optimizer_class = RULES_BY_NAME[name].optimizer_class
+    optimizer = optimizer_class(model.parameters(), **OPTIONS[name][-1])
+    plain_optimizer = optimizer_class(plain_model.parameters(), **OPTIONS[name][-1])
+    with paceline.ParallelExecutor(model, optimizer, strategy=strategy, kernels=False) as executor:
+        for x in torch.randn(STEPS, 4, 5):
+            executor.step(model(x).square().mean())
+            plain_optimizer.zero_grad()
+            plain_model(x).square().mean().backward()
+            plain_optimizer.step()
+        torch.testing.assert_close(optimizer.state_dict()["state"], plain_optimizer.state_dict()["state"])
+    torch.testing.assert_close(model.state_dict(), plain_model.state_dict())
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_tables_have_every_rule(name):
+    torch.manual_seed(0)
+    table = paceline.Embedding(f"rule-{name}", 5, optimizer=name, **OPTIONS[name][-1])
+    ids = torch.arange(7)
+    expected = table(ids).detach().clone()
+    optimizer = RULES_BY_NAME[name].optimizer_class([expected], **OPTIONS[name][-1])
+    for gradient in torch.randn(STEPS, *expected.shape):
+        table(ids).backward(gradient)
+        table.step()
+        expected.grad = gradient
+        optimizer.step()
+    torch.testing.assert_close(table(ids).detach(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
