@@ -40,7 +40,7 @@ def test_any_schedule_gives_the_serial_result(seed):
     expected, scheduler = dict(memory), Scheduler(Graph(operations), threads=3)
     for _ in range(2):
         memory.clear()
-        scheduler.run()
+        scheduler.run({})
         assert memory == expected
 
 
@@ -54,7 +54,6 @@ def test_writes_make_versions_and_the_three_kinds_of_edges():
     )
     assert str(graph) == "y@1 = f(x@0)\nz@1 = g(y@1)\ny@2 = h()"
     assert graph.nodes[2].readers == [graph.nodes[1]] and graph.nodes[2].replaced == [("y", 1)]
-    assert str(graph.rewrite(lambda op: [] if op.name == "f" else [op])) == "z@1 = g(y@0)\ny@1 = h()"
 
 
 def test_independent_operations_run_side_by_side_and_inline_ones_in_the_caller():
@@ -66,7 +65,7 @@ def test_independent_operations_run_side_by_side_and_inline_ones_in_the_caller()
 
     Scheduler(
         Graph(Operation(name, partial(meet, name), inline=name == "c") for name in "abc"), threads=2
-    ).run()
+    ).run({})
     assert threads["c"] is threading.current_thread() and len(set(threads.values())) == 3
 
 
@@ -75,20 +74,52 @@ def test_the_highest_priority_starts_first(inline):
     order = []
     Scheduler(
         Graph(Operation("", partial(order.append, p), priority=p, inline=inline) for p in (1, 5, -2, 3))
-    ).run()
+    ).run({})
     assert order == [5, 3, 1, -2]
 
 
-def test_a_released_output_is_read_while_its_writer_still_runs():
-    read = threading.Event()
+@pytest.mark.parametrize("seed", range(30))
+def test_values_flow_along_the_edges_under_any_schedule(seed):
+    generator = random.Random(seed)
+
+    def run(number, count, *arguments):
+        time.sleep(random.random() * 0.0003)
+        results = tuple(hash((number, index, *arguments)) for index in range(count))
+        return results[0] if count == 1 else results
+
+    operations, expected = [], dict.fromkeys("abcdef", 0)
+    for number in range(30):
+        arguments, results = (tuple(generator.sample("abcdef", generator.randrange(3))) for _ in range(2))
+        inline = seed % 3 == 0 or generator.random() < 0.3
+        function = partial(run, number, len(results))
+        operations.append(Operation("", function, inline=inline, arguments=arguments, results=results))
+        given = [expected[name] for name in arguments]
+        expected |= {name: hash((number, index, *given)) for index, name in enumerate(results)}
+    values = dict.fromkeys("abcdef", 0)
+    Scheduler(Graph(operations), threads=3).run(values)
+    assert values == expected
+
+
+@pytest.mark.parametrize("start", [None, lambda work: work()], ids=["on a pool", "at once"])
+def test_a_released_result_is_used_while_its_writer_still_runs(start):
+    doubled = threading.Event()
 
     def write():
-        scheduler.release("early")
-        assert read.wait(20)
+        # Autograd runs a GPU's hooks on a thread of its own.
+        releaser = threading.Thread(target=scheduler.release, args=("early", 4))
+        releaser.start()
+        releaser.join()
+        assert doubled.wait(20)
+        return 4, 5
 
-    writer = Operation("write", write, writes=("early", "late"), inline=True)
-    scheduler = Scheduler(Graph([writer, Operation("read", read.set, ("early",))]))
-    scheduler.run()
+    operations = [
+        Operation("write", write, inline=True, results=("early", "late")),
+        Operation("double", lambda early: 2 * early, arguments=("early",), results=("doubled",)),
+        Operation("tell", doubled.set, reads=("doubled",)),
+    ]
+    scheduler, values = Scheduler(Graph(operations), start=start), {}
+    scheduler.run(values)
+    assert values == {"early": 4, "late": 5, "doubled": 8}
 
 
 @pytest.mark.parametrize("inline", [False, True])
@@ -97,10 +128,10 @@ def test_a_failure_is_raised_and_what_depends_on_it_does_not_run(inline):
     failing = Operation("fail", lambda: 1 / len(ran), writes=("x",), inline=inline)
     scheduler = Scheduler(Graph([failing, Operation("next", partial(ran.append, "next"), ("x",))]))
     with pytest.raises(ZeroDivisionError):
-        scheduler.run()
+        scheduler.run({})
     assert ran == []
     ran.append("mended")
-    scheduler.run()
+    scheduler.run({})
     assert ran == ["mended", "next"]
 
 

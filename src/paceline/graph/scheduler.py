@@ -1,48 +1,68 @@
-"""Runs a graph: each operation as soon as its edges allow, by priority, on a pool of threads or inline."""
+"""Runs a fixed graph: each operation as soon as its edges allow, inline or on a pool of threads."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from torch.profiler import record_function
+
+from paceline._torch import profiler
 from paceline.graph.ready_queue import ReadyQueue
-from paceline.graph.ssa import Graph, Node
+from paceline.graph.ssa import Graph, Node, Operation
 from paceline.graph.trace import Timeline
+
+# The latest value of each variable. One for each is enough, since a write waits for all earlier readers.
+Values = dict[str, Any]
+Start = Callable[[Callable[[], None]], object]
 
 
 class Scheduler:
-    """Runs one graph, any number of times, one run at a time. With `start`, its threads are borrowed."""
+    """Runs one graph any number of times, one run at a time.
+
+    Args:
+        threads: How many operations that are not inline may run at once.
+        timeline: Records each operation's span. While PyTorch's profiler runs, that shows them too.
+        start: Starts a function that runs such operations. By default it goes to a pool of this scheduler's
+            own. If `start` just calls it, each operation runs in the thread that made it ready.
+    """
 
     def __init__(
-        self,
-        graph: Graph,
-        threads: int = 1,
-        timeline: Timeline | None = None,
-        start: Callable[[Callable[[], None]], object] | None = None,
+        self, graph: Graph, threads: int = 1, timeline: Timeline | None = None, start: Start | None = None
     ) -> None:
-        self.graph, self._threads, self._timeline = graph, threads, timeline
-        self._is_serial = all(node.operation.inline and not node.operation.priority for node in graph.nodes)
+        self.graph = graph
+        self._threads = threads
+        self._timeline = timeline
+        self._operations = graph.operations
+        self._is_serial = all(operation.inline and not operation.priority for operation in self._operations)
         self._pool = ThreadPoolExecutor(threads, "paceline-graph")
         self._start = start or self._pool.submit
         self._changed = threading.Condition()
-        self._own = threading.local()
+        # The state of a run that is not serial. `_changed` guards it.
+        self._values: Values = {}
+        self._queue = ReadyQueue()
+        self._running: dict[Node, set[str]] = {}  # With the results that each has released.
+        self._busy_threads = 0
+        self._failure: BaseException | None = None
 
-    def run(self, *arguments: object) -> None:
-        """Run every operation, and give each the `arguments`.
+    def run(self, values: Values) -> None:
+        """Run every operation. Each takes its arguments from `values`, and leaves its results there.
 
-        After a failure none starts; the first is raised once the rest have ended.
+        After a failure no operation starts, and the first failure is raised once the others have ended.
         """
-        self._arguments = arguments
         if self._is_serial:
-            for node in self.graph.nodes:
-                self._perform(node)
+            for operation in self._operations:
+                values.update(self._perform(operation, values))
             return
         with self._changed:
-            self._agenda, self._busy = ReadyQueue(), 0
-            self._failure: BaseException | None = None
+            self._values = values
+            self._queue = ReadyQueue()
+            self._busy_threads = 0
+            self._failure = None
             for node in self.graph.nodes:
-                self._agenda.add(node)
-            self._hand_out()
+                self._queue.add(node)
+            self._dispatch()
         try:
             while ready := self._next_inline():
                 self._attempt(ready)
@@ -52,56 +72,84 @@ class Scheduler:
         if self._failure is not None:
             raise self._failure
 
-    def release(self, variable: str) -> None:
-        """From a running operation: it is done with `variable`, whose readers may start before it ends."""
-        if not self._is_serial:
-            with self._changed:
-                self._agenda.arrive(next(v for v in self._own.node.outputs if v.variable == variable))
-                self._hand_out()
+    def release(self, variable: str, value: object) -> None:
+        """Give a result of a running operation early, so that its readers may start before that ends."""
+        with self._changed:
+            for node, released in self._running.items():
+                for output in node.outputs:
+                    if output.variable == variable:
+                        released.add(variable)
+                        self._values[variable] = value
+                        self._queue.arrive(output)
+            self._dispatch()
 
     def close(self) -> None:
+        """Let the pool's threads end."""
         self._pool.shutdown(wait=False)
 
+    def _perform(self, operation: Operation, values: Values) -> Iterable[tuple[str, Any]]:
+        """Run an operation, and return its results as pairs of a variable and a value."""
+        arguments = [values] if type(values) is list else map(values.__getitem__, operation.arguments)
+        if self._timeline is None:
+            returned: Any = operation.run(*arguments)
+        else:
+            start = time.perf_counter()
+            if profiler.may_be_running():
+                with record_function(f"paceline::{operation.name}"):
+                    returned = operation.run(*arguments)
+            else:
+                returned = operation.run(*arguments)
+            self._timeline.record(operation.name, start, time.perf_counter())
+        results = operation.results
+        if len(results) > 1:
+            return zip(results, returned, strict=True)
+        return [(results[0], returned)] if results else ()
+
     def _next_inline(self) -> Node | None:
+        """Wait for an inline operation to be ready. None once nothing is running or can start."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._busy or (self._agenda.ready(True) and not self._failure))
+            self._changed.wait_for(
+                lambda: not self._busy_threads or (self._queue.ready(inline=True) and not self._failure)
+            )
             return self._take(inline=True)
 
-    def _serve(self) -> None:
+    def _work(self) -> None:
+        """Run operations that are not inline, until none is ready."""
         while True:
             with self._changed:
                 node = self._take(inline=False)
                 if node is None:
-                    self._busy -= 1
+                    self._busy_threads -= 1
                     self._changed.notify()
                     return
             self._attempt(node)
 
     def _take(self, inline: bool) -> Node | None:
-        return self._agenda.take(inline) if self._failure is None else None
+        node = self._queue.take(inline) if self._failure is None else None
+        if node:
+            self._running[node] = set()
+        return node
 
     def _attempt(self, node: Node) -> None:
-        self._own.node = node
         try:
-            self._perform(node)
+            results = dict(self._perform(node.operation, self._values))
         except BaseException as failure:
             with self._changed:
+                del self._running[node]
                 self._failure = self._failure or failure
-        else:
-            with self._changed:
-                self._agenda.finish(node)
-                self._hand_out(kept=not node.operation.inline)
+            return
+        with self._changed:
+            for variable in self._running.pop(node):  # A reader may have replaced it since.
+                results.pop(variable, None)
+            if results:
+                self._values.update(results)
+            self._queue.finish(node)
+            self._dispatch(reserved=not node.operation.inline)
 
-    def _perform(self, node: Node) -> None:
-        start = time.perf_counter()
-        node.operation.run(*self._arguments)
-        if self._timeline:
-            self._timeline.record(node.operation.name, start, time.perf_counter())
-
-    def _hand_out(self, kept: int = 0) -> None:
-        """A thread of the pool that has just ended an operation keeps the next for itself."""
-        if self._agenda.ready(True):
+    def _dispatch(self, reserved: int = 0) -> None:
+        """Wake or start a thread for each ready operation, but for those `reserved` for the calling one."""
+        if self._queue.ready(inline=True):
             self._changed.notify()
-        for _ in range(min(self._agenda.ready(False) - kept, self._threads - self._busy)):
-            self._busy += 1
-            self._start(self._serve)
+        for _ in range(min(self._queue.ready(inline=False) - reserved, self._threads - self._busy_threads)):
+            self._busy_threads += 1
+            self._start(self._work)

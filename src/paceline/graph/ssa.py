@@ -1,8 +1,12 @@
-"""Operations on versioned variables. Every write makes a new version, and the order follows from that."""
+"""A graph of operations in static single assignment (SSA) form.
+
+Each write to a variable makes a new version of it, and the graph's edges follow from which versions an
+operation reads and replaces.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import graphviz
 
@@ -19,10 +23,19 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A function and the variables that it touches.
+    """A function, and the variables that it reads and writes.
 
-    Among ready operations the highest `priority` starts first. An `inline` one runs in the thread that runs
-    the graph: it needs that thread's state, or is too short to be worth handing over.
+    Attributes:
+        name: What pictures and traces call it.
+        run: Called with the values of `arguments`. It returns those of `results`: nothing, one value, or a
+            tuple of several.
+        reads: State that it reads without being passed it, such as a model's parameters.
+        writes: State that it changes in place.
+        priority: Among ready operations, the highest starts first.
+        inline: Whether it runs in the thread that runs the graph, because it needs that thread's state or
+            is too short to be worth another thread.
+        arguments: The variables whose values it is passed.
+        results: The variables whose values it returns.
     """
 
     name: str
@@ -31,7 +44,8 @@ class Operation:
     writes: tuple[str, ...] = ()
     priority: int = 0
     inline: bool = False
-    kind: str = ""  # For rewrites to recognise it by.
+    arguments: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -46,17 +60,18 @@ class Node:
 
 
 class Versions:
-    """Places each new operation after those before it, and keeps only what later ones may wait for."""
+    """The latest version of each variable and its readers: all that a later operation may wait for."""
 
     def __init__(self) -> None:
         self._versions: dict[str, int] = {}
         self._readers: dict[str, dict[Node, None]] = {}
 
     def place(self, operation: Operation) -> Node:
-        reads, writes = dict.fromkeys(operation.reads), dict.fromkeys(operation.writes)
-        inputs, replaced = (
-            [Value(name, self._versions.get(name, 0)) for name in part] for part in (reads, writes)
-        )
+        """Make the node of an operation that comes after all those placed so far."""
+        reads = dict.fromkeys(operation.arguments + operation.reads)
+        writes = dict.fromkeys(operation.results + operation.writes)
+        inputs = [Value(name, self._versions.get(name, 0)) for name in reads]
+        replaced = [Value(name, self._versions.get(name, 0)) for name in writes]
         outputs = [Value(name, version + 1) for name, version in replaced]
         readers = dict.fromkeys(reader for name in writes for reader in self._readers.pop(name, ()))
         node = Node(operation, inputs, outputs, replaced, list(readers))
@@ -72,7 +87,10 @@ class Versions:
 
 
 class Graph:
-    """Any schedule that respects the edges gives the result of running the operations in their order."""
+    """Operations and their dependencies. It prints as text, and a notebook draws it.
+
+    Any schedule that respects the edges gives the result of running the operations in their order.
+    """
 
     def __init__(self, operations: Iterable[Operation] = ()) -> None:
         self.nodes: list[Node] = []
@@ -82,26 +100,29 @@ class Graph:
 
     @property
     def operations(self) -> list[Operation]:
+        """The operations, in the order in which they were added."""
         return [node.operation for node in self.nodes]
 
     def add(self, operation: Operation) -> Node:
-        self.nodes.append(self._versions.place(operation))
-        return self.nodes[-1]
-
-    def rewrite(self, rule: Callable[[Operation], Iterable[Operation]]) -> "Graph":
-        """A new graph, with each operation replaced by those that `rule` gives for it."""
-        return Graph(new for operation in self.operations for new in rule(operation))
+        """Append an operation, and return its node."""
+        node = self._versions.place(operation)
+        self.nodes.append(node)
+        return node
 
     def dot(self) -> str:
-        """Graphviz text. Boxes are operations; a dashed edge only keeps a write from coming too early."""
+        """The graph as Graphviz text.
+
+        Boxes are operations. A dashed edge carries no value: it only keeps a write from coming too early.
+        """
         return self._picture().source
 
     def __str__(self) -> str:
-        def line(node: Node) -> str:
-            outputs, inputs = (", ".join(map(str, values)) for values in (node.outputs, node.inputs))
-            return f"{outputs or '_'} = {node.operation.name}({inputs})"
-
-        return "\n".join(map(line, self.nodes))
+        lines = []
+        for node in self.nodes:
+            outputs = ", ".join(map(str, node.outputs))
+            inputs = ", ".join(map(str, node.inputs))
+            lines.append(f"{outputs or '_'} = {node.operation.name}({inputs})")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -112,27 +133,25 @@ class Graph:
         except graphviz.ExecutableNotFound:
             return None
 
-    def _picture(self) -> Any:
+    def _picture(self) -> graphviz.Digraph:
         picture = graphviz.Digraph(node_attr={"fontname": "sans-serif", "fontsize": "11", "height": "0.3"})
-        names: dict[Node | Value, str] = {}
+        ids: dict[Node | Value, str] = {}
 
-        def name(item: Node | Value) -> str:
-            if item not in names:
-                names[item] = f"n{len(names)}"
+        def id_of(item: Node | Value) -> str:
+            if item not in ids:
+                ids[item] = f"n{len(ids)}"
                 if isinstance(item, Node):
-                    picture.node(
-                        names[item], graphviz.escape(item.operation.name), shape="box", style="filled"
-                    )
+                    picture.node(ids[item], graphviz.escape(item.operation.name), shape="box", style="filled")
                 else:
-                    picture.node(names[item], graphviz.escape(str(item)), shape="plaintext")
-            return names[item]
+                    picture.node(ids[item], graphviz.escape(str(item)), shape="plaintext")
+            return ids[item]
 
         for node in self.nodes:
-            own = name(node)
-            picture.edges([(name(value), own) for value in node.inputs])
-            picture.edges([(own, name(value)) for value in node.outputs])
+            own = id_of(node)
+            picture.edges([(id_of(value), own) for value in node.inputs])
+            picture.edges([(own, id_of(value)) for value in node.outputs])
             unread = [value for value in node.replaced if value.version and value not in node.inputs]
-            before: list[Node | Value] = [*unread, *node.readers]
-            for earlier in before:
-                picture.edge(name(earlier), own, style="dashed")
+            predecessors: list[Node | Value] = [*unread, *node.readers]
+            for predecessor in predecessors:
+                picture.edge(id_of(predecessor), own, style="dashed")
         return picture
