@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from paceline.values.sparse_rows import SparseRows as SparseRows
     from paceline.wire.endpoint import Endpoint as Endpoint
 
-_HOMES = {
+_MODULES = {
     "CLOSED": "csp.channels.messages",
     "Channel": "csp.channels.channel",
     "ChannelClosed": "errors",
@@ -76,17 +76,17 @@ _HOMES = {
     "transpile": "program.transpiler",
     "world_size": "job",
 }
-__all__ = [*_HOMES, "k8s", "kvstore"]
+__all__ = [*_MODULES, "k8s", "kvstore"]
 
 
 def __getattr__(name: str) -> Any:
     if name in ("k8s", "kvstore", "ray"):
         return import_module(f"paceline.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
     if name in ("Endpoint", "call", "listen_and_do"):
         import_module("paceline.csp.channels.channel")  # What they receive may hold a channel.
-    value = globals()[name] = getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"paceline.{_MODULES[name]}"), name)
     return value
 
 

@@ -70,6 +70,7 @@ class ErrorKinds:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks as a message shows them: "rank 3", or "ranks 0-2, 5"."""
     ordered = sorted(ranks)
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    consecutive = groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"

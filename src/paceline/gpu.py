@@ -23,11 +23,12 @@ _within_process = threading.Lock()
 
 
 def count() -> int:
-    """The visible GPUs. Asking does not start CUDA."""
+    """The number of visible GPUs. Asking does not start CUDA."""
     return torch.cuda.device_count()
 
 
 def holds(tensor: Tensor) -> bool:
+    """Whether a tensor is on a GPU."""
     return tensor.is_cuda
 
 
@@ -37,6 +38,7 @@ def index(tensor: Tensor) -> int:
 
 
 def device(number: int) -> torch.device:
+    """The GPU of this number."""
     return torch.device("cuda", number)
 
 
@@ -47,7 +49,7 @@ def select(number: int) -> None:
 
 
 def identity(where: torch.device) -> str:
-    """What NCCL tells one GPU from another by."""
+    """A name for a GPU that differs exactly where NCCL takes two GPUs for different ones."""
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     return f"GPU {torch.cuda.get_device_properties(where).uuid} of {host}"
 
@@ -57,18 +59,18 @@ def generator() -> torch.Generator | None:
     return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
 
 
-def stream(where: torch.device) -> Any:
-    """This thread's current stream. It has `record_event`, `wait_event`, `wait_stream` and `synchronize`."""
+def stream(where: torch.device) -> torch.cuda.Stream:
+    """This thread's current stream."""
     return torch.cuda.current_stream(where)
 
 
-def new_stream(where: torch.device) -> Any:
-    """One of high priority, so that communication does not queue behind long computations."""
+def new_stream(where: torch.device) -> torch.cuda.Stream:
+    """A stream of high priority, so that communication does not queue behind long computations."""
     return torch.cuda.Stream(where, priority=-1)
 
 
 @contextlib.contextmanager
-def on(chosen: Any, lent: Iterable[Tensor] = ()) -> Iterator[None]:
+def on(chosen: torch.cuda.Stream, lent: Iterable[Tensor] = ()) -> Iterator[None]:
     """Launch on a stream. The memory of `lent` tensors is not reused until it has done with them."""
     for tensor in lent:
         tensor.record_stream(chosen)
@@ -78,7 +80,7 @@ def on(chosen: Any, lent: Iterable[Tensor] = ()) -> Iterator[None]:
 
 
 def future(where: torch.device) -> torch.futures.Future:
-    """One whose readers' streams wait for the stream on which its result was set."""
+    """A future whose readers' streams wait for the stream on which its result was set."""
     return torch.futures.Future(devices=[where])
 
 
@@ -105,7 +107,7 @@ def read_later(scalar: Tensor) -> Callable[[], float]:
 
 
 def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) -> Any:
-    """NCCL between processes. It makes its communicator in the first collective."""
+    """An NCCL backend between processes. It makes its communicator in the first collective."""
     if not dist.is_nccl_available():
         raise PacelineError("Collectives on CUDA tensors need NCCL, and this PyTorch was built without it.")
     backend: Any = dist.ProcessGroupNCCL
@@ -115,21 +117,28 @@ def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) 
 
 
 def reduce_to_first(flats: Sequence[Tensor]) -> None:
-    """NCCL within a process: one grouped launch on the current streams, with a tensor on each GPU."""
+    """Sum a tensor on each of this process's GPUs into the first, by one launch on the current streams."""
     with _within_process:
         nccl.reduce(flats, root=0)
 
 
 def broadcast_from_first(flats: Sequence[Tensor]) -> None:
-    """The root is always the first: PyTorch's binding checks its `root`, and then passes NCCL a zero."""
+    """Copy the first of these tensors to the others, each on one of this process's GPUs.
+
+    The root is always the first: PyTorch's binding checks its `root`, and then passes NCCL a zero.
+    """
     with _within_process:
         nccl.broadcast(flats, root=0)
 
 
 def graphed(module: torch.nn.Module, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Record both passes. Later inputs are copied into `examples`; a replay overwrites earlier results."""
+    """Record a module's forward and backward passes as CUDA graphs.
+
+    Later inputs are copied into `examples`, and a replay overwrites earlier results.
+    """
     # PyTorch keeps the stream of its first recording, which would record nothing of another GPU.
-    kept, torch.cuda.graph.default_capture_stream = torch.cuda.graph.default_capture_stream, None
+    kept = torch.cuda.graph.default_capture_stream
+    torch.cuda.graph.default_capture_stream = None
     try:
         with torch.cuda.device(examples[0].device):
             made: Any = torch.cuda.make_graphed_callables(module, tuple(examples), allow_unused_input=True)

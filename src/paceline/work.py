@@ -21,15 +21,20 @@ _CALLBACK_THREADS = 16
 class Progress:
     """Drives pending operations: in a thread that waits for one, and otherwise in the background.
 
-    `advance` does some of what is pending, and may block. It runs in the one thread that holds `turn`.
+    Args:
+        name: That of the background threads.
+        is_pending: Whether any operation is pending.
+        advance: Does some of what is pending, and may block. It runs in the one thread that holds `turn`.
     """
 
     def __init__(self, name: str, is_pending: Callable[[], bool], advance: Callable[[], None]) -> None:
         self.turn = threading.RLock()
         self.has_turn: Callable[[], bool] = self.turn._is_owned  # type: ignore[attr-defined]
         self._callbacks = ThreadPoolExecutor(_CALLBACK_THREADS, name)
-        self._is_pending, self._advance = is_pending, advance
-        self._posted, self._hurried = threading.Event(), threading.Event()
+        self._is_pending = is_pending
+        self._advance = advance
+        self._posted = threading.Event()
+        self._hurried = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._starting = threading.Lock()
@@ -53,6 +58,7 @@ class Progress:
             callback()
 
     def refuse_nesting(self) -> None:
+        """Raise a `PacelineError` if this thread is already driving, as in a signal handler."""
         if self.has_turn():
             raise PacelineError(
                 "A signal handler cannot communicate while the call that it interrupted is under way. Set a "
@@ -93,27 +99,46 @@ class Progress:
 
 
 class Work(dist.Work):
-    """An operation that completes by itself, whether or not anyone waits for it."""
+    """The handle of an asynchronous operation. That completes by itself, whether or not anyone waits.
+
+    Args:
+        progress: What drives the operation, or None if something else completes it.
+        outputs: The tensors that `result` returns.
+    """
 
     _listening = threading.Lock()
 
     def __init__(self, progress: Progress | None, outputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.done = self.is_awaited = False
+        self.done = False
+        self.is_awaited = False
         self.source = -1
-        self._progress, self._outputs = progress, outputs
+        self._progress = progress
+        self._outputs = outputs
         self._failure: BaseException | None = None
         self._listeners: list[Callable[[], object]] = []
 
     def complete(self, failure: BaseException | None = None) -> None:
+        """Mark the operation as ended, with an error if it failed, and wake those who wait."""
         with self._listening:
-            self._failure, self.done = failure, True
+            self._failure = failure
+            self.done = True
         for listener in self._listeners:
             listener()
         self._listeners.clear()
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
-        """Block until the operation ends, and raise its error. After a timeout it is still under way."""
+        """Block until the operation ends, and raise its error if it failed.
+
+        Args:
+            timeout: The longest wait, as a `timedelta` or in seconds. None or zero sets no limit.
+
+        Returns:
+            True.
+
+        Raises:
+            TimeoutError: The time has passed. The operation is still under way, and can be waited for again.
+        """
         if not self.done:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
             self._block(seconds if seconds and seconds > 0 else None)
@@ -142,31 +167,41 @@ class Work(dist.Work):
             self._progress.hurry()
 
     def get_future(self) -> torch.futures.Future:
+        """A future of the `result`."""
         # A failure set directly on a future reaches C++ as a value, and DDP crashes on it. One raised in
         # a callback arrives as an error.
         ended: torch.futures.Future = torch.futures.Future()
         future = ended.then(lambda _: self.result())
-        settle, progress, self.is_awaited = partial(ended.set_result, None), self._progress, True
-        self._listen(settle if self.done or progress is None else partial(progress.call_back, settle))
+        self.is_awaited = True
+        resolve = partial(ended.set_result, None)
+        if self.done or self._progress is None:
+            self._listen(resolve)
+        else:
+            self._listen(partial(self._progress.call_back, resolve))
         return future
 
     def result(self) -> list[torch.Tensor]:
+        """Wait for the operation, and return its output tensors."""
         self.wait()
         return self._outputs
 
     def is_completed(self) -> bool:
+        """Whether it has ended, well or not."""
         return self.done
 
     def is_success(self) -> bool:
+        """Whether it has ended without an error."""
         return self.done and self._failure is None
 
     def exception(self) -> Any:
+        """Its error, or None."""
         return self._failure
 
     def source_rank(self) -> int:
+        """After a `recv` from any source, the rank that sent."""
         return self.source
 
-    _source_rank = source_rank
+    _source_rank = source_rank  # The name by which `dist.recv` asks.
 
 
 DONE = Work(None, [])

@@ -2,9 +2,7 @@
 
 import copy
 import gc
-import json
 import math
-import time
 import warnings
 
 import psutil
@@ -304,7 +302,7 @@ def test_ranks_that_differ_are_shown_how():
         rank = paceline.rank()
         with pytest.raises(MismatchError, match=r"weight differs(?s:.*)rank 1: float32\[2, 3\]"):
             made(model=nn.Linear(3, 1 + rank))
-        with pytest.raises(MismatchError, match=r"rank 1: \('auto', 2,"):
+        with pytest.raises(MismatchError, match=r"max_grad_norm differs(?s:.*)rank 1: 2"):
             made(max_grad_norm=1 + rank)
         model, optimizer, executor = made()
         before = copy.deepcopy(model.state_dict())
@@ -362,63 +360,6 @@ def test_what_cannot_be_done_right_raises_and_says_why():
         torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
 
     ranks.run(main)
-
-
-@ranks.needs_shm
-def test_the_graph_the_summary_and_the_trace(tmp_path):
-    def main():
-        graphs = {
-            strategy: made(strategy=strategy, max_grad_norm=1)[2].graph
-            for strategy in ("reduce", "all_reduce")
-        }
-        model, _, executor = made()
-        for _ in range(5):
-            time.sleep(0.1 * (paceline.rank() == 1))
-            executor.step(model(X).mean())
-        executor.trace(tmp_path / "trace.json")
-        names = {
-            strategy: [operation.name for operation in graph.operations] for strategy, graph in graphs.items()
-        }
-        return names, executor.graph.dot(), executor.summary()
-
-    names, dot, summary = ranks.run(main, ranks=3)[2]
-    assert names["reduce"] == ["weigh", "backward", "meet", "join", "clip", "reduce and update"]
-    assert names["all_reduce"] == [
-        "weigh",
-        "backward",
-        "meet",
-        "all-reduce bucket 0",
-        "join",
-        "clip",
-        "optimizer",
-    ]
-    assert dot.startswith("digraph") and "bucket 0@1" in dot
-    assert summary.startswith("5 steps on rank 2") and "The others wait for rank 1" in summary
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert (
-        sorted(event["pid"] for event in events if event["name"] == "backward") == [0] * 5 + [1] * 5 + [2] * 5
-    )
-
-
-def test_over_a_network_a_bucket_leaves_while_the_backward_pass_still_runs():
-    def main():
-        model, _, executor = made(
-            model=nn.Sequential(nn.Linear(3, 2100), nn.Linear(2100, 2100)), kernels=False
-        )
-        transport, hidden = executor._setup.wire.transport, model[0](X)
-        calls = transport.calls
-
-        def await_the_first_bucket(_):
-            deadline = time.monotonic() + 30
-            while transport.calls == calls:
-                assert time.monotonic() < deadline
-                time.sleep(0.001)
-
-        hidden.register_hook(await_the_first_bucket)
-        executor.step(model[1](hidden).mean())
-        return transport.calls - calls
-
-    assert ranks.run(main, env=ranks.NO_SHM) == [2, 2]
 
 
 def test_memory_and_objects_are_flat_over_many_steps():

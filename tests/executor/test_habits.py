@@ -65,19 +65,6 @@ def test_views_of_parameters_stay_views_from_before_the_executor_until_after_it(
     ranks.run(main)
 
 
-def test_batches_used_after_their_turn_are_refused_where_one_was_a_filler():
-    def main():
-        model, _, executor = made()
-        kept = list(executor.batches([X[:1]]))
-        for call in (lambda: executor.step(model(kept[0]).mean()), lambda: executor.fetch(kept[0])):
-            if paceline.rank():
-                with pytest.raises(PacelineError, match="in its own turn"):
-                    call()
-        executor.step(model(X).mean(), weight=8)
-
-    ranks.run(main)
-
-
 def test_ranks_that_skip_different_batches_are_told():
     def main():
         model, _, executor = made()

@@ -1,5 +1,7 @@
 """The promise: N workers compute what one plain PyTorch process computes on the joint batch."""
 
+import importlib
+import pkgutil
 import random
 import traceback
 from collections import ChainMap
@@ -12,6 +14,12 @@ from support import ranks
 from support.servers import named_servers
 from support.training import LOSSES, OPTIMIZERS, SCHEDULERS, Case, train
 
+from paceline import _torch
+from paceline._torch.probe import PrivateApi
+from paceline.executor import step
+from paceline.executor.grads import buckets
+from paceline.graph.ssa import Graph
+
 FEATURES = {
     "optimizer": list(OPTIMIZERS),
     "loss": list(LOSSES),
@@ -19,6 +27,7 @@ FEATURES = {
     "data": ["list", "shuffled", "workers"],
     "micro_batches": [2, 3],
     "own_step": [0, 2],
+    "deferred": ["after", "closure"],
     "clip": [0.1],
     "checkpointing": ["reentrant", "plain"],
     "meddling": ["load_optimizer", "clear_state", "vector", "clamp", "unfreeze"],
@@ -43,21 +52,19 @@ def is_possible(case, strategy):
 def combinations(seed, count):
     generator = random.Random(seed)
     for _ in range(count):
-        yield Case(
-            **{
-                name: generator.choice(values)
-                for name, values in FEATURES.items()
-                if generator.random() < 0.5
-            }
-        )
+        chosen = [name for name in FEATURES if generator.random() < 0.5]
+        case = Case(**{name: generator.choice(FEATURES[name]) for name in chosen})
+        yield replace(case, deferred=None) if case.groups or case.sparse else case
 
 
-def differences(runs, tolerance):
+def differences(runs, tolerance, prepare):
     """On each rank: how the executor's results differ from the oracle's, which the ranks work out in turn."""
     cases, found = list(dict.fromkeys(case for case, _ in runs)), []
     shares = [None] * dist.get_world_size()
     dist.all_gather_object(shares, {case: train(case) for case in cases[dist.get_rank() :: len(shares)]})
     expected = ChainMap(*shares)
+    if prepare:
+        prepare()
     for case, strategy in runs:
         try:
             torch.testing.assert_close(train(case, strategy), expected[case], rtol=tolerance, atol=tolerance)
@@ -71,9 +78,9 @@ def check(cases, workers, *strategies, tolerance=1e-7, **options):
     check_runs(runs, workers, tolerance, **options)
 
 
-def check_runs(runs, workers, tolerance=1e-7, **options):
+def check_runs(runs, workers, tolerance=1e-7, prepare=None, **options):
     assert runs
-    found = ranks.run(differences, runs, tolerance, ranks=workers, **options)
+    found = ranks.run(differences, runs, tolerance, prepare, ranks=workers, **options)
     assert not any(found), "\n".join(rank[0] for rank in found if rank)
 
 
@@ -127,16 +134,43 @@ def test_a_compiled_model_in_combinations(workers, strategy):
     check([replace(next(possible), compiled=True, steps=4)], workers, strategy)
 
 
-def test_without_shared_memory_buckets_overlap_the_backward_pass():
+def test_without_shared_memory():
     cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations("gloo", 6)]
     check([replace(case, steps=4) for case in cases], 3, "auto", env=ranks.NO_SHM)
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "aba"])
-def test_across_hosts_each_rank_updates_its_slice(hosts):
+def test_across_hosts(hosts):
     cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations(hosts, 12)]
     cases = [replace(case, steps=4) for case in cases if is_possible(case, "reduce")]
     check(cases, len(hosts), "reduce", env=ranks.on_hosts(hosts))
+
+
+@pytest.mark.parametrize("env", [None, ranks.on_hosts("ab")], ids=["one host", "two hosts"])
+def test_each_rank_may_run_the_steps_graph_in_any_order_that_its_edges_allow(env):
+    def shuffle_operations():
+        generator = random.Random(dist.get_rank())
+        buckets.BUCKET_BYTES = 1024
+        step.Graph = lambda operations: Graph(
+            replace(each, priority=generator.random()) for each in operations
+        )
+
+    cases = [replace(case, steps=4) for case in combinations("any order", 12)]
+    check(cases, 2, "auto", "all_reduce", "parameter_server", prepare=shuffle_operations, env=env)
+
+
+def test_with_none_of_pytorchs_private_api():
+    def lose_private_api():
+        for found in pkgutil.iter_modules(_torch.__path__, "paceline._torch."):
+            for api in vars(importlib.import_module(found.name)).values():
+                if isinstance(api, PrivateApi):
+                    vars(api).update(problem="it is gone", is_available=False)
+
+    cases = [
+        Case(loss="stated", clip=0.1, batch_norm=True),
+        Case(loss="stated", sparse=True, micro_batches=2),
+    ]
+    check(cases, 2, "auto", prepare=lose_private_api)
 
 
 def test_beside_a_default_group_of_gloo():

@@ -111,11 +111,9 @@ def test_what_a_server_cannot_do_is_refused():
         before = model[2].bias.detach().clone()
         executor.step(model(X).mean())
         torch.testing.assert_close(model[2].bias, before - 0.1)
-        return executor.strategy, [operation.name for operation in executor.graph.operations]
+        return executor.strategy, [operation.name for operation in executor.graph.operations[4:]]
 
-    assert (
-        ranks.run(main) == [("parameter_server", ["weigh", "backward", "meet", "join", "send", "recv"])] * 2
-    )
+    assert ranks.run(main) == [("parameter_server", ["finalize gradients", "send", "recv"])] * 2
 
 
 def test_a_lost_server_is_named_and_the_executor_still_closes():

@@ -23,6 +23,7 @@ class Case:
     data: str = "loader"
     micro_batches: int = 1
     own_step: int | None = None  # The step from which the program calls `optimizer.step()` itself.
+    deferred: str | None = None  # How the program calls `optimizer.step` after `executor.reduce`.
     clip: float | None = None
     groups: bool = False
     tied: bool = False
@@ -223,6 +224,19 @@ def train(case, strategy=None, **options):
             _clip(model.parameters(), case.clip)
         return loss.item()
 
+    def finish_deferred(batch):
+        def closure():
+            return executor.reduce(loss_of(*batch), weight_of(batch[1]))
+
+        (optimizer,) = optimizers
+        if case.deferred == "closure":
+            loss = optimizer.step(closure)
+        else:
+            loss = closure()
+            optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
     losses, pending = [], []
     with executor or contextlib.nullcontext():
         while len(losses) < case.steps:
@@ -234,9 +248,12 @@ def train(case, strategy=None, **options):
                     continue
                 steps_itself = not executor or (case.own_step is not None and len(losses) >= case.own_step)
                 finish = executor and (executor.backward if steps_itself else executor.step)
-                losses.append(
-                    finish(loss_of(*batch), weight_of(batch[1])) if finish else finish_plainly(pending)
-                )
+                if not finish:
+                    losses.append(finish_plainly(pending))
+                elif case.deferred and not steps_itself:
+                    losses.append(finish_deferred(batch))
+                else:
+                    losses.append(finish(loss_of(*batch), weight_of(batch[1])))
                 pending = []
                 for optimizer in optimizers if steps_itself else ():
                     optimizer.step()

@@ -8,6 +8,7 @@ import torch._dynamo
 
 import paceline.csp.channels.channel
 import paceline.executor.executor
+import paceline.executor.strategies.sharded.strategy
 import paceline.store.server.server  # noqa: F401
 from paceline import SparseRows, kvstore
 from paceline.csp.channels.shm.entries import kernels

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from paceline._torch.probe import PrivateApi
 
@@ -17,6 +17,10 @@ STORAGE_USE_COUNT = PrivateApi(
     "torch._C:_storage_Use_Count",
     "torch:Tensor._is_view",
     probe=lambda: torch.UntypedStorage()._cdata,
+)
+
+STORAGE_SWAP = PrivateApi(
+    "Moving a parameter together with its views", "torch:UntypedStorage._swap_data_ptr_"
 )
 
 _unique_versions = itertools.count(1)
@@ -66,3 +70,9 @@ def _use_count(tensor: Tensor) -> int:
 def _use_count_when_alone() -> int:
     """Measured, since it includes the references that the question itself makes."""
     return _use_count(torch.empty(1, device="cpu"))
+
+
+def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
+    """Exchange the memory of two storages of one size, so that all their views move. Needs `STORAGE_SWAP`."""
+    swap = first._swap_data_ptr_  # type: ignore[attr-defined, unused-ignore]
+    swap(second)

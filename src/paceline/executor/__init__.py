@@ -1,1 +1,12 @@
-"""The data-parallel training step: weights, buckets, strategies and batches."""
+"""`ParallelExecutor`: data-parallel training with one process's result.
+
+- `executor`: the class that users call. `config` has its options, and `context` what lasts while it is open.
+- `step`: the graph of one training step. `variables` names the values on its edges.
+- `data/`: splits each batch among the ranks.
+- `loss/`: weights each rank's loss, and so its gradients, by its part of the joint batch.
+- `grads/`: collects gradients in buckets, sums them over the ranks and clips them.
+- `strategies/`: where gradients are summed and the optimizer runs.
+- `consistency`, `replicas`: keep the ranks' models and optimizers equal, or say where they differ.
+- `embeddings`, `gather`, `sync_batch_norm`: the parts of a model that involve other ranks.
+- `optimizers`, `profiling`: what the executor reads from optimizers; `summary` and `trace`.
+"""

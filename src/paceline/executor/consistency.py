@@ -1,98 +1,123 @@
-"""What the program has done between steps that all ranks must have done alike."""
+"""Checks that all ranks are at the same batch, with the same hyperparameters and parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from paceline._torch import tensors
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
-from paceline.errors import MismatchError, PacelineError
-from paceline.executor.data import batch_context
-from paceline.executor.loss.weighting import Columns
-from paceline.executor.optimizers import Settings
-from paceline.executor.strategies.server.strategy import RemoteUpdate
-from paceline.executor.strategies.sharded.update import FusedUpdate
-
-NOTES = 4
+from paceline.errors import MismatchError
+from paceline.executor import replicas
+from paceline.executor.optimizers import Hyperparameters
 
 
-class Vigil:
-    """`notes` ride on the step's first exchange. Only when they show something does `check` exchange more."""
+class ProgramChanges(NamedTuple):
+    """What this rank's program has done, since the last step, to memory that a strategy manages."""
+
+    moved_parameters: bool = False  # As by `parameter.data = ...`.
+    replaced_state: bool = False  # As by `optimizer.load_state_dict`.
+    edited_state: bool = False  # In place.
+
+
+class ManagedState(Protocol):
+    """The parameters and optimizer state that a strategy keeps outside the optimizers."""
+
+    def find_changes(self, has_new_hyperparameters: bool) -> ProgramChanges:
+        """Look for the program's changes, on this rank alone. Called before each step."""
+
+    def adopt_changes(self, replaced_state: bool, editing_ranks: int) -> None:
+        """Take over optimizer state that was replaced on all ranks, or edited on some. All ranks call it."""
+
+
+class Summary(NamedTuple):
+    """One rank's state in a few numbers, which are cheap to compare at every step."""
+
+    digest: float  # Of the hyperparameters, the call, and whether the optimizer's state was replaced.
+    batch: float
+    changed_parameters: float
+    edited_state: float
+
+
+SUMMARY_LENGTH = len(Summary._fields)
+_CALLS = ["step", "backward", "reduce", "optimizer.step"]
+
+
+class ConsistencyChecker:
+    """Raises on all ranks, before an update, if the program has treated them differently.
+
+    Each rank's `summarize` travels in the step's first all-gather, and `check` reads them all. It exchanges
+    more only if they differ or show a change.
+
+    Args:
+        batch_number: Gives a number that is the same on all ranks that are at the same batch.
+    """
 
     def __init__(
         self,
         parameters: Sequence[Tensor],
-        settings: Settings,
-        update: FusedUpdate | RemoteUpdate | None,
+        optimizers: Sequence[Optimizer],
+        state: ManagedState,
         group: Group,
+        batch_number: Callable[[], int],
     ) -> None:
-        self._parameters, self._settings, self._update, self._group = parameters, settings, update, group
+        self._parameters = parameters
+        self._hyperparameters = Hyperparameters(optimizers)
+        self._state = state
+        self._group = group
+        self._batch_number = batch_number
+        self._first_batch = batch_number()
         self._versions: list[int] | None = None
-        self._first_turn, self._updates, self._is_replaced = batch_context.begun, True, False
+        self._replaced_state = False
 
-    def notes(self, updates: bool) -> tuple[float, ...]:
-        has_changed, update, is_edited = self._settings.read(), self._update, False
-        is_touched = self._versions is not None and self._versions != self._read_versions()
-        if isinstance(update, FusedUpdate):
-            is_touched |= update.state.attach()
-        if update:
-            if has_changed:
-                update.read_settings()
-            self._is_replaced, is_edited = update.state.inspect()
-        self._updates = updates
-        digest = 4 * self._settings.digest + 2 * self._is_replaced + updates
-        return digest, batch_context.begun - self._first_turn, is_touched, is_edited
-
-    def check(self, notes: Columns) -> None:
-        digests, turn_numbers, touched, edited = notes
-        if len(set(turn_numbers)) > 1:
-            views = {
-                name: f"batch {number:.0f}"
-                for name, number in zip(self._group.names, turn_numbers, strict=True)
-            }
-            advice = (
-                "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is "
-                "safe to pass to step: test the joint loss that it returns."
-            )
-            raise MismatchError.between("The batch of this step", views, advice)
-        if len(set(digests)) > 1:
-            calls = {
-                "The call": "step" if self._updates else "backward",
-                "The optimizer's state": "loaded" if self._is_replaced else "kept",
-            }
-            advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
-            agree_on_items(self._group, calls | self._settings.listed(), advice)
-        is_remote = isinstance(self._update, RemoteUpdate)  # Then each rank has edited a copy of its own.
-        if sum(edited) > 1 and not is_remote:
-            raise PacelineError(
-                "Several ranks changed the optimizer's state in place, and they share it. Change it inside "
-                'paceline.once, or use strategy="all_reduce".'
-            )
-        if any(touched) and self._group.size > 1:
-            self._compare_replicas()
-        if self._update and (self._is_replaced or (is_remote and any(edited))):
-            self._update.adopt_state()
-
-    def settle(self) -> None:
-        """After a step. Where the program updates the parameters itself, their versions tell nothing."""
-        self._versions = self._read_versions() if self._updates else None
-
-    def _read_versions(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters]
-
-    @torch.no_grad()
-    def _compare_replicas(self) -> None:
-        own = torch.tensor(
-            [[p.sum().real.item(), p.norm().item()] for p in self._parameters], dtype=torch.float64
+    def summarize(self, call: str) -> Summary:
+        """This rank's summary, at a call of the executor's method `call`."""
+        has_new_hyperparameters = self._hyperparameters.refresh()
+        wrote = self._versions is not None and self._versions != tensors.versions(self._parameters)
+        changes = self._state.find_changes(has_new_hyperparameters)
+        self._replaced_state = changes.replaced_state
+        digest = (2 * self._hyperparameters.digest + changes.replaced_state) * len(_CALLS) + _CALLS.index(
+            call
         )
-        everyones = own.new_empty(self._group.size, *own.shape)
-        self._group.all_gather(everyones, own)
-        differs = ((everyones - everyones[0]).abs() > 1e-4 * everyones[0, :, 1:]).any(2).any(0)
-        for index in differs.nonzero().flatten().tolist()[:1]:
-            sums = everyones[:, index, 0].tolist()
-            views = {name: f"sum {total:.6g}" for name, total in zip(self._group.names, sums, strict=True)}
-            advice = "Change parameters alike on all ranks. Draw random values outside the loop over batches."
-            raise MismatchError.between(
-                f"The parameter of shape {list(self._parameters[index].shape)}", views, advice
-            )
+        batch = self._batch_number() - self._first_batch
+        return Summary(digest, batch, wrote or changes.moved_parameters, changes.edited_state)
+
+    def check(self, call: str, columns: Sequence[Sequence[float]]) -> None:
+        """Compare the ranks' summaries, given as one column for each field. All ranks call it.
+
+        Raises:
+            MismatchError: The ranks differ.
+        """
+        digests, batches, changed_parameters, edited_state = columns
+        if len(set(batches)) > 1:
+            raise self._batch_mismatch(batches)
+        if len(set(digests)) > 1:
+            items = {"The call": call, "The optimizer's state": "loaded" if self._replaced_state else "kept"}
+            advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
+            agree_on_items(self._group, items | self._hyperparameters.describe(), advice)
+        if any(changed_parameters):
+            replicas.require_equal(self._parameters, self._group)
+        if self._replaced_state or any(edited_state):
+            self._state.adopt_changes(self._replaced_state, int(sum(edited_state)))
+
+    def exchange_and_check(self, call: str) -> None:
+        """`summarize` and `check`, with an all-gather of their own."""
+        own = torch.tensor(self.summarize(call), dtype=torch.float64)
+        everyones = own.new_empty(self._group.size, len(own))
+        self._group.exchange(call, everyones, own)
+        self.check(call, everyones.T.tolist())
+
+    def end_step(self, has_updated: bool) -> None:
+        """Note the parameters' versions, unless the program has yet to update them itself."""
+        self._versions = tensors.versions(self._parameters) if has_updated else None
+
+    def _batch_mismatch(self, batches: Sequence[float]) -> MismatchError:
+        views = {rank: f"batch {batch:.0f}" for rank, batch in zip(self._group.names, batches, strict=True)}
+        advice = (
+            "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is "
+            "safe to pass to step: test the joint loss that it returns."
+        )
+        return MismatchError.between("The batch of this step", views, advice)

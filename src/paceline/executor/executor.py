@@ -1,35 +1,42 @@
 """`ParallelExecutor`: the training step as users call it."""
 
 import contextlib
+import logging
 import math
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import job
-from paceline.collectives.objects import agree_on_items, gather_json
+from paceline.collectives.objects import agree_on_items
 from paceline.errors import PacelineError
 from paceline.executor import gather, profiling, replicas
-from paceline.executor.config import Options, check_arguments, gpu_of
-from paceline.executor.context import Arrangement
+from paceline.executor.config import ExecutorConfig
+from paceline.executor.context import ExecutorContext
 from paceline.executor.data import batch_context
 from paceline.executor.data.batches import Batches
+from paceline.executor.grads.local import add_gradients
 from paceline.executor.loss.local_loss import Loss, Weight
-from paceline.executor.optimizers import parameters_of
+from paceline.executor.optimizers import StepHook, parameters_of
 from paceline.executor.step import Step
-from paceline.executor.strategies.server.strategy import CHANGED
-from paceline.executor.strategies.sharded.shared_state import would_strand_views
+from paceline.executor.strategies.base import CHANGED_WHILE_ASYNC
+from paceline.executor.strategies.registry import find_strategy
 from paceline.graph.ssa import Graph
 from paceline.kernels.fast.allocator import limit_growth
 from paceline.tables.modules import TableOptimizer
 
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
 _open: "weakref.WeakSet[ParallelExecutor]" = weakref.WeakSet()
+_backward_passes = 0  # Of all executors.
 
 
 class ParallelExecutor:
@@ -38,10 +45,12 @@ class ParallelExecutor:
     Every rank makes one, and runs the same loop. Rank 0's parameters and buffers become everyone's.
 
     Args:
+        model: The model itself, not wrapped in `DistributedDataParallel`.
         optimizer: An optimizer, or a list of them. Embedding tables have their own, and need none.
-        strategy: "reduce" sums and updates a slice on each rank in one pass, for SGD, Adam, AdamW, Adagrad
-            and RMSprop. "all_reduce" runs any optimizer on every rank. "auto" takes "reduce" wherever it can.
-            "parameter_server" sends gradients to the job's servers, which update the parameters.
+        strategy: Where gradients are summed and the optimizer runs. "reduce" sums and updates a slice on each
+            rank in one pass, for `torch.optim`'s common optimizers. "all_reduce" runs any optimizer on every
+            rank. "auto" takes "reduce" wherever it can. docs/strategies.md lists the others.
+        strategy_options: The options of that strategy, if it has any.
         max_grad_norm: Clips the joint gradient, like `torch.nn.utils.clip_grad_norm_`.
         gradient_scale: "mean" for a loss that is a mean; "sum" adds up the ranks' losses.
         batch_norm: "global" normalises over the joint batch, "local" over each rank's share.
@@ -50,10 +59,14 @@ class ParallelExecutor:
         synchronous: If False, a parameter server applies each rank's gradient as it comes, and no step waits.
         staleness: How many asynchronous steps a rank may be ahead of the slowest. None sets no bound.
         scaler: Scales the loss for float16. `step` scales, unscales, steps and updates it.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or does not suit the strategy.
+        MismatchError: The ranks' arguments or models differ.
     """
 
-    state_is_per_rank = True
-    _setup: Arrangement
+    state_is_per_rank = True  # For `paceline.save`.
+    _context: ExecutorContext
     _step: Step
 
     def __init__(
@@ -62,6 +75,7 @@ class ParallelExecutor:
         optimizer: Optimizer | Sequence[Optimizer] | None,
         *,
         strategy: str = "auto",
+        strategy_options: Mapping[str, Any] | None = None,
         max_grad_norm: float | None = None,
         gradient_scale: str = "mean",
         batch_norm: str = "global",
@@ -71,38 +85,51 @@ class ParallelExecutor:
         staleness: int | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        optimizers = [each for each in optimizers if not isinstance(each, TableOptimizer | None)]
-        options = Options(
-            strategy, max_grad_norm, gradient_scale, batch_norm, compression, synchronous, staleness
+        given: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        config = ExecutorConfig(
+            model=model,
+            optimizers=[each for each in given if not isinstance(each, TableOptimizer | None)],
+            strategy=strategy,
+            strategy_options={} if strategy_options is None else strategy_options,
+            max_grad_norm=max_grad_norm,
+            gradient_scale=gradient_scale,
+            batch_norm=batch_norm,
+            compression=compression,
+            synchronous=synchronous,
+            staleness=staleness,
+            scaler=scaler,
         )
-        check_arguments(model, optimizers, options, scaler)
-        device, scaler = gpu_of(optimizers, strategy), scaler if scaler and scaler.is_enabled() else None
-        self._group = group = job.group()
-        items = {
-            f"({', '.join(Options._fields)})": repr(tuple(options)),
-            "Training on a GPU": str(bool(device)),
-            "The loss scale": str(scaler and scaler.get_scale()),
-        }
-        agree_on_items(group, items, "Every rank must make the same executor.")
-        replicas.equalise(model, parameters_of(optimizers), group)
+        strategy_class = find_strategy(strategy)
+        strategy_class.validate(config)
+        world = job.group()
+        agree_on_items(world, config.describe(), "Every rank must make the same executor.")
+        replicas.broadcast_model(model, parameters_of(config.optimizers), world)
         for other in list(_open):
-            if any(each in other._setup.optimizers for each in optimizers):
+            if any(each in other._context.config.optimizers for each in config.optimizers):
                 other.close()
-        with contextlib.ExitStack() as stack:
-            self._setup = Arrangement(model, optimizers, options, device, scaler, stack)
-            self._asked, self._is_free = strategy, self._setup.is_free
-            is_stuck = not group.has_memory or would_strand_views(parameters_of(optimizers))
-            can_move = not any(gather_json(group, is_stuck))
-            self._fuses = strategy in ("auto", "reduce") and can_move and not (device or scaler)
-            self._layout_stack = stack.enter_context(contextlib.ExitStack())
-            self._lay_out()
-            self._setup.stand_in(kernels, stack)
-            self._close = weakref.finalize(self, stack.pop_all().close)
+
+        self._is_async = strategy_class.is_async(config)
+        with contextlib.ExitStack() as cleanup:
+            context_cleanup = cleanup.enter_context(contextlib.ExitStack())
+            self._context = ExecutorContext(config, self._is_async, context_cleanup)
+            self._strategy = strategy_class(self._context)
+            self._step_cleanup = cleanup.enter_context(contextlib.ExitStack())
+            self._build_step()
+            self._kernels = self._context.install_patches(kernels, cleanup)
+            for each in config.optimizers:
+                cleanup.enter_context(each.register_step_pre_hook(StepHook(self._before_optimizer_step)))
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
         self._close.atexit = False
-        self._step.gradients.forget_grads()
-        self._steps, self._passes, self._has_failed, self._loss = 0, batch_context.passes, False, math.nan
-        self._returned: float | None = None
+
+        self._step.gradients.clear_grad_attributes()
+        self._steps = 0
+        self._loss = math.nan  # What the last step returned.
+        self._grad_norm: float | Tensor | None = None
+        self._had_filler = False  # As the last loss.
+        self._returned_at: float | None = None  # When the last backward pass returned to the program.
+        self._is_updating = False
+        self._has_failed = False
+        self._passes_seen = _backward_passes
         _open.add(self)
 
     def batches(
@@ -115,112 +142,164 @@ class ParallelExecutor:
     ) -> Batches:
         """This rank's share of each batch of the loader that one process would use.
 
-        With `sharded`, or a `DistributedSampler`, each rank brings its own data. A rank that has no samples
-        left gets a filler batch, which counts for nothing. With `prefetch`, each batch is loaded a turn early
-        and shown to that function, which may pass its ids to a table's `prefetch`.
+        A rank that has no samples left gets a filler batch, which counts for nothing. Where a `DataLoader`'s
+        samples differ in length, ranks get shares of similar lengths and equal work.
 
-        Where a `DataLoader`'s samples differ in length, ranks get shares of similar lengths and equal work.
-        `cost` is a function that gives a sample's length, or False to keep shares in order.
+        Args:
+            data: A `DataLoader`, or any iterable of batches.
+            sharded: Whether each rank brings its own data. A `DistributedSampler` implies it.
+            prefetch: A function that is shown each share one iteration early. It may pass the ids to a
+                table's `prefetch`.
+            cost: A function that gives a sample's length, or False to keep shares in order.
+
+        Returns:
+            An iterable with the length of `data`. Like a `DataLoader`, it can be gone through many times.
+
+        Raises:
+            TypeError: An argument is not of the kind described.
         """
-        if cost is None and self._setup.has_local_batch_norm():  # Its statistics would depend on length.
-            cost = False
-        return Batches(data, self._group, sharded, self._meet if self._is_free else None, prefetch, cost)
+        config = self._context.config
+        if cost is None and config.batch_norm == "local" and any(map(is_batch_norm, config.model.modules())):
+            cost = False  # Each rank's statistics would depend on its samples' length.
+        synchronize = self._synchronize if self._is_async else None
+        return Batches(data, self._context.world, sharded, synchronize, prefetch, cost)
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
-        """Backpropagate, reduce, clip, update and clear the gradients; return the joint loss.
+        """Backpropagate, reduce, clip, update and clear the gradients. All ranks call it.
 
-        `weight` is the count that this rank's loss is a mean over, or "samples". By default it is read from
-        the loss's autograd graph. With no `loss`, the step is made of what has been accumulated.
+        Args:
+            loss: This rank's loss. Without one, the step is made of what has been accumulated.
+            weight: The count that this rank's loss is a mean over, or "samples". By default it is read from
+                the loss's autograd graph.
+
+        Returns:
+            The joint loss, which is the same on all ranks.
+
+        Raises:
+            ValueError: The loss's count cannot be read, and no `weight` is given.
+            MismatchError: The ranks differ in their batch, hyperparameters, parameters or form of the loss.
+            PeerError: Another rank has died or failed.
         """
-        measured = self._measure_last(loss, weight)
+        last = self._last_loss(loss, weight)
         self._prepare()
-        self._refuse_strays()
-        return self._pass(self._finish, measured, True)
+        self._refuse_foreign_gradients()
+        return self._run_backward(self._reduce_and_apply, last)
 
     def accumulate(self, loss: Tensor, weight: Weight = None) -> None:
-        """Add a micro-batch to the next step, which takes the weighted mean of them all. Do not divide."""
-        measured = self._measure(loss, weight)
+        """Add a micro-batch to the next step, which takes the weighted mean of them all. Do not divide.
+
+        It needs no other rank. The arguments are those of `step`.
+
+        Raises:
+            PacelineError: The loss's terms have other factors or proportions than earlier micro-batches'.
+        """
+        micro_batch = self._read_loss(loss, weight)
         self._prepare()
-        self._refuse_strays()
-        self._pass(self._step.accumulate, measured)
+        self._refuse_foreign_gradients()
+        self._run_backward(self._step.accumulate, micro_batch)
+
+    def reduce(self, loss: Tensor | None = None, weight: Weight = None) -> float:
+        """Like `step`, but the update waits for the program's `optimizer.step()`, which must follow.
+
+        Unlike `backward` it keeps the strategy, and so does not show most gradients in `.grad`. It may be
+        called inside the closure of `optimizer.step`. The arguments and the result are those of `step`.
+
+        Raises:
+            PacelineError: The executor has several optimizers or a scaler, or its strategy cannot wait.
+        """
+        last = self._last_loss(loss, weight)
+        if len(self._context.config.optimizers) != 1:
+            raise PacelineError(
+                "reduce leaves the update to one optimizer's step, so the executor must have exactly one. "
+                "Use step or backward."
+            )
+        self._prepare_for("reduce")
+        self._refuse_foreign_gradients()
+        return self._run_backward(self._reduce, last, "reduce")
 
     def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
-        """Like `step`, but only add the joint gradient to `.grad`, for the caller's `optimizer.step()`."""
-        measured = self._measure_last(loss, weight)
-        if self._asked in ("reduce", "parameter_server"):
-            raise PacelineError(
-                f'backward leaves the update to you, which strategy="{self._asked}" cannot. Use "auto".'
-            )
-        if self._setup.scaling:
-            raise PacelineError(
-                "backward leaves the update to you, and so the scaler too: make the executor without it, and "
-                "call executor.backward(scaler.scale(loss))."
-            )
-        self._prepare()
-        if self._fuses:
-            self._stop_fusing()
-        earlier = {p: p.grad for p in self._step.layout.parameters if p.grad is not None}
-        self._step.gradients.forget_grads()
-        tables = self._setup.tables
-        if self._step.layout.parameters and not earlier and not self._setup.scales.is_accumulating:
-            tables.warn_of_leftovers()
-        try:
-            with contextlib.nullcontext() if self._setup.scales.is_accumulating else tables.set_aside():
-                return self._pass(self._finish, measured, False)
-        finally:
-            for parameter, gradient in earlier.items():
-                new = parameter.grad
-                parameter.grad = (
-                    gradient if new is None else new + gradient if gradient.is_sparse else gradient.add_(new)
-                )
+        """Like `step`, but only add the joint gradient to `.grad`, for the program's `optimizer.step()`.
+
+        From then on the strategy is "all_reduce". The arguments and the result are those of `step`.
+
+        Raises:
+            PacelineError: The executor has a scaler, or a strategy that must make the update itself.
+        """
+        last = self._last_loss(loss, weight)
+        self._prepare_for("backward")
+        step = self._step
+        tables = self._context.tables
+        earlier = {p: p.grad for p in step.layout.parameters if p.grad is not None}
+        step.gradients.clear_grad_attributes()
+        with contextlib.ExitStack() as stack:
+            stack.callback(_add_to_grads, earlier)
+            if not self._context.normalizer.is_accumulating:
+                if step.layout.parameters and not earlier:
+                    tables.warn_of_unapplied_gradients()
+                stack.enter_context(tables.earlier_gradients_set_aside())
+            return self._run_backward(self._reduce_into_grads, last)
 
     def fetch(self, tensor: Tensor, *, padding_value: float | None = None) -> Tensor:
         """Join the ranks' tensors along dimension 0, in the joint batch's order and without fillers.
 
-        Other dimensions are padded at their end to the largest rank's, with `padding_value`. By default that
-        is 0, or for integers that are no attention mask -100, the label that losses ignore.
+        Args:
+            tensor: This rank's rows. All ranks call it.
+            padding_value: Pads the other dimensions, at their end, to the largest rank's. By default it is 0,
+                or for integers that are no attention mask -100, the label that losses ignore.
+
+        Returns:
+            All ranks' rows, on every rank, outside autograd. `paceline.gather` is the differentiable form.
+
+        Raises:
+            MismatchError: The ranks' tensors cannot be joined.
         """
-        return gather.fetch(self._group, tensor, padding_value)
+        return gather.fetch(self._context.world, tensor, padding_value)
 
     def synchronize(self) -> None:
-        """Called by all ranks after asynchronous steps: wait for the others, and take the same parameters.
+        """After asynchronous steps: wait for the other ranks, and take the same parameters. All call it.
 
-        What the program has changed reaches the servers. A loop over `batches` begins and ends with this.
+        It also takes over what the program has changed. A loop over `batches` begins and ends with this.
+        Where ranks step together it does nothing.
         """
         self._require_open()
-        if self._is_free:
-            self._meet("executor.synchronize")
+        if self._is_async:
+            self._synchronize("executor.synchronize")
 
     def state_dict(self) -> dict[str, Any]:
-        """What two-bit compression has left unsent on this rank. An executor has no other state."""
-        return {"residuals": self._step.residuals()}
+        """The strategy's state on this rank, such as what two-bit compression has left unsent."""
+        return dict(self._step.strategy_state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._step.load_residuals(state["residuals"])
+        """Take the values of a `state_dict`. What it lacks starts from zero.
+
+        Raises:
+            ValueError: It is that of an executor with other parameters.
+        """
+        self._strategy.load_state_dict(state)
 
     @property
     def strategy(self) -> str:
         """The strategy in use. "auto" has become "reduce" if any parameter is updated that way."""
-        return self._asked if self._step.remote else "reduce" if self._step.layout.fused else "all_reduce"
+        return self._strategy.name
 
     @property
     def grad_norm(self) -> float | None:
         """With `max_grad_norm`, the last joint gradient's norm before it was clipped."""
-        return None if self._step.joining.norm is None else float(self._step.joining.norm)
+        return None if self._grad_norm is None else float(self._grad_norm)
 
     @property
     def graph(self) -> Graph:
-        """The step's SSA graph. It prints as text, draws itself in a notebook, and has `dot()`."""
-        return self._step.schedulers[True].graph
+        """The SSA graph that a step runs. It prints as text, draws itself in a notebook, and has `dot()`."""
+        return self._step.graph
 
     def summary(self) -> str:
-        """Where a step's time goes, and which rank the others wait for. Any rank may ask alone."""
-        waits = self._step.tally.waits.tolist()
-        return profiling.summary(self._setup.timeline, self._steps, waits, self._group.rank)
+        """A table of where a step's time goes, and which rank the others wait for. Any rank may ask alone."""
+        waits = self._step.metadata.waits.tolist()
+        return profiling.summary(self._context.timeline, self._steps, waits, self._context.world.rank)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
-        """Called by all ranks: write their latest steps to one file, for https://ui.perfetto.dev."""
-        profiling.write_trace(self._setup.timeline, self._group, path)
+        """Write all ranks' latest steps to one file, for https://ui.perfetto.dev. All ranks call it."""
+        profiling.write_trace(self._context.timeline, self._context.world, path)
 
     def close(self) -> None:
         """Give the model and optimizers private memory again, and PyTorch its kernels.
@@ -228,10 +307,10 @@ class ParallelExecutor:
         Any rank may alone, but an asynchronous executor is closed by all, since they first `synchronize`.
         """
         try:
-            if self._is_free:
-                self._meet("executor.close")
+            if self._is_async:
+                self._synchronize("executor.close")
             if not self._has_failed:
-                self._setup.tables.settle()
+                self._context.tables.wait_for_pushes()
         finally:
             self._close()
             _open.discard(self)
@@ -243,84 +322,148 @@ class ParallelExecutor:
         self._has_failed |= kind is not None
         self.close()
 
-    def _measure(self, loss: Tensor, weight: Weight) -> Loss:
-        scaling = self._setup.scaling
-        return Loss(loss, weight, self._setup.is_sum, scaling.scale if scaling else None)
+    def _read_loss(self, loss: Tensor, weight: Weight) -> Loss:
+        context = self._context
+        read = Loss(
+            loss, weight, context.config.sums_losses, context.scaler.scale if context.scaler else None
+        )
+        self._had_filler = read.is_filler
+        return read
 
-    def _measure_last(self, loss: Tensor | None, weight: Weight) -> Loss | None:
-        if loss is None and not self._setup.scales.is_accumulating:
+    def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:
+        if loss is not None:
+            return self._read_loss(loss, weight)
+        if not self._context.normalizer.is_accumulating:
             raise ValueError("A loss is needed, since nothing has been accumulated.")
-        return None if loss is None else self._measure(loss, weight)
-
-    def _meet(self, occasion: str) -> None:
-        """After a failure this rank waits for nobody, so that the error is seen at once."""
-        remote = self._step.remote
-        if self._close.alive and remote and not (self._has_failed or remote.is_broken):
-            self._setup.tables.settle()
-            if self._is_laid_out:
-                remote.meet(occasion)
-            replicas.Buffers(self._setup.model, self._group).synchronise(0)
-            self._prepare(has_met=True)
+        return None
 
     def _require_open(self) -> None:
         if not self._close.alive:
             raise PacelineError("This executor is closed.")
 
-    def _prepare(self, has_met: bool = False) -> None:
+    def _prepare(self, has_synchronized: bool = False) -> None:
+        """Before a backward pass: rebuild the step, if the program has changed the parameters' layout."""
         self._require_open()
-        if not self._setup.scales.is_accumulating and not (self._is_laid_out and self._step.is_current()):
-            if self._is_free and not has_met:
-                raise PacelineError(CHANGED)
-            old, known = self._step, set(self._step.layout.parameters)
-            self._lay_out()
-            self._step.take_over(old)
-            replicas.equalise(
-                nn.Module(), [p for p in self._step.layout.parameters if p not in known], self._group
+        if self._step.joint is not None:
+            raise PacelineError("The last executor.reduce still waits for its optimizer.step().")
+        if self._context.normalizer.is_accumulating or (self._is_built and self._step.is_current()):
+            return
+        if self._is_async and not has_synchronized:
+            raise PacelineError(CHANGED_WHILE_ASYNC)
+        known = set(self._step.layout.parameters)
+        self._rebuild_step()
+        added = [parameter for parameter in self._step.layout.parameters if parameter not in known]
+        replicas.broadcast_model(nn.Module(), added, self._context.world)
+
+    def _prepare_for(self, call: str) -> None:
+        """`_prepare`, for a call that leaves the update to the program."""
+        self._strategy.require_call(call)
+        if self._context.scaler:
+            raise PacelineError(
+                f"{call} leaves the update to you, and so the scaler too: make the executor without it, and "
+                "call executor.backward(scaler.scale(loss))."
             )
+        self._prepare()
+        if self._strategy.adapt_to(call):
+            self._rebuild_step()
 
-    def _lay_out(self) -> None:
-        self._is_laid_out = False
-        self._layout_stack.close()
-        self._step = self._layout_stack.enter_context(contextlib.closing(Step(self._setup, self._fuses)))
-        self._is_laid_out = True
+    def _build_step(self) -> None:
+        self._is_built = False  # If building fails, the next call tries again.
+        self._step_cleanup.close()
+        self._step_cleanup.callback(self._strategy.release)
+        self._step = self._step_cleanup.enter_context(contextlib.closing(Step(self._context, self._strategy)))
+        self._is_built = True
+        layout = self._step.layout
+        logger.info(
+            'Built a step with strategy "%s": %d parameters, %d of them fused, in %d buckets.',
+            self.strategy,
+            len(layout.parameters),
+            len(layout.fused),
+            len(layout.buckets),
+        )
 
-    def _stop_fusing(self) -> None:
-        old, self._fuses = self._step, False
-        if old.layout.fused:
-            self._lay_out()
-            self._step.take_over(old)
+    def _rebuild_step(self) -> None:
+        old = self._step
+        self._build_step()
+        self._step.take_over(old)
 
-    def _refuse_strays(self) -> None:
-        """A gradient that did not come through here is on one rank only, and has no weight."""
-        strays = [p.grad for p in self._step.layout.parameters if p.grad is not None]
-        tables = self._setup.tables
-        is_in_table = tables and not self._setup.scales.is_accumulating and any(tables.marks())
+    def _refuse_foreign_gradients(self) -> None:
+        """A gradient that did not come through the executor is on one rank only, and has no weight."""
+        context = self._context
+        foreign = [p.grad for p in self._step.layout.parameters if p.grad is not None]
+        in_table = not context.normalizer.is_accumulating and any(context.tables.have_gradients())
         # Another executor's loss may leave some, as a generator's does in its discriminator.
-        is_own = strays and self._passes == batch_context.passes
-        if is_in_table or (is_own and any(stray.to_dense().any() for stray in strays)):
+        is_unexplained = foreign and self._passes_seen == _backward_passes
+        if in_table or (is_unexplained and any(gradient.to_dense().any() for gradient in foreign)):
             raise PacelineError(
                 "A parameter has a gradient from outside this step. Pass every loss to executor.accumulate "
-                f"or executor.step, or call {'table' if is_in_table else 'optimizer'}.zero_grad() first."
+                f"or executor.step, or call {'table' if in_table else 'optimizer'}.zero_grad() first."
             )
-        if strays:
-            self._step.gradients.forget_grads()
+        if foreign:
+            self._step.gradients.clear_grad_attributes()
 
-    def _pass(self, run: Callable[..., Any], *arguments: object) -> Any:
-        """Call what makes a backward pass."""
-        if self._returned is not None:
-            self._setup.timeline.record(profiling.OUTSIDE, self._returned, time.perf_counter())
+    def _run_backward(self, run: Callable[..., Result], *arguments: object) -> Result:
+        """Call `run`, which makes a backward pass, with the bookkeeping that every such call needs."""
+        global _backward_passes
+        if self._returned_at is not None:
+            self._context.timeline.record(profiling.BETWEEN_STEPS, self._returned_at, time.perf_counter())
         try:
             return run(*arguments)
         finally:
-            batch_context.entangled = False
-            self._passes = batch_context.passes = batch_context.passes + 1
-            self._returned = time.perf_counter()
+            batch_context.end_backward()
+            _backward_passes += 1
+            self._passes_seen = _backward_passes
+            self._returned_at = time.perf_counter()
 
-    def _finish(self, loss: Loss | None, updates: bool) -> float:
-        joint_loss = self._step.run(loss, updates)
+    def _reduce(self, loss: Loss | None, call: str) -> float:
+        joint_loss = self._step.reduce(loss, call)
+        assert self._step.joint is not None
+        self._grad_norm = self._step.joint.norm
         self._steps += 1
-        self._setup.kernels.end_step()
+        self._kernels.end_step()
         limit_growth()
-        if not (self._is_free and math.isnan(joint_loss) and batch_context.is_filler()):
+        # A rank that steps by itself has no loss on a filler, and gives its last one again.
+        if not (self._is_async and self._had_filler and math.isnan(joint_loss)):
             self._loss = joint_loss
         return self._loss
+
+    def _reduce_and_apply(self, loss: Loss | None) -> float:
+        joint_loss = self._reduce(loss, "step")
+        self._is_updating = True
+        try:
+            self._step.apply(self._context.config.optimizers)
+        finally:
+            self._is_updating = False
+        return joint_loss
+
+    def _reduce_into_grads(self, loss: Loss | None) -> float:
+        joint_loss = self._reduce(loss, "backward")
+        self._step.leave_gradients()
+        return joint_loss
+
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._is_updating:
+            return
+        if self._step.joint is None:
+            self._strategy.check_optimizer_step(optimizer)
+        else:
+            self._step.apply_in_optimizer_step()
+
+    def _synchronize(self, occasion: str) -> None:
+        """After a failure this rank waits for nobody, so that the error is seen at once."""
+        if not self._close.alive or self._has_failed or self._strategy.is_broken:
+            return
+        context = self._context
+        context.tables.wait_for_pushes()
+        self._strategy.synchronize(occasion)
+        replicas.BufferBroadcaster(context.config.model, context.world).broadcast(0)
+        self._prepare(has_synchronized=True)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def _add_to_grads(earlier: Mapping[Tensor, Tensor]) -> None:
+    for parameter, gradient in earlier.items():
+        parameter.grad = gradient if parameter.grad is None else add_gradients(gradient, parameter.grad)

@@ -1,106 +1,109 @@
-"""What the executor needs to know about the user's optimizers."""
+"""What the executor reads from the program's optimizers, and its hook on their `step`."""
 
-import contextlib
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-from torch import optim
-from torch.optim import optimizer as registry
+from torch import Tensor
+from torch.optim import Optimizer
 
-from paceline.errors import PacelineError
+from paceline._torch.optim import has_own_step, step_hooks
+from paceline.kernels.optim.registry import why_no_rule
 
-_OURS = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
-
-
-class Guard:
-    """A step hook that keeps ranks from each updating the state that they share."""
-
-    def __init__(self, advice: str) -> None:
-        self._advice, self._is_open = advice, False
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        self._is_open = True
-        try:
-            yield
-        finally:
-            self._is_open = False
-
-    def __call__(self, *_: object) -> None:
-        if not self._is_open:
-            raise PacelineError(f"This optimizer's state is shared by all ranks, and {self._advice}")
+_PLAIN_TYPES = frozenset([float, int, bool, str, type(None)])
 
 
-def parameters_of(optimizers: Iterable[optim.Optimizer]) -> list[torch.Tensor]:
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """The parameters of all their groups, in order and with any repeats."""
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
-def obstacle(optimizer: optim.Optimizer, *more: type) -> str | None:
-    """Why our update rules cannot stand in for this optimizer's `step`, if they cannot."""
-    name, kinds = type(optimizer).__name__, _OURS + more
-    if type(optimizer) not in kinds:
-        return f"{name} is none of {', '.join(kind.__name__ for kind in kinds)} from torch.optim"
-    return (
-        f"this {name} has step hooks, a step of its own, or is differentiable"
-        if is_altered(optimizer)
-        else None
-    )
+def why_unsupported(optimizer: Optimizer, allow_sparse_only: bool = False) -> str | None:
+    """Why none of our update rules can take the place of this optimizer's `step`, or None if one can.
+
+    Args:
+        allow_sparse_only: Whether the caller can run a rule that takes only sparse gradients.
+    """
+    if reason := why_no_rule(optimizer, allow_sparse_only):
+        return reason
+    hooks = step_hooks(optimizer)
+    if hooks is None:
+        return "this release of PyTorch does not show an optimizer's step hooks"
+    if has_own_step(optimizer) or not all(isinstance(hook, StepHook) for hook in hooks):
+        return f"this {type(optimizer).__name__} has step hooks or a step of its own"
+    return None
 
 
-def is_altered(optimizer: optim.Optimizer) -> bool:
-    hooks = (
-        *optimizer._optimizer_step_pre_hooks.values(),
-        *optimizer._optimizer_step_post_hooks.values(),
-        *registry._global_optimizer_pre_hooks.values(),
-        *registry._global_optimizer_post_hooks.values(),
-    )
-    return bool(
-        ("step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"))
-        or not all(isinstance(hook, Guard) for hook in hooks)
-        or optimizer.defaults.get("differentiable")
-    )
+class StepHook:
+    """A pre-hook of `optimizer.step` that calls `method(optimizer)` just before the update.
+
+    With a closure that is after the closure has run. It does not keep the method's object alive.
+    """
+
+    def __init__(self, method: Callable[[Optimizer], None]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(
+        self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict] | None:
+        # The first of `args` is the optimizer.
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._after(args[1], optimizer), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._after(kwargs["closure"], optimizer)}
+        self._notify(optimizer)
+        return None
+
+    def _after(self, closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._notify(optimizer)
+            return loss
+
+        return run
+
+    def _notify(self, optimizer: Optimizer) -> None:
+        method = self._method()
+        if method is not None:
+            method(optimizer)
 
 
-def mark_stepped(optimizer: optim.Optimizer) -> None:
-    """Schedulers warn unless they see this."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+class Hyperparameters:
+    """The hyperparameters of all parameter groups as last read, and their `digest`, for ranks to compare."""
 
-
-class Settings:
-    """The hyperparameters of all parameter groups, as last read."""
-
-    def __init__(self, optimizers: Sequence[optim.Optimizer]) -> None:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
-        self._values: list[dict[str, Any]] = []
+        self._groups: list[dict[str, Any]] = []
         self.digest = 0
 
-    def read(self) -> bool:
-        """Return whether any has changed."""
-        values = [
-            {name: value if type(value) in _PLAIN else _plain(name, value) for name, value in group.items()}
+    def refresh(self) -> bool:
+        """Read them again, and return whether any has changed."""
+        groups = [
+            {
+                name: value if type(value) in _PLAIN_TYPES else _comparable(name, value)
+                for name, value in group.items()
+            }
             for optimizer in self._optimizers
             for group in optimizer.param_groups
         ]
-        if values == self._values:
+        if groups == self._groups:
             return False
-        self._values, self.digest = values, zlib.crc32(repr(values).encode())
+        self._groups = groups
+        self.digest = zlib.crc32(repr(groups).encode())
         return True
 
-    def listed(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
+        """Each hyperparameter as text, by its name and group."""
         return {
             f"{name} of parameter group {index}": repr(value)
-            for index, group in enumerate(self._values)
+            for index, group in enumerate(self._groups)
             for name, value in group.items()
         }
 
 
-_PLAIN = frozenset([float, int, bool, str, type(None)])
-
-
-def _plain(name: str, value: Any) -> Any:
-    """A setting in a form that ranks can compare: numbers as floats, and nothing of other objects."""
+def _comparable(name: str, value: Any) -> Any:
+    """A group's entry in a form that ranks can compare: numbers as floats, and nothing of other objects."""
     if name == "params":
         return len(value)
     try:

@@ -1,186 +1,252 @@
-"""A training step for one layout of the parameters: what the operations of its graph do."""
+"""One training step, as a graph in three phases.
 
-import contextlib
+    accumulate   Once for each call of `executor.accumulate`: a micro-batch's backward pass.
+    reduce       Weights the loss, runs the backward pass, and sums and clips the gradients.
+    apply        Updates the parameters.
+
+The operations here are those of every strategy. The strategy, the embedding tables and the model's buffers
+add their own. Each takes its inputs as arguments and returns its outputs: see `variables`.
+"""
+
 import math
-import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 
-import torch
-from torch import Tensor
+from torch.optim import Optimizer
 
 from paceline.collectives.objects import agree_on_items
-from paceline.executor.consistency import Vigil
-from paceline.executor.context import Arrangement
+from paceline.executor import profiling, variables
+from paceline.executor.consistency import ConsistencyChecker
+from paceline.executor.context import ExecutorContext
 from paceline.executor.data import batch_context
-from paceline.executor.grads.all_reduce import Reduction
-from paceline.executor.grads.buckets import Bucket, Layout
-from paceline.executor.grads.joint import Joining
-from paceline.executor.grads.local import IN_SLOT, Gradients
-from paceline.executor.grads.metadata import Tally
-from paceline.executor.grads.reducers import BucketStream
+from paceline.executor.grads.buckets import Bucket, BucketLayout
+from paceline.executor.grads.joint import JointGradients
+from paceline.executor.grads.local import BucketListener, LocalGradients
+from paceline.executor.grads.metadata import StepMetadata
 from paceline.executor.loss.local_loss import Loss
-from paceline.executor.loss.weighting import LossWeights
-from paceline.executor.optimizers import Settings
-from paceline.executor.replicas import Buffers
-from paceline.executor.strategies import base
-from paceline.executor.strategies.server.strategy import RemoteUpdate
-from paceline.executor.strategies.sharded.sparse_update import update_tables
-from paceline.executor.strategies.sharded.update import FusedUpdate
-from paceline.graph.scheduler import Scheduler
+from paceline.executor.loss.weighting import LossNormalizer, LossWeights
+from paceline.executor.replicas import BufferBroadcaster
+from paceline.executor.strategies.base import Strategy
+from paceline.graph.scheduler import Scheduler, Values
+from paceline.graph.ssa import Graph, Operation
 
 
 class Step:
-    def __init__(self, setup: Arrangement, fuses: bool) -> None:
-        self._setup, self._group, self._overlaps = setup, setup.group, setup.wire is not setup.group
-        self.tables, self.max_grad_norm = setup.tables, setup.options.max_grad_norm
-        self.layout, self._fuses = Layout(setup.model, setup.optimizers, fuses, setup.trained), fuses
-        layout, group, optimizers = self.layout, setup.group, setup.optimizers
-        forms = {"The parameters": f"{len(layout.parameters)}, of which {len(layout.fused)} fused"}
-        forms |= {f"Parameter {index} from the end": f"at byte {at}" for index, at in layout.offsets.items()}
-        agree_on_items(group, forms, "Every rank must train the same parameters with the same optimizers.")
-        self.gradients = gradients = Gradients(layout, setup.wire, setup.gpu)
-        self.buffers = Buffers(setup.model, group)
-        self.reduction = Reduction(gradients, group, setup.wire, setup.compression)
-        summed = layout.buckets if group.size > 1 or setup.compression else []
-        self._stream = setup.gpu and BucketStream(setup.gpu, summed, self.reduction.reduce_bucket)
-        self.tally = tally = Tally(group, gradients, setup.tables, setup.timeline)
-        self._fused = FusedUpdate(gradients, optimizers, group, tally.marks) if layout.fused else None
-        self.remote = setup.serving and RemoteUpdate(
-            gradients, optimizers, setup.trained, setup.serving, tally.marks
+    """The graph of a step, for one layout of the parameters. All ranks make it, and anew if that changes.
+
+    Attributes:
+        graph: The three phases, one after another.
+        strategy_state: The strategy's `state_dict` in this layout.
+        joint: The joint gradients, from `reduce` until `apply` or `leave_gradients`. Otherwise None.
+    """
+
+    def __init__(self, context: ExecutorContext, strategy: Strategy) -> None:
+        config = context.config
+        self._tables = context.tables
+        self._normalizer = context.normalizer
+        self._timeline = context.timeline
+        self._strategy = strategy
+        self._reducer = strategy.reducer
+        self.layout = BucketLayout(config.model, config.optimizers, strategy.can_fuse, context.trained)
+        advice = "Every rank must train the same parameters with the same optimizers."
+        agree_on_items(context.group, self.layout.describe(), advice)
+        self.gradients = LocalGradients(self.layout, self._reducer.group, context.gpu)
+        self.metadata = StepMetadata(context.group, len(self.layout.parameters), len(context.tables))
+        strategy.build(self.gradients, self.metadata)
+        self.strategy_state = strategy.state_dict()
+        self._checker = ConsistencyChecker(
+            self.layout.parameters, config.optimizers, strategy, context.group, batch_context.position
         )
-        self.joining = Joining(setup, gradients, self.reduction, tally, self._fused)
-        self._vigil = Vigil(layout.parameters, Settings(optimizers), self._fused or self.remote, group)
-        self.schedulers = {updates: self._schedule(updates) for updates in (True, False)}
-        # Of the run under way.
-        self._loss: Loss | None = None
-        self._weighing, self._updates = LossWeights([], 0.0, True, 0, []), True
+        self._listener = BucketListener(self._reducer.note_gradient, self._release)
+        self._values: Values = {
+            variables.COUNTS: context.normalizer,
+            variables.LOCAL_GRADIENTS: self.gradients,
+        }
+        self.joint: JointGradients | None = None
+
+        buffers = BufferBroadcaster(config.model, context.group)
+        accumulate = self._accumulate_operations()
+        reduce = [*self._backward_operations(), *strategy.reduce_operations(), *buffers.operations()]
+        apply = [*context.tables.operations(), *strategy.apply_operations()]
+        self.graph = Graph([*accumulate, *reduce, *apply])
+        self._accumulate = Scheduler(Graph(accumulate), timeline=context.timeline)
+        self._reduce = Scheduler(Graph(reduce), timeline=context.timeline, start=self._reducer.start)
+        self._apply = Scheduler(Graph(apply), timeline=context.timeline)
 
     def accumulate(self, loss: Loss) -> None:
-        start = time.perf_counter()
-        shares, matters = self._setup.scales.accumulate(loss), loss.matters()
-        with self.tables.hearing(matters):
-            self.gradients.collect(partial(loss.backward, shares), matters)
-        self._setup.timeline.record("backward", start, time.perf_counter())
-
-    def run(self, loss: Loss | None, updates: bool) -> float:
-        """Finish the step and return the joint loss. Without `updates`, leave the gradient in `.grad`."""
-        self._loss, self._updates, self.joining.given = loss, updates, []
+        """Add a micro-batch's gradients to the step's. It needs no other rank."""
+        self._values[variables.MICRO_BATCH_LOSS] = loss
         try:
-            self.schedulers[updates].run()
-            self._vigil.settle()
+            self._accumulate.run(self._values)
+        finally:
+            del self._values[variables.MICRO_BATCH_LOSS]
+
+    def reduce(self, loss: Loss | None, call: str) -> float:
+        """Compute the joint gradients, and return the joint loss. `call` names the executor's method."""
+        values = self._values
+        values[variables.LOSS] = loss
+        values[variables.CALL] = call
+        try:
+            self._reduce.run(values)
         except BaseException:
-            self.tables.clear_gradients()
+            self._discard()
             raise
         finally:
-            self._loss = None
-            if self._stream:
-                self._stream.join()
-            self.gradients.clear()
-            self._setup.scales.reset()
-            if updates:
-                for parameter in self.joining.given:
-                    parameter.grad = None
-        return math.nan if self._weighing.is_empty else sum(self.tally.losses.tolist())
+            del values[variables.LOSS]
+            self._normalizer.reset()
+        self.joint = values[variables.JOINT_GRADIENTS]
+        return math.nan if values[variables.LOSS_WEIGHTS].is_empty else self.metadata.joint_loss()
+
+    def apply(self, optimizers: Sequence[Optimizer]) -> None:
+        """Update the parameters by the joint gradients. The `step` of these `optimizers` is called here."""
+        self._values[variables.OPTIMIZERS] = optimizers
+        try:
+            self._apply.run(self._values)
+        except BaseException:
+            self._discard()
+            raise
+        self._end(has_updated=self._values[variables.CALL] == "step")
+
+    def apply_in_optimizer_step(self) -> None:
+        """`apply`, from a hook of the optimizer's own `step`, which then updates what has a `.grad`.
+
+        The program has run since `reduce`, and may have changed the learning rate. The check also keeps a
+        rank from writing to a replica that another is still reading.
+        """
+        try:
+            self._checker.exchange_and_check("optimizer.step")
+        except BaseException:
+            self._discard()
+            raise
+        self.apply([])
+
+    def leave_gradients(self) -> None:
+        """In place of `apply`: leave the joint gradients in `.grad`, as copies that the program may keep."""
+        assert self.joint is not None
+        self.joint.copy_out_of_buckets()
+        self._end(has_updated=False)
 
     def is_current(self) -> bool:
-        return self.layout.is_current() and (not self.remote or self.remote.is_current())
-
-    def residuals(self) -> dict[int, Tensor]:
-        """What two-bit compression has left unsent, by parameter."""
-        return self.reduction.residuals_by_parameter() or (self.remote.residuals if self.remote else {})
-
-    def load_residuals(self, saved: Mapping[int, Tensor]) -> None:
-        own = self.residuals()
-        if any(index in own and own[index].shape != residual.shape for index, residual in saved.items()):
-            raise ValueError("These residuals are those of an executor with other parameters.")
-        for index, residual in own.items():
-            residual.copy_(saved.get(index, torch.zeros(())))
+        """Whether the parameters and optimizers are still those that this step was built for."""
+        return self.layout.is_current() and self._strategy.is_current()
 
     def take_over(self, old: "Step") -> None:
-        """Go on with what a step in another layout has accumulated, and with what it has left unsent."""
-        unsent = {old.layout.parameters[i]: part for i, part in old.residuals().items()}
-        parameters = self.layout.parameters
-        self.load_residuals(
-            {i: unsent[p] for i, p in enumerate(parameters) if p in unsent and unsent[p].shape == p.shape}
-        )
-        if self._setup.scales.is_accumulating:  # Then the parameters are the same.
-            self.gradients.aside = old.gradients.aside
-            self.gradients.marks[:] = old.gradients.marks
-            for index in self.gradients.held():
-                self.gradients.slots[index].copy_(old.gradients.slots[index])
+        """Go on with the strategy's state and the accumulated gradients of a step in another layout."""
+        indices = {parameter: index for index, parameter in enumerate(self.layout.parameters)}
+        kept: dict[str, dict] = {}
+        for name, tensors in old.strategy_state.items():
+            by_parameter = {old.layout.parameters[index]: tensor for index, tensor in tensors.items()}
+            kept[name] = {
+                indices[p]: t for p, t in by_parameter.items() if p in indices and t.shape == p.shape
+            }
+        self._strategy.load_state_dict(kept)
+        if self._normalizer.is_accumulating:  # Then the parameters are the same.
+            self.gradients.copy_from(old.gradients)
 
     def close(self) -> None:
-        if self._fused:
-            self._fused.close()
-        if self.remote:
-            self.remote.close()
-        for scheduler in self.schedulers.values():
+        """Let the schedulers' threads end."""
+        for scheduler in (self._accumulate, self._reduce, self._apply):
             scheduler.close()
 
-    def weigh(self) -> None:
-        self._weighing = self._setup.scales.weigh(self._loss, self._vigil.notes(self._updates))
-        self._vigil.check(self._weighing.notes)
+    def _accumulate_operations(self) -> list[Operation]:
+        accumulate = Operation(
+            "accumulate",
+            self._add_micro_batch,
+            arguments=(variables.MICRO_BATCH_LOSS, variables.COUNTS, variables.LOCAL_GRADIENTS),
+            results=(variables.COUNTS, variables.LOCAL_GRADIENTS),
+            reads=(variables.PARAMETERS,),
+            writes=self._tables.gradient_variables,
+            inline=True,
+        )
+        return [accumulate]
 
-    def backward(self) -> None:
-        loss, weighing = self._loss, self._weighing
-        self.tally.own_loss = self._setup.scales.accumulated_loss * weighing.unit
-        if self._setup.scales.is_accumulating and weighing.unit != 1:
-            self.gradients.scale(weighing.unit)
-            self.tables.scale(weighing.unit)
+    def _backward_operations(self) -> list[Operation]:
+        buckets = tuple(bucket.name for bucket in self.layout.buckets)
+        compute_weights = Operation(
+            profiling.COMPUTE_LOSS_WEIGHTS,
+            self._compute_loss_weights,
+            arguments=(variables.LOSS, variables.COUNTS, variables.CALL),
+            results=(variables.LOSS_WEIGHTS,),
+            reads=(variables.PARAMETERS,),
+            writes=(variables.OPTIMIZER_STATE, variables.COLLECTIVES),
+            inline=True,
+        )
+        backward = Operation(
+            "backward",
+            self._backward,
+            arguments=(variables.LOSS, variables.LOSS_WEIGHTS, variables.COUNTS, variables.LOCAL_GRADIENTS),
+            results=(variables.LOCAL_GRADIENTS, *buckets),
+            reads=(variables.PARAMETERS,),
+            writes=(*self._tables.gradient_variables, variables.COLLECTIVES),  # Batch norm's, and gather's.
+            inline=True,
+        )
+        gather_metadata = Operation(
+            profiling.GATHER_METADATA,
+            self._gather_metadata,
+            arguments=(variables.LOSS, variables.LOSS_WEIGHTS, variables.COUNTS, variables.LOCAL_GRADIENTS),
+            results=(variables.METADATA,),
+            reads=self._tables.gradient_variables,
+            writes=(variables.COLLECTIVES,),
+            inline=True,
+        )
+        return [compute_weights, backward, gather_metadata]
+
+    def _add_micro_batch(
+        self, loss: Loss, counts: LossNormalizer, gradients: LocalGradients
+    ) -> tuple[LossNormalizer, LocalGradients]:
+        """The joint count is not known yet, so the pass is seeded with the micro-batch's own."""
+        seeds = counts.accumulate(loss)
+        contributes = loss.matters()
+        with self._tables.collecting(contributes):
+            gradients.collect(partial(loss.backward, seeds), contributes)
+        return counts, gradients
+
+    def _compute_loss_weights(self, loss: Loss | None, counts: LossNormalizer, call: str) -> LossWeights:
+        """All-gather the ranks' counts. The consistency check's summaries travel with them."""
+        weights = counts.weigh(loss, self._checker.summarize(call))
+        self._checker.check(call, weights.notes)
+        return weights
+
+    def _backward(
+        self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
+    ) -> LocalGradients | tuple[LocalGradients | Bucket, ...]:
+        """Backpropagate the loss times its weight, so that the ranks' gradients need only be summed."""
+        if counts.is_accumulating and weights.unit != 1:
+            gradients.scale(weights.unit)
+            self._tables.scale(weights.unit)
         if loss:
-            ready, moved = self._release if self._overlaps else None, None
-            # Collectives inside the pass would fall between the buckets differently on each rank.
-            if self._stream and self._group.size > 1 and not batch_context.entangled:
-                ready, moved = self._release, self._stream.note_source
-            with self.tables.hearing(matters := loss.matters(weighing.is_empty)):
-                self.gradients.collect(partial(loss.backward, weighing.shares), matters, ready, moved)
-        if self._stream:
-            self._stream.release(*self.layout.buckets)
-        if loss:
-            self.tally.own_loss += loss.part(weighing.shares)
-
-    def reduce(self, bucket: Bucket) -> None:
-        if self._stream:
-            self._stream.join()
-        elif self._overlaps or (self.tally.marks[:, bucket.members] & IN_SLOT).any():
-            self.reduction.reduce_bucket(bucket)
-
-    def push(self) -> None:
-        self.tables.push(self.tally.used_tables())
-
-    def update(self) -> None:
-        assert self._fused is not None
-        self._fused.update(self.joining.scale)
-
-    def optimize(self) -> None:
-        """Fused parameters have no `.grad`, so their optimizer's own step passes over them."""
-        if self._setup.scaling:
-            self._setup.scaling.step()
-            return
-        with self._fused.guard.opened() if self._fused else contextlib.nullcontext():
-            for optimizer in self._setup.optimizers:
-                if self._fuses:
-                    update_tables(optimizer)
-                optimizer.step()
-
-    def send(self) -> None:
-        assert self.remote is not None
-        self.remote.send(set(self.joining.joined))
-
-    def synchronise(self) -> None:
-        self.buffers.synchronise(self._weighing.source)
+            contributes = loss.matters(weights.is_empty)
+            overlaps = self._reducer.can_overlap(batch_context.has_cross_rank_grad())
+            with self._tables.collecting(contributes):
+                backward = partial(loss.backward, weights.shares)
+                gradients.collect(backward, contributes, self._listener if overlaps else None)
+        return (gradients, *self.layout.buckets) if self.layout.buckets else gradients
 
     def _release(self, bucket: Bucket) -> None:
-        if self._stream:
-            self._stream.release(bucket)
-        else:
-            self.schedulers[self._updates].release(base.variable(self, bucket))
+        """During the backward pass: a bucket is complete, and its all-reduce may start."""
+        self._reduce.release(bucket.name, bucket)
 
-    def _schedule(self, updates: bool) -> Scheduler:
-        graph = base.all_reduce(self, updates)
-        if self._fused:
-            graph = base.reduce(self, graph)
-        if self.remote:
-            graph = base.parameter_server(self, self.remote, graph)
-        return Scheduler(base.overlap(graph) if self._overlaps else graph, timeline=self._setup.timeline)
+    def _gather_metadata(
+        self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
+    ) -> StepMetadata:
+        own_loss = counts.accumulated_loss * weights.unit
+        if loss:
+            own_loss += loss.part(weights.shares)
+        waited = profiling.seconds_waited(self._timeline)
+        self.metadata.all_gather(own_loss, waited, gradients.flags, self._tables.have_gradients())
+        return self.metadata
+
+    def _end(self, has_updated: bool) -> None:
+        self._checker.end_step(has_updated)
+        self._clear()
+
+    def _discard(self) -> None:
+        """After a failure: drop all of this step's gradients, so that the next step starts clean."""
+        self._reducer.wait()
+        self._tables.clear_gradients()
+        self.gradients.clear_grad_attributes()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.gradients.clear()
+        self.joint = self._values[variables.JOINT_GRADIENTS] = None

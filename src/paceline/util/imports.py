@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def frozen_gc() -> Iterator[None]:
-    """Around the first imports of a process. The garbage collector never looks at what they make.
+    """A context for the first imports of a process. The garbage collector never looks at what they make.
 
     That saves a fifth of the time to load PyTorch, and more in each later collection.
     """

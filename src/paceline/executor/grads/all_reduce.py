@@ -1,89 +1,109 @@
-"""Sums the ranks' gradients, so that every rank holds the joint gradient."""
+"""Sums gradients over the ranks: whole buckets, single slots, and gradients that were set aside."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline._torch.tensors import sparse_parts
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_rows
 from paceline.executor.grads.buckets import Bucket
-from paceline.executor.grads.local import ASIDE, IN_SLOT, Gradients
+from paceline.executor.grads.local import ASIDE, IN_SLOT, SPARSE_DIMS_SHIFT, LocalGradients
 from paceline.kernels import compress
 from paceline.kernels.compress import Compression
 
 
-class Reduction:
-    """Buckets travel on `wire`. Where they overlap the backward pass that is a group of their own, because
-    the collectives of the pass itself would fall between them differently on each rank.
+class GradientAllReduce:
+    """The collectives that turn local gradients into joint ones, in place. All ranks call each method.
+
+    Args:
+        group: The ranks that step together.
+        bucket_group: The same ranks, as the group on which buckets travel.
+        compression: How buckets are compressed, if they are.
     """
 
     def __init__(
-        self, gradients: Gradients, group: Group, wire: Group, compression: Compression | None
+        self, gradients: LocalGradients, group: Group, bucket_group: Group, compression: Compression | None
     ) -> None:
-        self._gradients, self._group, self._wire, self._compression = gradients, group, wire, compression
-        has_residuals = compression is not None and compression.dtype is None
-        self._residuals = torch.zeros_like(gradients.memory) if has_residuals else None
+        self._gradients = gradients
+        self._group = group
+        self._bucket_group = bucket_group
+        self._compression = compression
+        is_two_bit = compression is not None and compression.dtype is None
+        self._residuals = torch.zeros_like(gradients.memory) if is_two_bit else None
 
-    def residuals_by_parameter(self) -> dict[int, Tensor]:
-        gradients, residuals = self._gradients, self._residuals
-        return (
-            {}
-            if residuals is None
-            else {index: gradients.slot_in(residuals, index) for index in gradients.slots}
-        )
+    def residuals(self) -> dict[int, Tensor]:
+        """What two-bit compression has left unsent on this rank, by parameter. It needs no other rank."""
+        if self._residuals is None:
+            return {}
+        return {index: self._gradients.slot_in(self._residuals, index) for index in self._gradients.slots}
 
     def reduce_bucket(self, bucket: Bucket) -> None:
-        flat, compression = bucket.within(self._gradients.memory), self._compression
-        self._gradients.fill(bucket)
+        """Sum a bucket. Of a fused one, a rank may get only the slices that it updates."""
+        compression = self._compression
+        flat = bucket.view_of(self._gradients.memory)
+        self._gradients.zero_empty_slots(bucket)
         if compression is None and bucket.is_fused and not self._gradients.hooked:
-            self._wire.reduce_slices(flat)
+            self._bucket_group.reduce_slices(flat)
         elif compression is None or not flat.is_floating_point():
-            self._wire.all_reduce(flat)
+            self._bucket_group.all_reduce(flat)
         elif compression.dtype is not None:
             rounded = flat.to(compression.dtype)
-            self._wire.all_reduce(rounded)
+            self._bucket_group.all_reduce(rounded)
             flat.copy_(rounded)
         else:
-            self._reduce_codes(bucket, flat, compression.threshold)
+            self._reduce_two_bit(bucket, flat, compression)
 
     def reduce_slot(self, index: int) -> None:
+        """Sum one parameter's slot, in a bucket that is not summed whole."""
         slot = self._gradients.slots[index]
-        self._group.all_reduce(slot if self._gradients.marks[index] & IN_SLOT else slot.zero_())
+        if not self._gradients.flags[index] & IN_SLOT:
+            slot.zero_()
+        self._group.all_reduce(slot)
 
-    def joint_gradient(self, index: int, marks: np.ndarray) -> Tensor:
-        """Called by all ranks for a parameter whose slot is reduced, with every rank's mark for it."""
-        gradients, parameter = self._gradients, self._gradients.parameters[index]
-        slot = gradients.slots[index] if (marks & IN_SLOT).any() else None
-        depths = {mark >> 2 for mark in marks.tolist() if mark & ASIDE}
-        if not depths:
+    def joint_gradient(self, index: int, flags: np.ndarray) -> Tensor:
+        """A parameter's joint gradient: its slot, which is summed already, plus what ranks have set aside.
+
+        `flags` has every rank's flags for the parameter.
+        """
+        gradients = self._gradients
+        slot = gradients.slots[index] if (flags & IN_SLOT).any() else None
+        sparse_dims = {own >> SPARSE_DIMS_SHIFT for own in flags.tolist() if own & ASIDE}
+        if not sparse_dims:
             assert slot is not None
             return slot
+        parameter = gradients.parameters[index]
         own = gradients.aside.get(index)
-        if len(depths) == 1 and (depth := depths.pop()):
-            total = self._join_sparse(own, parameter, depth)
+        if len(sparse_dims) == 1 and 0 not in sparse_dims:
+            total = self._gather_sparse(own, parameter, sparse_dims.pop())
         else:
             total = torch.zeros_like(parameter) if own is None else own.to_dense()
             self._group.all_reduce(total)
         return total if slot is None else slot.add_(total)
 
-    def _join_sparse(self, own: Tensor | None, parameter: Tensor, depth: int) -> Tensor:
+    def _gather_sparse(self, own: Tensor | None, parameter: Tensor, sparse_dims: int) -> Tensor:
         """All ranks' entries, not yet coalesced, as one process's backward pass would leave them."""
-        indices = parameter.new_empty(0, depth, dtype=torch.int64) if own is None else own._indices().t()
-        values = parameter.new_empty(0, *parameter.shape[depth:]) if own is None else own._values()
-        indices, values = (gather_rows(self._group, rows)[0] for rows in (indices, values))
-        return torch.sparse_coo_tensor(indices.t(), values, parameter.shape, check_invariants=False)
+        if own is None:
+            indices = parameter.new_empty(sparse_dims, 0, dtype=torch.int64)
+            values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
+        else:
+            indices, values = sparse_parts(own)
+        all_indices, _ = gather_rows(self._group, indices.t())
+        all_values, _ = gather_rows(self._group, values)
+        return torch.sparse_coo_tensor(all_indices.t(), all_values, parameter.shape, check_invariants=False)
 
-    def _reduce_codes(self, bucket: Bucket, flat: Tensor, threshold: float) -> None:
+    def _reduce_two_bit(self, bucket: Bucket, flat: Tensor, compression: Compression) -> None:
         """A rank with no gradient for a parameter sends nothing for it, and keeps its residual."""
-        gradients, residuals = self._gradients, self._residuals
-        assert residuals is not None
-        idle = [gradients.slot_in(residuals, i) for i in bucket.members if not gradients.marks[i] & IN_SLOT]
-        kept = [part.clone() for part in idle]
-        for part in idle:
-            part.zero_()
-        own = compress.encode(flat, bucket.within(residuals), threshold)
-        for part, values in zip(idle, kept, strict=True):
-            part.copy_(values)
-        codes = own.new_empty(self._wire.size, len(own))
-        self._wire.all_gather(codes, own)
-        compress.decode_sum(flat, codes, threshold)
+        gradients = self._gradients
+        assert self._residuals is not None
+        unused = [index for index in bucket.members if not gradients.flags[index] & IN_SLOT]
+        idle_residuals = [gradients.slot_in(self._residuals, index) for index in unused]
+        saved = [residual.clone() for residual in idle_residuals]
+        for residual in idle_residuals:
+            residual.zero_()
+        own = compress.encode(flat, bucket.view_of(self._residuals), compression.threshold)
+        for residual, values in zip(idle_residuals, saved, strict=True):
+            residual.copy_(values)
+        codes = own.new_empty(self._bucket_group.size, len(own))
+        self._bucket_group.all_gather(codes, own)
+        compression.decode_sum(flat, codes)

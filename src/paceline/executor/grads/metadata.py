@@ -1,39 +1,62 @@
 """What the ranks tell each other after a backward pass."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from paceline.collectives.group import Group
-from paceline.executor.embeddings import Tables
-from paceline.executor.grads.local import Gradients
-from paceline.executor.strategies.base import WAITS
-from paceline.graph.trace import Timeline
-from paceline.shm.segment import aligned
 
 
-class Tally:
-    """Each rank's part of the loss, its seconds of waiting, and a row of its marks for the parameters."""
+class StepMetadata:
+    """Every rank's part of the loss, its time spent waiting, and where it has gradients.
 
-    def __init__(self, group: Group, gradients: Gradients, tables: Tables, timeline: Timeline) -> None:
-        self._group, self._gradients, self._tables, self._timeline = group, gradients, tables, timeline
-        end = 16 + len(gradients.parameters)
-        self._heard = torch.zeros(group.size, aligned(end + len(tables), 8), dtype=torch.uint8)
-        self._told = torch.zeros_like(self._heard[0])
-        heard, told = self._heard.numpy(), self._told.numpy()
-        self.losses, self.waits = heard[:, :16].view(np.float64).T
-        self.marks, self._table_marks = heard[:, 16:end], heard[:, end:][:, : len(tables)]
-        self._own_figures, self._own_marks = told[:16].view(np.float64), told[16:end]
-        self._own_table_marks = told[end:][: len(tables)]
-        self.own_loss = 0.0
+    The arrays keep their addresses, which the sharded optimizer's kernel holds.
 
-    def meet(self) -> None:
-        self._own_figures[0] = self.own_loss
-        self._own_figures[1] = sum(map(self._timeline.seconds.__getitem__, WAITS))
-        self._own_marks[:] = self._gradients.marks
-        if self._tables:
-            self._own_table_marks[:] = self._tables.marks()
-        self._group.exchange("the end of a backward pass", self._heard, self._told)
+    Attributes:
+        flags: A row for each rank, with its `LocalGradients.flags`.
+        waits: For each rank, the seconds that it has waited for others in all steps so far.
+    """
+
+    def __init__(self, group: Group, parameters: int, tables: int) -> None:
+        fields = [
+            ("loss", "f8"),
+            ("waited", "f8"),
+            ("flags", "u1", (parameters,)),
+            ("tables", "?", (tables,)),
+        ]
+        record = np.dtype(fields, align=True)
+        self._group = group
+        self._own_bytes = torch.zeros(record.itemsize, dtype=torch.uint8)
+        self._all_bytes = self._own_bytes.repeat(group.size)
+        own = self._own_bytes.numpy().view(record)
+        everyones = self._all_bytes.numpy().view(record)
+        self._own_loss = own["loss"]
+        self._own_waited = own["waited"]
+        self._own_flags = own["flags"][0]
+        self._own_tables = own["tables"][0]
+        self._losses = everyones["loss"]
+        self._tables = everyones["tables"]
+        self.waits = everyones["waited"]
+        self.flags = everyones["flags"]
+
+    def all_gather(self, loss: float, waited: float, flags: np.ndarray, tables: Sequence[bool]) -> None:
+        """Give this rank's metadata and receive the others'. `tables` says which have a gradient here."""
+        self._own_loss[0] = loss
+        self._own_waited[0] = waited
+        self._own_flags[:] = flags
+        if tables:
+            self._own_tables[:] = tables
+        self._group.exchange("the end of a backward pass", self._all_bytes, self._own_bytes)
+
+    def joint_loss(self) -> float:
+        """The sum of the ranks' parts of the loss."""
+        return sum(self._losses.tolist())
+
+    def used_parameters(self) -> list[bool]:
+        """For each parameter, whether it has a gradient on any rank."""
+        return np.logical_or.reduce(self.flags).tolist()
 
     def used_tables(self) -> list[bool]:
-        """Which tables have a gradient on any rank."""
-        return np.logical_or.reduce(self._table_marks).tolist()
+        """For each embedding table, whether it has a gradient on any rank."""
+        return np.logical_or.reduce(self._tables).tolist()

@@ -5,91 +5,100 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, optim
+from torch import Tensor
+from torch.optim import Optimizer
 
 from paceline.collectives.group import Group
-from paceline.executor.grads.buckets import Layout, overlapping, shaped_like
-from paceline.executor.optimizers import obstacle, parameters_of
+from paceline.executor.grads.buckets import BucketLayout, overlapping, shaped_like
+from paceline.executor.optimizers import parameters_of, why_unsupported
 from paceline.kernels.fast.tensors import is_dense
-from paceline.kernels.optim import rules
+from paceline.kernels.optim.registry import rule_of
 from paceline.store.layout import BLOCK_BYTES
 from paceline.values.memory import bytes_of
 from paceline.values.sparse_rows import SparseRows
 
-_ADAM_OF_ROWS = {"weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
 
+class ParameterKey:
+    """A parameter, and how the store holds it: flat in the order of its memory, or as a matrix of rows.
 
-class Key:
-    """A parameter. The store has a table by its rows, and any other flat, in the order of its memory.
-
-    One rank is its owner, which does for it whatever need be done only once.
+    Attributes:
+        index: Its index in the layout, which is its key in the store.
+        has_rows: Whether the store holds it as rows, because its gradients may be sparse.
+        is_owned: Whether this rank does for it whatever must be done only once.
+        settings: Its group's hyperparameters, as the store last got them.
+        pulled_digest: The `digest` of its value as the store last gave it whole, on its owner.
     """
 
-    def __init__(self, index: int, parameter: Tensor, optimizer: optim.Optimizer, is_table: bool) -> None:
-        self.index, self.parameter, self.optimizer, self.is_table = index, parameter, optimizer, is_table
+    def __init__(self, index: int, parameter: Tensor, optimizer: Optimizer, has_rows: bool) -> None:
+        self.index = index
+        self.parameter = parameter
+        self.optimizer = optimizer
+        self.rule = rule_of(optimizer)
+        self.has_rows = has_rows
         self.is_owned = False
-        self.rule = "adam" if type(optimizer) is optim.SparseAdam else type(optimizer).__name__.lower()
         self.settings: dict[str, Any] = {}
-        self.fingerprint: int | None = None  # Of the value as the store last gave it whole.
-        self._form = _form(parameter)
-        self._view(parameter)
+        self.pulled_digest: int | None = None
+        self._spec = _spec(parameter)
+        self._view_parameter()
 
     @property
     def value(self) -> Tensor:
-        """The parameter's own memory, wherever that now is."""
+        """The parameter's own memory, wherever that now is, in the store's form."""
         if self.parameter.data_ptr() != self._address:
-            self._view(self.parameter)
+            self._view_parameter()
         return self._value
 
-    @property
-    def planes(self) -> tuple[str | None, ...]:
-        return rules.describe(self.rule, _ADAM_OF_ROWS | self.settings).planes
-
     def is_current(self) -> bool:
-        return _form(self.parameter) == self._form
+        """Whether the parameter still has its dtype, shape and strides."""
+        return _spec(self.parameter) == self._spec
 
-    def updates_rows_alone(self) -> bool:
-        """Whether a sparse gradient leaves the rows that it does not name as they are."""
-        if self.rule in ("sgd", "adagrad"):
-            return not (self.settings["weight_decay"] or self.settings.get("momentum"))
-        return type(self.optimizer) is optim.SparseAdam
+    def travels_by_rows(self) -> bool:
+        """Whether a sparse gradient changes only the rows that it names, so that only those need travel."""
+        return self.has_rows and self.rule.skips_absent_rows(self.settings)
 
-    def stored(self, tensor: Tensor) -> Tensor:
+    def to_stored(self, tensor: Tensor) -> Tensor:
         """A tensor of the parameter's shape, in the store's form."""
         tensor = tensor.detach().to_dense()
-        if tensor.stride() != self._model.stride():
-            tensor = torch.empty_like(self._model, dtype=tensor.dtype, device="cpu").copy_(tensor)
-        return tensor if self.is_table else tensor.as_strided([tensor.numel()], [1])
+        if tensor.stride() != self._like.stride():
+            tensor = torch.empty_like(self._like, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        return tensor if self.has_rows else tensor.as_strided([tensor.numel()], [1])
 
-    def shaped(self, stored: Tensor) -> Tensor:
-        return shaped_like(stored.view(-1), self._model)
+    def from_stored(self, stored: Tensor) -> Tensor:
+        """A tensor in the store's form, viewed with the parameter's shape and strides."""
+        return shaped_like(stored.view(-1), self._like)
 
     def no_rows(self) -> SparseRows:
         """A push that adds nothing, and leaves alone what compression has yet to send."""
         return SparseRows(torch.empty(0, dtype=torch.int64), self.value[:0], len(self.value))
 
     def digest(self) -> int:
-        """Only this shows a change made through `.data`, such as clipping the weights."""
+        """A hash of the value. Only this shows a change made through `.data`, such as weight clipping."""
         return xxhash.xxh3_64_intdigest(bytes_of(self.value))
 
-    def _view(self, parameter: Tensor) -> None:
-        self._model = torch.empty_like(parameter, device="meta")
-        self._value, self._address = self.stored(parameter.data), parameter.data_ptr()
+    def _view_parameter(self) -> None:
+        self._like = torch.empty_like(self.parameter, device="meta")
+        self._value = self.to_stored(self.parameter.data)
+        self._address = self.parameter.data_ptr()
 
 
-def keys_of(
-    layout: Layout, optimizers: Sequence[optim.Optimizer], trained: set[Tensor], group: Group
-) -> list[Key]:
-    """Raises for what a server cannot update."""
-    if reason := _obstacle(optimizers, trained):
+def make_keys(
+    layout: BucketLayout, optimizers: Sequence[Optimizer], trained: set[Tensor], group: Group
+) -> list[ParameterKey]:
+    """A key for each trained parameter, with owners that even out the ranks' bytes.
+
+    Raises:
+        ValueError: A server cannot update these parameters, or run these optimizers.
+    """
+    if reason := why_optimizers_unsupported(optimizers) or _why_parameters_unsupported(optimizers, trained):
         raise ValueError(f'strategy="parameter_server" cannot be used, because {reason}. Use "auto".')
-    owners = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
-    lazy = _lazy(optimizers)
-    keys = [
-        Key(index, p, owners[p], _has_rows(p) and (index not in layout.offsets or p in lazy))
-        for index, p in enumerate(layout.parameters)
-        if p in trained and p.numel()
-    ]
+    optimizer_of = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
+    sparse_only = _sparse_only(optimizers)
+    keys = []
+    for index, parameter in enumerate(layout.parameters):
+        if parameter in trained and parameter.numel():
+            may_be_sparse = index not in layout.offsets or parameter in sparse_only
+            has_rows = may_be_sparse and _fits_rows(parameter)
+            keys.append(ParameterKey(index, parameter, optimizer_of[parameter], has_rows))
     loads = [0] * group.size
     for key in sorted(keys, key=lambda key: -key.parameter.nbytes):
         owner = loads.index(min(loads))
@@ -98,33 +107,33 @@ def keys_of(
     return keys
 
 
-def has_obstacle(optimizers: Sequence[optim.Optimizer]) -> str | None:
-    return next(filter(None, (obstacle(optimizer, optim.SparseAdam) for optimizer in optimizers)), None)
+def why_optimizers_unsupported(optimizers: Sequence[Optimizer]) -> str | None:
+    """Why a server cannot run one of these optimizers, or None if it can run them all."""
+    reasons = (why_unsupported(optimizer, allow_sparse_only=True) for optimizer in optimizers)
+    return next(filter(None, reasons), None)
 
 
-def _obstacle(optimizers: Sequence[optim.Optimizer], trained: set[Tensor]) -> str | None:
+def _why_parameters_unsupported(optimizers: Sequence[Optimizer], trained: set[Tensor]) -> str | None:
     parameters = [p for p in parameters_of(optimizers) if p in trained and p.numel()]
     if len(set(parameters)) < len(parameters) or overlapping(parameters):
         return "a parameter is listed twice in the optimizers, or shares memory with another"
     for p in parameters:
         if not p.is_floating_point() or p.layout is not torch.strided or not is_dense(p):
             return f"the parameter of shape {list(p.shape)} is not one dense run of real numbers"
-    if not all(map(_has_rows, _lazy(optimizers).intersection(parameters))):
+    if not all(map(_fits_rows, _sparse_only(optimizers).intersection(parameters))):
         return f"a table of SparseAdam is not contiguous, or has rows of over {BLOCK_BYTES} bytes"
-    return has_obstacle(optimizers)
+    return None
 
 
-def _lazy(optimizers: Sequence[optim.Optimizer]) -> set[Tensor]:
-    return set(parameters_of(each for each in optimizers if type(each) is optim.SparseAdam))
+def _sparse_only(optimizers: Sequence[Optimizer]) -> set[Tensor]:
+    return set(parameters_of(optimizer for optimizer in optimizers if rule_of(optimizer).is_sparse_only))
 
 
-def _has_rows(parameter: Tensor) -> bool:
-    return (
-        parameter.dim() > 0
-        and parameter.is_contiguous()
-        and parameter.nbytes // len(parameter) <= BLOCK_BYTES
-    )
+def _fits_rows(parameter: Tensor) -> bool:
+    if parameter.dim() == 0 or not parameter.is_contiguous():
+        return False
+    return parameter.nbytes // len(parameter) <= BLOCK_BYTES
 
 
-def _form(parameter: Tensor) -> tuple:
+def _spec(parameter: Tensor) -> tuple:
     return parameter.dtype, parameter.shape, parameter.stride()

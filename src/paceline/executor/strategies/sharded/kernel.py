@@ -1,7 +1,9 @@
-"""The kernel of the "reduce" strategy: sum a stretch of all ranks' gradients, update, write every replica.
+"""The fused update's compiled loop: sum a block of all ranks' gradients, update it, write every replica.
 
-Gradients, replicas and each plane of optimizer state share one layout, so one offset finds a value in all.
-A block stays in the core's first cache from its sum to its last copy.
+Gradients, replicas and each buffer of optimizer state share one layout, so one offset finds a value in all.
+A block stays in the core's L1 cache from its sum to its last copy.
+
+The loop reads two int64 arrays, which `update.FusedUpdate` fills: a header, and a row for each parameter.
 """
 
 import functools
@@ -15,18 +17,45 @@ from paceline.jit.pointers import address_of, at, call, copy, scratch
 from paceline.jit.team import parallel
 from paceline.kernels.dtypes import FORMATS, dtype_name
 
+CACHE_LINE = 64
 GRAIN = 256 << 10  # The least bytes worth a thread.
 _BLOCK_BYTES = 8 << 10
 _MAX_RANKS = 1024
 
-# The words of the job: what holds for all parameters. Marks are bytes, a row of them for each rank.
-# RANK and RANKS count within the host. With more hosts, a gradient has been summed before it gets here.
-RANK, RANKS, MARK_ROWS, START, GRADIENTS, GRADIENT_SPACING, VALUES, VALUE_SPACING, STATE, PLANE = range(10)
-MARKS, MARK_SPACING, ROWS, ROW_COUNT, JOB_WORDS = range(10, 15)
+# The words of the header. Each stride is the distance in bytes from one rank's part, or buffer, to the next.
+LOCAL_RANK = 0  # Within the host. With more hosts, a gradient has been summed before it gets here.
+LOCAL_SIZE = 1
+GROUP_SIZE = 2
+START = 3  # The offset of the slice to work on.
+GRADIENTS = 4  # The address of the first local rank's buckets.
+GRADIENT_STRIDE = 5
+REPLICAS = 6
+REPLICA_STRIDE = 7
+STATE = 8
+STATE_STRIDE = 9
+FLAGS = 10  # The address of `StepMetadata.flags`.
+FLAG_STRIDE = 11
+ROWS = 12
+ROW_COUNT = 13
+HEADER_WORDS = 14
 
-# The words of a parameter's row. SOURCE says whether its gradient has been summed already, or is void.
-OFFSET, NBYTES, ITEMSIZE, MARK, FOLD, RULE, SETTINGS, HAS_STATE, STEP, SOURCE, SQUARES, ROW_WORDS = range(12)
-ALL_RANKS, OWN, NONE = range(3)
+# The words of a parameter's row.
+OFFSET = 0
+NBYTES = 1
+ITEMSIZE = 2
+INDEX = 3  # In the layout, and so in each rank's flags.
+SUM_ROUTINE = 4
+UPDATE_ROUTINE = 5
+SQUARES_ROUTINE = 6
+SETTINGS = 7  # The address of its group's hyperparameters.
+HAS_STATE = 8
+STEP = 9
+SOURCE = 10  # Where its joint gradient comes from: one of the next three.
+ROW_WORDS = 11
+
+ALL_RANKS = 0
+OWN_SLOT = 1
+NO_GRADIENT = 2
 
 
 @functools.cache
@@ -35,7 +64,8 @@ def squares_routine(dtype: torch.dtype) -> int:
     stored, _, widen, _ = FORMATS[dtype]
 
     def sum_squares(address: int, count: int) -> float:
-        values, total = at(address, stored), 0.0
+        values = at(address, stored)
+        total = 0.0
         for i in range(count):
             value = np.float64(widen(values[i]))
             total += value * value
@@ -50,83 +80,96 @@ def squares_routine(dtype: torch.dtype) -> int:
 
 
 @helper
-def _row(job: Any, index: int) -> Any:
-    return at(job[ROWS] + 8 * ROW_WORDS * index, np.int64)
+def _row(header: Any, index: int) -> Any:
+    return at(header[ROWS] + 8 * ROW_WORDS * index, np.int64)
 
 
 @helper
-def _gave(job: Any, row: Any, rank: int) -> bool:
-    return at(job[MARKS], np.uint8)[rank * job[MARK_SPACING] + row[MARK]] != 0
+def _has_gradient(header: Any, row: Any, rank: int) -> bool:
+    return at(header[FLAGS], np.uint8)[rank * header[FLAG_STRIDE] + row[INDEX]] != 0
+
+
+@helper
+def _contributes(header: Any, row: Any, rank: int) -> bool:
+    if row[SOURCE] == OWN_SLOT:
+        return rank == header[LOCAL_RANK]
+    return _has_gradient(header, row, rank)
 
 
 @kernel
-def choose_sources(job_address: int, source: int) -> None:
+def choose_sources(header_address: int, source: int) -> None:
     """Give `source` to the parameters that have a gradient on any rank."""
-    job = at(job_address, np.int64)
-    for index in range(job[ROW_COUNT]):
-        row = _row(job, index)
-        row[SOURCE] = NONE
-        for rank in range(job[MARK_ROWS]):
-            if _gave(job, row, rank):
+    header = at(header_address, np.int64)
+    for index in range(header[ROW_COUNT]):
+        row = _row(header, index)
+        row[SOURCE] = NO_GRADIENT
+        for rank in range(header[GROUP_SIZE]):
+            if _has_gradient(header, row, rank):
                 row[SOURCE] = source
 
 
 @kernel
-def count_steps(job_address: int, steps_address: int) -> int:
+def count_steps(header_address: int, steps_address: int) -> int:
     """Add a step for each parameter whose state will change. Return how many have any steps."""
-    job, steps, started = at(job_address, np.int64), at(steps_address, np.float32), 0
-    for index in range(job[ROW_COUNT]):
-        row = _row(job, index)
-        steps[index] += row[HAS_STATE] and row[SOURCE] != NONE
+    header = at(header_address, np.int64)
+    steps = at(steps_address, np.float32)
+    with_state = 0
+    for index in range(header[ROW_COUNT]):
+        row = _row(header, index)
+        steps[index] += row[HAS_STATE] and row[SOURCE] != NO_GRADIENT
         row[STEP] = steps[index]
-        started += steps[index] > 0
-    return started
+        with_state += steps[index] > 0
+    return with_state
 
 
 @parallel
-def run(first_line: int, last_line: int, _work: int, job_address: int, squares: int) -> None:
-    """Work on these 64-byte lines of this rank's slice.
+def run(first_line: int, last_line: int, _work: int, header_address: int, squares: int) -> None:
+    """Work on these cache lines of this rank's slice.
 
     With `squares`, only sum the gradients into this rank's own, and leave their sum of squares in the
     float64 there that belongs to this range: the first pass of clipping.
     """
-    job = at(job_address, np.int64)
-    start, stop = job[START] + 64 * first_line, job[START] + 64 * last_line
-    own_gradients = job[GRADIENTS] + job[RANK] * job[GRADIENT_SPACING]
-    own_values = job[VALUES] + job[RANK] * job[VALUE_SPACING]
-    block, target = scratch(_BLOCK_BYTES, np.uint8), scratch(1, np.int64)
-    bases, sources = scratch(_MAX_RANKS, np.int64), scratch(_MAX_RANKS, np.int64)
+    header = at(header_address, np.int64)
+    start = header[START] + CACHE_LINE * first_line
+    stop = header[START] + CACHE_LINE * last_line
+    own_gradients = header[GRADIENTS] + header[LOCAL_RANK] * header[GRADIENT_STRIDE]
+    own_replica = header[REPLICAS] + header[LOCAL_RANK] * header[REPLICA_STRIDE]
+    block = scratch(_BLOCK_BYTES, np.uint8)
+    target = scratch(1, np.int64)
+    bases = scratch(_MAX_RANKS, np.int64)  # The buckets of each rank that contributes to a parameter.
+    sources = scratch(_MAX_RANKS, np.int64)
     total = scratch(1, np.float64)
     total[0] = 0
-    for index in range(job[ROW_COUNT]):
-        row = _row(job, index)
-        begin, end = max(start, row[OFFSET]), min(stop, row[OFFSET] + row[NBYTES])
-        if begin >= end or row[SOURCE] == NONE:
+    for index in range(header[ROW_COUNT]):
+        row = _row(header, index)
+        begin = max(start, row[OFFSET])
+        end = min(stop, row[OFFSET] + row[NBYTES])
+        if begin >= end or row[SOURCE] == NO_GRADIENT:
             continue
-        givers = 0
-        for rank in range(job[RANKS]):
-            if rank == job[RANK] if row[SOURCE] == OWN else _gave(job, row, rank):
-                bases[givers] = job[GRADIENTS] + rank * job[GRADIENT_SPACING]
-                givers += 1
+        contributors = 0
+        for rank in range(header[LOCAL_SIZE]):
+            if _contributes(header, row, rank):
+                bases[contributors] = header[GRADIENTS] + rank * header[GRADIENT_STRIDE]
+                contributors += 1
         for offset in range(begin, end, _BLOCK_BYTES):
             nbytes = min(_BLOCK_BYTES, end - offset)
-            count, gradient = nbytes // row[ITEMSIZE], bases[0] + offset
-            if givers > 1 or (squares and bases[0] != own_gradients):
+            count = nbytes // row[ITEMSIZE]
+            gradient = bases[0] + offset
+            if contributors > 1 or (squares and bases[0] != own_gradients):
                 gradient = own_gradients + offset if squares else address_of(block)
                 target[0] = gradient
-                for giver in range(givers):
-                    sources[giver] = bases[giver] + offset
-                call(row[FOLD], (address_of(target), 1, address_of(sources), givers, nbytes))
+                for contributor in range(contributors):
+                    sources[contributor] = bases[contributor] + offset
+                call(row[SUM_ROUTINE], (address_of(target), 1, address_of(sources), contributors, nbytes))
             if squares:
-                call(row[SQUARES], (address_of(total), gradient, count))
+                call(row[SQUARES_ROUTINE], (address_of(total), gradient, count))
                 continue
-            values = own_values + offset
-            call(
-                row[RULE],
-                (values, gradient, job[STATE] + offset, job[PLANE], count, row[SETTINGS], row[STEP]),
-            )
-            for rank in range(job[RANKS]):
-                if rank != job[RANK]:
-                    copy(job[VALUES] + rank * job[VALUE_SPACING] + offset, values, nbytes)
+            values = own_replica + offset
+            state = header[STATE] + offset
+            arguments = (values, gradient, state, header[STATE_STRIDE], count, row[SETTINGS], row[STEP])
+            call(row[UPDATE_ROUTINE], arguments)
+            for rank in range(header[LOCAL_SIZE]):
+                if rank != header[LOCAL_RANK]:
+                    copy(header[REPLICAS] + rank * header[REPLICA_STRIDE] + offset, values, nbytes)
     if squares:
-        at(squares, np.float64)[64 * first_line // GRAIN] = total[0]
+        at(squares, np.float64)[CACHE_LINE * first_line // GRAIN] = total[0]

@@ -1,54 +1,67 @@
-"""Our update of tables with sparse gradients, in place of `SparseAdam`'s and `Adagrad`'s many passes."""
+"""Applies sparse gradients with our update rules, in place of `SparseAdam`'s and `Adagrad`'s many passes."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
+from torch.optim import Optimizer
 
-from paceline.executor.optimizers import is_altered
+from paceline._torch.tensors import sparse_parts
+from paceline.executor.optimizers import why_unsupported
+from paceline.kernels.dtypes import working_dtype
 from paceline.kernels.embedding.row_moves import merge_parts
+from paceline.kernels.optim.base import ParamGroup, UpdateRule
+from paceline.kernels.optim.registry import find_rule
 from paceline.kernels.optim.row_updates import Rows, update_rows
-from paceline.kernels.optim.rules import DTYPES, describe_lazy
 from paceline.values.memory import bytes_of
 
 
-def update_tables(optimizer: optim.Optimizer) -> None:
-    """Update what we can and take its `.grad` away. The optimizer's own step does the rest."""
-    if type(optimizer) not in (optim.SparseAdam, optim.Adagrad) or is_altered(optimizer):
+def update_sparse_parameters(optimizer: Optimizer) -> None:
+    """Update the parameters that we can, and clear their `.grad`. The optimizer's own step does the rest."""
+    rule = find_rule(optimizer)
+    if rule is None or not rule.replaces_sparse_step or why_unsupported(optimizer, allow_sparse_only=True):
         return
-    for group in optimizer.param_groups:
-        for table in group["params"]:
-            gradient = table.grad
+    for group in filter(rule.skips_absent_rows, optimizer.param_groups):
+        for parameter in group["params"]:
+            gradient = parameter.grad
             has_rows = gradient is not None and gradient.is_sparse and gradient.sparse_dim() == 1
-            if has_rows and table.dtype in DTYPES and table.is_contiguous() and not group.get("weight_decay"):
-                _update(
-                    isinstance(optimizer, optim.SparseAdam), group, optimizer.state[table], table, gradient
-                )
+            if has_rows and parameter.dtype is working_dtype(parameter.dtype) and parameter.is_contiguous():
+                _update(rule, group, optimizer.state[parameter], parameter, gradient)
 
 
 def _update(
-    is_adam: bool, group: dict[str, Any], state: dict[str, Any], table: Tensor, gradient: Tensor
+    rule: UpdateRule, group: ParamGroup, state: dict[str, Any], parameter: Tensor, gradient: Tensor
 ) -> None:
-    if is_adam and not state:
-        state.update(step=0, exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table))
-    states: list[Any] = [state.get(name) for name in (("exp_avg", "exp_avg_sq") if is_adam else ("sum",))]
-    if not all(
-        s is not None and s.is_contiguous() and (s.shape, s.dtype) == (table.shape, table.dtype)
-        for s in states
-    ):
+    names = rule.dense_update(group).stored_names
+    if not state:
+        initial = [torch.full_like(parameter, rule.initial_state(group)) for _ in names]
+        state.update(rule.optimizer_state(group, 0, initial))
+    buffers: list[Any] = [state.get(name) for name in filter(None, names)]
+    if not all(_is_like(buffer, parameter) for buffer in buffers):
         return
-    part = gradient._indices()[0].contiguous().numpy(), bytes_of(gradient._values().contiguous())
-    width = table.shape[1:].numel()
-    ids, addresses, _sums = merge_parts([part], width, table.dtype, may_repeat=True)
-    if len(ids) and not 0 <= ids.min() <= ids.max() < len(table):
-        raise IndexError(f"A sparse gradient names a row outside its table of {len(table)}.")
+    indices, values = sparse_parts(gradient)
+    part = indices[0].contiguous().numpy(), bytes_of(values.contiguous())
+    width = parameter.shape[1:].numel()
+    ids, addresses, _sums = merge_parts([part], width, parameter.dtype, may_repeat=True)
+    if len(ids) and not 0 <= ids.min() <= ids.max() < len(parameter):
+        raise IndexError(f"A sparse gradient names a row outside its table of {len(parameter)}.")
     state["step"] += 1
-    step, first = int(state["step"]), states[0].data_ptr()
-    if is_adam:
-        group = group | {"weight_decay": 0, "amsgrad": False, "decoupled_weight_decay": False}
-    stride = width * table.itemsize
-    rows = Rows(table.data_ptr(), stride, first, stride, states[-1].data_ptr() - first, width)
-    update = describe_lazy("adam" if is_adam else "adagrad", group, step)
-    update_rows(update, step, table.dtype, rows, ids, addresses)
-    torch.autograd.graph.increment_version(table)
-    table.grad = None
+    step = int(state["step"])
+    row_bytes = width * parameter.itemsize
+    rows = Rows(
+        values=parameter.data_ptr(),
+        stride=row_bytes,
+        state=buffers[0].data_ptr(),
+        state_stride=row_bytes,
+        buffer_stride=buffers[-1].data_ptr() - buffers[0].data_ptr(),  # Such rules have one buffer or two.
+        width=width,
+    )
+    update_rows(rule.sparse_update(group, step), step, parameter.dtype, rows, ids, addresses)
+    torch.autograd.graph.increment_version(parameter)
+    parameter.grad = None
+
+
+def _is_like(buffer: Tensor | None, parameter: Tensor) -> bool:
+    if buffer is None or not buffer.is_contiguous():
+        return False
+    return buffer.shape == parameter.shape and buffer.dtype == parameter.dtype
