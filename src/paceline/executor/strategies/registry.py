@@ -11,6 +11,7 @@ STRATEGIES = {
     "reduce": "sharded.strategy:ReduceStrategy",
     "all_reduce": "all_reduce:AllReduceStrategy",
     "parameter_server": "server.strategy:ParameterServerStrategy",
+    "local_sgd": "local_sgd:LocalSgdStrategy",
 }
 
 
