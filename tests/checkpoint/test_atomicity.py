@@ -13,7 +13,8 @@ import torch
 from support import ranks
 
 import paceline
-from paceline.checkpoint import manifest, parts, saving
+from paceline.checkpoint import saving
+from paceline.checkpoint.storage import manifest, tensor_files
 
 DISK_CALLS = ("mkdir", "fsync", "replace", "rename", "unlink")
 
@@ -155,8 +156,8 @@ def test_jobs_that_save_and_load_at_once_see_whole_checkpoints(tmp_path):
 
 def test_ranks_share_the_writing_and_rank_0_s_values_are_stored(tmp_path):
     def saves():
-        written, write, saving._SHARE_BYTES = [], parts.write, 1
-        parts.write = lambda files, *rest: (
+        written, write, saving._SHARE_BYTES = [], tensor_files.write, 1
+        tensor_files.write = lambda files, *rest: (
             written.extend(itertools.chain(*files.values())),
             write(files, *rest),
         )[1]

@@ -13,7 +13,7 @@ from support import ranks
 from torch import nn, optim
 
 import paceline
-from paceline.checkpoint import manifest
+from paceline.checkpoint.storage import manifest
 
 
 def trained(seed, width=3, kind=optim.Adam):

@@ -17,7 +17,8 @@ from support.checkpoints import Store
 from torch import nn
 
 import paceline
-from paceline.checkpoint import loading, manifest, pieces, streamed
+from paceline.checkpoint import loading, streamed
+from paceline.checkpoint.storage import manifest, piece_files
 
 FORMAT_2 = Path(__file__).parent / "format-2"
 
@@ -43,7 +44,7 @@ def share(count):
 
 
 def save_all(path, count=40):
-    pieces._HEADER_BYTES = 4096
+    piece_files._HEADER_BYTES = 4096
     local, table = Store(range(5 + paceline.rank())), Table(share(count))
     local.is_replicated = True
     paceline.save(path, store=Store(share(7)), local=local, model=model_of(a=table, b=table), step=count)
@@ -216,7 +217,7 @@ def test_a_kill_among_the_pieces_leaves_the_earlier_checkpoint(tmp_path, victim)
 def test_memory_does_not_grow_with_the_state(tmp_path):
     def growth():
         store, buffer, seen = Store(), torch.zeros(1 << 18), []
-        pieces._FILE_BYTES = 48 << 20
+        piece_files._FILE_BYTES = 48 << 20
         store.load_pieces = lambda loaded: seen.extend(piece.max().item() for piece in loaded)
         for count in (2, 128):
             Path("/proc/self/clear_refs").write_text("5")

@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import paceline
-from paceline.checkpoint.parts import DTYPES
+from paceline.checkpoint.storage.tensor_files import DTYPES
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 

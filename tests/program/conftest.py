@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.program import plans
+from paceline.program.runtime import plans
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 
 from paceline import PacelineError, Program
 from paceline.cli import main
-from paceline.program import files, operators
+from paceline.program.ir import operators
+from paceline.program.serialization import files
 
 FIXTURE = Path(__file__).parent / "format-1.safetensors"
 

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from paceline import Program, parallel_for
-from paceline.program import operators
-from paceline.program.blocks import Ref, Step, filled
-from paceline.program.reuse import reusing
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import Ref, Step, filled
+from paceline.program.runtime.memory_reuse import reusing
 
 F = nn.functional
 # Each takes two matrices of (rows, 4), and gives one: a new tensor, a view, or an operand that it changed.

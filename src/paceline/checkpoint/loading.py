@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paceline.checkpoint import folders, manifest, parts
-from paceline.checkpoint.manifest import Contents, Section
+from paceline.checkpoint.collective_call import Call
 from paceline.checkpoint.objects import (
     backup,
     check_form,
@@ -20,10 +19,11 @@ from paceline.checkpoint.objects import (
     is_plain_copy,
     named_for,
 )
-from paceline.checkpoint.refilling import Refill
+from paceline.checkpoint.storage import folders, manifest, tensor_files
+from paceline.checkpoint.storage.encoding import Decoder
+from paceline.checkpoint.storage.manifest import Contents, Section
 from paceline.checkpoint.streamed import is_streamed, streaming
-from paceline.checkpoint.together import Call
-from paceline.checkpoint.trees import Decoder
+from paceline.checkpoint.streamed_loading import Refill
 from paceline.rng import STREAMS, RngState
 
 
@@ -138,7 +138,9 @@ class _Reader:
 
     def _tensors(self, section: Section) -> dict[str, Tensor]:
         return {
-            name: each for part in section["parts"] for name, each in parts.read(self._path, part).items()
+            name: each
+            for part in section["parts"]
+            for name, each in tensor_files.read(self._path, part).items()
         }
 
     def _plan(self, name: str, entry: manifest.Object, tensors: Mapping[str, Tensor]) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import folders, manifest, parts, pieces
-from paceline.checkpoint.manifest import Contents, Section
+from paceline.checkpoint.collective_call import Call
 from paceline.checkpoint.objects import form_of, has_state, is_per_rank, label_of, state_of
-from paceline.checkpoint.parts import Blob, Part, PiecePart
+from paceline.checkpoint.storage import folders, manifest, piece_files, tensor_files
+from paceline.checkpoint.storage.encoding import Encoder
+from paceline.checkpoint.storage.manifest import Contents, Section
+from paceline.checkpoint.storage.tensor_files import Blob, Part, PiecePart
 from paceline.checkpoint.streamed import Streamed, streaming
-from paceline.checkpoint.together import Call
-from paceline.checkpoint.trees import Encoder
 from paceline.rng import STREAMS
 
 _SHARE_BYTES = 8 << 20  # Less is not worth a file of its own.
@@ -67,9 +67,9 @@ class _Writer:
         self._shares = _shares(self._common_blobs, sharers)
         files = {path("common"): self._shares[self._rank]} if self._rank < sharers else {}
         later = None if self._rank else self._draft.unsynced
-        *share, own = parts.write(files | {path("rank"): self._own_blobs}, later)
+        *share, own = tensor_files.write(files | {path("rank"): self._own_blobs}, later)
         self._own["parts"].append(own)
-        return share, self._own, pieces.write(path("pieces", ""), self._pieces())
+        return share, self._own, piece_files.write(path("pieces", ""), self._pieces())
 
     def commit(self, written: list[Any]) -> None:
         if self._rank:
@@ -77,8 +77,10 @@ class _Writer:
         folder = self._draft.folder
         for rank, blobs in enumerate(self._shares):
             (part,) = written[rank][0]
-            if rank and part["xxh3_64"] != parts.checksum(blobs):  # That rank's values are not rank 0's.
-                (part,) = parts.write({folder / part["name"]: blobs})
+            if rank and part["xxh3_64"] != tensor_files.checksum(
+                blobs
+            ):  # That rank's values are not rank 0's.
+                (part,) = tensor_files.write({folder / part["name"]: blobs})
             self._common["parts"].append(part)
         ranks = [section for _, section, _ in written]
         contents: Contents = {"generation": self._draft.generation, "common": self._common, "ranks": ranks}

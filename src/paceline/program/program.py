@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from paceline.cluster import cores
 from paceline.graph.ssa import Graph
-from paceline.program import files, operators
-from paceline.program.blocks import NUMBER, Block, Description, Ref, Step
-from paceline.program.cuda_graph import CudaGraph
-from paceline.program.hazards import Hazards
-from paceline.program.plans import Plan, graph_of
-from paceline.program.reuse import reusing
-from paceline.program.signature import Signature
-from paceline.program.weights import Weight, install, shared_memory
+from paceline.program.ir import operators
+from paceline.program.ir.aliasing import Hazards
+from paceline.program.ir.nodes import NUMBER, Block, Description, Ref, Step
+from paceline.program.ir.signature import Signature
+from paceline.program.ir.weights import Weight, install, shared_memory
+from paceline.program.runtime.cuda_graph import CudaGraph
+from paceline.program.runtime.memory_reuse import reusing
+from paceline.program.runtime.plans import Plan, graph_of
+from paceline.program.serialization import files
 
 Fetch = str | tuple[str, ...] | None
 _MAX_REMEMBERED = 256
@@ -59,7 +60,9 @@ class Program(nn.Module):
 
         The inputs' sizes along `free_dims` may vary afterwards. The program shares the module's weights.
         """
-        from paceline.program.capture import capture  # A process that only loads programs needs no tracer.
+        from paceline.program.capture.tracing import (
+            capture,  # A process that only loads programs needs no tracer.
+        )
 
         return cls(*capture(module, example_inputs, free_dims, partial(cls, threads=1)), threads)
 

@@ -10,16 +10,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.checkpoint import parts, trees
+from paceline.checkpoint.storage import encoding, tensor_files
 from paceline.csp.services.client import call
 from paceline.csp.services.server import Service, listen_and_do
 from paceline.csp.tasks import parallel_for
 from paceline.errors import PeerError
-from paceline.program.blocks import filled, matched, names_in
-from paceline.program.operators import family
+from paceline.program.independence.analysis import row_dims
+from paceline.program.ir.nodes import filled, matched, names_in
+from paceline.program.ir.operators import family
+from paceline.program.ir.sizes import BATCH
 from paceline.program.program import Program
-from paceline.program.rows import row_dims
-from paceline.program.sizes import BATCH
 from paceline.wire.address import Address
 
 _SHARE = "paceline.share"
@@ -188,8 +188,8 @@ def _addresses(workers: Sequence[str]) -> list[str]:
 
 
 def _fingerprint(program: Program) -> str:
-    encoder = trees.Encoder()
+    encoder = encoding.Encoder()
     for path, weight in sorted(program.named_weights().items()):
         encoder.encode(weight.tensor, path)
     steps = "\n".join(map(str, program.description.block.all_steps()))
-    return xxhash.xxh3_64_hexdigest(f"{parts.checksum(encoder.blobs)}{steps}".encode())
+    return xxhash.xxh3_64_hexdigest(f"{tensor_files.checksum(encoder.blobs)}{steps}".encode())

@@ -12,9 +12,9 @@ import torch
 from torch import SymInt, Tensor, nn
 from torch.utils import _pytree as pytree
 
-from paceline.program.blocks import Description
-from paceline.program.signature import Signature
-from paceline.program.sizes import evaluated
+from paceline.program.ir.nodes import Description
+from paceline.program.ir.signature import Signature
+from paceline.program.ir.sizes import evaluated
 
 _COMPARISONS = ("__bool__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _ASK_FOR_THE_MODULE = ("torch._dynamo.utils", "torch._dynamo.symbolic_convert")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paceline.program.blocks import Step
+from paceline.program.ir.nodes import Step
 
 
 def words(text: str) -> frozenset[str]:

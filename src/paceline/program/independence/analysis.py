@@ -6,11 +6,11 @@ is; the rules in `row_rules` say whether a step keeps the rows apart. A step wit
 
 from typing import Any
 
-from paceline.program import operators
-from paceline.program.blocks import Block, Description, Form, Ref, Step, names_in
-from paceline.program.hazards import RANDOM, Hazards
-from paceline.program.row_rules import Kind, Mixes, Rows, batch_dim, kind_of
-from paceline.program.sizes import BATCH
+from paceline.program.independence.rules import Kind, Mixes, Rows, batch_dim, kind_of
+from paceline.program.ir import operators
+from paceline.program.ir.aliasing import RANDOM, Hazards
+from paceline.program.ir.nodes import Block, Description, Form, Ref, Step, names_in
+from paceline.program.ir.sizes import BATCH
 
 Dims = dict[str, int | None]  # The dimension of each value's rows, if it has them.
 

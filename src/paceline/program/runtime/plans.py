@@ -14,12 +14,13 @@ from paceline.csp.thread_state import Modes
 from paceline.graph.chains import Chain, chains
 from paceline.graph.scheduler import Scheduler
 from paceline.graph.ssa import Graph, Operation
-from paceline.program import operators, routines
-from paceline.program.blocks import NUMBER, Block, Form, Ref, Step, filled, names_in
-from paceline.program.hazards import Access, Hazards, effects
-from paceline.program.operators import family
-from paceline.program.routines import Place, Routine
-from paceline.program.sizes import evaluated
+from paceline.program.ir import operators
+from paceline.program.ir.aliasing import Access, Hazards, effects
+from paceline.program.ir.nodes import NUMBER, Block, Form, Ref, Step, filled, names_in
+from paceline.program.ir.operators import family
+from paceline.program.ir.sizes import evaluated
+from paceline.program.runtime import codegen
+from paceline.program.runtime.codegen import Place, Routine
 from paceline.util import thread_pool as pool
 
 # Rough costs, in microseconds. They decide only whether threads are worth their hand-offs.
@@ -41,7 +42,7 @@ class Plan:
         self._weights, self._forms = weights, block.forms()
         self._inputs = [name for name in block.inputs if name not in weights]
         self.changes_inputs = not hazards.written.isdisjoint(hazards.memory_of(self._inputs))
-        self._in_order = routines.of_block(self._block, weights)
+        self._in_order = codegen.of_block(self._block, weights)
         self._threaded: dict[tuple[int, ...], Callable[..., Any]] = {}
 
     def runner(self, threads: int, sizes: Mapping[str, int]) -> Callable[..., Any]:
@@ -126,7 +127,7 @@ def graph_of(accesses: Sequence[Access]) -> Graph:
 
 def _perform(step: Step, values: dict[str, Any]) -> None:
     operands = dict.fromkeys(step.operands(), Form(NUMBER, []))
-    values[step.name] = routines.of_block(Block(operands, [step], Ref(step.name)))(*map(values.get, operands))
+    values[step.name] = codegen.of_block(Block(operands, [step], Ref(step.name)))(*map(values.get, operands))
 
 
 def _cost(step: Step, forms: Mapping[str, list[Form]], sizes: Mapping[str, int]) -> float:

@@ -4,10 +4,10 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from paceline.program import operators
-from paceline.program.blocks import Block, Ref, Step, names_in
-from paceline.program.operators import family, words
-from paceline.program.sizes import UNKNOWN, mentioned
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import Block, Ref, Step, names_in
+from paceline.program.ir.operators import family, words
+from paceline.program.ir.sizes import UNKNOWN, mentioned
 
 _UNARY = words("abs clamp cos exp gelu hardtanh leaky_relu neg relu rsqrt sigmoid silu sin sqrt tanh")
 _IN_PLACE = {

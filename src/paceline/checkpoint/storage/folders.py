@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from paceline.checkpoint import manifest, parts
+from paceline.checkpoint.storage import manifest, tensor_files
 from paceline.errors import PacelineError
 
 _STAGING = ".paceline-unfinished"
@@ -32,7 +32,7 @@ class Draft:
 
     def commit(self, text: bytes) -> None:
         pending = self.folder / manifest.file_name(self.generation, "manifest.pending")
-        with parts.creating(pending) as output, self.unsynced:
+        with tensor_files.creating(pending) as output, self.unsynced:
             output.write([text])
             output.write_back()
         sync_folder(self.folder)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import msgspec
 import xxhash
 
-from paceline.checkpoint.parts import Part, PiecePart, compact
+from paceline.checkpoint.storage.tensor_files import Part, PiecePart, compact
 from paceline.errors import PacelineError
 
 NAME = "paceline-manifest.json"

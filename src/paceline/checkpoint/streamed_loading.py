@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from paceline.checkpoint import manifest, parts, pieces
+from paceline.checkpoint.collective_call import Call
 from paceline.checkpoint.objects import label_of
+from paceline.checkpoint.storage import manifest, piece_files, tensor_files
 from paceline.checkpoint.streamed import Streamed, SupportsValidation
-from paceline.checkpoint.together import Call
 
 
 class Refill:
@@ -36,9 +36,9 @@ class Refill:
         with manifest.refusing_damage(self._call.path):
             for part in self._files[self._call.group.rank :: self._call.group.size]:
                 if wanted.isdisjoint(part["pieces"]):
-                    parts.opened(self._call.path, part).close()
+                    tensor_files.opened(self._call.path, part).close()
                 else:
-                    pieces.verify(self._call.path, part)
+                    piece_files.verify(self._call.path, part)
 
     def run(self) -> None:
         if not self._targets:
@@ -75,7 +75,7 @@ class Refill:
                 if isinstance(target, SupportsValidation):
                     target.check_own_state(self._outlines[label], self._own_states.get(label))
                 if number % group.size == group.rank:
-                    skimmed = pieces.read(path, self._files, label, skims=True)
+                    skimmed = piece_files.read(path, self._files, label, skims=True)
                     if isinstance(target, SupportsValidation):
                         target.check_pieces(self._outlines[label], skimmed)
                     deque(skimmed, 0)
@@ -88,5 +88,5 @@ class Refill:
         group = self._call.group
         for _, target, label in self._targets.values():
             deal = (0, 1) if target.is_replicated else (group.rank, group.size)
-            target.load_pieces(pieces.read(self._call.path, self._files, label, *deal))
+            target.load_pieces(piece_files.read(self._call.path, self._files, label, *deal))
             target.load_own_state(self._own_states.get(label))

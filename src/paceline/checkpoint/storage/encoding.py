@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.checkpoint.parts import DTYPE_NAMES, Blob
+from paceline.checkpoint.storage.tensor_files import DTYPE_NAMES, Blob
 
 MAX_DEPTH = 64
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from paceline.program import operators
-from paceline.program.blocks import Form, Ref, Step, names_in
-from paceline.program.operators import family, is_among, words
-from paceline.program.sizes import BATCH, UNKNOWN, evaluated, mentioned
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import Form, Ref, Step, names_in
+from paceline.program.ir.operators import family, is_among, words
+from paceline.program.ir.sizes import BATCH, UNKNOWN, evaluated, mentioned
 
 
 class Mixes(Exception):

@@ -17,14 +17,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from paceline.checkpoint import parts, trees
-from paceline.checkpoint.folders import sync_folder
+from paceline.checkpoint.storage import encoding, tensor_files
+from paceline.checkpoint.storage.folders import sync_folder
 from paceline.errors import PacelineError
-from paceline.program import operators
-from paceline.program.blocks import Block, Description, Record, Ref
-from paceline.program.checks import MAX_DEPTH, check
-from paceline.program.hazards import Hazards
-from paceline.program.weights import Weight, shared_memory
+from paceline.program.ir import operators
+from paceline.program.ir.aliasing import Hazards
+from paceline.program.ir.nodes import Block, Description, Record, Ref
+from paceline.program.ir.weights import Weight, shared_memory
+from paceline.program.serialization.validation import MAX_DEPTH, check
 from paceline.values.format import DTYPE_NAMES
 
 FORMAT, VERSION = "paceline-program", "1"
@@ -49,12 +49,12 @@ class _Contents(Struct, forbid_unknown_fields=True):
 
 def write(path: Path, description: Description, weights: Mapping[str, Weight]) -> None:
     _refuse_unstorable(description, weights)
-    encoder = trees.Encoder()
+    encoder = encoding.Encoder()
     stored = {name: (_kind(weight), encoder.encode(weight.tensor, name)) for name, weight in weights.items()}
     contents = msgspec.to_builtins({"description": _converted(description, _encoded), "weights": stored})
-    text = parts.compact(_ordered_as(contents, lambda ordered: list(ordered.items())))
+    text = tensor_files.compact(_ordered_as(contents, lambda ordered: list(ordered.items())))
     checksum = _checksum(text, encoder.blobs)
-    chunks = parts.whole(
+    chunks = tensor_files.whole(
         encoder.blobs, {"format": FORMAT, "version": VERSION, "xxh3_64": checksum, "program": text}
     )
     if len(header := next(chunks)) > MAX_HEADER_BYTES:
@@ -62,7 +62,7 @@ def write(path: Path, description: Description, weights: Mapping[str, Weight]) -
     target = path.resolve()
     draft = target.with_name(f".paceline-unfinished-{secrets.token_hex(8)}")
     try:
-        with parts.creating(draft) as output:
+        with tensor_files.creating(draft) as output:
             output.write([header])
             output.write(chunks)
         os.replace(draft, target)
@@ -99,7 +99,7 @@ def read(path: Path) -> tuple[Description, dict[str, Weight]]:
         )
         if size != expected:
             raise ValueError(f"it has {size} bytes, and its header calls for {expected}")
-        tensors = parts.views(mapped, start, entries)
+        tensors = tensor_files.views(mapped, start, entries)
         if _checksum(metadata["program"], tensors) != metadata["xxh3_64"]:
             raise ValueError("it does not match its checksum")
         contents = msgspec.convert(_ordered_as(json.loads(metadata["program"]), _from_pairs), _Contents)
@@ -123,8 +123,8 @@ def _refusing_damage(path: Path) -> Iterator[None]:
         raise PacelineError(f"The program {path} is refused: {cause:.400}.") from error
 
 
-def _checksum(text: str, blobs: Mapping[str, parts.Blob]) -> str:
-    return xxhash.xxh3_64_hexdigest(f"{parts.checksum(dict(sorted(blobs.items())))}{text}".encode())
+def _checksum(text: str, blobs: Mapping[str, tensor_files.Blob]) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{tensor_files.checksum(dict(sorted(blobs.items())))}{text}".encode())
 
 
 def _refuse_unstorable(description: Description, weights: Mapping[str, Weight]) -> None:
@@ -150,7 +150,7 @@ def _kind(weight: Weight) -> str:
 
 def _weights(contents: _Contents, tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
     """They own their memory, and tied parameters are one again."""
-    decoder, weights, tied = trees.Decoder(tensors), {}, dict[tuple[str, str], Tensor]()
+    decoder, weights, tied = encoding.Decoder(tensors), {}, dict[tuple[str, str], Tensor]()
     with torch.inference_mode(False):
         for path, (kind, stored) in contents.weights.items():
             if (key := (kind, repr(stored))) not in tied:
@@ -177,7 +177,7 @@ def _from_pairs(pairs: Any) -> dict[str, Any]:
 
 def _converted(description: Description, convert: Callable[[Any], Any]) -> Description:
     def each(trees: dict[str, Any]) -> dict[str, Any]:
-        return {key: convert(tree) for key, tree in trees.items()}
+        return {key: convert(tree) for key, tree in encoding.items()}
 
     def block(old: Block) -> Block:
         steps = [

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from paceline.program import operators
-from paceline.program.blocks import Block, Form, Record, Ref, Step, names_in
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import Block, Form, Record, Ref, Step, names_in
 from paceline.values.format import DTYPES
 
 Place = tuple[dict[str, Any], str]  # Where a module keeps a weight.

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from paceline.program.sizes import Expression, written
+from paceline.program.ir.sizes import Expression, written
 
 NUMBER = "number"
 

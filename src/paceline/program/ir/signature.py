@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.program.blocks import Description, Form, Ref, matched, names_in
-from paceline.program.sizes import evaluated, written
+from paceline.program.ir.nodes import Description, Form, Ref, matched, names_in
+from paceline.program.ir.sizes import evaluated, written
 from paceline.values.format import DTYPE_NAMES
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from paceline import gpu
 from paceline.errors import PacelineError
-from paceline.program import operators
-from paceline.program.blocks import NUMBER, filled, matched, names_in
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import NUMBER, filled, matched, names_in
 
 if TYPE_CHECKING:
     from paceline.program.program import Program

@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Mapping
 
-from paceline.program import operators
-from paceline.program.blocks import NUMBER, Block, Description, Form, Step, names_in
-from paceline.program.sizes import FUNCTIONS, Expression
-from paceline.program.weights import Weight
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import NUMBER, Block, Description, Form, Step, names_in
+from paceline.program.ir.sizes import FUNCTIONS, Expression
+from paceline.program.ir.weights import Weight
 from paceline.values.format import DTYPE_NAMES, DTYPES
 
 MAX_DEPTH = 32

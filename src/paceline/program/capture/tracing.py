@@ -15,11 +15,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from paceline.program import operators, small_sizes
-from paceline.program.blocks import NUMBER, Block, Description, Form, Record, Ref, Step
-from paceline.program.signature import Signature
-from paceline.program.sizes import BATCH, UNKNOWN, Expression, from_sympy, mentioned
-from paceline.program.weights import Weight
+from paceline.program.capture import small_sizes
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import NUMBER, Block, Description, Form, Record, Ref, Step
+from paceline.program.ir.signature import Signature
+from paceline.program.ir.sizes import BATCH, UNKNOWN, Expression, from_sympy, mentioned
+from paceline.program.ir.weights import Weight
 from paceline.values.format import DTYPE_NAMES
 
 _PYTHON_NAMES = {function: name for name, function in operators.PYTHON.items()}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.program import operators
-from paceline.program.blocks import NUMBER, Block, Step, names_in
-from paceline.program.operators import family, is_among, words
+from paceline.program.ir import operators
+from paceline.program.ir.nodes import NUMBER, Block, Step, names_in
+from paceline.program.ir.operators import family, is_among, words
 
 RANDOM = "random state"  # Draws keep their order, so a seed gives what it gives eagerly.
 CHECKS = "checks"

@@ -16,9 +16,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paceline.checkpoint import manifest, parts
-from paceline.checkpoint.parts import Blob, PiecePart
-from paceline.checkpoint.trees import Decoder, Encoder
+from paceline.checkpoint.storage import manifest, tensor_files
+from paceline.checkpoint.storage.encoding import Decoder, Encoder
+from paceline.checkpoint.storage.tensor_files import Blob, PiecePart
 
 _HEADER_BYTES = 256 << 10
 _FILE_BYTES = 256 << 20
@@ -39,7 +39,7 @@ def write(stem: Path, pieces: Iterable[tuple[str, Any]]) -> list[PiecePart]:
                 batch = None
             if not batch:
                 batch = _Batch(
-                    stack.enter_context(parts.creating(Path(f"{stem}-{len(written)}.safetensors")))
+                    stack.enter_context(tensor_files.creating(Path(f"{stem}-{len(written)}.safetensors")))
                 )
                 batch.add(label, node, encoder.blobs)
         return [*written, batch.finish()] if batch else []
@@ -48,15 +48,17 @@ def write(stem: Path, pieces: Iterable[tuple[str, Any]]) -> list[PiecePart]:
 class _Batch:
     """One file being filled. Its first piece always fits."""
 
-    def __init__(self, output: parts.Output) -> None:
+    def __init__(self, output: tensor_files.Output) -> None:
         self._output, self._counts = output, Counter[str]()
         self._trees: list[str] = []
         self._entries: list[str] = []
         self._room, self._used = 0, 8 + len(_FRAME)
 
     def add(self, label: str, node: Any, blobs: Mapping[str, Blob]) -> bool:
-        tree = json.dumps(parts.compact([label, list(blobs), node]))[1:-1]
-        entries = f",{parts.compact(parts.entries(blobs, self._output.size))[1:-1]}" if blobs else ""
+        tree = json.dumps(tensor_files.compact([label, list(blobs), node]))[1:-1]
+        entries = (
+            f",{tensor_files.compact(tensor_files.entries(blobs, self._output.size))[1:-1]}" if blobs else ""
+        )
         used = self._used + len(tree) + 1 + len(entries)
         if not self._room:
             self._room = max(_HEADER_BYTES, used + -used % 64)
@@ -67,7 +69,7 @@ class _Batch:
         self._counts[label] += 1
         self._trees.append(tree)
         self._entries.append(entries)
-        self._output.write(parts.chunks(blobs))
+        self._output.write(tensor_files.chunks(blobs))
         return True
 
     def finish(self) -> PiecePart:
@@ -79,14 +81,14 @@ class _Batch:
 
 def verify(folder: Path, part: PiecePart) -> None:
     """A `ValueError` says how the file is damaged."""
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(parts.CHUNK_BYTES))
-    with parts.opened(folder, part) as file:
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(tensor_files.CHUNK_BYTES))
+    with tensor_files.opened(folder, part) as file:
         start = min(_data_start(file), part["bytes"])
         for begin, end in ((start, part["bytes"]), (0, start)):
             file.seek(begin)
             for at in range(begin, end, len(buffer)):
                 digest.update(buffer[: file.readinto(buffer[: end - at])])
-    parts.check_digest(part, digest.hexdigest())
+    tensor_files.check_digest(part, digest.hexdigest())
 
 
 def read(
@@ -99,7 +101,7 @@ def read(
     for part in files:
         if not (count := part["pieces"].get(label)):
             continue
-        with manifest.refusing_damage(folder, part["name"]), parts.opened(folder, part) as file:
+        with manifest.refusing_damage(folder, part["name"]), tensor_files.opened(folder, part) as file:
             data = range(min(_data_start(file), part["bytes"]), part["bytes"])
             header = json.loads(file.read(data.start - 8))
             trees = [tree for tree in json.loads(header["__metadata__"]["pieces"]) if tree[0] == label]
@@ -116,13 +118,13 @@ def _data_start(file: BinaryIO) -> int:
 
 
 def _tensor(file: Any, data: range, entry: Any, skims: bool) -> Tensor:
-    dtype, shape, (begin, end) = parts.DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+    dtype, shape, (begin, end) = tensor_files.DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
     place = data[begin:end]
     if not len(place) == end - begin == math.prod(map(int, shape)) * dtype.itemsize:
         raise ValueError(f"{os.path.basename(file.name)} has no room for the tensor {entry}")
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if place and not (skims and dtype.is_floating_point):
         file.seek(place.start)
-        if file.readinto(parts.bytes_of(tensor)) != len(place):
+        if file.readinto(tensor_files.bytes_of(tensor)) != len(place):
             raise ValueError(f"{os.path.basename(file.name)} was truncated during the load")
     return tensor

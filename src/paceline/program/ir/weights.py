@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paceline.program.blocks import Description
-from paceline.program.routines import Place
+from paceline.program.ir.nodes import Description
+from paceline.program.runtime.codegen import Place
 
 
 class Weight(NamedTuple):
