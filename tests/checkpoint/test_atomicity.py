@@ -33,7 +33,11 @@ def on_disk_calls(action):
     """From now on, this process calls `action(name, path or descriptor)` before each change to the disk."""
 
     def watched(name, call):
-        return lambda *args, **options: (action(name, args[0]), call(*args, **options))[1]
+        def wrapper(file, *args, **options):
+            action(name, file)
+            return call(file, *args, **options)
+
+        return wrapper
 
     for name in DISK_CALLS:
         setattr(os, name, watched(name, getattr(os, name)))
@@ -41,7 +45,7 @@ def on_disk_calls(action):
 
 def save_and_die(path, step, victim, at):
     calls = itertools.count()
-    saving._SHARE_BYTES = 1
+    saving._MIN_SHARD_BYTES = 1
     if paceline.rank() == victim:
         on_disk_calls(lambda *_: next(calls) == at and os.kill(os.getpid(), signal.SIGKILL))
     save(path, step)
@@ -156,11 +160,15 @@ def test_jobs_that_save_and_load_at_once_see_whole_checkpoints(tmp_path):
 
 def test_ranks_share_the_writing_and_rank_0_s_values_are_stored(tmp_path):
     def saves():
-        written, write, saving._SHARE_BYTES = [], tensor_files.write, 1
-        tensor_files.write = lambda files, *rest: (
-            written.extend(itertools.chain(*files.values())),
-            write(files, *rest),
-        )[1]
+        written = []
+        write = tensor_files.write
+
+        def recording_write(files, *rest):
+            written.extend(itertools.chain(*files.values()))
+            return write(files, *rest)
+
+        tensor_files.write = recording_write
+        saving._MIN_SHARD_BYTES = 1
         paceline.save(tmp_path / "same", a=torch.ones(9), b=torch.ones(9), c=torch.ones(9))
         shared = [name for name in written if len(name) == 1]
         paceline.save(

@@ -161,7 +161,7 @@ def test_a_model_that_saves_less_than_it_loads_is_refused_whole(tmp_path):
     assert type(error) is ValueError and "Missing key(s)" in str(error)
 
 
-def test_one_rank_s_misfit_undoes_the_load_on_all(tmp_path):
+def test_one_rank_s_mismatch_undoes_the_load_on_all(tmp_path):
     def load():
         return [refusal(tmp_path, **trained(2) | {"model": trained(2, width=3 + paceline.rank())["model"]})]
 

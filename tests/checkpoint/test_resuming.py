@@ -105,7 +105,7 @@ def test_another_number_of_workers_goes_on_as_one_process(tmp_path, before, afte
         torch.testing.assert_close(states, expected)
 
 
-class Tally:
+class PerRankCounter:
     state_is_per_rank = True
 
     def __init__(self, value):
@@ -121,11 +121,11 @@ class Tally:
 def test_each_rank_gets_its_own_back_at_the_same_number_of_workers(tmp_path):
     def save():
         torch.manual_seed(10 + paceline.rank())
-        paceline.save(tmp_path, tally=Tally(paceline.rank()))
+        paceline.save(tmp_path, counter=PerRankCounter(paceline.rank()))
 
     def load():
-        paceline.load(tmp_path, tally=(tally := Tally(-1)))
-        return tally.state["value"].item(), torch.initial_seed()
+        paceline.load(tmp_path, counter=(counter := PerRankCounter(-1)))
+        return counter.state["value"].item(), torch.initial_seed()
 
     ranks.run(save)
     assert ranks.run(load) == [(0, 10), (1, 11)]

@@ -1,4 +1,4 @@
-"""Stores and tables are saved in pieces, dealt out to any number of ranks, and refused before they change."""
+"""Stores and tables are saved in pieces, by any number of ranks, and refused before they change."""
 
 import itertools
 import json
@@ -39,15 +39,15 @@ def model_of(outputs=2, **tables):
     return nn.ModuleDict({"head": nn.Linear(2, outputs), "inner": nn.ModuleDict(tables)})
 
 
-def share(count):
+def own_keys(count):
     return range(paceline.rank(), count, paceline.world_size())
 
 
 def save_all(path, count=40):
     piece_files._HEADER_BYTES = 4096
-    local, table = Store(range(5 + paceline.rank())), Table(share(count))
+    local, table = Store(range(5 + paceline.rank())), Table(own_keys(count))
     local.is_replicated = True
-    paceline.save(path, store=Store(share(7)), local=local, model=model_of(a=table, b=table), step=count)
+    paceline.save(path, store=Store(own_keys(7)), local=local, model=model_of(a=table, b=table), step=count)
 
 
 def load_all(path):
@@ -133,7 +133,7 @@ def test_what_lies_beside_or_around_a_table_is_not_left_out(tmp_path):
         paceline.load(tmp_path, scaled=Table())
 
 
-def test_a_misfit_or_damage_changes_no_table(tmp_path):
+def test_a_mismatch_or_damage_changes_no_table(tmp_path):
     def flip(file, at):
         data = bytearray(file.read_bytes())
         data[at] ^= 1
@@ -198,8 +198,8 @@ def test_a_lost_server_is_an_error_on_all_ranks(tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_kill_among_the_pieces_leaves_the_earlier_checkpoint(tmp_path, victim):
     def save_and_die():
-        def dying(*deal):
-            yield from Store(range(2000)).state_pieces(*deal)
+        def dying(*rank_and_size):
+            yield from Store(range(2000)).state_pieces(*rank_and_size)
             os.kill(os.getpid(), signal.SIGKILL)
 
         store = Store(range(50))

@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import paceline
-from paceline.checkpoint.storage.tensor_files import DTYPES
+from paceline.fileio.safetensors import DTYPES
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 
@@ -56,7 +56,7 @@ def test_the_stored_format_1_checkpoint_opens():
     assert (torch.initial_seed(), np.random.randint(1000), random.randrange(1000)) == (0, 684, 864)
 
 
-def test_the_safetensors_library_reads_the_parts(tmp_path):
+def test_the_safetensors_library_reads_the_files(tmp_path):
     tensors = {name: torch.arange(1, 4).to(dtype) for name, dtype in DTYPES.items()}
     tensors["wide"] = torch.randn(2, 300_000, 2).permute(2, 1, 0)
     paceline.save(tmp_path, **tensors)

@@ -1,6 +1,6 @@
 """Checkpoints that are edited and then given the right checksums, and what a load of one must do.
 
-The files are taken apart and sealed here from docs/checkpoints.md, with none of the reader's code.
+The files are taken apart and sealed here from docs/formats.md, with none of the reader's code.
 """
 
 import copy

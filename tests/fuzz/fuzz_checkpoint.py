@@ -17,7 +17,8 @@ import paceline.job
 import paceline.wire.dial
 
 with atheris.instrument_imports(include=["paceline"]):
-    import paceline.checkpoint
+    import paceline.checkpoint.loading
+    import paceline.checkpoint.saving
     import paceline.tables.modules  # noqa: F401
 
 

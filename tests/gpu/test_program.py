@@ -10,6 +10,7 @@ from torch import nn
 
 import paceline
 from paceline import PacelineError, Program, gpu
+from paceline._torch import tensors
 from paceline.cli import main
 
 
@@ -87,6 +88,16 @@ def test_a_step_that_the_host_waits_for_is_refused(device):
     x = torch.ones(3, device=device)
     with pytest.raises(ValueError, match="host must wait"):
         Program.capture(Reading(), x).cuda_graph(x)
+
+
+@pytest.mark.parametrize("has_version_counter", [True, False])
+def test_only_a_program_that_changes_an_input_is_refused_for_that(device, monkeypatch, has_version_counter):
+    monkeypatch.setitem(vars(tensors.VERSION_COUNTER), "is_available", has_version_counter)
+    x = torch.ones(3, device=device)
+    with torch.no_grad():
+        Program.capture(nn.ReLU(), x).cuda_graph(x)
+        with pytest.raises(ValueError, match="changes an input in place"):
+            Program.capture(nn.ReLU(inplace=True), x).cuda_graph(x)
 
 
 def test_without_a_gpu_graphs_and_the_benchmark_are_refused(monkeypatch):

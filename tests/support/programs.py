@@ -13,15 +13,24 @@ class Function(nn.Module):
         super().__init__()
         self.fn = fn
         for name, member in members.items():
-            is_buffer = type(member) is torch.Tensor
-            self.register_buffer(name, member) if is_buffer else setattr(self, name, member)
+            if type(member) is torch.Tensor:
+                self.register_buffer(name, member)
+            else:
+                setattr(self, name, member)
 
     def forward(self, *inputs):
         return self.fn(self, *inputs)
 
 
 def captured(fn, *inputs, threads=None):
+    """The program for a plain function."""
     return Program.capture(Function(lambda _, *given: fn(*given)), inputs, threads=threads)
+
+
+def two_branches():
+    """A module with two independent branches, each with dropout and a step in place."""
+    left, right = (nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.ReLU(inplace=True)) for _ in range(2))
+    return Function(lambda self, x: self.left(x) * self.right(x), left=left, right=right)
 
 
 class Assorted(nn.Module):
@@ -29,8 +38,11 @@ class Assorted(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.tied, self.norm = nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4)
-        self.tied.weight, self.offset = self.first.weight, torch.arange(4.0)
+        self.first = nn.Linear(4, 4)
+        self.tied = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm1d(4)
+        self.tied.weight = self.first.weight
+        self.offset = torch.arange(4.0)
         self.first.bias.requires_grad_(False)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("phase", torch.tensor([1j]), persistent=False)
@@ -51,5 +63,6 @@ class Assorted(nn.Module):
 
 
 def assorted_inputs(rows, sign=1):
+    """Arguments for `Assorted`. The sign chooses its branch."""
     x = sign * torch.linspace(0.1, 1, 4 * rows).view(rows, 4)
     return x, {"bias": x.flip(0), "fill": 0.5}

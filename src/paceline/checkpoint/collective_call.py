@@ -1,42 +1,88 @@
-"""Keeps the ranks of a save or a load in step: they make the same call, and succeed or fail as one."""
+"""Keeps the ranks of a save or a load in agreement: they make the same call, and succeed or fail together."""
 
 import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 from paceline import job
-from paceline.checkpoint.objects import is_per_rank, label_of, streamed_in
+from paceline.checkpoint.objects import find_streamed, is_per_rank, label_of
 from paceline.collectives.objects import agree_on_items, gather_json
-from paceline.errors import PacelineError, PeerError, WaitTimeout, name_ranks
+from paceline.errors import ErrorKinds, PacelineError, PeerError, WaitTimeout, name_ranks
 
-_KINDS = (KeyError, TypeError, ValueError, WaitTimeout, TimeoutError, PeerError)
+_ERROR_KINDS = ErrorKinds(
+    {
+        "KeyError": KeyError,
+        "TypeError": TypeError,
+        "ValueError": ValueError,
+        "WaitTimeout": WaitTimeout,
+        "TimeoutError": TimeoutError,
+        "PeerError": PeerError,
+    }
+)
 
 
-class Call:
-    """One call of `save` or `load`, which every rank has made with the same path and names."""
+class _StageFailure(NamedTuple):
+    """One rank's exception, as the other ranks receive it. Only an `OSError` has an errno and a file."""
 
-    def __init__(self, verb: str, path: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
+    kind: str | None
+    errno: int | None
+    message: str
+    filename: str | None
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        """Describe `error`."""
+        if isinstance(error, OSError) and error.errno is not None:
+            filename = error.filename and str(error.filename)
+            return cls(kind=None, errno=error.errno, message=str(error.strerror), filename=filename)
+        kind, message = _ERROR_KINDS.describe(error)
+        if kind is None and not isinstance(error, PacelineError):
+            message = f"{type(error).__name__}: {message}"
+        return cls(kind=kind, errno=None, message=message, filename=None)
+
+
+class CheckpointCall:
+    """One call of `save` or `load`. Making it checks that all ranks passed the same path and names.
+
+    Attributes:
+        group: All the ranks of the job.
+        path: The checkpoint's folder, with links resolved.
+        streamed: The streamed objects, by the name that was passed and then by their path in that module.
+    """
+
+    def __init__(
+        self, function: Literal["save", "load"], path: str | os.PathLike[str], objects: Mapping[str, Any]
+    ) -> None:
         if not os.fspath(path):
-            raise ValueError(f"paceline.{verb} needs a path, not an empty string.")
-        self.group, self.path, self._verb = job.group(), Path(os.path.realpath(path)), verb
-        names = sorted(f"{name} (per rank)" if is_per_rank(each) else name for name, each in objects.items())
-        self.streamed = {name: found for name in sorted(objects) if (found := streamed_in(objects[name]))}
-        labels = [label_of(name, path) for name, found in self.streamed.items() for path in found]
-        call = f"paceline.{verb}({', '.join([repr(str(self.path)), *names])})"
-        self.agree({"The call": call, "The list of stores and tables": ", ".join(labels) or "none"})
+            raise ValueError(f"paceline.{function} needs a path, not an empty string.")
+        self.group = job.group()
+        self.path = Path(os.path.realpath(path))
+        self.streamed = {name: found for name in sorted(objects) if (found := find_streamed(objects[name]))}
+        self._function = function
 
-    def agree(self, views: Mapping[str, str]) -> None:
-        advice = f"Every rank must {self._verb} the same names, at one path that they all see."
-        agree_on_items(self.group, views, advice)
+        names = sorted(f"{name} (per rank)" if is_per_rank(each) else name for name, each in objects.items())
+        arguments = ", ".join([repr(str(self.path)), *names])
+        labels = [label_of(name, inner) for name, found in self.streamed.items() for inner in found]
+        self.require_agreement(
+            {
+                "The call": f"paceline.{function}({arguments})",
+                "The list of stores and tables": ", ".join(labels) or "none",
+            }
+        )
+
+    def require_agreement(self, items: Mapping[str, str]) -> None:
+        """Raise a `MismatchError` on every rank unless all give the same text for each subject."""
+        advice = f"Every rank must {self._function} the same names, at one path that they all see."
+        agree_on_items(self.group, items, advice)
 
     @contextlib.contextmanager
-    def sparing_collections(self) -> Iterator[None]:
-        """Thousands of tensors set off full garbage collections that take longer than the call itself.
+    def gc_paused(self) -> Iterator[None]:
+        """Turn the garbage collector off: thousands of tensors set off collections that outlast the call.
 
-        Streaming may make garbage without end, so there the collector stays on.
+        Streaming may make garbage without end, so with streamed objects the collector stays on.
         """
         with contextlib.ExitStack() as stack:
             if gc.isenabled() and not self.streamed:
@@ -44,32 +90,29 @@ class Call:
                 gc.disable()
             yield
 
-    def together(self, stage: Callable[[], Any]) -> list[Any]:
-        """Every rank's JSON result of `stage`. If it raises anywhere, all ranks raise that kind of error."""
+    def run_collectively(self, stage: Callable[..., Any], *args: Any) -> list[Any]:
+        """Run `stage(*args)` on every rank, and return the results by rank, after a round trip through JSON.
+
+        If it raises on any rank, all ranks raise the same kind of error.
+        """
         try:
-            result = stage()
+            result = stage(*args)
         except Exception as error:
-            raise self._joint_error(gather_json(self.group, (None, _describe(error)))) from error
+            outcomes = gather_json(self.group, (None, _StageFailure.of(error)))
+            raise self._common_error(outcomes) from error
         outcomes = gather_json(self.group, (result, None))
         if any(failure for _, failure in outcomes):
-            raise self._joint_error(outcomes)
+            raise self._common_error(outcomes)
         return [result for result, _ in outcomes]
 
-    def _joint_error(self, outcomes: list[Any]) -> Exception:
-        failures = [failure for _, failure in outcomes]
-        kind, number, message, file = first = next(filter(None, failures))
-        ranks = [rank for rank, failure in enumerate(failures) if failure == first]
-        if len(ranks) < len(failures):
-            message = f"paceline.{self._verb} failed on {name_ranks(ranks)}: {message}"
-        if number is not None:
-            return OSError(number, message, file or str(self.path))
-        return next((each for each in _KINDS if each.__name__ == kind), PacelineError)(message)
-
-
-def _describe(error: Exception) -> tuple[str | None, int | None, str, str | None]:
-    if isinstance(error, OSError) and error.errno is not None:
-        return None, error.errno, str(error.strerror), error.filename and str(error.filename)
-    message = str(error.args[0] if len(error.args) == 1 else error)
-    kind = next((kind.__name__ for kind in _KINDS if isinstance(error, kind)), None)
-    is_plain = kind or isinstance(error, PacelineError)
-    return kind, None, message if is_plain else f"{type(error).__name__}: {message}", None
+    def _common_error(self, outcomes: list[Any]) -> Exception:
+        """The error of the first rank that failed. It names the ranks that had it, unless all did."""
+        failures = {rank: _StageFailure(*failure) for rank, (_, failure) in enumerate(outcomes) if failure}
+        first = failures[min(failures)]
+        ranks = [rank for rank, failure in failures.items() if failure == first]
+        message = first.message
+        if len(ranks) < len(outcomes):
+            message = f"paceline.{self._function} failed on {name_ranks(ranks)}: {message}"
+        if first.errno is not None:
+            return OSError(first.errno, message, first.filename or str(self.path))
+        return _ERROR_KINDS.rebuild(first.kind, message)

@@ -3,4 +3,5 @@
 - `atomic`: replacing a file atomically, and syncing and locking folders. It does not import PyTorch.
 - `checksummed`: writing a large file to the disk while hashing it. Nor does this.
 - `safetensors`: the reader and the writer of the safetensors format.
+- `damage`: one clear error for whatever a malformed file causes.
 """

@@ -1,6 +1,5 @@
-"""`Program`: a module captured as blocks of operations."""
+"""`Program`: a module captured as a list of ATen operations."""
 
-import difflib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,43 +8,48 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 
+from paceline._torch.active_modes import any_requires_grad, is_autocast_or_functorch_active
+from paceline._torch.module_state import ConversionCheckedModule, attach_tensor
 from paceline.cluster import cores
 from paceline.graph.ssa import Graph
 from paceline.program.ir import operators
-from paceline.program.ir.aliasing import Hazards
-from paceline.program.ir.nodes import NUMBER, Block, Description, Ref, Step
-from paceline.program.ir.signature import Signature
-from paceline.program.ir.weights import Weight, install, shared_memory
+from paceline.program.ir.aliasing import AliasAnalysis
+from paceline.program.ir.nodes import ProgramIR, ProgramStep
+from paceline.program.ir.signature import InputSignature
+from paceline.program.ir.weights import ProgramWeight
 from paceline.program.runtime.cuda_graph import CudaGraph
-from paceline.program.runtime.memory_reuse import reusing
-from paceline.program.runtime.plans import Plan, graph_of
+from paceline.program.runtime.fetch import fetchable_names
+from paceline.program.runtime.plans import Planner, Runner, add_to_cache
+from paceline.program.runtime.threaded import dependency_graph
 from paceline.program.serialization import files
 
-Fetch = str | tuple[str, ...] | None
-_MAX_REMEMBERED = 256
-_INPUTS = "inputs"  # One memory for all: a caller may pass a tensor twice, or views of one.
 
+class Program(ConversionCheckedModule):
+    """A module captured as a list of ATen operations, its steps. Make one with `capture` or `load`.
 
-class Program(nn.Module):
-    """Make one with `capture` or `load`. Any number of threads may run it at once.
+    It is an `nn.Module` with the captured module's parameters and `state_dict`. Any number of threads may
+    run it at once.
 
-    `threads` is how many branches may run side by side. With None, it is the cores that PyTorch's own threads
-    leave over: all of them after `torch.set_num_threads(1)`.
+    Attributes:
+        threads: How many independent branches may run side by side. With None, it is the cores that
+            PyTorch's own threads leave over: all of them after `torch.set_num_threads(1)`.
     """
 
-    def __init__(self, description: Description, weights: Mapping[str, Weight], threads: int | None) -> None:
+    def __init__(self, ir: ProgramIR, weights: Mapping[str, ProgramWeight], threads: int | None) -> None:
         super().__init__()
-        self.description, self.signature, self.threads = description, Signature(description), threads
-        self.training, self._cores = description.training, cores.usable()
-        self._plans: dict[tuple[Fetch, bool], Plan] = {}
-        self._runners: dict[tuple, Callable[..., Any]] = {}
-        self._states = {path: weight.is_state for path, weight in weights.items()}
-        self._places = install(self, weights)
+        self.ir = ir
+        self.signature = InputSignature(ir)
+        self.threads = threads
+        self.training = ir.training
+        self._core_count = cores.usable()
+        self._runners: dict[tuple, Runner] = {}
+        self._is_persistent = {path: weight.is_persistent for path, weight in weights.items()}
+        slots = {path: attach_tensor(self, path, *weight) for path, weight in weights.items()}
+        self._planner = Planner(ir, self.signature, slots)
         self._has_parameters = any(True for _ in self.parameters())
-        self._thread_count()
+        self._thread_count()  # Refuses a bad `threads` now, and not at the first call.
 
     @classmethod
     def capture(
@@ -56,158 +60,160 @@ class Program(nn.Module):
         free_dims: Sequence[int] = (0,),
         threads: int | None = None,
     ) -> Self:
-        """Trace `module` on a tensor, a tuple of arguments or a dict of keyword arguments.
+        """Trace a module with `torch.export`.
 
-        The inputs' sizes along `free_dims` may vary afterwards. The program shares the module's weights.
+        Args:
+            module: What to trace. Its train or eval mode is fixed in the program.
+            example_inputs: A tensor, a tuple of arguments, or a dict of keyword arguments.
+            free_dims: The dimensions along which the inputs' sizes may vary afterwards. All other sizes,
+                the dtypes, and arguments that are not tensors are fixed.
+            threads: The program's `threads`.
+
+        Returns:
+            A program that shares the module's weights.
+
+        Raises:
+            TypeError: `module` is not an `nn.Module`, or the example does not fit its `forward`.
+            ValueError: The module does something that a program cannot hold, or an option is invalid.
         """
-        from paceline.program.capture.tracing import (
-            capture,  # A process that only loads programs needs no tracer.
-        )
+        from paceline.program.capture import tracing  # A process that only loads programs needs no tracer.
 
-        return cls(*capture(module, example_inputs, free_dims, partial(cls, threads=1)), threads)
+        ir, weights = tracing.capture(module, example_inputs, free_dims, instantiate=partial(cls, threads=1))
+        return cls(ir, weights, threads)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int | None = None) -> Self:
-        """Read what `save` wrote. Nothing is unpickled, and a damaged file is a `PacelineError`."""
-        return cls(*files.read(Path(path)), threads)
+        """Read a saved program onto the CPU. Nothing is unpickled, and no step is run.
+
+        Args:
+            path: A file that `save` wrote.
+            threads: The program's `threads`.
+
+        Returns:
+            A program with weights of its own.
+
+        Raises:
+            OSError: The file cannot be read.
+            PacelineError: It is damaged, is not a program, has a newer format, or has an operation that
+                a file may not hold.
+        """
+        ir, weights = files.read(Path(path))
+        return cls(ir, weights, threads)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, whole or not at all."""
-        files.write(Path(path), self.description, self.named_weights())
+        """Write the steps and the weights to one file, whole or not at all.
+
+        Args:
+            path: The file to create or replace.
+
+        Raises:
+            ValueError: The program has something that a file may not hold, such as a custom operator.
+            OSError: The file cannot be written.
+        """
+        files.write(Path(path), self.ir, self.named_weights())
 
     def forward(self, *args: Any, fetch: str | Sequence[str] | None = None, **kwargs: Any) -> Any:
-        """The module's result; or the value named by `fetch`, or a dict of those named in a list."""
-        tensors = self.signature.tensors(args, kwargs)
-        wanted = fetch if fetch is None or isinstance(fetch, str) else tuple(fetch)
-        may_reuse = self._may_reuse(tensors)
-        key: list[Any] = [wanted, may_reuse, self.threads or -torch.get_num_threads()]
-        for tensor in tensors:
-            key += tensor.shape, tensor.dtype, tensor.is_contiguous()
-        if (run := self._runners.get(known := tuple(key))) is None:
-            run = _remember(self._runners, known, self._runner(wanted, may_reuse, tensors))
-        return run(*tensors)
+        """Run the program.
+
+        Args:
+            *args: The module's arguments, as at the capture.
+            fetch: One of `names`, or a list of them.
+            **kwargs: Those of the module's arguments that are passed by name.
+
+        Returns:
+            The module's result; or with `fetch`, that value or a dict of those values. Each is as it was
+            made, even if a later step changes it in place.
+
+        Raises:
+            TypeError: The arguments have another structure than at the capture.
+            ValueError: A dtype, a size or an argument that the capture fixed is different.
+            KeyError: `fetch` names no value of the program.
+        """
+        inputs = self.signature.flatten(args, kwargs)
+        if fetch is not None and not isinstance(fetch, str):
+            fetch = tuple(fetch)
+        records_grad = torch.is_grad_enabled() and (self._has_parameters or any_requires_grad(inputs))
+        reuse_memory = not (records_grad or is_autocast_or_functorch_active())
+
+        # The key has all that the inputs' checks and the choice of a runner depend on.
+        traits: list[Any] = [fetch, reuse_memory, self.threads or -torch.get_num_threads()]
+        for tensor in inputs:
+            traits += tensor.shape, tensor.dtype, tensor.is_contiguous()
+        key = tuple(traits)
+        run = self._runners.get(key)
+        if run is None:
+            run = self._planner.runner(inputs, fetch, reuse_memory, self._thread_count())
+            add_to_cache(self._runners, key, run)
+        return run(*inputs)
 
     def cuda_graph(self, *args: Any, **kwargs: Any) -> CudaGraph:
-        """Record this program for inputs like these, in the present grad mode, to replay in one launch."""
-        return CudaGraph(self, args, kwargs)
+        """Record the program as a CUDA graph, in the present grad mode.
+
+        Args:
+            *args: Arguments like those of the calls to come, with their tensors on a GPU.
+            **kwargs: Those that are passed by name.
+
+        Returns:
+            A callable that takes what the program takes, and replays it with one launch.
+
+        Raises:
+            ValueError: An input is not on a GPU; or the program changes an input, returns a number, or has
+                a step that the host must wait for.
+        """
+        return CudaGraph(self, self._planner, self.signature.flatten(args, kwargs))
 
     @property
     def names(self) -> list[str]:
         """What can be fetched: each value, and each submodule that gave one tensor."""
-        return [*self.description.block.forms(), *self.description.modules]
+        return fetchable_names(self.ir)
 
     @property
     def graph(self) -> Graph:
         """The steps in SSA form, with the edges that order them."""
-        return graph_of(Hazards(self.description.block, self._shared_memory()).accesses)
+        return dependency_graph(AliasAnalysis(self.ir.block, self._planner.input_aliases()).accesses)
 
-    def named_weights(self) -> dict[str, Weight]:
-        return {path: Weight(home[key], self._states[path]) for path, (home, key) in self._places.items()}
+    def named_weights(self) -> dict[str, ProgramWeight]:
+        """The current parameters, buffers and constants, by path."""
+        return {
+            path: ProgramWeight(slot.tensors[slot.key], self._is_persistent[path])
+            for path, slot in self._planner.weight_slots.items()
+        }
 
     def train(self, mode: bool = True) -> Self:
-        if mode != self.description.training and any(
-            map(_depends_on_mode, self.description.block.all_steps())
-        ):
-            captured = "train" if self.description.training else "eval"
+        """Change nothing, since the capture fixed the mode. Warns if the other mode would differ."""
+        if mode != self.ir.training and any(map(_depends_on_mode, self.ir.block.all_steps())):
+            captured = "train" if self.ir.training else "eval"
             message = f"This program stays in {captured} mode, in which it was captured. Capture it again."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return self
 
     def __str__(self) -> str:
-        modules = {name: path for path, name in reversed(self.description.modules.items())}
-        lines = self.description.block.lines(modules)
-        return "\n    ".join([f"program({self.signature}):", *lines])
+        module_paths = {name: path for path, name in reversed(self.ir.module_outputs.items())}
+        return "\n    ".join([f"program({self.signature}):", *self.ir.block.lines(module_paths)])
 
     def __repr__(self) -> str:
-        return f"<Program({self.signature}) of {len(self.description.block.steps)} steps>"
+        return f"<Program({self.signature}) of {len(self.ir.block.steps)} steps>"
 
     def _repr_svg_(self) -> str | None:
         return self.graph._repr_svg_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_runners": {}}
+        return super().__getstate__() | {"_runners": {}}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _check_conversion(self, convert: Callable[[Tensor], Tensor]) -> None:
         for dtype in {weight.tensor.dtype for weight in self.named_weights().values()}:
-            if fn(torch.empty(0, dtype=dtype)).dtype != dtype:
+            if convert(torch.empty(0, dtype=dtype)).dtype != dtype:
                 raise ValueError("A program's dtypes are fixed. Convert the module, and capture it again.")
-        return super()._apply(fn, recurse)
 
     def _thread_count(self) -> int:
         if self.threads is None:
-            return max(1, self._cores // torch.get_num_threads())
+            return max(1, self._core_count // torch.get_num_threads())
         if type(self.threads) is not int or self.threads < 1:
             raise ValueError(f"threads must be a positive int or None, not {self.threads!r}.")
         return self.threads
 
-    def _may_reuse(self, tensors: Sequence[Tensor]) -> bool:
-        if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
-            return False
-        return not torch.is_grad_enabled() or not (
-            self._has_parameters or torch._C._any_requires_grad(tensors)
-        )
 
-    def _runner(
-        self, fetch: Fetch, may_reuse: bool, tensors: Sequence[Tensor], threads: int = 0
-    ) -> Callable[..., Any]:
-        sizes = self.signature.sizes(tensors)
-        if (plan := self._plans.get((fetch, may_reuse))) is None:
-            block = self.description.block if fetch is None else self._fetching(fetch)
-            places = {name: self._places[path] for name, path in self.description.weights.items()}
-            plan = Plan(reusing(block) if may_reuse else block, places, self._shared_memory())
-            _remember(self._plans, (fetch, may_reuse), plan)
-        run = plan.runner(threads or self._thread_count(), sizes)
-        is_direct = plan.changes_inputs or all(tensor.is_contiguous() for tensor in tensors)
-        return run if is_direct else partial(_on_copies, run)
-
-    def _shared_memory(self) -> dict[str, str]:
-        shared = dict.fromkeys(self.signature.forms if len(self.signature.forms) > 1 else (), _INPUTS)
-        return shared | shared_memory(self.description, self.named_weights())
-
-    def _fetching(self, fetch: str | tuple[str, ...]) -> Block:
-        """The block that gives these values, each as it was before any later step changed it in place."""
-        block, forms = self.description.block, self.description.block.forms()
-        names = {
-            name: self.description.modules.get(name, name)
-            for name in ([fetch] if isinstance(fetch, str) else fetch)
-        }
-        for name in names.values():
-            if name not in forms:
-                near = difflib.get_close_matches(str(name), self.names)
-                advice = f"Is it {' or '.join(map(repr, near))}?" if near else "See its .names, or print it."
-                raise KeyError(f"The program has no value {name!r}. {advice}")
-        hazards, chosen = Hazards(block, self._shared_memory()), set(names.values())
-        copies, changed_later, steps = dict[str, str](), set[str](), list[Step]()
-
-        def keep(name: str) -> None:
-            is_tensor = len(forms[name]) == 1 and forms[name][0].dtype != NUMBER
-            if name in chosen and is_tensor and not changed_later.isdisjoint(hazards.memory_of([name])):
-                copies[name] = f"copy of {name}"
-                steps.append(Step(copies[name], "aten.clone.default", [Ref(name)], forms=forms[name]))
-
-        for step, _, writes in reversed(hazards.accesses):
-            keep(step.name)
-            steps.append(step)
-            changed_later.update(writes)
-        for name in block.inputs:
-            keep(name)
-        results = {asked: Ref(copies.get(name, name)) for asked, name in names.items()}
-        return replace(
-            block, steps=steps[::-1], results=results[fetch] if isinstance(fetch, str) else results
-        )
-
-
-def _on_copies(run: Callable[..., Any], *tensors: Tensor) -> Any:
-    """Tracing saw contiguous inputs, and the module may have asked about their strides."""
-    return run(*[tensor.contiguous() for tensor in tensors])
-
-
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= _MAX_REMEMBERED:
-        cache.clear()
-    cache[key] = value
-    return value
-
-
-def _depends_on_mode(step: Step) -> bool:
-    return operators.is_operator(step.op) and not {"train", "training"}.isdisjoint(operators.arguments(step))
+def _depends_on_mode(step: ProgramStep) -> bool:
+    if not operators.is_operator(step.op):
+        return False
+    return not {"train", "training"}.isdisjoint(operators.named_arguments(step))

@@ -1,78 +1,105 @@
-"""The JSON file whose arrival makes a folder a checkpoint, and the names of the files that it lists."""
+"""The manifest: the JSON file whose arrival makes a folder a checkpoint, and which lists its other files.
 
-import contextlib
+The keys of the `TypedDict`s here are stored, and cannot change.
+"""
+
 import errno
 import json
 import re
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 import xxhash
 
-from paceline.checkpoint.storage.tensor_files import Part, PiecePart, compact
 from paceline.errors import PacelineError
+from paceline.fileio.damage import reporting_damage
+from paceline.fileio.safetensors import compact_json
 
 NAME = "paceline-manifest.json"
-FORMAT, VERSION = "paceline-checkpoint", 2
+FORMAT = "paceline-checkpoint"
+VERSION = 2
 MAX_BYTES = 64 << 20
 
-_SAVED_FILE = re.compile(r"paceline-([0-9a-f]{16})-[a-z0-9-]+\.(safetensors|pending)")
+_SAVED_FILE = re.compile(r"paceline-(?P<generation>[0-9a-f]{16})-[a-z0-9-]+\.(safetensors|pending)")
 
 
-class Object(TypedDict):
-    state: Any
-    form: NotRequired[list[str]]
+class FileEntry(TypedDict):
+    """One safetensors file of the checkpoint, with its size and checksum."""
+
+    name: str
+    bytes: int
+    xxh3_64: str
 
 
-class Section(TypedDict):
-    """Objects and plain values, and the parts that hold their tensors."""
+class PieceFileEntry(FileEntry):
+    """A file of streamed objects' pieces."""
 
-    parts: list[Part]
-    objects: dict[str, Object]
+    pieces: dict[str, int]  # How many it holds of each object, by label.
+
+
+class ObjectEntry(TypedDict):
+    """An object with a state dict."""
+
+    state: Any  # The encoded state dict.
+    form: NotRequired[list[str]]  # What `objects.structure_of` gave.
+
+
+class ManifestSection(TypedDict):
+    """The encoded objects and plain values that are common to all ranks, or that are one rank's own."""
+
+    parts: list[FileEntry]  # The files that hold their tensors.
+    objects: dict[str, ObjectEntry]
     values: dict[str, Any]
     streamed: NotRequired[dict[str, Any]]  # By label: the outlines, or in a rank's section its own states.
 
 
-class Streaming(TypedDict):
-    """Streamed objects go by labels, such as `model.users`. Their small states lie in the sections."""
+class StreamedIndex(TypedDict):
+    """Where the streamed objects are. Each is stored once, under a label such as `model.users`."""
 
     labels: dict[str, dict[str, str]]  # By the name that was passed, then by the path in that module.
-    parts: list[PiecePart]
+    parts: list[PieceFileEntry]
 
 
-class Contents(TypedDict):
+class Manifest(TypedDict):
+    """All that a manifest says of its checkpoint."""
+
     generation: str  # In the name of each file of this save, and of no other save's.
-    common: Section
-    ranks: Annotated[list[Section], msgspec.Meta(min_length=1)]
-    streaming: NotRequired[Streaming]
+    common: ManifestSection
+    ranks: Annotated[list[ManifestSection], msgspec.Meta(min_length=1)]
+    streaming: NotRequired[StreamedIndex]
 
 
-def files(contents: Contents) -> list[Part]:
-    holders: list[Any] = [contents["common"], *contents["ranks"], streaming_of(contents)]
-    return [part for holder in holders for part in holder["parts"]]
+def listed_files(contents: Manifest) -> list[FileEntry]:
+    """Every file of the checkpoint but the manifest."""
+    sections = [contents["common"], *contents["ranks"]]
+    tensor_files = [entry for section in sections for entry in section["parts"]]
+    return [*tensor_files, *streamed_index(contents)["parts"]]
 
 
-def streaming_of(contents: Contents) -> Streaming:
-    return contents.get("streaming") or Streaming(labels={}, parts=[])
+def streamed_index(contents: Manifest) -> StreamedIndex:
+    """The index of streamed objects, which is empty if there are none."""
+    return contents.get("streaming") or StreamedIndex(labels={}, parts=[])
 
 
 def file_name(generation: str, ending: str) -> str:
+    """The name of a file of the save `generation`."""
     return f"paceline-{generation}-{ending}"
 
 
 def generation_of(name: str) -> str | None:
-    """The save that wrote a file of this name; None for anyone else's file."""
+    """The save that wrote a file of this name, or None for anyone else's file."""
     match = _SAVED_FILE.fullmatch(name)
-    return match[1] if match else None
+    return match["generation"] if match else None
 
 
-def render(contents: Contents) -> bytes:
-    """Under the oldest version that can hold these contents, so that older releases open what they can."""
-    body, version = compact(contents).encode(), 2 if "streaming" in contents else 1
-    head = compact({"format": FORMAT, "version": version, "xxh3_64": xxhash.xxh3_64_hexdigest(body)}).encode()
-    text = b'%s,"contents":%s}\n' % (head[:-1], body)
+def render(contents: Manifest) -> bytes:
+    """The manifest's text, with the oldest version that can hold it, so that older releases may open it."""
+    version = 2 if "streaming" in contents else 1
+    body = compact_json(contents).encode()
+    head = compact_json({"format": FORMAT, "version": version, "xxh3_64": xxhash.xxh3_64_hexdigest(body)})
+    text = b'%s,"contents":%s}\n' % (head.removesuffix("}").encode(), body)
     if len(text) > MAX_BYTES:
         raise ValueError(
             f"The manifest would take {len(text)} bytes, and the limit is {MAX_BYTES}. "
@@ -81,39 +108,44 @@ def render(contents: Contents) -> bytes:
     return text
 
 
-def read(folder: Path) -> Contents:
-    if not (folder / NAME).is_file():
+def read(folder: Path) -> Manifest:
+    """Read and verify the manifest in `folder`.
+
+    Raises:
+        FileNotFoundError: There is none.
+        PacelineError: It is damaged, or of a newer version.
+    """
+    path = folder / NAME
+    if not path.is_file():
         raise FileNotFoundError(errno.ENOENT, f"Not a checkpoint, since it has no {NAME}", str(folder))
-    with refusing_damage(folder):
-        if (size := (folder / NAME).stat().st_size) > MAX_BYTES:
-            raise ValueError(f"{NAME} has {size} bytes, and the limit is {MAX_BYTES}")
-        try:
-            manifest = json.loads((folder / NAME).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{NAME} is not whole JSON ({error})") from None
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"{NAME} names the format {manifest['format']!r}")
-        if manifest["version"] not in range(1, VERSION + 1):
+    with reporting_corruption(folder):
+        document = _read_json(path)
+        if document["format"] != FORMAT:
+            raise ValueError(f"{NAME} names the format {document['format']!r}")
+        if document["version"] not in range(1, VERSION + 1):
             raise PacelineError(
-                f"The checkpoint {folder} has format version {manifest['version']!r}, and this release reads "
+                f"The checkpoint {folder} has format version {document['version']!r}, and this release reads "
                 f"versions 1 to {VERSION}. Upgrade Paceline."
             )
-        if xxhash.xxh3_64_hexdigest(compact(manifest["contents"]).encode()) != manifest["xxh3_64"]:
+        if xxhash.xxh3_64_hexdigest(compact_json(document["contents"]).encode()) != document["xxh3_64"]:
             raise ValueError(f"{NAME} does not match its checksum")
-        contents = msgspec.convert(manifest["contents"], Contents)
-        for part in files(contents):
-            if generation_of(part["name"]) != contents["generation"]:
-                raise ValueError(f"{NAME} lists {part['name']!r}, which is not a file of this checkpoint")
+        contents = msgspec.convert(document["contents"], Manifest)
+        for entry in listed_files(contents):
+            if generation_of(entry["name"]) != contents["generation"]:
+                raise ValueError(f"{NAME} lists {entry['name']!r}, which is not a file of this checkpoint")
         return contents
 
 
-@contextlib.contextmanager
-def refusing_damage(folder: Path, what: str = NAME) -> Iterator[None]:
-    """Around code that interprets stored data: whatever trips it is the checkpoint's fault."""
+def reporting_corruption(folder: Path, subject: str = NAME) -> AbstractContextManager[None]:
+    """Around code that interprets the checkpoint in `folder`: its failures become a `PacelineError`."""
+    return reporting_damage(f"The checkpoint {folder} is corrupt", subject)
+
+
+def _read_json(path: Path) -> Any:
+    size = path.stat().st_size
+    if size > MAX_BYTES:
+        raise ValueError(f"{NAME} has {size} bytes, and the limit is {MAX_BYTES}")
     try:
-        yield
-    except (PacelineError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        cause = str(error).rstrip(".") if type(error) is ValueError else f"{what} is malformed ({error!r})"
-        raise PacelineError(f"The checkpoint {folder} is corrupt: {cause}.") from error
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{NAME} is not whole JSON ({error})") from None

@@ -1,130 +1,135 @@
 """The pieces of streamed objects, many to a safetensors file, with one piece in memory at a time.
 
-A file starts with room for its header, which is written last, and so comes last in the checksum too.
+A file starts with room for its header, which is written last, and so comes last in the checksum too. The
+header's metadata has a JSON list with one item for each piece: its label, its tensors' names, and its
+encoded tree.
 """
 
 import contextlib
 import json
-import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import torch
 import xxhash
-from torch import Tensor
 
 from paceline.checkpoint.storage import manifest, tensor_files
-from paceline.checkpoint.storage.encoding import Decoder, Encoder
-from paceline.checkpoint.storage.tensor_files import Blob, PiecePart
+from paceline.checkpoint.storage.encoding import TreeDecoder, TreeEncoder
+from paceline.checkpoint.storage.manifest import PieceFileEntry
+from paceline.fileio import safetensors
+from paceline.fileio.checksummed import ChecksummedFile, create_synced
+from paceline.fileio.safetensors import Blob, HeaderEntry, SafetensorsReader, compact_json
 
-_HEADER_BYTES = 256 << 10
-_FILE_BYTES = 256 << 20
-_FRAME = '{"__metadata__":{"pieces":"[%s]"}%s}'
+_HEADER_BYTES = 256 << 10  # The room for a header, unless the first piece alone needs more.
+_FILE_BYTES = 256 << 20  # A file that has reached this size takes no more pieces.
+_EMPTY_HEADER_BYTES = 44  # A bound on a header's length field and text, without any piece.
 
 
-def write(stem: Path, pieces: Iterable[tuple[str, Any]]) -> list[PiecePart]:
+def write(stem: Path, pieces: Iterable[tuple[str, Any]]) -> list[PieceFileEntry]:
     """Write pairs of an object's label and a piece to files named `stem-N`, and wait for the disk."""
-    written: list[PiecePart] = []
-    with contextlib.ExitStack() as stack:
-        batch = None
+    written: list[PieceFileEntry] = []
+    writer: _PieceFileWriter | None = None
+    with contextlib.ExitStack() as open_file:
         for number, (label, tree) in enumerate(pieces):
-            encoder = Encoder()
+            encoder = TreeEncoder()
             node = encoder.encode(tree, f"{label}/{number}")
-            if batch and not batch.add(label, node, encoder.blobs):
-                written.append(batch.finish())
-                stack.close()
-                batch = None
-            if not batch:
-                batch = _Batch(
-                    stack.enter_context(tensor_files.creating(Path(f"{stem}-{len(written)}.safetensors")))
-                )
-                batch.add(label, node, encoder.blobs)
-        return [*written, batch.finish()] if batch else []
+            if writer:
+                if writer.try_add(label, node, encoder.blobs):
+                    continue
+                written.append(writer.finish())
+                open_file.close()
+            path = Path(f"{stem}-{len(written)}.safetensors")
+            writer = _PieceFileWriter(open_file.enter_context(create_synced(path)))
+            writer.try_add(label, node, encoder.blobs)
+        if writer:
+            written.append(writer.finish())
+    return written
 
 
-class _Batch:
-    """One file being filled. Its first piece always fits."""
+class _PieceFileWriter:
+    """Fills one file with pieces."""
 
-    def __init__(self, output: tensor_files.Output) -> None:
-        self._output, self._counts = output, Counter[str]()
-        self._trees: list[str] = []
-        self._entries: list[str] = []
-        self._room, self._used = 0, 8 + len(_FRAME)
+    def __init__(self, output: ChecksummedFile) -> None:
+        self._output = output
+        self._counts = Counter[str]()
+        self._piece_texts: list[str] = []
+        self._entries: dict[str, HeaderEntry] = {}
+        self._header_bytes = _EMPTY_HEADER_BYTES
+        self._reserved_bytes = 0
 
-    def add(self, label: str, node: Any, blobs: Mapping[str, Blob]) -> bool:
-        tree = json.dumps(tensor_files.compact([label, list(blobs), node]))[1:-1]
-        entries = (
-            f",{tensor_files.compact(tensor_files.entries(blobs, self._output.size))[1:-1]}" if blobs else ""
-        )
-        used = self._used + len(tree) + 1 + len(entries)
-        if not self._room:
-            self._room = max(_HEADER_BYTES, used + -used % 64)
-            self._output.file.seek(self._room)
-        elif used > self._room or self._output.size >= _FILE_BYTES:
+    def try_add(self, label: str, node: Any, blobs: Mapping[str, Blob]) -> bool:
+        """Write a piece, unless the file or its header is full. The first piece always fits."""
+        text = compact_json([label, list(blobs), node])
+        entries = safetensors.header_entries(blobs, offset=self._output.size)
+        header_bytes = self._header_bytes + _header_growth(text, entries)
+        if not self._reserved_bytes:
+            self._reserved_bytes = max(_HEADER_BYTES, safetensors.aligned(header_bytes))
+            self._output.seek(self._reserved_bytes)
+        elif header_bytes > self._reserved_bytes or self._output.size >= _FILE_BYTES:
             return False
-        self._used = used
+        self._header_bytes = header_bytes
         self._counts[label] += 1
-        self._trees.append(tree)
-        self._entries.append(entries)
-        self._output.write(tensor_files.chunks(blobs))
+        self._piece_texts.append(text)
+        self._entries |= entries
+        self._output.write(safetensors.data_chunks(blobs))
         return True
 
-    def finish(self) -> PiecePart:
-        header = (_FRAME % (",".join(self._trees), "".join(self._entries))).encode().ljust(self._room - 8)
-        self._output.file.seek(0)
-        self._output.write([len(header).to_bytes(8, "little") + header])
-        return {**self._output.part(), "pieces": self._counts}
+    def finish(self) -> PieceFileEntry:
+        """Write the header, and return what the manifest lists for the file."""
+        metadata = {"pieces": f"[{','.join(self._piece_texts)}]"}
+        self._output.seek(0)
+        self._output.write([safetensors.encode_header(self._entries, metadata, self._reserved_bytes)])
+        return {**tensor_files.entry_for(self._output), "pieces": self._counts}
 
 
-def verify(folder: Path, part: PiecePart) -> None:
-    """A `ValueError` says how the file is damaged."""
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(tensor_files.CHUNK_BYTES))
-    with tensor_files.opened(folder, part) as file:
-        start = min(_data_start(file), part["bytes"])
-        for begin, end in ((start, part["bytes"]), (0, start)):
+def _header_growth(piece_text: str, entries: Mapping[str, HeaderEntry]) -> int:
+    """The bytes that a piece adds to a header. A comma replaces each pair of quotes or braces."""
+    growth = len(json.dumps(piece_text)) - 1  # It is escaped, since it lies inside a string.
+    if entries:
+        growth += len(compact_json(entries)) - 1
+    return growth
+
+
+def verify(folder: Path, entry: PieceFileEntry) -> None:
+    """Check a file's size and checksum. A `ValueError` says how it is damaged."""
+    digest = xxhash.xxh3_64()
+    buffer = memoryview(bytearray(safetensors.CHUNK_BYTES))
+    with tensor_files.open_listed(folder, entry) as file:
+        data_start = min(safetensors.read_data_start(file), entry["bytes"])
+        for begin, end in ((data_start, entry["bytes"]), (0, data_start)):
             file.seek(begin)
-            for at in range(begin, end, len(buffer)):
-                digest.update(buffer[: file.readinto(buffer[: end - at])])
-    tensor_files.check_digest(part, digest.hexdigest())
+            for offset in range(begin, end, len(buffer)):
+                nbytes = file.readinto(buffer[: end - offset])
+                digest.update(buffer[:nbytes])
+    tensor_files.require_checksum(entry, digest.hexdigest())
 
 
 def read(
-    folder: Path, files: Sequence[PiecePart], label: str, rank: int = 0, size: int = 1, skims: bool = False
+    folder: Path,
+    files: Sequence[PieceFileEntry],
+    label: str,
+    *,
+    start: int = 0,
+    stride: int = 1,
+    skip_floats: bool = False,
 ) -> Iterator[Any]:
-    """Every `size`-th piece of one object. They are read, since mapped pages would stay resident.
+    """The pieces `[start::stride]` of one object. They are read, since mapped pages would stay resident.
 
-    With `skims`, tensors of floats are left unfilled.
+    With `skip_floats`, their floating-point tensors are left uninitialised.
     """
-    for part in files:
-        if not (count := part["pieces"].get(label)):
+    for entry in files:
+        count = entry["pieces"].get(label)
+        if not count:
             continue
-        with manifest.refusing_damage(folder, part["name"]), tensor_files.opened(folder, part) as file:
-            data = range(min(_data_start(file), part["bytes"]), part["bytes"])
-            header = json.loads(file.read(data.start - 8))
-            trees = [tree for tree in json.loads(header["__metadata__"]["pieces"]) if tree[0] == label]
-            if len(trees) != count:
-                raise ValueError(f"{part['name']} has {len(trees)} pieces of {label}, not {count}")
-            for _, names, node in trees[rank::size]:
-                tensors = {name: _tensor(file, data, header[name], skims) for name in names}
-                yield Decoder(tensors, borrow=True).decode(node)
-        rank = (rank - count) % size
-
-
-def _data_start(file: BinaryIO) -> int:
-    return 8 + int.from_bytes(file.read(8), "little")
-
-
-def _tensor(file: Any, data: range, entry: Any, skims: bool) -> Tensor:
-    dtype, shape, (begin, end) = tensor_files.DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-    place = data[begin:end]
-    if not len(place) == end - begin == math.prod(map(int, shape)) * dtype.itemsize:
-        raise ValueError(f"{os.path.basename(file.name)} has no room for the tensor {entry}")
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if place and not (skims and dtype.is_floating_point):
-        file.seek(place.start)
-        if file.readinto(tensor_files.bytes_of(tensor)) != len(place):
-            raise ValueError(f"{os.path.basename(file.name)} was truncated during the load")
-    return tensor
+        name = entry["name"]
+        with manifest.reporting_corruption(folder, name), tensor_files.open_listed(folder, entry) as file:
+            reader = SafetensorsReader(file, name)
+            listed = json.loads(reader.metadata["pieces"])
+            pieces = [(names, node) for owner, names, node in listed if owner == label]
+            if len(pieces) != count:
+                raise ValueError(f"{name} has {len(pieces)} pieces of {label}, not {count}")
+            for names, node in pieces[start::stride]:
+                tensors = {key: reader.read_tensor(key, skip_floats) for key in names}
+                yield TreeDecoder(tensors, borrow=True).decode(node)
+        start = (start - count) % stride

@@ -5,100 +5,156 @@ first had it: a step that reads a view reads that too, and one that works in pla
 """
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from paceline._torch import op_schemas
 from paceline.program.ir import operators
-from paceline.program.ir.nodes import NUMBER, Block, Step, names_in
-from paceline.program.ir.operators import family, is_among, words
+from paceline.program.ir.nodes import NUMBER, Block, ProgramStep
+from paceline.program.ir.operators import base_name, is_in_group, name_set
+from paceline.program.ir.trees import referenced_names
 
-RANDOM = "random state"  # Draws keep their order, so a seed gives what it gives eagerly.
-CHECKS = "checks"
+# Variables that are no value's. Steps that write one are never dropped, and keep their order.
+RANDOM_STATE = "random state"  # So a seed gives what it gives eagerly.
+ASSERTIONS = "checks"
 
-# An operation that is made of others may return its first operand, as dropout does, and not declare it.
-_NEVER_A_VIEW = words("""
-    clone cross_entropy_loss log_softmax pad scaled_dot_product_attention softmax
-""").union(
-    *(operators.BOUND_POINTWISE, operators.PRODUCTS, operators.LAYERS),
-    *(operators.NORMS, operators.RECURRENT, operators.CELLS),
+# A composite operator may return its first operand, as dropout does, and not declare it. These never do.
+_NEVER_A_VIEW = name_set(
+    "clone cross_entropy_loss log_softmax pad scaled_dot_product_attention softmax"
+).union(
+    operators.BASIC_POINTWISE,
+    operators.MATRIX_PRODUCTS,
+    operators.LAYERS,
+    operators.NORMS,
+    operators.RECURRENT,
+    operators.RECURRENT_CELLS,
 )
-_UPDATES_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+# These update their running statistics if that argument is true, and do not declare it.
+_STATISTICS_SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+# An operator that is tagged as random draws nothing if one of these arguments is false or 0.
+_RANDOMNESS_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
 
-class Effects(NamedTuple):
-    changed: list[str]  # Operands that it writes to.
+class StepEffects(NamedTuple):
+    """What a step does beside reading its operands and giving its value."""
+
+    mutated: list[str]  # Operands that it writes to.
     viewed: list[str]  # Operands whose memory its value may share.
-    others: list[str]  # `RANDOM` and `CHECKS`.
+    global_state: list[str]  # Which of `RANDOM_STATE` and `ASSERTIONS` it writes.
 
 
-class Access(NamedTuple):
-    step: Step
+class StepAccess(NamedTuple):
+    """A step, and all the variables that it reads and writes."""
+
+    step: ProgramStep
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
 
-class Hazards:
-    """`shared` names the memory of those inputs that may have it in common."""
+class AliasAnalysis:
+    """Works out which memory each value of a block may lie in, and so what each step touches.
 
-    def __init__(self, block: Block, shared: Mapping[str, str] = {}) -> None:
-        self._memory = {name: [shared.get(name, name)] for name in block.inputs}
-        self.outside = set(self.memory_of(block.inputs))
-        self.accesses = [self._access(step) for step in block.steps]
+    Args:
+        block: The block to analyse.
+        input_aliases: For inputs that may overlap, one name for their common memory.
+
+    Attributes:
+        accesses: One for each step, in order.
+        input_memory: The memory of the inputs, which outlives the block.
+        written: Every variable that some step writes.
+    """
+
+    def __init__(self, block: Block, input_aliases: Mapping[str, str] = {}) -> None:
+        self._memory = {name: [input_aliases.get(name, name)] for name in block.inputs}
+        self.input_memory = set(self.memory_of(block.inputs))
+        self.accesses = [self._add_step(step) for step in block.steps]
         self.written = {name for access in self.accesses for name in access.writes}
 
     def memory_of(self, names: Iterable[str]) -> list[str]:
+        """The variables of all the memory that these values may lie in."""
         return list(dict.fromkeys(memory for name in names for memory in self._memory[name]))
 
-    def needed_for(self, results: list[str]) -> list[Access]:
-        """Without the steps that affect neither those values nor anything outside."""
-        needed, kept = {*results, *self.memory_of(results), *self.outside, RANDOM, CHECKS}, []
+    def live_accesses(self, results: list[str]) -> list[StepAccess]:
+        """The accesses without dead code: the steps that affect neither `results` nor anything outside."""
+        needed = {*results, *self.memory_of(results), *self.input_memory, RANDOM_STATE, ASSERTIONS}
+        live = []
         for access in reversed(self.accesses):
             if not needed.isdisjoint(access.writes):
                 needed.update(access.reads)
-                kept.append(access)
-        return kept[::-1]
+                live.append(access)
+        return live[::-1]
 
-    def _access(self, step: Step) -> Access:
-        changed, viewed, others = effects(step)
+    def _add_step(self, step: ProgramStep) -> StepAccess:
+        effects = effects_of(step)
         operands = step.operands()
-        self._memory[step.name] = self.memory_of(viewed) or [step.name]
-        reads = dict.fromkeys([*operands, *self.memory_of(operands)])
-        return Access(step, tuple(reads), (step.name, *self.memory_of(changed), *others))
+        self._memory[step.name] = self.memory_of(effects.viewed) or [step.name]
+        reads = tuple(dict.fromkeys([*operands, *self.memory_of(operands)]))
+        writes = (step.name, *self.memory_of(effects.mutated), *effects.global_state)
+        return StepAccess(step, reads, writes)
 
 
-def effects(step: Step) -> Effects:
-    if step.op in operators.CONTROL:
-        return _of_control(step)
+def effects_of(step: ProgramStep) -> StepEffects:
+    """The effects that a step may have: those that its operator declares, and those that it does not."""
+    if step.op in operators.CONTROL_FLOW:
+        return _control_flow_effects(step)
     if step.op in operators.PYTHON:
-        return Effects([], step.operands() if step.op == "python.getitem" else [], [])
-    op, given = operators.overload(step.op), operators.arguments(step)
-    aliases = {each.name: each.alias_info for each in op._schema.arguments if each.alias_info}
-    changed = names_in([given[name] for name, alias in aliases.items() if alias.is_write])
-    viewed = names_in([given[name] for name in aliases])
-    if given.get(_UPDATES_STATISTICS.get(family(step.op), "")):
-        changed += names_in([given["running_mean"], given["running_var"]])
-    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    is_number = [form.dtype for form in step.forms] == [NUMBER]
-    if not family(step.op):
-        viewed = step.operands()
-    elif family(step.op) == "_unsafe_view" or (
-        is_composite and not (viewed or is_number or is_among(step.op, _NEVER_A_VIEW))
-    ):
-        viewed = next(filter(None, map(names_in, step.args)), [])
-    is_off = any(given.get(switch) == 0 for switch in ("train", "training", "dropout", "dropout_p"))
-    draws = torch.Tag.nondeterministic_seeded in op.tags and not is_off
-    others = [RANDOM] if draws or not family(step.op) else []
-    return Effects(changed, viewed, others if op._schema.returns else [*others, CHECKS])
+        viewed = step.operands() if step.op == "python.getitem" else []
+        return StepEffects(mutated=[], viewed=viewed, global_state=[])
+    arguments = operators.named_arguments(step)
+    return StepEffects(
+        mutated=_mutated_operands(step, arguments),
+        viewed=_viewed_operands(step, arguments),
+        global_state=_written_global_state(step, arguments),
+    )
 
 
-def _of_control(step: Step) -> Effects:
-    found = Effects([], names_in(step.args[: step.kwargs.get("carried", 0)]), [])
+def _mutated_operands(step: ProgramStep, arguments: Mapping[str, Any]) -> list[str]:
+    written = [argument.name for argument in operators.schema(step.op).arguments if argument.is_written]
+    switch = _STATISTICS_SWITCHES.get(base_name(step.op))
+    if switch and arguments.get(switch):
+        written += ["running_mean", "running_var"]
+    return referenced_names([arguments[name] for name in written])
+
+
+def _viewed_operands(step: ProgramStep, arguments: Mapping[str, Any]) -> list[str]:
+    if not base_name(step.op):  # A custom operator may return any of its operands.
+        return step.operands()
+    aliased = [argument.name for argument in operators.schema(step.op).arguments if argument.is_aliased]
+    declared = referenced_names([arguments[name] for name in aliased])
+    if base_name(step.op) == "_unsafe_view" or (not declared and _may_return_its_operand(step)):
+        return next(filter(None, map(referenced_names, step.args)), [])
+    return declared
+
+
+def _may_return_its_operand(step: ProgramStep) -> bool:
+    gives_number = [value_type.dtype for value_type in step.types] == [NUMBER]
+    is_composite = op_schemas.is_composite(operators.overload(step.op))
+    return is_composite and not gives_number and not is_in_group(step.op, _NEVER_A_VIEW)
+
+
+def _written_global_state(step: ProgramStep, arguments: Mapping[str, Any]) -> list[str]:
+    is_random = torch.Tag.nondeterministic_seeded in operators.overload(step.op).tags
+    is_switched_off = any(arguments.get(switch) == 0 for switch in _RANDOMNESS_SWITCHES)
+    is_custom = not base_name(step.op)
+    written = []
+    if (is_random and not is_switched_off) or is_custom:
+        written.append(RANDOM_STATE)
+    if not operators.schema(step.op).has_result:
+        written.append(ASSERTIONS)
+    return written
+
+
+def _control_flow_effects(step: ProgramStep) -> StepEffects:
+    carried = step.args[: step.kwargs.get("carried", 0)]  # A loop that never runs returns these.
+    effects = StepEffects(mutated=[], viewed=referenced_names(carried), global_state=[])
     for block in step.blocks:
-        inner = Hazards(block)
-        returned = set(inner.memory_of(names_in(block.results)))
+        inner = AliasAnalysis(block)
+        returned = set(inner.memory_of(referenced_names(block.results)))
         for name, operand in zip(block.inputs, step.args, strict=True):
-            found.changed.extend(names_in(operand) if name in inner.written else ())
-            found.viewed.extend(names_in(operand) if name in returned else ())
-        found.others.extend(name for name in (RANDOM, CHECKS) if name in inner.written)
-    return found
+            if name in inner.written:
+                effects.mutated.extend(referenced_names(operand))
+            if name in returned:
+                effects.viewed.extend(referenced_names(operand))
+        effects.global_state.extend(name for name in (RANDOM_STATE, ASSERTIONS) if name in inner.written)
+    return effects

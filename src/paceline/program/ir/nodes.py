@@ -1,146 +1,116 @@
 """A program as data: blocks of steps, each of which names the one value that it gives.
 
-Arguments and results are trees of lists, tuples and dicts, whose leaves are constants and `Ref`s.
+These structs are what a program's file stores. A field whose stored name differs says so.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
+from torch import Tensor
 
-from paceline.program.ir.sizes import Expression, written
+from paceline.program.ir.sizes import Expression, to_text
+from paceline.program.ir.trees import referenced_names
+from paceline.values.format import DTYPE_NAMES
 
 NUMBER = "number"
 
 
-@dataclass(frozen=True)
-class Ref:
-    name: str
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-class Record(dict):
-    """Stands for a result of the model's own class: read it by key, attribute or position."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"The result has {', '.join(map(str, self))}, and no {name}.")
-        return self[name]
-
-    def __missing__(self, position: Any) -> Any:
-        if isinstance(position, int | slice):
-            return tuple(self.values())[position]
-        raise KeyError(position)
-
-
-class Form(Struct, array_like=True):
-    """A tensor's dtype and shape, or with the dtype `NUMBER` anything else."""
+class ValueType(Struct, array_like=True):
+    """A tensor's dtype and shape. Whatever is not a tensor has the dtype `NUMBER`."""
 
     dtype: str
     shape: list[Expression]
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        """The type of a real tensor."""
+        return cls(DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), list(tensor.shape))
+
     def __str__(self) -> str:
-        return NUMBER if self.dtype == NUMBER else f"{self.dtype}[{', '.join(map(written, self.shape))}]"
+        if self.dtype == NUMBER:
+            return NUMBER
+        return f"{self.dtype}[{', '.join(map(to_text, self.shape))}]"
 
 
-class Step(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """`forms` has one entry, or one for each member of a value that is a sequence.
+class ProgramStep(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """One operation of a program: `name = op(*args, **kwargs)`.
 
-    In control flow, `args` are the inputs of each of the `blocks`, and `kwargs` say how those are run.
+    Attributes:
+        name: The name of its value, which is unique in the block.
+        op: An operator such as `aten.add.Tensor`, or a key of `operators.PYTHON` or `operators.CONTROL_FLOW`.
+        args: Its positional arguments, as trees. In control flow, the inputs of each of the `blocks`.
+        kwargs: Its keyword arguments. In control flow, the settings that say how the blocks are run.
+        types: The type of its value; or one for each member, if the value is a sequence.
+        blocks: In control flow, the branches or the loop's condition and body.
     """
 
     name: str
     op: str
     args: list[Any]
     kwargs: dict[str, Any] = {}
-    forms: list[Form] = []
+    types: list[ValueType] = field(default_factory=list, name="forms")
     blocks: list["Block"] = []
 
     def operands(self) -> list[str]:
-        return names_in([self.args, self.kwargs])
+        """The names of the values that it takes."""
+        return referenced_names([self.args, self.kwargs])
 
     def __str__(self) -> str:
-        arguments = [
-            *map(repr, self.args),
-            *(f"{key}={value!r}" for key, value in sorted(self.kwargs.items())),
-        ]
-        return (
-            f"{self.name} = {self.op.removeprefix('aten.').removesuffix('.default')}({', '.join(arguments)})"
-        )
+        """A worker's fingerprint covers this text, so it cannot change."""
+        op = self.op.removeprefix("aten.").removesuffix(".default")
+        keywords = (f"{key}={value!r}" for key, value in sorted(self.kwargs.items()))
+        return f"{self.name} = {op}({', '.join([*map(repr, self.args), *keywords])})"
 
 
 class Block(Struct, forbid_unknown_fields=True):
-    """It sees only its own inputs."""
+    """A list of steps, which see only the block's own inputs and each other's values."""
 
-    inputs: dict[str, Form]
-    steps: list[Step]
-    results: Any
+    inputs: dict[str, ValueType]
+    steps: list[ProgramStep]
+    results: Any  # A tree.
 
-    def all_steps(self) -> Iterator[Step]:
+    def all_steps(self) -> Iterator[ProgramStep]:
+        """Its steps, and those of the blocks inside them."""
         for step in self.steps:
             yield step
             for block in step.blocks:
                 yield from block.all_steps()
 
-    def forms(self) -> dict[str, list[Form]]:
-        return {name: [form] for name, form in self.inputs.items()} | {s.name: s.forms for s in self.steps}
+    def value_types(self) -> dict[str, list[ValueType]]:
+        """The types of each input and of each step's value, by name."""
+        of_inputs = {name: [value_type] for name, value_type in self.inputs.items()}
+        return of_inputs | {step.name: step.types for step in self.steps}
 
-    def lines(self, modules: Mapping[str, str]) -> Iterator[str]:
+    def lines(self, module_paths: Mapping[str, str]) -> Iterator[str]:
+        """The block as text. `module_paths` has the submodule that gave each value, where that is known."""
         for step in self.steps:
-            remarks = [
-                *map(str, step.forms),
-                *([f"from {modules[step.name]}"] if step.name in modules else []),
-            ]
+            remarks = list(map(str, step.types))
+            if step.name in module_paths:
+                remarks.append(f"from {module_paths[step.name]}")
             yield f"{step}  # {', '.join(remarks)}" if remarks else str(step)
             for block in step.blocks:
                 yield f"    block({', '.join(block.inputs)}):"
-                yield from (f"        {line}" for line in block.lines({}))
+                for line in block.lines({}):
+                    yield f"        {line}"
         yield f"return {self.results!r}"
 
 
-class Description(Struct, forbid_unknown_fields=True):
-    """All of a program but its weights."""
+class ProgramIR(Struct, forbid_unknown_fields=True, kw_only=True):
+    """All of a program but its weights' tensors.
+
+    Attributes:
+        block: The steps. Its inputs are the weights, and the tensors in the arguments.
+        arguments: The tree that each argument of a call must match, by the argument's name.
+        weight_paths: For each input of the block that is a weight, its path in the module.
+        guards: What tracing assumed of the free sizes. A call for which one is false is refused.
+        module_outputs: For each submodule that gave one tensor, by path, that value's name.
+        training: Whether the module was captured in train mode.
+    """
 
     block: Block
-    arguments: dict[str, Any]  # The tree that each must match.
-    weights: dict[str, str]  # The path in the module of each of the block's other inputs.
-    conditions: list[Expression]  # What tracing assumed of the free sizes.
-    modules: dict[str, str]  # The value that each submodule gave.
+    arguments: dict[str, Any]
+    weight_paths: dict[str, str] = field(name="weights")
+    guards: list[Expression] = field(name="conditions")
+    module_outputs: dict[str, str] = field(name="modules")
     training: bool
-
-
-def names_in(tree: Any) -> list[str]:
-    if isinstance(tree, list | tuple | dict):
-        return [
-            name for item in (tree.values() if isinstance(tree, dict) else tree) for name in names_in(item)
-        ]
-    return [tree.name] if isinstance(tree, Ref) else []
-
-
-def filled(tree: Any, value_of: Callable[[str], Any]) -> Any:
-    if isinstance(tree, dict):
-        return type(tree)({key: filled(item, value_of) for key, item in tree.items()})
-    if isinstance(tree, list | tuple):
-        return type(tree)([filled(item, value_of) for item in tree])
-    return value_of(tree.name) if isinstance(tree, Ref) else tree
-
-
-def matched(tree: Any, given: Any, where: str) -> Iterator[Any]:
-    """What `given` has in the place of each `Ref`. All else must be as in `tree`."""
-    if isinstance(tree, Ref):
-        yield given
-    elif isinstance(tree, dict):
-        if not isinstance(given, Mapping) or given.keys() != tree.keys():
-            raise TypeError(f"{where} must be a dict with the keys {list(tree)}, as at the capture.")
-        for key, item in tree.items():
-            yield from matched(item, given[key], f"{where}[{key!r}]")
-    elif isinstance(tree, list | tuple):
-        if not isinstance(given, list | tuple) or len(given) != len(tree):
-            raise TypeError(f"{where} must be a list or tuple of {len(tree)}, as at the capture.")
-        for index, item in enumerate(tree):
-            yield from matched(item, given[index], f"{where}[{index}]")
-    elif type(given) is not type(tree) or given != tree:
-        raise ValueError(f"{where} was fixed at {tree!r} by the capture, and cannot be {given!r:.80}.")

@@ -1,23 +1,35 @@
-"""Checks a call against what the capture assumed."""
+"""Checks a call of a program against what the capture assumed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from paceline.program.ir.nodes import Description, Form, Ref, matched, names_in
-from paceline.program.ir.sizes import evaluated, written
-from paceline.values.format import DTYPE_NAMES
+from paceline.program.ir.nodes import ProgramIR, ValueType
+from paceline.program.ir.sizes import evaluate, to_text
+from paceline.program.ir.trees import ValueRef, match, referenced_names
 
 
-class Signature:
-    def __init__(self, description: Description) -> None:
-        self._arguments, self._conditions = description.arguments, description.conditions
-        self.forms = {name: description.block.inputs[name] for name in names_in(self._arguments)}
-        self._is_flat = all(isinstance(tree, Ref) for tree in self._arguments.values())
+class InputSignature:
+    """The arguments that a program takes: their structure, their tensors' types, and the guards on sizes.
 
-    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
-        """In the order of the block's inputs."""
+    Attributes:
+        input_types: The type of each tensor in the arguments, by name, in the order of the block's inputs.
+    """
+
+    def __init__(self, ir: ProgramIR) -> None:
+        self.input_types = {name: ir.block.inputs[name] for name in referenced_names(ir.arguments)}
+        self._arguments = ir.arguments
+        self._guards = ir.guards
+        self._is_flat = all(isinstance(tree, ValueRef) for tree in ir.arguments.values())
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Tensor]:
+        """The tensors in a call's arguments, in the order of `input_types`.
+
+        Raises:
+            TypeError: The arguments have another structure than at the capture.
+            ValueError: One that is not a tensor has another value.
+        """
         if kwargs or not self._is_flat or len(args) != len(self._arguments):
             given = dict(zip(self._arguments, args, strict=False)) | dict(kwargs)
             if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
@@ -25,51 +37,66 @@ class Signature:
                     f"The program takes ({', '.join(self._arguments)}), as at the capture, and was given "
                     f"{len(args)} by position and {list(kwargs) or 'none'} by name."
                 )
-            args = [
-                leaf for name, tree in self._arguments.items() for leaf in matched(tree, given[name], name)
-            ]
+            args = [leaf for name, tree in self._arguments.items() for leaf in match(tree, given[name], name)]
         for index, value in enumerate(args):
             if not isinstance(value, Tensor):
-                raise TypeError(f"{list(self.forms)[index]} must be a tensor, not {type(value).__name__}.")
+                name = list(self.input_types)[index]
+                raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
         return args
 
-    def sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
-        """The free sizes of these inputs. A `ValueError` says how they do not fit."""
-        pairs, sizes = list(zip(self.forms.items(), tensors, strict=True)), dict[str, int]()
-        for (_, form), tensor in pairs:
-            for size, actual in zip(form.shape, tensor.shape, strict=False):
+    def bind_sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
+        """The free sizes of these inputs, by name.
+
+        Raises:
+            ValueError: An input has another type, or a guard fails.
+        """
+        inputs = list(zip(self.input_types, self.input_types.values(), tensors, strict=True))
+        sizes: dict[str, int] = {}
+        for _, expected, tensor in inputs:
+            for size, actual in zip(expected.shape, tensor.shape, strict=False):
                 if isinstance(size, str):
                     sizes.setdefault(size, actual)
-        misshapen = [pair for pair in pairs if pair[1].dim() != len(pair[0][1].shape)]
-        for (name, form), tensor in misshapen or pairs:
-            actual_form = Form(DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), list(tensor.shape))
-            if misshapen or actual_form != Form(form.dtype, [evaluated(size, sizes) for size in form.shape]):
-                raise ValueError(
-                    f"{name} must be {form}{_where(sizes)}, and is {actual_form}. The capture fixes each "
-                    "size that is not among its free_dims, or that the module turns into a plain int."
-                )
-        if (broken := self.broken_condition(sizes)) is not None:
+        # The numbers of dimensions come first: if one is wrong, some size may have no value.
+        for name, expected, tensor in inputs:
+            if tensor.dim() != len(expected.shape):
+                raise _wrong_type(name, expected, tensor, sizes)
+        for name, expected, tensor in inputs:
+            shape = [evaluate(size, sizes) for size in expected.shape]
+            if ValueType.of(tensor) != ValueType(expected.dtype, shape):
+                raise _wrong_type(name, expected, tensor, sizes)
+        guard = self.failed_guard(sizes)
+        if guard is not None:
             raise ValueError(
-                f"The module asked about its sizes, so the program holds only while {broken}{_where(sizes)}. "
+                f"The module asked about its sizes, so the program holds only while {guard}{_show(sizes)}. "
                 "Capture it again with such inputs, or branch with torch.cond."
             )
         return sizes
 
-    def broken_condition(self, sizes: Mapping[str, int]) -> str | None:
-        for condition in self._conditions:
+    def failed_guard(self, sizes: Mapping[str, int]) -> str | None:
+        """The text of the first guard that is false at these sizes, or None."""
+        for guard in self._guards:
             try:
-                if not evaluated(condition, sizes):
-                    return written(condition)
+                if not evaluate(guard, sizes):
+                    return to_text(guard)
             except ZeroDivisionError:
-                return written(condition)
+                return to_text(guard)
         return None
 
     def __str__(self) -> str:
-        def shown(tree: Any) -> str:
-            return f": {self.forms[tree.name]}" if isinstance(tree, Ref) else f" = {tree!r}"
+        return ", ".join(
+            f"{name}: {self.input_types[tree.name]}" if isinstance(tree, ValueRef) else f"{name} = {tree!r}"
+            for name, tree in self._arguments.items()
+        )
 
-        return ", ".join(name + shown(tree) for name, tree in self._arguments.items())
+
+def _wrong_type(name: str, expected: ValueType, tensor: Tensor, sizes: Mapping[str, int]) -> ValueError:
+    return ValueError(
+        f"{name} must be {expected}{_show(sizes)}, and is {ValueType.of(tensor)}. The capture fixes each "
+        "size that is not among its free_dims, or that the module turns into a plain int."
+    )
 
 
-def _where(sizes: Mapping[str, int]) -> str:
-    return f" (here {', '.join(f'{name} is {size}' for name, size in sizes.items())})" if sizes else ""
+def _show(sizes: Mapping[str, int]) -> str:
+    if not sizes:
+        return ""
+    return f" (here {', '.join(f'{name} is {size}' for name, size in sizes.items())})"

@@ -1,42 +1,32 @@
-"""A program's tensors, kept under the paths that they had in the module."""
+"""A program's weights: its parameters, buffers and constants, under the paths that they had in the module."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from paceline.program.ir.nodes import Description
-from paceline.program.runtime.codegen import Place
+from paceline.program.ir.nodes import ProgramIR
 
 
-class Weight(NamedTuple):
+class ProgramWeight(NamedTuple):
+    """A parameter, a buffer or a constant tensor."""
+
     tensor: Tensor
-    is_state: bool  # Whether `state_dict` has it.
+    is_persistent: bool  # Whether the `state_dict` has it.
 
 
-def install(root: nn.Module, weights: Mapping[str, Weight]) -> dict[str, Place]:
-    """Through the modules' own tables, since a path may begin with the name of a method, such as `save`."""
-    places: dict[str, Place] = {}
-    for path, (tensor, is_state) in weights.items():
-        *parents, key = path.split(".")
-        owner = root
-        for name in parents:
-            child = owner._modules[name] = owner._modules.get(name) or nn.Module()
-            owner = child
-        home = owner._parameters if isinstance(tensor, nn.Parameter) else owner._buffers
-        places[path] = home, key
-        places[path][0][key] = tensor
-        if not is_state:
-            owner._non_persistent_buffers_set.add(key)
-    return places
+def weight_aliases(ir: ProgramIR, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each input of the block that is a dense weight, the first one that lies in the same storage.
 
-
-def shared_memory(description: Description, weights: Mapping[str, Weight]) -> dict[str, str]:
-    """For each dense weight's value, the first that lies in the same storage."""
-    owners: dict[int, str] = {}
-    return {
-        name: owners.setdefault(tensor.untyped_storage().data_ptr(), name)
-        for name, path in description.weights.items()
-        if (tensor := weights[path].tensor).layout is torch.strided
-    }
+    Args:
+        ir: The program.
+        tensors: Its weights, by path.
+    """
+    first_by_storage: dict[int, str] = {}
+    aliases = {}
+    for name, path in ir.weight_paths.items():
+        tensor = tensors[path]
+        if tensor.layout is torch.strided:
+            aliases[name] = first_by_storage.setdefault(tensor.untyped_storage().data_ptr(), name)
+    return aliases

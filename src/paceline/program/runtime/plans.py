@@ -1,156 +1,156 @@
-"""How a program is run: as one function, or where heavy branches are independent, as strands on threads."""
+"""Decides how a program is run: as one function, or on threads where heavy branches are independent."""
 
 import functools
-import math
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from msgspec.structs import replace
+from torch import Tensor
 
-from paceline.csp.thread_state import Modes
-from paceline.graph.chains import Chain, chains
-from paceline.graph.scheduler import Scheduler
-from paceline.graph.ssa import Graph, Operation
+from paceline._torch.module_state import TensorSlot
+from paceline.graph.chains import chains
 from paceline.program.ir import operators
-from paceline.program.ir.aliasing import Access, Hazards, effects
-from paceline.program.ir.nodes import NUMBER, Block, Form, Ref, Step, filled, names_in
-from paceline.program.ir.operators import family
-from paceline.program.ir.sizes import evaluated
-from paceline.program.runtime import codegen
-from paceline.program.runtime.codegen import Place, Routine
-from paceline.util import thread_pool as pool
+from paceline.program.ir.aliasing import AliasAnalysis
+from paceline.program.ir.nodes import Block, ProgramIR
+from paceline.program.ir.signature import InputSignature
+from paceline.program.ir.trees import referenced_names
+from paceline.program.ir.weights import weight_aliases
+from paceline.program.runtime import cost_model
+from paceline.program.runtime.codegen import compile_block
+from paceline.program.runtime.fetch import Fetch, block_returning
+from paceline.program.runtime.memory_reuse import with_memory_reuse
+from paceline.program.runtime.threaded import ThreadedRunner, dependency_graph
 
-# Rough costs, in microseconds. They decide only whether threads are worth their hand-offs.
-_CALL, _ELEMENT, _MULTIPLY_ADD = 2.0, 5e-4, 4e-5
-_RUN_ON_THREADS, _STRAND = 1000.0, 15.0
-_MIN_GAIN = 0.1
+logger = logging.getLogger(__name__)
+
+Runner = Callable[..., Any]  # It takes what `InputSignature.flatten` gives.
+
+_MAX_CACHED = 256
 _MAX_THREADED_STEPS = 20_000
-_UNKNOWN_SIZE = 16
-_HEAVY = operators.PRODUCTS | operators.RECURRENT | {"einsum", "scaled_dot_product_attention"}
+_GUESSED_SIZE = 16  # For the cost of a size that depends on data.
+_ARGUMENT_MEMORY = "inputs"  # One variable for all: a caller may pass a tensor twice, or views of one.
 
 
-class Plan:
-    """For one choice of results. `shared` is as for `Hazards`."""
+class Planner:
+    """Makes the functions that run one program, and caches the plans behind them.
 
-    def __init__(self, block: Block, weights: Mapping[str, Place], shared: Mapping[str, str]) -> None:
-        hazards = Hazards(block, shared)
-        self._accesses = hazards.needed_for(names_in(block.results))
+    Attributes:
+        ir: The program.
+        signature: What it takes.
+        weight_slots: Where its module keeps each weight, by path.
+    """
+
+    def __init__(self, ir: ProgramIR, signature: InputSignature, weight_slots: dict[str, TensorSlot]) -> None:
+        self.ir = ir
+        self.signature = signature
+        self.weight_slots = weight_slots
+        self._plans: dict[tuple[Fetch | None, bool], ExecutionPlan] = {}
+
+    def runner(
+        self, inputs: Sequence[Tensor], fetch: Fetch | None, reuse_memory: bool, threads: int
+    ) -> Runner:
+        """The function for all inputs that have the shapes, dtypes and contiguity of these.
+
+        Raises:
+            ValueError: The inputs do not fit the program.
+            KeyError: It has no value that `fetch` names.
+        """
+        sizes = self.signature.bind_sizes(inputs)
+        plan = self.plan(fetch, reuse_memory)
+        run = plan.runner(threads, sizes)
+        if plan.mutates_inputs or all(tensor.is_contiguous() for tensor in inputs):
+            return run
+        return partial(_run_on_contiguous, run)
+
+    def plan(self, fetch: Fetch | None, reuse_memory: bool) -> "ExecutionPlan":
+        """The plan that gives the values in `fetch`, or with None the program's own results."""
+        plan = self._plans.get((fetch, reuse_memory))
+        if plan is None:
+            aliases = self.input_aliases()
+            block = self.ir.block if fetch is None else block_returning(self.ir, fetch, aliases)
+            if reuse_memory:
+                block = with_memory_reuse(block)
+            weights = {name: self.weight_slots[path] for name, path in self.ir.weight_paths.items()}
+            plan = ExecutionPlan(block, weights, aliases)
+            add_to_cache(self._plans, (fetch, reuse_memory), plan)
+        return plan
+
+    def input_aliases(self) -> dict[str, str]:
+        """For those inputs of the block that may overlap, one name for their common memory."""
+        tensors = {path: slot.tensors[slot.key] for path, slot in self.weight_slots.items()}
+        aliases = weight_aliases(self.ir, tensors)
+        if len(self.signature.input_types) > 1:
+            aliases |= dict.fromkeys(self.signature.input_types, _ARGUMENT_MEMORY)
+        return aliases
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": {}}  # Generated functions cannot be pickled, and hold these weights.
+
+
+class ExecutionPlan:
+    """A block without its dead code, compiled for one thread, and for more when they are asked for.
+
+    Args:
+        block: The steps to run.
+        weights: Where to find those of its inputs that are weights.
+        input_aliases: As for `AliasAnalysis`.
+
+    Attributes:
+        mutates_inputs: Whether it may change an input that is not a weight.
+    """
+
+    def __init__(
+        self, block: Block, weights: Mapping[str, TensorSlot], input_aliases: Mapping[str, str]
+    ) -> None:
+        aliasing = AliasAnalysis(block, input_aliases)
+        argument_memory = aliasing.memory_of(name for name in block.inputs if name not in weights)
+        self.mutates_inputs = not aliasing.written.isdisjoint(argument_memory)
+        self._accesses = aliasing.live_accesses(referenced_names(block.results))
         self._block = replace(block, steps=[access.step for access in self._accesses])
-        self._weights, self._forms = weights, block.forms()
-        self._inputs = [name for name in block.inputs if name not in weights]
-        self.changes_inputs = not hazards.written.isdisjoint(hazards.memory_of(self._inputs))
-        self._in_order = codegen.of_block(self._block, weights)
-        self._threaded: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._weights = weights
+        self._run_serially = compile_block(self._block, weights)
+        self._runners: dict[tuple[int, ...], Runner] = {}
 
-    def runner(self, threads: int, sizes: Mapping[str, int]) -> Callable[..., Any]:
-        """The function of the inputs that is likely to be quickest at these sizes."""
+    def runner(self, threads: int, sizes: Mapping[str, int]) -> Runner:
+        """The function that is likely to be quickest at these free sizes, with at most `threads` threads."""
         if threads == 1 or not self._may_use_threads:
-            return self._in_order
-        key = threads, *(size.bit_length() for size in sizes.values())
-        if key not in self._threaded:
-            self._threaded[key] = self._choose(threads, defaultdict(lambda: _UNKNOWN_SIZE, sizes))
-        return self._threaded[key]
+            return self._run_serially
+        key = threads, *(size.bit_length() for size in sizes.values())  # Sizes within a factor of 2 share.
+        if key not in self._runners:
+            self._runners[key] = self._choose_runner(threads, sizes)
+        return self._runners[key]
 
     @functools.cached_property
     def _may_use_threads(self) -> bool:
-        """Batch norm in training may meet other ranks, which must all come to its layers in one order."""
-        return len(self._accesses) <= _MAX_THREADED_STEPS and not any(
-            family(step.op) == "batch_norm" and operators.arguments(step)["training"]
-            for step in self._block.all_steps()
+        """Batch norm in training may run collectives, which all ranks must reach in one order."""
+        has_collectives = any(map(operators.is_training_batch_norm, self._block.all_steps()))
+        return not has_collectives and len(self._accesses) <= _MAX_THREADED_STEPS
+
+    def _choose_runner(self, threads: int, sizes: Mapping[str, int]) -> Runner:
+        costs = cost_model.step_costs(self._block, defaultdict(lambda: _GUESSED_SIZE, sizes))
+        step_chains = chains(dependency_graph(self._accesses), costs)
+        serial_cost = sum(costs)
+        critical_path = max((chain.remaining for chain in step_chains), default=0.0)
+        parallel_cost = max(serial_cost / threads, critical_path)
+        if not cost_model.is_worth_threads(serial_cost, parallel_cost, len(step_chains)):
+            logger.debug("At sizes %s, a program's branches are too light for threads.", sizes)
+            return self._run_serially
+        logger.debug(
+            "At sizes %s, a program runs as %d chains on %d threads.", sizes, len(step_chains), threads
         )
-
-    def _choose(self, threads: int, sizes: Mapping[str, int]) -> Callable[..., Any]:
-        costs = [_cost(step, self._forms, sizes) for step in self._block.steps]
-        found = chains(graph_of(self._accesses), costs)
-        span = max([sum(costs) / threads, *(chain.remaining for chain in found)])
-        if not is_worth_threads(sum(costs), span, len(found)):
-            return self._in_order
-        graph, addressees = self._weave(found)
-        return partial(self._run, graph, addressees, threads)
-
-    def _weave(self, found: list[Chain]) -> tuple[Graph, dict[str, list[int]]]:
-        """Each strand has a mailbox, which it empties: a value lives until its last reader is done."""
-        members = [[self._block.steps[position] for position in chain.members] for chain in found]
-        wanted = [
-            {name for step in steps for name in step.operands()} - {step.name for step in steps}
-            for steps in members
-        ]
-        addressees = defaultdict(list)
-        for index, names in enumerate([*wanted, set(names_in(self._block.results))]):
-            for name in names - self._weights.keys():
-                addressees[name].append(index)
-        graph = Graph()
-        for index, (chain, steps) in enumerate(zip(found, members, strict=True)):
-            routine = Routine(self._forms, self._weights)
-            for name in wanted[index] - self._weights.keys():
-                routine.line(
-                    f"{routine.expression(Ref(name))} = mail[{index}].pop({routine.expression(name)})"
-                )
-            for step in steps:
-                routine.step(step)
-                for other in addressees.get(step.name, ()):
-                    key, value = routine.expression(step.name), routine.expression(Ref(step.name))
-                    routine.line(f"mail[{other}][{key}] = {value}")
-            after, run = tuple(map(str, chain.after)), routine.function(["mail"])
-            graph.add(Operation(steps[0].name, run, after, (str(index),), round(chain.remaining)))
-        return graph, dict(addressees)
-
-    def _run(self, graph: Graph, addressees: dict[str, list[int]], threads: int, *inputs: Any) -> Any:
-        if _is_intercepted():
-            return self._in_order(*inputs)
-        mail: list[dict[str, Any]] = [{} for _ in range(len(graph.nodes) + 1)]
-        for name, value in zip(self._inputs, inputs, strict=True):
-            for index in addressees.get(name, ()):
-                mail[index][name] = value
-        modes = Modes.current()
-        Scheduler(graph, threads, start=lambda job: pool.start(partial(modes.run, job))).run(mail)
-        for name in self._weights.keys() & names_in(self._block.results):
-            home, key = self._weights[name]
-            mail[-1][name] = home[key]
-        return filled(self._block.results, mail[-1].__getitem__)
+        return ThreadedRunner(self._block, self._weights, step_chains, threads, self._run_serially).run
 
 
-def is_worth_threads(total: float, span: float, chains: int) -> bool:
-    return span + _RUN_ON_THREADS + _STRAND * chains < (1 - _MIN_GAIN) * total
+def add_to_cache(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    """Add an entry to a bounded cache, which starts afresh when it is full. Threads may share it."""
+    if len(cache) >= _MAX_CACHED:
+        cache.clear()
+    cache[key] = value
 
 
-def graph_of(accesses: Sequence[Access]) -> Graph:
-    """An operation for each step. It takes a dict of values by name, and adds its own."""
-    return Graph(
-        Operation(step.op.removeprefix("aten."), partial(_perform, step), reads, writes)
-        for step, reads, writes in accesses
-    )
-
-
-def _perform(step: Step, values: dict[str, Any]) -> None:
-    operands = dict.fromkeys(step.operands(), Form(NUMBER, []))
-    values[step.name] = codegen.of_block(Block(operands, [step], Ref(step.name)))(*map(values.get, operands))
-
-
-def _cost(step: Step, forms: Mapping[str, list[Form]], sizes: Mapping[str, int]) -> float:
-    if step.blocks:
-        scopes = [(block.steps, block.forms()) for block in step.blocks]
-        return max(sum(_cost(inner, known, sizes) for inner in steps) for steps, known in scopes)
-    changed, viewed, _ = effects(step)
-    if (viewed and not changed) or all(form.dtype == NUMBER for form in step.forms):
-        return _CALL
-    touched = [*step.forms, *(form for name in step.operands() for form in forms[name])]
-    counts = [abs(math.prod(evaluated(size, sizes) for size in form.shape)) for form in touched]
-    if family(step.op).startswith("conv"):
-        return _CALL + _MULTIPLY_ADD * counts[0] * counts[2] / max(evaluated(touched[2].shape[0], sizes), 1)
-    if family(step.op) in _HEAVY:  # For two matrices and their product, this root is m * n * k.
-        return _CALL + _MULTIPLY_ADD * math.sqrt(math.prod(sorted(counts)[-3:]))
-    return _CALL + _ELEMENT * max(counts)
-
-
-def _is_intercepted() -> bool:
-    """Whether something that only this thread has, such as a FLOP counter or checkpointing, must see all."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)
-    )
+def _run_on_contiguous(run: Runner, *inputs: Tensor) -> Any:
+    """Tracing saw contiguous inputs, and the module may have asked about their strides."""
+    return run(*[tensor.contiguous() for tensor in inputs])

@@ -18,7 +18,7 @@ from paceline.cli import main
 from paceline.program.ir import operators
 from paceline.program.serialization import files
 
-FIXTURE = Path(__file__).parent / "format-1.safetensors"
+FIXTURE = Path(__file__).parents[1] / "format-1.safetensors"
 
 
 def test_the_first_format_still_opens_and_can_be_saved_again(tmp_path):
@@ -56,7 +56,7 @@ def with_step(op, *args, **fields):
 
 X = {"value": "x"}
 NESTED = json.loads("[" * 40 + "]" * 40)
-UNSOUND = [
+MALFORMED = [
     (with_step("aten.from_file.default", "victim", True, 4), "'aten.from_file.default' is not among"),
     (with_step("aten.save.default", X, "victim"), "not among the allowed"),
     (with_step("aten._print.default", "text"), "not among the allowed"),
@@ -81,8 +81,8 @@ UNSOUND = [
 ]
 
 
-@pytest.mark.parametrize(("change", "message"), UNSOUND)
-def test_an_unsound_program_is_refused(tmp_path, change, message):
+@pytest.mark.parametrize(("change", "message"), MALFORMED)
+def test_a_malformed_program_is_refused(tmp_path, change, message):
     with pytest.raises(PacelineError, match=f"is refused: .*{message}"):
         Program.load(rewritten(tmp_path / "program", change))
 

@@ -10,7 +10,7 @@ from torch import optim
 
 import paceline
 
-FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "format-1"
 
 
 def contents_of(folder):
@@ -44,7 +44,7 @@ def test_the_keys_of_the_manifest_and_the_checksums_of_the_files(tmp_path):
             {
                 "name": f"{prefix}-pieces-0-0.safetensors",
                 "bytes": 262228,
-                "xxh3_64": "BBB",
+                "xxh3_64": "83fa4169b72b282f",
                 "pieces": {"store": 3},
             }
         ],
