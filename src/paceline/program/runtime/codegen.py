@@ -37,6 +37,8 @@ def compile_block(block: Block, weights: Mapping[str, TensorSlot] = {}) -> Calla
 
 
 class _SourceLine(NamedTuple):
+    """A statement of the generated function, and the step that it performs, if any."""
+
     text: str
     step: ProgramStep | None
 
