@@ -89,7 +89,7 @@ class Scheduler:
 
     def _perform(self, operation: Operation, values: Values) -> Iterable[tuple[str, Any]]:
         """Run an operation, and return its results as pairs of a variable and a value."""
-        arguments = [values] if type(values) is list else map(values.__getitem__, operation.arguments)
+        arguments = map(values.__getitem__, operation.arguments)
         if self._timeline is None:
             returned: Any = operation.run(*arguments)
         else:
@@ -141,8 +141,7 @@ class Scheduler:
         with self._changed:
             for variable in self._running.pop(node):  # A reader may have replaced it since.
                 results.pop(variable, None)
-            if results:
-                self._values.update(results)
+            self._values.update(results)
             self._queue.finish(node)
             self._dispatch(reserved=not node.operation.inline)
 

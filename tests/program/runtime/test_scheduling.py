@@ -1,5 +1,6 @@
 """Steps run in any order that the graph allows, on threads where that pays."""
 
+import contextlib
 import random
 import threading
 import weakref
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from paceline import Program, parallel_for
 from paceline._torch import active_modes, op_schemas
+from paceline.graph.scheduler import Scheduler
 from paceline.program.ir.trees import substitute
 from paceline.program.runtime import dispatch
 
@@ -57,7 +59,8 @@ def in_a_random_order(program, generator, inputs):
         pending = {outcome for node in left for outcome in (node, *node.outputs)}
         ready = [node for node in left if pending.isdisjoint([*node.inputs, *node.replaced, *node.readers])]
         left.remove(node := generator.choice([ready[-1], generator.choice(ready)]))
-        node.operation.run(values)
+        (result,) = node.operation.results
+        values[result] = node.operation.run(*map(values.get, node.operation.arguments))
     return substitute(program.ir.block.results, values.get)
 
 
@@ -77,6 +80,15 @@ def test_any_schedule_gives_the_eager_values(seed, always_threads):
     for is_aliased in (False, True):
         for run in ways:
             assert_close(outcome(run, is_aliased), outcome(fn, is_aliased), rtol=0, atol=0)
+
+
+def test_a_scheduler_runs_a_programs_graph_and_passes_values_along_its_edges():
+    program = captured(lambda x: (x * x).relu_() + x.cos(), torch.randn(3), threads=1)
+    x = torch.randn(5)
+    values = dict.fromkeys(program.signature.input_types, x)
+    with contextlib.closing(Scheduler(program.graph, threads=2)) as scheduler:
+        scheduler.run(values)
+    assert_close(values["add"], x * x + x.cos())
 
 
 def test_threads_see_the_callers_modes_and_callers_do_not_see_each_other(always_threads):

@@ -19,24 +19,34 @@ from paceline.util import thread_pool
 
 
 def dependency_graph(accesses: Sequence[StepAccess]) -> Graph:
-    """A graph with an operation for each step. Each takes a dict of values by name, and adds its own."""
-    return Graph(
-        Operation(step.op.removeprefix("aten."), partial(_run_step, step), reads=reads, writes=writes)
-        for step, reads, writes in accesses
-    )
+    """A graph with an operation for each step, which takes the step's operands and gives its value."""
+    graph = Graph()
+    for step, reads, writes in accesses:
+        operands = tuple(dict.fromkeys(step.operands()))
+        operation = Operation(
+            step.op.removeprefix("aten."),
+            partial(_run_step, step, operands),
+            arguments=operands,
+            results=(step.name,),
+            reads=reads,
+            writes=writes,
+        )
+        graph.add(operation)
+    return graph
 
 
-def _run_step(step: ProgramStep, values: dict[str, Any]) -> None:
-    operands = dict.fromkeys(step.operands(), ValueType(NUMBER, []))
-    function = compile_block(Block(inputs=operands, steps=[step], results=ValueRef(step.name)))
-    values[step.name] = function(*map(values.get, operands))
+def _run_step(step: ProgramStep, operands: Sequence[str], *values: Any) -> Any:
+    inputs = dict.fromkeys(operands, ValueType(NUMBER, []))
+    function = compile_block(Block(inputs=inputs, steps=[step], results=ValueRef(step.name)))
+    return function(*values)
 
 
 class ThreadedRunner:
     """Runs a block as a graph of chains, each of which is compiled to one function.
 
-    Values pass between chains through dicts: each chain has one for its inputs, and a last one is for the
-    results. A chain empties its own, so a value lives only until its last reader is done.
+    Values pass between chains through `pending`, a list of dicts: each chain has one for its inputs, and a
+    last one is for the results. A chain empties its own, so a value lives only until its last reader is done.
+    As an operation's result, the scheduler would hold it until the end of the run.
 
     Args:
         block: The steps to run.
@@ -77,6 +87,7 @@ class ThreadedRunner:
             operation = Operation(
                 steps[0].name,
                 self._compile_chain(builder, index, inputs_by_chain[index], steps),
+                arguments=("pending",),
                 reads=tuple(map(str, chain.after)),
                 writes=(str(index),),
                 priority=round(chain.remaining),
@@ -95,7 +106,7 @@ class ThreadedRunner:
         scheduler = Scheduler(
             self._graph, self._threads, start=lambda job: thread_pool.start(partial(modes.run, job))
         )
-        scheduler.run(pending)
+        scheduler.run({"pending": pending})
         results = pending[-1]
         for name in self._returned_weights:
             slot = self._weights[name]
