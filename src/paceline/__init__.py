@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from paceline.job import shared_empty as shared_empty
     from paceline.job import world_size as world_size
     from paceline.kernels.fast import fast_kernels as fast_kernels
-    from paceline.launcher.local import launch as launch
+    from paceline.launcher.api import launch as launch
     from paceline.program.program import Program as Program
     from paceline.program.transpiler import transpile as transpile
     from paceline.tables.modules import Embedding as Embedding
@@ -63,7 +63,7 @@ _MODULES = {
     "gather": "executor.gather",
     "go": "csp.tasks",
     "init": "job",
-    "launch": "launcher.local",
+    "launch": "launcher.api",
     "listen_and_do": "csp.services.server",
     "load": "checkpoint.loading",
     "once": "job",

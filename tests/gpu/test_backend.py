@@ -10,7 +10,7 @@ from support import gpus, ranks
 
 from paceline import MismatchError, PacelineError, PeerError, gpu, job
 from paceline.cluster import gpus as own
-from paceline.launcher.local import count_workers
+from paceline.launcher.api import count_workers
 
 
 def _values(device):

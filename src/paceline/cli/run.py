@@ -103,7 +103,7 @@ def run(
         raise click.BadParameter(f"there is no host {node_rank} among {max_hosts}.", param_hint="--node-rank")
 
     with imports.frozen_gc():
-        from paceline.launcher.local import launch_script
+        from paceline.launcher.api import launch_script
         from paceline.launcher.rendezvous.handler import RendezvousHandler, StandaloneHandler
         from paceline.launcher.rendezvous.messages import HostInfo, JobSpec
 

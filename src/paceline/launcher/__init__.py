@@ -2,7 +2,7 @@
 
 A job is a series of attempts, each with new workers, servers and ports. One launcher runs on each host.
 
-local: the entry points, `paceline.launch` and what `paceline run` calls.
+api: the entry points, `paceline.launch` and what `paceline run` calls.
 agent: one host's loop over the attempts.
 workers, servers: starting, watching and stopping this host's processes.
 child: the control channel to such a process, which also ends it with its launcher.
