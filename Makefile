@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-cluster test-gpu test-triton soak fuzz lint
+.PHONY: demo test test-slow test-cluster test-gpu test-triton soak fuzz lint
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline run examples/gpt.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not cluster' -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -m 'not cluster and not slow' -n 3 --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m 'slow and not cluster' -n 3 --dist worksteal $(ARGS)
 
 test-cluster: $(VENV)/.installed-cluster
 	$(BIN)/python -m pytest -m cluster $(ARGS)
@@ -18,7 +21,7 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
 	$(BIN)/paceline bench gpu
 
-# Triton lies apart, since PyTorch imports it wherever it can be found.
+# Triton is installed in a folder of its own, since PyTorch imports it wherever it can be found.
 test-triton: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/triton 'triton~=3.7.0'
 	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest -m triton tests/gpu $(ARGS)
@@ -26,7 +29,7 @@ test-triton: $(VENV)/.installed-dev
 soak: $(VENV)/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
-# Atheris lies apart, since it has no wheel for some platforms.
+# Atheris is installed in a folder of its own, since it has no wheel for some platforms.
 FUZZ := PYTHONPATH=tests:$(VENV)/atheris $(BIN)/python
 FUZZ_LIMITS := -max_total_time=600 -rss_limit_mb=2048 -malloc_limit_mb=512
 fuzz: $(VENV)/.installed-dev
