@@ -4,7 +4,7 @@ import pytest
 from bench import forked
 from click.testing import CliRunner
 
-from paceline.bench.contest import Contender
+from paceline.bench.harness.pool import Contender
 from paceline.cli import main
 
 

@@ -8,7 +8,7 @@ import sys
 
 from support.ranks import CONTEXT
 
-from paceline.bench import player
+from paceline.bench.harness import worker
 
 
 class Process:
@@ -37,5 +37,5 @@ def _play(referee, settings):
     multiprocessing.set_start_method("fork", force=True)
     atexit._clear()
     sys.argv[1:] = [referee]
-    player.main()
+    worker.main()
     atexit._run_exitfuncs()

@@ -5,10 +5,10 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from paceline.bench.calls import referee
-from paceline.bench.calls.case import agree, flattened
-from paceline.bench.calls.topics import CASES
-from paceline.bench.contest import Contender
+from paceline.bench.workers.calls.topics import CASES
+from paceline.bench.cases import calls
+from paceline.bench.harness.pool import Contender
+from paceline.bench.workers.calls.pairs import agree, flattened
 from paceline.cli import main
 from paceline.errors import Unavailable
 
@@ -17,17 +17,17 @@ from paceline.errors import Unavailable
 def test_both_sides_of_every_case_agree_at_its_small_size(ranks, quick_contenders, tmp_path):
     cases = {name: case for name, case in CASES.items() if (case.ranks or 2) == ranks}
     with (
-        Contender(referee._PLAYER, (True,), ranks) as ours,
-        Contender(referee._PLAYER, (False,), ranks) as peer,
+        Contender(calls._PLAYER, (True,), ranks) as ours,
+        Contender(calls._PLAYER, (False,), ranks) as peer,
     ):
         for name, case in cases.items():
-            with referee._prepared(name, case.sizes[0], [ours, peer], str(tmp_path)):
+            with calls._prepared(name, case.sizes[0], [ours, peer], str(tmp_path)):
                 pass  # It raises if they differ.
     assert len(cases) > 20 and not any(tmp_path.iterdir())
 
 
 def test_words_pick_cases_and_the_worst_is_first(report, tmp_path, monkeypatch):
-    monkeypatch.setattr(referee, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(calls, "_TURN_SECONDS", 0)
     output, rows = report("calls", "sparserows", "to_padded", "--dir", tmp_path)
     assert {row["case"] for row in rows} == {"SparseRows: make", "SparseRows: to_dense", "Ragged: to_padded"}
     worst = [min(each["speed"] for each in row["comparisons"]) for row in rows]
@@ -50,7 +50,7 @@ def test_a_side_with_another_result_is_refused(tmp_path):
 
     with (
         pytest.raises(Unavailable, match="job: once at size 1: its result is not that of broadcast"),
-        referee._prepared("job: once", 1, [Side(1), Side(1.001)], str(tmp_path)),
+        calls._prepared("job: once", 1, [Side(1), Side(1.001)], str(tmp_path)),
     ):
         pass
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.bench import checkpoint, collectives
-from paceline.bench.contest import Timing, interleave, versus
+from paceline.bench.cases import checkpoint, collectives
+from paceline.bench.harness.pool import Timing, interleave, versus
 from paceline.bench.models import MODELS, PRETRAINED
 from paceline.cli.bench import MODELS as FIRST_MODELS
 from paceline.cli.bench import MORE_MODELS, OPERATIONS

@@ -2,8 +2,9 @@
 
 import pytest
 
-from paceline.bench import embedding, embedding_peer_player
-from paceline.bench.embedding_cases import Clicks, LookUp
+from paceline.bench.cases import embedding
+from paceline.bench.workers.embedding import peers
+from paceline.bench.workers.embedding.base import Clicks, LookUp
 
 SMALL = LookUp(rows=500, batch=64, dim=4)
 
@@ -34,9 +35,9 @@ def test_every_part_runs(report, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
 def test_a_wrong_learning_rate_is_refused(optimizer, monkeypatch):
-    monkeypatch.setattr(embedding_peer_player.torch, "set_num_threads", lambda _: None)
-    player, case = embedding_peer_player.Player("torch.nn", 1), SMALL._replace(optimizer=optimizer, bag=4)
+    monkeypatch.setattr(peers.torch, "set_num_threads", lambda _: None)
+    player, case = peers.Player("torch.nn", 1), SMALL._replace(optimizer=optimizer, bag=4)
     player.look_up("right", case)
-    monkeypatch.setattr(embedding_peer_player, "RATE", 1.01 * embedding_peer_player.RATE)
+    monkeypatch.setattr(peers, "RATE", 1.01 * peers.RATE)
     with pytest.raises(ValueError, match=f"not those of {optimizer}"):
         player.look_up("wrong", case)

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 from support import ranks
 
-from paceline.bench import startup, startup_job
+from paceline.bench.cases import startup
+from paceline.bench.workers import startup_job
 from paceline.errors import Unavailable
 
 

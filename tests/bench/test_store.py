@@ -1,8 +1,8 @@
 """`paceline bench store` runs and reports. Its players check their results against NumPy."""
 
-from paceline.bench import store
-from paceline.bench.contest import Timing
-from paceline.bench.store_cases import resnet_50, size
+from paceline.bench.cases import store
+from paceline.bench.harness.pool import Timing
+from paceline.bench.workers.store.base import resnet_50, size
 
 
 def test_every_case_runs(report, tmp_path, monkeypatch):

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline.bench import peak, train, train_contenders, train_player
-from paceline.bench.train_contenders import COMPILED, DDP, ONE, OURS, Trainer
-from paceline.bench.train_player import Mode
+from paceline.bench.cases import train, train_candidates
+from paceline.bench.cases.train_candidates import COMPILED, DDP, ONE, OURS, Trainer
+from paceline.bench.harness import fma_peak
+from paceline.bench.workers import train as train_player
+from paceline.bench.workers.train import Mode
 
 
 class Scripted:
@@ -39,13 +41,13 @@ def test_a_brief_run(report):
     output, rows = report("train", "small-mlp", "--brief", "--steps", "3", skip=["compiled"])
     assert [(row["contender"], row["steps"]) for row in rows] == [(OURS, 3), (DDP, 3), (ONE, 3)]
     assert all(0 < row["of_peak"] < 1 and "memory" not in row for row in rows)
-    assert f"{peak.VECTOR_BITS}-bit vectors" in output
+    assert f"{fma_peak.VECTOR_BITS}-bit vectors" in output
 
 
 def test_only_padded_workloads_have_rows_about_lengths():
     by_layer = ["batch_norm", "channels_last"]  # These rows are dropped later, for a model without the layer.
-    assert train_contenders.chosen("llama", True, by_layer) == [OURS, DDP, COMPILED, ONE]
-    padded = train_contenders.chosen("distilbert", True, [*by_layer, "compiled", "one process"])
+    assert train_candidates.chosen("llama", True, by_layer) == [OURS, DDP, COMPILED, ONE]
+    padded = train_candidates.chosen("distilbert", True, [*by_layer, "compiled", "one process"])
     assert padded == [OURS, "Paceline, cost=False", DDP, "DDP + Gloo, grouped by length"]
 
 
@@ -70,13 +72,13 @@ def test_an_entry_that_fails_is_left_out_and_the_others_of_its_way_run(monkeypat
     class Failing(Scripted):
         def time(self, mode, steps):
             if mode.compiled:
-                raise train_contenders.Unavailable("no compiler")
+                raise train_candidates.Unavailable("no compiler")
             return 1
 
     lines = []
     console = SimpleNamespace(print=lambda line, markup: lines.append(line))
-    monkeypatch.setattr(train_contenders, "Contender", lambda *_: contextlib.nullcontext(Failing()))
-    with train_contenders.started([DDP, COMPILED], "gpt", 2, True, console) as trainers:
+    monkeypatch.setattr(train_candidates, "Contender", lambda *_: contextlib.nullcontext(Failing()))
+    with train_candidates.started([DDP, COMPILED], "gpt", 2, True, console) as trainers:
         assert list(trainers) == [DDP]
     assert lines == [f"{COMPILED} cannot run gpt: no compiler"]
 

@@ -1,6 +1,6 @@
 """`paceline bench wire` runs and reports. Each contender checks that its bytes come back."""
 
-from paceline.bench import wire
+from paceline.bench.cases import wire
 
 
 def test_wire(report, monkeypatch):

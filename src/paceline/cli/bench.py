@@ -70,7 +70,7 @@ def train(
 
     The last six are pretrained, and are downloaded from Hugging Face.
     """
-    from paceline.bench.train import Schedule, run
+    from paceline.bench.cases.train import Schedule, run
 
     chosen = MODELS + MORE_MODELS if "all" in models else models or MODELS
     return run(chosen, workers, Schedule(turns, seconds, steps), brief, skip, console)
@@ -96,7 +96,7 @@ def collectives(
     console: "Console",
 ) -> Rows:
     """Time each collective beside Gloo, MPI and memcpy."""
-    from paceline.bench.collectives import run
+    from paceline.bench.cases.collectives import run
 
     return run(operations or OPERATIONS, sizes or SIZES, ranks, dtype, odd, turns, mpi, console)
 
@@ -107,7 +107,7 @@ def collectives(
 @_folder
 def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, console: "Console") -> Rows:
     """Time save and load beside torch.save, with an fsync, and torch.load."""
-    from paceline.bench.checkpoint import MODELS, run
+    from paceline.bench.cases.checkpoint import MODELS, run
 
     return run(models or list(MODELS), ranks, folder, turns, console)
 
@@ -118,7 +118,7 @@ def checkpoint(models: tuple[str, ...], ranks: int, folder: str, turns: int, con
 @click.option("--ray", is_flag=True, help="Add Ray, which listens on all interfaces while it runs.")
 def wire(sizes: tuple[int, ...], skip: tuple[str, ...], ray: bool, turns: int, console: "Console") -> Rows:
     """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
-    from paceline.bench.wire import run
+    from paceline.bench.cases.wire import run
 
     return run(sizes, turns, skip if ray else (*skip, "Ray"), console)
 
@@ -147,7 +147,7 @@ def store(
     console: "Console",
 ) -> Rows:
     """Time a parameter server on each carrier beside MXNet's, and measure its memory."""
-    from paceline.bench.store import run
+    from paceline.bench.cases.store import run
 
     chosen = cases or STORE_CASES, sizes, rows or (16_384,)
     return run(*chosen, mxnet, folder, turns, skip, console)
@@ -173,7 +173,7 @@ def embedding(
     console: "Console",
 ) -> Rows:
     """Time embedding tables beside PyTorch's sparse ones, FBGEMM and TorchRec, and measure their memory."""
-    from paceline.bench.embedding import run
+    from paceline.bench.cases.embedding import run
 
     chosen = parts or EMBEDDING_PARTS, torchrec, workers, threads
     return run(*chosen, folder, turns, skip, console)
@@ -191,7 +191,7 @@ def channel(
     reaches: tuple[str, ...], sizes: tuple[int, ...], ray: str | None, turns: int, console: "Console"
 ) -> Rows:
     """Time channels beside queue.Queue, multiprocessing, torch.multiprocessing and Ray."""
-    from paceline.bench.channel import run
+    from paceline.bench.cases.channel import run
 
     chosen = reaches or ("threads", "processes"), sizes
     return run(*chosen, ray, turns, console)
@@ -202,7 +202,7 @@ def channel(
 @click.option("--seconds", default=0.2, type=click.FloatRange(0), show_default=True, help="Of each turn.")
 def program(cases: tuple[str, ...], turns: int, seconds: float, console: "Console") -> Rows:
     """Time captured programs beside eager PyTorch, and two workers beside one."""
-    from paceline.bench.program import run
+    from paceline.bench.cases.program import run
 
     return run(cases or PROGRAM_CASES, turns, seconds, console)
 
@@ -226,7 +226,7 @@ def hosts(
 
     A layout gives each host's number of ranks. By default: 2, 1+1 and 2+2.
     """
-    from paceline.bench.hosts import run
+    from paceline.bench.cases.hosts import run
 
     if not all(re.fullmatch(r"[1-9]\d?(\+[1-9]\d?){0,63}", layout) for layout in layouts):
         raise click.BadParameter("write each host's number of ranks, as in 2+1.", param_hint="LAYOUTS")
@@ -239,7 +239,7 @@ def hosts(
 @click.argument("models", nargs=-1, type=click.Choice(MODELS))
 def gpu(models: tuple[str, ...], turns: int, console: "Console") -> Rows:
     """Time a step beside DDP on NCCL, CUDA graphs, the nccl store and compression, on all visible GPUs."""
-    from paceline.bench.gpus import run
+    from paceline.bench.cases.gpu import run
 
     return run(models or MODELS, turns, console)
 
@@ -250,7 +250,7 @@ def gpu(models: tuple[str, ...], turns: int, console: "Console") -> Rows:
 @click.option("--torchrun", is_flag=True, help="Add torchrun, which listens on all interfaces while it runs.")
 def startup(words: tuple[str, ...], workers: int, torchrun: bool, turns: int, console: "Console") -> Rows:
     """Time how soon commands and jobs start, beside PyTorch's launchers. Words pick cases by name."""
-    from paceline.bench.startup import run
+    from paceline.bench.cases.startup import run
 
     commands = click.get_current_context().find_root().command.commands  # type: ignore[attr-defined]
     return run(words, list(commands), workers, torchrun, turns, console)
@@ -262,6 +262,6 @@ def startup(words: tuple[str, ...], workers: int, torchrun: bool, turns: int, co
 @_folder
 def calls(words: tuple[str, ...], ranks: int, folder: str, turns: int, console: "Console") -> Rows:
     """Time the other public calls beside their peers, at three sizes. Words pick cases by name."""
-    from paceline.bench.calls.referee import run
+    from paceline.bench.cases.calls import run
 
     return run(words, ranks, folder, turns, console)

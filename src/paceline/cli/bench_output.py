@@ -92,7 +92,7 @@ def plot(files: tuple[str, ...], output: str, patterns: tuple[str, ...]) -> None
 def _measured(measure: Callable[..., Rows], options: dict[str, Any]) -> Rows:
     from rich.console import Console
 
-    from paceline.bench.contest import NoSuchCase
+    from paceline.bench.harness.pool import NoSuchCase
     from paceline.errors import Unavailable
 
     console = Console()

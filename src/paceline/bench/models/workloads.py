@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.bench.calls.case import WIDTH, Layers
 from paceline.bench.models import networks
+from paceline.bench.workers.calls.pairs import WIDTH, Layers
 
 Batch = tuple[Tensor, ...]
 
