@@ -94,6 +94,6 @@ def test_it_has_every_command_with_every_option():
 
 
 def test_it_has_every_variable_and_no_other():
-    files = (file for file in ROOT.glob("src/paceline/**/*.py") if file.parent.name != "bench")
+    files = set(ROOT.glob("src/paceline/**/*.py")) - set(ROOT.glob("src/paceline/bench/**/*.py"))
     quoted = {name for file in files for name in re.findall(r'"([A-Z_\d]+)"', file.read_text())}
     assert {name for name in quoted if name.startswith("PACELINE_")} <= set(VARIABLES) <= quoted

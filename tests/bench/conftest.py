@@ -4,18 +4,18 @@ import pytest
 from bench import forked
 from click.testing import CliRunner
 
-from paceline.bench.harness.pool import Contender
+from paceline.bench.harness import pool
 from paceline.cli import main
 
 
 @pytest.fixture
-def quick_contenders(monkeypatch):
-    """`paceline bench channel threads` is tested with a real interpreter."""
-    monkeypatch.setattr(Contender, "_spawn", forked.spawn)
+def forked_workers(monkeypatch):
+    """Forks the workers. `paceline bench channel threads` is tested without this, on a new interpreter."""
+    monkeypatch.setattr(pool, "_spawn", forked.spawn)
 
 
 @pytest.fixture
-def report(tmp_path, quick_contenders):
+def report(tmp_path, forked_workers):
     """Runs a benchmark, and gives what it printed and its rows. It must leave nothing but its JSON."""
 
     def run(*arguments, skip=()):

@@ -1,10 +1,9 @@
-"""Contenders that are forked from the warm server, where a new interpreter would take seconds to load."""
+"""Workers that are forked from the warm server, where a new interpreter would take seconds to load."""
 
 import atexit
 import multiprocessing
 import os
 import subprocess
-import sys
 
 from support.ranks import CONTEXT
 
@@ -12,12 +11,13 @@ from paceline.bench.harness import worker
 
 
 class Process:
-    """As much of `subprocess.Popen` as a contender uses."""
+    """As much of `subprocess.Popen` as a `WorkerPool` uses."""
 
-    def __init__(self, referee, settings):
-        self._process = CONTEXT.Process(target=_play, args=(str(referee), settings))
+    def __init__(self, address, environment):
+        self._process = CONTEXT.Process(target=_serve, args=(address, environment))
         self._process.start()
-        self.pid, self.kill = self._process.pid, self._process.kill
+        self.pid = self._process.pid
+        self.kill = self._process.kill
 
     def poll(self):
         return self._process.exitcode
@@ -25,17 +25,16 @@ class Process:
     def wait(self, timeout=None):
         self._process.join(timeout)
         if self.poll() is None:
-            raise subprocess.TimeoutExpired("a player", timeout)
+            raise subprocess.TimeoutExpired("a worker", timeout)
 
 
-def spawn(contender, _command, folder, settings):
-    contender._processes.append(Process(folder / "referee", settings))
+def spawn(_command, address, environment):
+    return Process(address, environment)
 
 
-def _play(referee, settings):
-    os.environ.update({name: str(value) for name, value in settings.items()})
+def _serve(address, environment):
+    os.environ.update({name: str(value) for name, value in environment.items()})
     multiprocessing.set_start_method("fork", force=True)
     atexit._clear()
-    sys.argv[1:] = [referee]
-    worker.main()
+    worker.serve(address)
     atexit._run_exitfuncs()

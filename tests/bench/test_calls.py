@@ -5,29 +5,27 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from paceline.bench.workers.calls.topics import CASES
 from paceline.bench.cases import calls
-from paceline.bench.harness.pool import Contender
-from paceline.bench.workers.calls.pairs import agree, flattened
+from paceline.bench.harness.case import OURS
+from paceline.bench.workers.calls.pairs import PAIRS, agree, flatten
 from paceline.cli import main
 from paceline.errors import Unavailable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_both_sides_of_every_case_agree_at_its_small_size(ranks, quick_contenders, tmp_path):
-    cases = {name: case for name, case in CASES.items() if (case.ranks or 2) == ranks}
-    with (
-        Contender(calls._PLAYER, (True,), ranks) as ours,
-        Contender(calls._PLAYER, (False,), ranks) as peer,
-    ):
-        for name, case in cases.items():
-            with calls._prepared(name, case.sizes[0], [ours, peer], str(tmp_path)):
+def test_both_sides_of_every_case_agree_at_its_small_size(ranks, forked_workers, tmp_path):
+    pairs = [pair for pair in PAIRS.load().values() if (pair.ranks or 2) == ranks]
+    candidates = calls._candidates(ranks)
+    with candidates[OURS].start() as ours, candidates[calls.PEER].start() as peer:
+        for pair in pairs:
+            with calls._case(pair, pair.sizes[0], str(tmp_path)).timers({OURS: ours, calls.PEER: peer}):
                 pass  # It raises if they differ.
-    assert len(cases) > 20 and not any(tmp_path.iterdir())
+    assert len(pairs) > 20 and not any(tmp_path.iterdir())
 
 
 def test_words_pick_cases_and_the_worst_is_first(report, tmp_path, monkeypatch):
-    monkeypatch.setattr(calls, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(calls, "_REPETITION_SECONDS", 0)
     output, rows = report("calls", "sparserows", "to_padded", "--dir", tmp_path)
     assert {row["case"] for row in rows} == {"SparseRows: make", "SparseRows: to_dense", "Ragged: to_padded"}
     worst = [min(each["speed"] for each in row["comparisons"]) for row in rows]
@@ -45,12 +43,13 @@ def test_a_word_that_picks_nothing_is_refused(benchmark):
 
 def test_a_side_with_another_result_is_refused(tmp_path):
     class Side(float):
-        def ask(self, *_):
+        def call(self, *_):
             return [(0, np.zeros(1)), (1, np.array([self]))]
 
+    case = calls._case(PAIRS.load()["job: once"], 1, str(tmp_path))
     with (
         pytest.raises(Unavailable, match="job: once at size 1: its result is not that of broadcast"),
-        calls._prepared("job: once", 1, [Side(1), Side(1.001)], str(tmp_path)),
+        case.timers({OURS: Side(1), calls.PEER: Side(1.001)}),
     ):
         pass
 
@@ -60,4 +59,4 @@ def test_a_side_with_another_result_is_refused(tmp_path):
     [([], []), ([1], [1, 1]), ({"a": 1}, {"b": 1}), (10**9, 10**9 + 1), (torch.tensor(torch.nan),) * 2],
 )
 def test_results_that_do_not_agree(ours, theirs):
-    assert not agree(flattened(ours), flattened(theirs))
+    assert not agree(flatten(ours), flatten(theirs))

@@ -1,23 +1,23 @@
-"""`paceline bench embedding` runs and reports, and its oracle refuses a contender that is wrong."""
+"""`paceline bench embedding` runs and reports, and its oracle refuses a candidate that is wrong."""
 
 import pytest
 
 from paceline.bench.cases import embedding
 from paceline.bench.workers.embedding import peers
-from paceline.bench.workers.embedding.base import Clicks, LookUp
+from paceline.bench.workers.embedding.workloads import DlrmWorkload, LookupWorkload
 
-SMALL = LookUp(rows=500, batch=64, dim=4)
+SMALL = LookupWorkload(rows=500, batch=64, dim=4)
 
 
 def test_every_part_runs(report, tmp_path, monkeypatch):
     settings = {
-        "_LOOK_UPS": {"rowwise": SMALL._replace(optimizer="rowwise_adagrad", is_zipf=True)},
+        "_LOOKUPS": {"rowwise": SMALL._replace(optimizer="rowwise_adagrad", is_zipf=True)},
         "_VARIANTS": {"bags": SMALL._replace(bag=4), "churn": SMALL._replace(max_rows=300)},
-        "_CLICKS": {"clicks": Clicks(rows=50, batch=16, dim=4)},
+        "_DLRMS": {"clicks": DlrmWorkload(rows=50, batch=16, dim=4)},
         "_SMALL": SMALL,
         "_LARGE": SMALL._replace(rows=100_000),
-        "_TURN_SECONDS": 0.001,
-        "_STEPS_SECONDS": 0.001,
+        "_LOOKUP_SECONDS": 0.001,
+        "_DLRM_SECONDS": 0.001,
     }
     for name, value in settings.items():
         monkeypatch.setattr(embedding, name, value)
@@ -36,8 +36,9 @@ def test_every_part_runs(report, tmp_path, monkeypatch):
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
 def test_a_wrong_learning_rate_is_refused(optimizer, monkeypatch):
     monkeypatch.setattr(peers.torch, "set_num_threads", lambda _: None)
-    player, case = peers.Player("torch.nn", 1), SMALL._replace(optimizer=optimizer, bag=4)
-    player.look_up("right", case)
-    monkeypatch.setattr(peers, "RATE", 1.01 * peers.RATE)
+    worker = peers.TorchEmbeddingWorker(threads=1)
+    workload = SMALL._replace(optimizer=optimizer, bag=4)
+    worker.prepare("right", workload)
+    monkeypatch.setattr(peers, "LR", 1.01 * peers.LR)
     with pytest.raises(ValueError, match=f"not those of {optimizer}"):
-        player.look_up("wrong", case)
+        worker.prepare("wrong", workload)

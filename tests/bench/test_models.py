@@ -2,14 +2,20 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from paceline.bench.models import MODELS, TextWorkload, Workload, flops, pretrained
-from paceline.bench.models.pretrained import MAX_TOKENS, lengths
+from paceline.bench.models import catalog, flops, pretrained
+from paceline.bench.models.pretrained import MAX_TOKENS, PRETRAINED, TextWorkload, lengths
+from paceline.bench.models.workloads import SYNTHETIC, Workload
 
 
-@pytest.mark.parametrize("name", MODELS)
+def test_every_model_can_be_named():
+    assert {*catalog.ALL_MODELS, "tiny"} == {*SYNTHETIC, *PRETRAINED}
+    assert set(catalog.PRETRAINED_MODELS) == set(PRETRAINED)
+
+
+@pytest.mark.parametrize("name", SYNTHETIC)
 def test_a_step_moves_every_parameter(name):
     torch.manual_seed(0)
-    workload = MODELS[name]()
+    workload = SYNTHETIC[name]()
     batch = workload.shares(0, [0], 1)
     if name in ("resnet18", "mobilenet", "unet"):
         batch = tuple(part[:1] for part in batch)
@@ -23,19 +29,19 @@ def test_a_step_moves_every_parameter(name):
 
 
 def test_resnet18_is_the_standard_one():
-    assert sum(parameter.numel() for parameter in MODELS["resnet18"]().model.parameters()) == 11_689_512
+    assert sum(parameter.numel() for parameter in SYNTHETIC["resnet18"]().model.parameters()) == 11_689_512
 
 
 @pytest.mark.parametrize("name", ["small-mlp", "gnn"])
 def test_one_process_takes_the_shares_of_all_workers(name):
-    workload = MODELS[name]()
+    workload = SYNTHETIC[name]()
     outputs = [workload.model(*workload.shares(3, ranks, 2)[:-1]) for ranks in ([0], [1], [0, 1])]
     assert not outputs[0].equal(outputs[1])
     torch.testing.assert_close(torch.cat(outputs[:2]), outputs[2])
 
 
 def test_graphs_differ_in_size():
-    workload = MODELS["gnn"]()
+    workload = SYNTHETIC["gnn"]()
     batches = [workload.shares(step, [0], 1) for step in range(10)]
     assert len({(len(nodes), edges.shape[1]) for nodes, edges, _ in batches}) == 10
 

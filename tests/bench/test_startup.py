@@ -18,23 +18,24 @@ def test_a_command_is_timed(report):
     assert row["seconds"]["Paceline"] > 0 and row["comparisons"] == []
 
 
-def test_a_job_has_a_row_for_each_moment_and_one_result():
-    def case(theirs):
-        return {
-            name: partial(startup._job, "-c", f"print({result})")
+def test_a_job_has_a_row_for_each_milestone_and_one_result():
+    def measure(theirs):
+        commands = {
+            name: partial(startup._run_job, "-c", f"print({result})")
             for name, result in {"Paceline": 1.5, "other": theirs}.items()
         }
+        return startup._StartupCase(name="job", commands=commands).measure({}, repetitions=2)
 
-    step, end = startup._race("job", case(1.5), 2)
+    step, end = measure(1.5)
     assert [row["comparisons"][0]["case"] for row in (step, end)] == [
         "job, to the first step",
         "job, to exit",
     ]
     assert step["seconds"]["other"] < end["seconds"]["other"]
     with pytest.raises(Unavailable, match="different results"):
-        list(startup._race("job", case(1.6), 2))
+        measure(1.6)
     with pytest.raises(Unavailable, match="ZeroDivisionError"):
-        list(startup._race("job", case("1 / 0"), 2))
+        measure("1 / 0")
 
 
 def test_the_script_makes_the_same_step_both_ways():

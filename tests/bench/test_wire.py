@@ -1,10 +1,10 @@
-"""`paceline bench wire` runs and reports. Each contender checks that its bytes come back."""
+"""`paceline bench wire` runs and reports. Each candidate checks that its bytes come back."""
 
 from paceline.bench.cases import wire
 
 
 def test_wire(report, monkeypatch):
-    monkeypatch.setattr(wire, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(wire, "_REPETITION_SECONDS", 0)
     output, [row] = report("wire", "--bytes", "20480", skip=["rpc", "shm", "ray"])
     assert row["comparisons"][0]["case"] == "tcp, 20 KiB"
     assert {"Paceline grpc", "bare gRPC stream", "multiprocessing.Queue"} <= row["seconds"].keys()

@@ -1,16 +1,12 @@
-"""The examples of services and programs, and the benchmark, run as their users run them."""
+"""The examples of services and programs, run as their users run them."""
 
-import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from support.endpoints import child, eventually
-
-from paceline.cli import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -57,11 +53,3 @@ def test_search_finds_a_passage_by_its_own_words(run, tmp_path):
     (tmp_path / "text").write_text("\n\n".join(passages))
     output = run("search.py", "green bird", "--model", tmp_path, "--text", tmp_path / "text", "-n", 1)
     assert output.startswith("72 passages") and output.splitlines()[2] == "1.00  green bird"
-
-
-def test_the_benchmark_reports(tmp_path):
-    options = ["--turns", "2", "--seconds", "0", "--json", tmp_path / "out.json"]
-    result = CliRunner().invoke(main, ["bench", "program", "chain", *options])
-    assert result.exit_code == 0, result.output
-    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert len(rows) == 3 and all(row["speed"]["eager"] > 0 and row["model"] in result.output for row in rows)

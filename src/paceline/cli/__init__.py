@@ -3,7 +3,7 @@
 run, doctor, k8s: start a job, check a host, print a Kubernetes manifest.
 server, status: run a parameter server, and ask how some are doing.
 serve: run a saved program as a service.
-bench, bench_output: the benchmarks, and their tables, files and plots.
+bench: the benchmarks, with their JSON files and plots.
 options: the options that several subcommands share.
 """
 

@@ -1,64 +1,92 @@
 """`paceline bench channel`: channels beside queues, between threads and between processes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
-from rich.console import Console
+import click
 
-from paceline.bench.cases.wire import Ends, Rivals, compare
-from paceline.bench.harness.columns import table
-from paceline.bench.harness.pool import Contender, interleave, summary, versus
+from paceline.bench.cases import wire
+from paceline.bench.cases.wire import RAY, RoundTripCandidate
+from paceline.bench.harness import options
+from paceline.bench.harness.case import BenchmarkCase, Ratio
+from paceline.bench.harness.columns import Printout, as_ratio, column
+from paceline.bench.harness.pool import Candidate, Pools
+from paceline.bench.harness.registry import Row, benchmark
+from paceline.bench.harness.runner import Runner
+from paceline.bench.harness.timing import Timer
 
-_PLAYER = "paceline.bench.workers.channel"
-_CONTENDERS = {
-    "Channel": ("channel", 1),
-    "Channel, rendezvous": ("channel", 0),
-    "Channel, borrowed": ("borrowed", 1),
-    "multiprocessing.Queue": ("queue",),
-    "multiprocessing.Pipe": ("pipe",),
-    "torch.multiprocessing": ("torch",),
+CHANNEL = "Channel"
+BORROWED = "Channel, borrowed"
+THREAD_QUEUE = "queue.Queue"
+
+_WORKERS = "paceline.bench.workers.channel"
+_CANDIDATES = {
+    CHANNEL: RoundTripCandidate(f"{_WORKERS}:ChannelWorker", args=(1,)),
+    "Channel, rendezvous": RoundTripCandidate(f"{_WORKERS}:ChannelWorker", args=(0,)),
+    BORROWED: RoundTripCandidate(f"{_WORKERS}:BorrowingChannelWorker", args=(1,)),
+    "multiprocessing.Queue": RoundTripCandidate(f"{wire.WORKERS}:QueueWorker"),
+    "multiprocessing.Pipe": RoundTripCandidate(f"{_WORKERS}:PipeWorker"),
+    "torch.multiprocessing": RoundTripCandidate(f"{_WORKERS}:TorchQueueWorker"),
 }
-_RAY = "Ray compiled graph"
-_QUEUES = ["multiprocessing.Queue", "torch.multiprocessing", _RAY]
-_RIVALS: Rivals = {
-    "owned over best queue": ("Channel", _QUEUES),
-    "borrowed over best queue": ("Channel, borrowed", _QUEUES),
-    "owned over torch.multiprocessing": ("Channel", ["torch.multiprocessing"]),
-    "owned over Pipe": ("Channel", ["multiprocessing.Pipe"]),
+_QUEUES = ["multiprocessing.Queue", "torch.multiprocessing", RAY]
+_RATIOS = {
+    "owned over best queue": Ratio(CHANNEL, CHANNEL, _QUEUES),
+    "borrowed over best queue": Ratio(BORROWED, BORROWED, _QUEUES),
+    "owned over torch.multiprocessing": Ratio(CHANNEL, CHANNEL, ["torch.multiprocessing"]),
+    "owned over Pipe": Ratio(CHANNEL, CHANNEL, ["multiprocessing.Pipe"]),
 }
-_THREAD_CASES = [
-    (pattern, value) for pattern in ("round trip", "stream") for value in ("int", "moved tensor")
-]
-_TURN_SECONDS = 0.05
+_THREADS_PRINTOUT = Printout(
+    "Between two threads, microseconds",
+    [
+        column("", "case"),
+        column(CHANNEL, "seconds", CHANNEL, format=lambda seconds: f"{1e6 * seconds:.2f}"),
+        column(THREAD_QUEUE, "seconds", THREAD_QUEUE, format=lambda seconds: f"{1e6 * seconds:.2f}"),
+        column("speed", "speed", format=as_ratio),
+    ],
+)
+_REPETITION_SECONDS = 0.05
 
 
-def run(
-    reaches: Sequence[str], sizes: Sequence[int], ray: str | None, turns: int, console: Console
-) -> Iterator[dict[str, Any]]:
+@benchmark()
+@click.argument("reaches", nargs=-1, type=click.Choice(["threads", "processes"]))
+@options.message_sizes
+@click.option(
+    "--ray", type=options.FILE, help="A Python with Ray, which listens on all interfaces while it runs."
+)
+def channel(runner: Runner, reaches: Sequence[str], sizes: Sequence[int], ray: str | None) -> list[Row]:
+    """Time channels beside queue.Queue, multiprocessing, torch.multiprocessing and Ray."""
+    reaches = reaches or ("threads", "processes")
+    rows = []
     if "threads" in reaches:
-        yield from _between_threads(turns, console)
+        process = {"threads": Candidate("paceline.bench.workers.channel_threads:ThreadsWorker")}
+        rows += runner.run(process, _threads_cases(), _THREADS_PRINTOUT)
     if "processes" in reaches:
-        with contextlib.ExitStack() as stack:
-            contenders = {name: Ends(_PLAYER, arguments, stack) for name, arguments in _CONTENDERS.items()}
-            if ray:
-                contenders[_RAY] = Ends(_PLAYER, ("ray",), stack, ray)
-            yield from compare(contenders, _RIVALS, sizes, turns, console)
-
-
-def _between_threads(turns: int, console: Console) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    with Contender("paceline.bench.workers.channel_threads", (), 1) as player:
-        for case in _THREAD_CASES:
-            timers = {name: partial(player.time, name, *case) for name in ("Channel", "queue.Queue")}
-            timings = interleave(timers, turns, _TURN_SECONDS)
-            label = ", ".join(case)
-            (lead,) = versus(f"threads, {label}", timings, *timers)
-            rows.append({"case": label, **summary(timings), "speed": lead["speed"], "comparisons": [lead]})
-    cells = [
-        (row["case"], *(f"{1e6 * each:.2f}" for each in row["seconds"].values()), f"{row['speed']:.2f}x")
-        for row in rows
-    ]
-    console.print(table("Between two threads, microseconds", ("", "Channel", "queue.Queue", "speed"), cells))
+        candidates = dict(_CANDIDATES)
+        if ray:
+            candidates[RAY] = RoundTripCandidate(f"{wire.WORKERS}:RayWorker", python=ray)
+        rows += wire.run_round_trips(runner, candidates, _RATIOS, sizes)
     return rows
+
+
+class _ThreadsCase(BenchmarkCase):
+    """A case between threads, for which one process runs both candidates."""
+
+    @contextlib.contextmanager
+    def timers(self, pools: Pools) -> Iterator[Mapping[str, Timer]]:
+        """Timers that tell the one worker which candidate to run."""
+        (pool,) = pools.values()
+        yield {name: partial(pool.time, name, *self.time_args) for name in (CHANNEL, THREAD_QUEUE)}
+
+
+def _threads_cases() -> Iterator[BenchmarkCase]:
+    for pattern in ("round trip", "stream"):
+        for kind in ("int", "moved tensor"):
+            name = f"{pattern}, {kind}"
+            yield _ThreadsCase(
+                name=name,
+                seconds=_REPETITION_SECONDS,
+                time_args=(pattern, kind),
+                fields={"case": name},
+                ratios={"speed": Ratio(f"threads, {name}", CHANNEL, [THREAD_QUEUE])},
+            )

@@ -1,93 +1,128 @@
 """`paceline bench collectives`: each operation beside Gloo and MPI, with one memcpy as the limit."""
 
-import contextlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from rich.console import Console
+import click
 
-from paceline.bench.harness.columns import in_bytes, table
-from paceline.bench.harness.pool import Contender, Timing, interleave, joined, speeds, summary, versus
+from paceline.bench.harness.case import OURS, BenchmarkCase, Ratio
+from paceline.bench.harness.columns import (
+    Column,
+    Printout,
+    as_count,
+    as_ratio,
+    column,
+    in_bytes,
+    in_microseconds,
+)
+from paceline.bench.harness.pool import Candidate
+from paceline.bench.harness.registry import Row, benchmark
+from paceline.bench.harness.runner import Runner
 
-OURS, SHARED, GLOO, IDLE, MEMCPY = "Paceline", "shared_empty", "Gloo", "idle backend", "memcpy"
+SHARED = "shared_empty"
+GLOO = "Gloo"
+IDLE = "idle backend"
+
+OPERATIONS = (
+    *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter"),
+    *("reduce_scatter", "all_to_all", "send_recv", "barrier"),
+)
+SIZES = (4, 1 << 10, 16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20)
+_UNSPLIT_OPERATIONS = ("all_reduce", "broadcast", "reduce", "send_recv")  # Others have a part for each rank.
 _ITEMSIZES = {"float32": 4, "bfloat16": 2}
-_TURN_SECONDS = 0.02
+_WORKER = "paceline.bench.workers.collectives:CollectiveWorker"
+_REPETITION_SECONDS = 0.02
 
 
-def run(
+@benchmark()
+@click.argument("operations", nargs=-1, type=click.Choice(OPERATIONS))
+@click.option("-n", "--ranks", default=2, type=click.IntRange(2), show_default=True)
+@click.option("--bytes", "sizes", multiple=True, type=click.IntRange(1), help="Default: 4 B to 256 MiB.")
+@click.option("--dtype", default="float32", type=click.Choice(list(_ITEMSIZES)), show_default=True)
+@click.option("--odd", is_flag=True, help="Use odd lengths.")
+@click.option(
+    "--mpi", multiple=True, type=click.Path(exists=True), help="A Python with mpi4py. Default: this one."
+)
+def collectives(
+    runner: Runner,
     operations: Sequence[str],
-    sizes: Sequence[int],
     ranks: int,
+    sizes: Sequence[int],
     dtype: str,
     odd: bool,
-    turns: int,
-    mpi_pythons: Sequence[str],
-    console: Console,
-) -> Iterator[dict[str, Any]]:
-    """Print a table for each operation, and yield its rows."""
-    if not mpi_pythons and importlib.util.find_spec("mpi4py"):
-        mpi_pythons = [sys.executable]
-    with contextlib.ExitStack() as stack:
-
-        def start(module: str, arguments: tuple, ranks: int, python: str | None = None) -> Contender:
-            return stack.enter_context(Contender(f"paceline.bench.{module}", arguments, ranks, python))
-
-        backends = {OURS: "paceline", SHARED: "paceline", GLOO: "gloo", IDLE: "idle", MEMCPY: "idle"}
-        contenders = {
-            name: start("workers.collectives", (backend, name == SHARED), ranks)
-            for name, backend in backends.items()
-        }
-        mpis = [start("workers.mpi", (), ranks, python) for python in mpi_pythons if dtype == "float32"]
-        named_mpis = {mpi.ask("name")[0]: mpi for mpi in mpis}
-        for operation in operations:
-            racing = {
-                name: each
-                for name, each in (contenders | named_mpis).items()
-                if name != IDLE or operation == "all_reduce"
-            }
-            rows = []
-            for size in sizes[:1] if operation == "barrier" else sizes:
-                count = max(1, size // _ITEMSIZES[dtype])
-                count += odd * (
-                    ranks
-                    if count % (2 * ranks) == 0
-                    and operation not in ("all_reduce", "broadcast", "reduce", "send_recv")
-                    else 1 - count % 2
-                )
-                with console.status(f"Timing {operation} of {size} bytes"):
-                    for name, contender in racing.items():
-                        contender.ask("prepare", "memcpy" if name == MEMCPY else operation, count, dtype)
-                    timings = interleave(
-                        {name: each.time for name, each in racing.items()}, turns, _TURN_SECONDS
-                    )
-                rows.append(_row(operation, count * _ITEMSIZES[dtype], timings, list(named_mpis)))
-            ratios = [name for name in rows[0] if "over" in name]
-            cells = [
-                (
-                    f"{row['bytes']:,}",
-                    *(f"{1e6 * row['seconds'][name]:,.1f}" for name in racing),
-                    *(f"{row[name]:.2f}x" for name in ratios),
-                )
-                for row in rows
-            ]
-            headings = ("bytes", *racing, *(name.replace("_", " ") for name in ratios))
-            console.print(table(f"{operation} of {dtype}, {ranks} ranks, microseconds", headings, cells))
-            yield from rows
+    mpi: Sequence[str],
+) -> list[Row]:
+    """Time each collective beside Gloo, MPI and memcpy."""
+    sizes = sizes or SIZES
+    rows = []
+    with runner.start(_candidates(ranks)) as others, runner.start(_mpi_candidates(mpi, ranks, dtype)) as mpis:
+        mpis_by_name = {pool.call("name")[0]: pool for pool in mpis.values()}
+        pools = {**others, **mpis_by_name}
+        for operation in operations or OPERATIONS:
+            counts = [_count(operation, nbytes, dtype, ranks, odd) for nbytes in sizes]
+            if operation == "barrier":
+                counts = counts[:1]
+            cases = [_case(operation, count, dtype, list(mpis_by_name)) for count in counts]
+            measured = runner.measure(cases, pools)
+            title = f"{operation} of {dtype}, {ranks} ranks, microseconds"
+            runner.print(Printout(title, _columns(pools)), measured)
+            rows += measured
+    return rows
 
 
-def _row(operation: str, nbytes: int, timings: dict[str, Timing], mpis: Sequence[str]) -> dict[str, Any]:
-    case = operation if operation == "barrier" else f"{operation}, {in_bytes(nbytes)}"
-    leads = {
-        "over_Gloo": versus(case, timings, OURS, GLOO),
-        "over_MPI": versus(case, timings, OURS, *mpis),
-        "shared_over_MPI": versus(f"{case}, {SHARED}", timings, SHARED, *mpis),
-    }
+def _candidates(ranks: int) -> dict[str, Candidate]:
     return {
-        "operation": operation,
-        "bytes": nbytes,
-        **summary(timings),
-        **speeds(leads),
-        "comparisons": joined(leads),
+        OURS: Candidate(_WORKER, args=("paceline",), ranks=ranks),
+        SHARED: Candidate(_WORKER, args=("paceline", True), ranks=ranks),
+        GLOO: Candidate(_WORKER, args=("gloo",), ranks=ranks),
+        IDLE: Candidate(_WORKER, args=("idle",), ranks=ranks),
+        "memcpy": Candidate("paceline.bench.workers.collectives:MemcpyWorker", ranks=ranks),
     }
+
+
+def _mpi_candidates(pythons: Sequence[str], ranks: int, dtype: str) -> dict[str, Candidate]:
+    """A candidate for each interpreter. Only once it runs can it say which MPI it is."""
+    if dtype != "float32":
+        return {}
+    if not pythons and importlib.util.find_spec("mpi4py"):
+        pythons = [sys.executable]
+    worker = "paceline.bench.workers.mpi:MpiWorker"
+    return {f"MPI of {python}": Candidate(worker, ranks=ranks, python=python, mpi=True) for python in pythons}
+
+
+def _count(operation: str, nbytes: int, dtype: str, ranks: int, odd: bool) -> int:
+    """The elements of a message of about `nbytes`. With `odd`, they or each rank's part of them are odd."""
+    count = max(1, nbytes // _ITEMSIZES[dtype])
+    if not odd:
+        return count
+    if operation not in _UNSPLIT_OPERATIONS and count % (2 * ranks) == 0:
+        return count + ranks
+    return count | 1
+
+
+def _case(operation: str, count: int, dtype: str, mpis: Sequence[str]) -> BenchmarkCase:
+    nbytes = count * _ITEMSIZES[dtype]
+    name = operation if operation == "barrier" else f"{operation}, {in_bytes(nbytes)}"
+    return BenchmarkCase(
+        name=name,
+        seconds=_REPETITION_SECONDS,
+        prepare_args=(operation, count, dtype),
+        excluded=[] if operation == "all_reduce" else [IDLE],
+        fields={"operation": operation, "bytes": nbytes},
+        ratios={
+            "over_Gloo": Ratio(name, OURS, [GLOO]),
+            "over_MPI": Ratio(name, OURS, mpis),
+            "shared_over_MPI": Ratio(f"{name}, {SHARED}", SHARED, mpis),
+        },
+    )
+
+
+def _columns(candidates: Iterable[str]) -> list[Column]:
+    return [
+        column("bytes", "bytes", format=as_count),
+        *(column(name, "seconds", name, format=in_microseconds) for name in candidates),
+        column("over Gloo", "over_Gloo", format=as_ratio),
+        column("over MPI", "over_MPI", format=as_ratio),
+        column("shared over MPI", "shared_over_MPI", format=as_ratio),
+    ]

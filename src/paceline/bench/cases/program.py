@@ -1,125 +1,74 @@
 """`paceline bench program`: captured programs beside eager PyTorch, and two workers beside one."""
 
 import contextlib
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import torch
-from rich.console import Console
-from torch import Tensor, nn
+import click
 
-from paceline.bench.harness.columns import table
-from paceline.bench.harness.pool import interleave, scratch_folder, summary, versus
-from paceline.bench.harness.worker import seconds_each
-from paceline.bench.models import networks
-from paceline.program.program import Program
-from paceline.program.transpiler import transpile
+from paceline.bench.harness.case import BenchmarkCase, Ratio, summarize
+from paceline.bench.harness.columns import Printout, as_percent, as_ratio, column, in_whole_microseconds
+from paceline.bench.harness.pool import Pools
+from paceline.bench.harness.registry import Row, benchmark
+from paceline.bench.harness.runner import Runner
+from paceline.bench.harness.timing import Timer, Timings
 
-# Each contender's function of the input, and PyTorch's threads for it in this process. The last is compared.
-Contenders = dict[str, tuple[Callable[[Tensor], Tensor], int]]
+CASES = ("branches", "chain", "transpile")
 
-
-class Towers(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.left, self.right = (networks.mlp(*[width] * 5) for _ in range(2))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.left(x) * self.right(x)).sum(1)
+_COLUMNS = (
+    column("", "candidate"),
+    column("microseconds", "seconds", format=in_whole_microseconds),
+    column("spread", "spread", format=as_percent),
+    column("speed of the last", "speed", format=as_ratio),
+)
 
 
-class Chain(nn.Module):
-    """With no submodules, whose calls a program would save. `operand` is a number or a tensor."""
+@benchmark()
+@click.argument("cases", nargs=-1, type=click.Choice(CASES))
+@click.option(
+    "--seconds", default=0.2, type=click.FloatRange(0), show_default=True, help="Of each repetition."
+)
+def program(runner: Runner, cases: Sequence[str], seconds: float) -> list[Row]:
+    """Time captured programs beside eager PyTorch, and two workers beside one."""
+    from paceline.bench.workers.program import MODELS, timers
 
-    def __init__(self, operand: Any) -> None:
-        super().__init__()
-        self.operand = operand
-
-    def forward(self, x: Tensor) -> Tensor:
-        operand = self.operand
-        for _ in range(25):
-            x = torch.tanh(x * operand + x).relu()
-        return x
-
-
-def _branches(rows: int, width: int, _: contextlib.ExitStack) -> tuple[Tensor, Contenders]:
-    module, x = Towers(width), torch.randn(rows, width)
-    return x, {
-        "eager, 1 thread": (module, 1),
-        "eager, 2 threads in each operation": (module, 2),
-        "program, 1 scheduler thread": (Program.capture(module, x, threads=1), 1),
-        "program, 2 scheduler threads": (Program.capture(module, x, threads=2), 1),
-    }
+    rows = []
+    for kind in cases or CASES:
+        for title, prepare in MODELS[kind].items():
+            case = _ProgramCase(name=title, seconds=seconds, make_timers=partial(timers, prepare))
+            (row,) = runner.measure([case], pools={})
+            runner.print(Printout(title, _COLUMNS), list(_by_candidate(row)))
+            rows.append(row)
+    return rows
 
 
-def _small(make: Callable[[], nn.Module], _: contextlib.ExitStack) -> tuple[Tensor, Contenders]:
-    module, x = make(), torch.randn(4, 16)
-    return x, {
-        "eager": (module, 1),
-        "torch.export's module": (torch.export.export(module, (x,)).module(), 1),
-        "program": (Program.capture(module, x, threads=2), 1),
-    }
+@dataclass(kw_only=True)
+class _ProgramCase(BenchmarkCase):
+    """One model, whose candidates run in this process. The last of them is compared with the others."""
 
+    make_timers: Callable[[], AbstractContextManager[Mapping[str, Timer]]]
 
-def _transpiled(stack: contextlib.ExitStack) -> tuple[Tensor, Contenders]:
-    module, x = networks.ViT(32, 4, 192, 3, 6, 10).eval(), torch.randn(32, 3, 32, 32)
-    master, worker = transpile(Program.capture(module, x))
-    worker.save(file := f"{stack.enter_context(scratch_folder())}/program")
-    command, outputs = [sys.executable, "-m", "paceline", "serve", file, "--threads", "1"], list[Any]()
-    for _ in range(2):
-        process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        stack.callback(process.terminate)
-        outputs.append(process.stdout)
-    workers = [output.readline().strip() for output in outputs]
-    return x, {
-        "eager, 1 thread": (module, 1),
-        "eager, 2 threads in each operation": (module, 2),
-        "1 worker of 1 thread": (partial(master, workers=workers[:1]), 1),
-        "2 workers of 1 thread": (partial(master, workers=workers), 1),
-    }
+    @contextlib.contextmanager
+    def timers(self, pools: Pools) -> Iterator[Mapping[str, Timer]]:
+        """The model's own timers."""
+        with self.make_timers() as timers:
+            yield timers
 
-
-CASES: dict[str, dict[str, Callable[[contextlib.ExitStack], tuple[Tensor, Contenders]]]] = {
-    "branches": {
-        "Two towers of width 1,024, 256 rows": partial(_branches, 256, 1024),
-        "Two towers of width 256, 64 rows": partial(_branches, 64, 256),
-    },
-    "chain": {
-        "100 small operations on tensors": partial(_small, lambda: Chain(torch.rand(16))),
-        "100 small operations, 25 with a number": partial(_small, lambda: Chain(0.5)),
-        "A perceptron of 10 small layers": partial(_small, lambda: networks.mlp(*[16] * 11)),
-    },
-    "transpile": {"A vision transformer, 32 images": _transpiled},
-}
-
-
-def run(cases: Sequence[str], turns: int, seconds: float, console: Console) -> Iterator[dict[str, Any]]:
-    """Print a table and yield a row for each model."""
-    for title, make in (model for case in cases for model in CASES[case].items()):
-        with contextlib.ExitStack() as stack, console.status(title):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            x, contenders = make(stack)
-            stack.enter_context(torch.no_grad())
-            expected, *others = (function(x) for function, _ in contenders.values())
-            torch.testing.assert_close(others, [expected] * len(others))
-            timers = {name: partial(_time, *contender, x) for name, contender in contenders.items()}
-            timings = interleave(timers, turns, seconds)
+    def row(self, timings: Timings) -> Row:
+        """The times, and the last candidate's `speed` over each."""
         *_, last = timings
-        speed = {name: timings[last].speed_over(timing) for name, timing in timings.items()}
-        cells = [
-            (name, f"{1e6 * timing.median:,.0f}", f"{timing.spread:.0%}", f"{speed[name]:.2f}x")
-            for name, timing in timings.items()
-        ]
-        console.print(table(title, ("", "microseconds", "spread", "speed of the last"), cells))
         peers = [name for name in timings if name.startswith(("eager", "torch"))]
-        comparisons = versus(title, timings, last, *peers)
-        yield {"model": title, **summary(timings), "speed": speed, "comparisons": comparisons}
+        return {
+            "model": self.name,
+            **summarize(timings),
+            "speed": {name: timings[last].speed_over(timing) for name, timing in timings.items()},
+            "comparisons": Ratio(self.name, last, peers).comparisons(timings),
+        }
 
 
-def _time(function: Callable[[Tensor], Tensor], threads: int, x: Tensor, repeats: int) -> float:
-    torch.set_num_threads(threads)
-    function(x)
-    return seconds_each(partial(function, x), repeats)
+def _by_candidate(row: Row) -> Iterator[Row]:
+    """A model's row, as a line to print for each candidate."""
+    for name in row["seconds"]:
+        yield {"candidate": name, **{field: row[field][name] for field in ("seconds", "spread", "speed")}}

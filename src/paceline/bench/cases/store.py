@@ -1,141 +1,177 @@
-"""`paceline bench store`: one worker and one server, on each carrier and durable, beside MXNet's."""
+"""`paceline bench store`: one worker and one server, on each transport and durable, beside MXNet's."""
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from rich.console import Console
+import click
 
-from paceline.bench.harness import memory as footprint
-from paceline.bench.harness.columns import in_bytes, table
-from paceline.bench.harness.pool import (
-    Contender,
-    Timing,
-    interleave,
-    is_named,
-    joined,
-    scratch_folder,
-    speeds,
-    summary,
-    versus,
-)
-from paceline.bench.workers.store.base import resnet_50, size
+from paceline.bench.harness import memory, options
+from paceline.bench.harness.case import BenchmarkCase, Ratio
+from paceline.bench.harness.columns import Column, Printout, as_ratio, column, in_bytes, in_whole_microseconds
+from paceline.bench.harness.pool import Candidate, Pools, WorkerPool, scratch_folder
+from paceline.bench.harness.registry import Row, benchmark, without
+from paceline.bench.harness.runner import Runner
+from paceline.bench.harness.timing import Timer
+from paceline.bench.models.shapes import numel, resnet_50
+from paceline.bench.workers.store.workloads import DensePushPull, SparsePushPull
 
-_OURS = {"Paceline shm": "", "Paceline tcp": "tcp://", "Paceline grpc": "grpc://", "Paceline durable": ""}
-_MXNET = {
+CASES = ("dense", "sparse", "many", "memory")
+
+_WORKER = "paceline.bench.workers.store.ours:PacelineStoreWorker"
+_MXNET_WORKER = "paceline.bench.workers.store.mxnet:MxnetStoreWorker"
+_DURABLE = "Paceline durable"
+_SCHEMES = {"Paceline shm": "", "Paceline tcp": "tcp://", "Paceline grpc": "grpc://", _DURABLE: ""}
+_MXNET_IPC = "MXNet tuned, ipc"
+_MXNET_TUNING = memory.KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": "1"}
+_MXNET_ENVIRONMENTS = {
     "MXNet": {},
-    "MXNet tuned": footprint.KEEPS | {"OMP_NUM_THREADS": "1"},
-    "MXNet tuned, ipc": footprint.KEEPS | {"OMP_NUM_THREADS": "1", "DMLC_LOCAL": "1"},
+    "MXNet tuned": _MXNET_TUNING,
+    _MXNET_IPC: _MXNET_TUNING | {"DMLC_LOCAL": "1"},
 }
-_TABLE_HEIGHT, _WIDTH = 1_000_000, 64
-_MANY, _ONE = "ResNet-50", "as one tensor"
-_TURN_SECONDS = 0.08
+_SPARSE_HEIGHT = 1_000_000
+_SPARSE_WIDTH = 64
+_DEFAULT_SPARSE_ROWS = 16_384
+_REPETITION_SECONDS = 0.08
 
-Contenders = Mapping[str, Contender]
 
-
-def run(
+@benchmark()
+@click.argument("cases", nargs=-1, type=click.Choice(CASES))
+@options.message_sizes
+@click.option(
+    "--rows", multiple=True, type=click.IntRange(1, _SPARSE_HEIGHT), help="Of a sparse push. Default: 16,384."
+)
+@click.option(
+    "--mxnet", type=options.FILE, help="A Python with MXNet, which listens on all interfaces while it runs."
+)
+@options.skip
+@options.folder
+def store(
+    runner: Runner,
     cases: Sequence[str],
     sizes: Sequence[int],
-    heights: Sequence[int],
+    rows: Sequence[int],
     mxnet: str | None,
-    folder: str,
-    turns: int,
     skip: Sequence[str],
-    console: Console,
-) -> Iterator[dict[str, Any]]:
-    """Print the tables, and yield a row for each case."""
-    rows: list[dict[str, Any]] = []
-    with contextlib.ExitStack() as stack, console.status("Measuring"):
-        scratch = stack.enter_context(scratch_folder(folder))
-        contenders = {}
-        for name, start in _starters(mxnet, scratch).items():
-            if not is_named(name, skip):
-                contenders[name] = stack.enter_context(start())
-        # First, while no server has freed memory to use again.
-        memory = {name: _memory(each) for name, each in contenders.items() if "memory" in cases}
-        for nbytes in sizes if "dense" in cases else ():
-            rows += _race(
-                contenders, turns, {f"{nbytes:,} B": ("dense", [(-(-nbytes // 4),)])}, in_bytes(nbytes)
-            )
-        for height in heights if "sparse" in cases else ():
-            rows += _race(contenders, turns, {f"{height:,} rows": ("sparse", _TABLE_HEIGHT, height, _WIDTH)})
-        if "many" in cases:
-            shapes = resnet_50()
-            rows += _race(contenders, turns, {_MANY: ("dense", shapes), _ONE: ("dense", [(size(shapes),)])})
-    if rows:
-        _print_times(rows, console)
-    if memory:
-        cells = [(name, f"{ratio:.2f}x") for name, ratio in memory.items()]
-        console.print(table("Server's memory over its data", ("", "ResNet-50 with momentum"), cells))
-        rows.append({"case": "memory", "over_data": memory})
-    yield from rows
+    folder: str,
+) -> list[Row]:
+    """Time a parameter server on each carrier beside MXNet's, and measure its memory."""
+    cases = cases or CASES
+    over_data = {}
+    with scratch_folder(folder) as scratch, runner.start(without(_candidates(mxnet, scratch), skip)) as pools:
+        if "memory" in cases:  # First, while no server has freed memory to use again.
+            with runner.console.status("Measuring memory"):
+                over_data = {name: _memory_over_data(pool) for name, pool in pools.items()}
+        results = runner.measure(_timed_cases(cases, sizes, rows or [_DEFAULT_SPARSE_ROWS]), pools)
+    if results:
+        _print_times(runner, pools, results)
+    if over_data:
+        columns = [column("", "name"), column("ResNet-50 with momentum", "ratio", format=as_ratio)]
+        lines = [{"name": name, "ratio": ratio} for name, ratio in over_data.items()]
+        runner.print(Printout("Server's memory over its data", columns), lines)
+        results.append({"case": "memory", "over_data": over_data})
+    return results
 
 
-def _starters(mxnet: str | None, scratch: str) -> dict[str, partial[Contender]]:
-    starters = {
-        name: partial(
-            Contender,
-            "paceline.bench.workers.store.ours",
-            (scheme, scratch if "durable" in name else None),
-            1,
+def _candidates(mxnet: str | None, scratch: str) -> dict[str, Candidate]:
+    candidates = {}
+    for name, scheme in _SCHEMES.items():
+        if scheme != "grpc://" or importlib.util.find_spec("grpc"):
+            folder = scratch if name == _DURABLE else None
+            candidates[name] = Candidate(_WORKER, args=(scheme, folder))
+    if mxnet:
+        for name, environment in _MXNET_ENVIRONMENTS.items():
+            candidates[name] = Candidate(_MXNET_WORKER, python=mxnet, environment=environment)
+    return candidates
+
+
+def _timed_cases(kinds: Sequence[str], sizes: Sequence[int], rows: Sequence[int]) -> Iterator[BenchmarkCase]:
+    if "dense" in kinds:
+        for nbytes in sizes:
+            yield _case(f"{nbytes:,} B", DensePushPull([(math.ceil(nbytes / 4),)]), label=in_bytes(nbytes))
+    if "sparse" in kinds:
+        for count in rows:
+            yield _case(f"{count:,} rows", SparsePushPull(count, _SPARSE_HEIGHT, _SPARSE_WIDTH))
+    if "many" in kinds:
+        shapes = resnet_50()
+        yield _ManyTensorsCase(
+            name="ResNet-50",
+            seconds=_REPETITION_SECONDS,
+            many=_case("ResNet-50", DensePushPull(shapes)),
+            one=_case("as one tensor", DensePushPull([(numel(shapes),)])),
         )
-        for name, scheme in _OURS.items()
-        if "grpc" not in name or importlib.util.find_spec("grpc")
-    }
-    for name, settings in _MXNET.items() if mxnet else ():
-        starters[name] = partial(
-            Contender, "paceline.bench.workers.store.mxnet", (), 1, python=mxnet, settings=settings
-        )
-    return starters
 
 
-def _race(
-    contenders: Contenders, turns: int, cases: Mapping[str, tuple], title: str = ""
-) -> list[dict[str, Any]]:
-    """Time these cases in the same turns. Each is a method of the players, and its arguments."""
-    timers = {}
-    for name, contender in contenders.items():
-        for case, (method, *arguments) in cases.items():
-            contender.ask(method, case, *arguments)
-            timers[f"{case}/{name}"] = partial(contender.time, case)
-    timed = interleave(timers, turns, _TURN_SECONDS)
-    rows = {case: _row(case, {name: timed[f"{case}/{name}"] for name in contenders}, title) for case in cases}
-    if _MANY in rows:
-        costs = {name: timed[f"{_ONE}/{name}"].speed_over(timed[f"{_MANY}/{name}"]) for name in contenders}
-        rows[_MANY]["cost_over_one"] = costs
-    return list(rows.values())
+def _case(name: str, workload: DensePushPull | SparsePushPull, label: str | None = None) -> BenchmarkCase:
+    """Each of ours is compared with MXNet's fastest setting that could take its place."""
+    ratios = {}
+    for ours, scheme in _SCHEMES.items():
+        peers = list(_MXNET_ENVIRONMENTS)
+        if scheme:
+            peers.remove(_MXNET_IPC)  # Unlike TCP and gRPC, its Unix sockets do not reach other hosts.
+        ratios[ours] = Ratio(f"{ours.removeprefix('Paceline ')}, {label or name}", ours, peers)
+    return BenchmarkCase(
+        name=name,
+        seconds=_REPETITION_SECONDS,
+        prepare_args=(name, workload),
+        time_args=(name,),
+        fields={"case": name},
+        ratios=ratios,
+        ratios_field="over_mxnet",
+    )
 
 
-def _row(case: str, timings: Mapping[str, Timing], title: str = "") -> dict[str, Any]:
-    """Each of ours is held against MXNet's fastest setting. Its Unix sockets do not reach other hosts."""
-    leads = {}
-    for name, scheme in _OURS.items():
-        rivals = [each for each in _MXNET if not (scheme and "ipc" in each)]
-        leads[name] = versus(f"{name.removeprefix('Paceline ')}, {title or case}", timings, name, *rivals)
-    return {"case": case, **summary(timings), "over_mxnet": speeds(leads), "comparisons": joined(leads)}
+@dataclass(kw_only=True)
+class _ManyTensorsCase(BenchmarkCase):
+    """Many tensors, and one of the same total size. They are timed in the same repetitions, for a ratio."""
+
+    many: BenchmarkCase
+    one: BenchmarkCase
+
+    def measure(self, pools: Pools, repetitions: int) -> list[Row]:
+        """A row for each. The first also has each candidate's time for many over its time for one."""
+        timings = self.time(pools, repetitions)
+        many = {name: timings[f"{self.many.name}/{name}"] for name in pools}
+        one = {name: timings[f"{self.one.name}/{name}"] for name in pools}
+        costs = {name: one[name].speed_over(many[name]) for name in pools}
+        return [self.many.row(many) | {"cost_over_one": costs}, self.one.row(one)]
+
+    @contextlib.contextmanager
+    def timers(self, pools: Pools) -> Iterator[Mapping[str, Timer]]:
+        """Two timers for each candidate, next to each other."""
+        timers = {}
+        for name, pool in pools.items():
+            for case in (self.many, self.one):
+                with case.timers({name: pool}) as prepared:
+                    timers[f"{case.name}/{name}"] = prepared[name]
+        yield timers
 
 
-def _memory(contender: Contender) -> float:
+def _memory_over_data(pool: WorkerPool) -> float:
     """How far the server's peak resident size grows, over the bytes of the values and their momentum."""
-    (pid,) = contender.ask("pid")
-    contender.ask("dense", "memory", [(16,)], 0.9)  # Loads the code.
-    before = footprint.forget_peak(pid)
-    contender.ask("dense", "memory", resnet_50(), 0.9)
-    return (footprint.peak(pid) - before) / (2 * 4 * size(resnet_50()))
+    (pid,) = pool.call("server_pid")
+    pool.call("prepare", "memory", DensePushPull([(16,)], momentum=0.9))  # This only loads the code.
+    before = memory.reset_peak(pid)
+    shapes = resnet_50()
+    pool.call("prepare", "memory", DensePushPull(shapes, momentum=0.9))
+    return (memory.peak(pid) - before) / (2 * 4 * numel(shapes))
 
 
-def _print_times(rows: Sequence[dict[str, Any]], console: Console) -> None:
-    def cell(row: dict[str, Any], name: str) -> str:
-        speed = f" ({row['over_mxnet'][name]:.1f}x)" if name in row["over_mxnet"] else ""
-        return f"{1e6 * row['seconds'][name]:,.0f}{speed}"
+def _print_times(runner: Runner, candidates: Iterable[str], rows: Sequence[Row]) -> None:
+    """Print a line for each candidate and a column for each case, with the cost of many tensors last."""
+    costs = [{"case": "161 over 1", "costs": row["cost_over_one"]} for row in rows if "cost_over_one" in row]
+    columns = [column("", "case"), *(Column(name, partial(_cell, name)) for name in candidates)]
+    title = "Push, SGD and pull, microseconds (speed over MXNet)"
+    runner.print(Printout(title, columns, transposed=True), [*rows, *costs])
 
-    costs: dict[str, float] = next((row["cost_over_one"] for row in rows if "cost_over_one" in row), {})
-    cells = [
-        (name, *(cell(row, name) for row in rows), *([f"{costs[name]:.2f}x"] if costs else []))
-        for name in rows[0]["seconds"]
-    ]
-    headings = ("", *(row["case"] for row in rows), *(["161 over 1"] if costs else []))
-    console.print(table("Push, SGD and pull, microseconds (speed over MXNet)", headings, cells))
+
+def _cell(candidate: str, row: Row) -> str:
+    if "costs" in row:
+        return as_ratio(row["costs"][candidate])
+    text = in_whole_microseconds(row["seconds"][candidate])
+    if candidate in row["over_mxnet"]:
+        text += f" ({row['over_mxnet'][candidate]:.1f}x)"
+    return text

@@ -1,110 +1,111 @@
-"""`paceline bench wire`: a round trip on each carrier, beside the bare carrier and other libraries."""
+"""`paceline bench wire`: a round trip on each transport, beside the bare transport and other libraries."""
 
 import contextlib
 import importlib.util
-import os
 import re
-import signal
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from rich.console import Console
+import click
 
-from paceline.bench.harness.columns import in_bytes, table
-from paceline.bench.harness.pool import Contender, interleave, joined, speeds, summary, versus
+from paceline.bench.harness import options
+from paceline.bench.harness.case import BenchmarkCase, Ratio
+from paceline.bench.harness.columns import Printout, as_count, as_ratio, column, in_bytes, in_microseconds
+from paceline.bench.harness.pool import Candidate, WorkerPool
+from paceline.bench.harness.registry import Row, benchmark
+from paceline.bench.harness.runner import Runner
 
-Rivals = dict[str, tuple[str, list[str]]]
+RAY = "Ray compiled graph"
+WORKERS = "paceline.bench.workers.wire"
+_REPETITION_SECONDS = 0.05
 
-# Each contender's player, and the package that it needs.
-_CONTENDERS: dict[str, tuple[tuple, str]] = {
-    "Paceline shm": (("paceline", ""), "torch"),
-    "Paceline tcp": (("paceline", "tcp://"), "torch"),
-    "bare socket": (("socket",), "socket"),
-    "Paceline grpc": (("paceline", "grpc://"), "grpc"),
-    "bare gRPC calls": (("grpc", False), "grpc"),
-    "bare gRPC stream": (("grpc", True), "grpc"),
-    "ZeroMQ": (("zmq",), "zmq"),
-    "Paceline call": (("service",), "torch"),
-    "torch RPC": (("rpc",), "torch"),
-    "multiprocessing.Queue": (("queue",), "multiprocessing"),
-    "Ray compiled graph": (("ray",), "ray"),
+
+@dataclass(frozen=True)
+class RoundTripCandidate(Candidate):
+    """Two `RoundTripWorker`s. `needs` is a package without which the candidate is left out."""
+
+    ranks: int = 2
+    needs: str | None = None
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator[WorkerPool]:
+        """Start the two ranks, and connect them."""
+        with super().start() as pool:
+            addresses = dict(pool.call("rank_and_address"))
+            spinning_pids = pool.call("connect", addresses)
+            pool.suspend_between_calls(filter(None, spinning_pids))
+            yield pool
+            pool.call("close")
+
+
+_CANDIDATES = {
+    "Paceline shm": RoundTripCandidate(f"{WORKERS}:EndpointWorker", args=("",)),
+    "Paceline tcp": RoundTripCandidate(f"{WORKERS}:EndpointWorker", args=("tcp://",)),
+    "bare socket": RoundTripCandidate(f"{WORKERS}:SocketWorker"),
+    "Paceline grpc": RoundTripCandidate(f"{WORKERS}:EndpointWorker", args=("grpc://",), needs="grpc"),
+    "bare gRPC calls": RoundTripCandidate(f"{WORKERS}:GrpcWorker", args=(False,), needs="grpc"),
+    "bare gRPC stream": RoundTripCandidate(f"{WORKERS}:GrpcWorker", args=(True,), needs="grpc"),
+    "ZeroMQ": RoundTripCandidate(f"{WORKERS}:ZeroMqWorker", needs="zmq"),
+    "Paceline call": RoundTripCandidate(f"{WORKERS}:ServiceWorker"),
+    "torch RPC": RoundTripCandidate(f"{WORKERS}:TorchRpcWorker"),
+    "multiprocessing.Queue": RoundTripCandidate(f"{WORKERS}:QueueWorker"),
+    RAY: RoundTripCandidate(f"{WORKERS}:RayWorker", needs="ray"),
 }
-# Each carrier is held against the fastest of its rivals.
-_RIVALS = {
-    "tcp over bare socket": ("Paceline tcp", ["bare socket"]),
-    "grpc over gRPC calls": ("Paceline grpc", ["bare gRPC calls"]),
-    "grpc over gRPC stream": ("Paceline grpc", ["bare gRPC stream"]),
-    "call over torch RPC": ("Paceline call", ["torch RPC"]),
-    "shm over best other": ("Paceline shm", [name for name in _CONTENDERS if "Paceline" not in name]),
+_PEERS = [name for name in _CANDIDATES if not name.startswith("Paceline")]
+_RATIOS = {
+    "tcp over bare socket": Ratio("tcp", "Paceline tcp", ["bare socket"]),
+    "grpc over gRPC calls": Ratio("grpc", "Paceline grpc", ["bare gRPC calls"]),
+    "grpc over gRPC stream": Ratio("grpc", "Paceline grpc", ["bare gRPC stream"]),
+    "call over torch RPC": Ratio("call", "Paceline call", ["torch RPC"]),
+    "shm over best other": Ratio("shm", "Paceline shm", _PEERS),
 }
-_TURN_SECONDS = 0.05
 
 
-class Ends:
-    """A contender's two ends. Its processes that spin while idle are stopped during the others' turns."""
-
-    def __init__(
-        self, module: str, arguments: tuple, stack: contextlib.ExitStack, python: str | None = None
-    ) -> None:
-        self._contender = stack.enter_context(Contender(module, arguments, 2, python=python))
-        addresses = dict(self._contender.ask("address"))
-        self._spinners = list(filter(None, self._contender.ask("connect", addresses)))
-        stack.callback(self._signal, signal.SIGCONT)
-        self._signal(signal.SIGSTOP)
-
-    def ask(self, method: str, *arguments: Any) -> list[Any]:
-        self._signal(signal.SIGCONT)
-        answers = self._contender.ask(method, *arguments)
-        self._signal(signal.SIGSTOP)
-        return answers
-
-    def time(self, repeats: int) -> float:
-        return max(self.ask("time", repeats))
-
-    def _signal(self, number: int) -> None:
-        for process in self._spinners:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, number)
+@benchmark()
+@options.message_sizes
+@options.skip
+@click.option("--ray", is_flag=True, help="Add Ray, which listens on all interfaces while it runs.")
+def wire(runner: Runner, sizes: Sequence[int], skip: Sequence[str], ray: bool) -> list[Row]:
+    """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
+    skipped = _whole_words(" ".join(skip))
+    if not ray:
+        skipped.add("ray")
+    candidates = {}
+    for name, candidate in _CANDIDATES.items():
+        is_installed = candidate.needs is None or importlib.util.find_spec(candidate.needs)
+        if is_installed and skipped.isdisjoint(_whole_words(name)):
+            candidates[name] = candidate
+    return run_round_trips(runner, candidates, _RATIOS, sizes)
 
 
-def run(sizes: Sequence[int], turns: int, skip: Sequence[str], console: Console) -> Iterator[dict[str, Any]]:
-    """Print one table, and yield a row for each size."""
-    with contextlib.ExitStack() as stack:
-        contenders = {}
-        for name, (arguments, package) in _CONTENDERS.items():
-            if importlib.util.find_spec(package) and not _words(name) & _words(" ".join(skip)):
-                contenders[name] = Ends("paceline.bench.workers.wire", arguments, stack)
-        yield from compare(contenders, _RIVALS, sizes, turns, console)
+def run_round_trips(
+    runner: Runner,
+    candidates: Mapping[str, RoundTripCandidate],
+    ratios: Mapping[str, Ratio],
+    sizes: Sequence[int],
+) -> list[Row]:
+    """Time a round trip of each size in bytes, and return a row for each. Ratios' labels gain the size."""
+    columns = [
+        column("bytes", "bytes", format=as_count),
+        *(column(name, "seconds", name, format=in_microseconds) for name in candidates),
+        *(column(name, "speed", name, format=as_ratio) for name in ratios),
+    ]
+    printout = Printout("Round trip between two processes, microseconds", columns, transposed=True)
+    return runner.run(candidates, [_case(nbytes, ratios) for nbytes in sizes], printout)
 
 
-def compare(
-    contenders: dict[str, Ends], rivals: Rivals, sizes: Sequence[int], turns: int, console: Console
-) -> list[dict[str, Any]]:
-    rows = []
-    for size in sizes:
-        with console.status(f"Timing round trips of {size} bytes"):
-            rows.append(_row(contenders, rivals, size, turns))
-    for contender in contenders.values():
-        contender.ask("close")
-    cells = [(name, *(f"{1e6 * row['seconds'][name]:,.1f}" for row in rows)) for name in contenders]
-    cells += [(name, *(f"{row['speed'][name]:.2f}x" for row in rows)) for name in rows[0]["speed"]]
-    headings = ("bytes", *(f"{size:,}" for size in sizes))
-    console.print(table("Round trip between two processes, microseconds", headings, cells))
-    return rows
+def _case(nbytes: int, ratios: Mapping[str, Ratio]) -> BenchmarkCase:
+    size = in_bytes(nbytes)
+    return BenchmarkCase(
+        name=f"round trips of {size}",
+        seconds=_REPETITION_SECONDS,
+        prepare_args=(nbytes,),
+        fields={"bytes": nbytes},
+        ratios={name: ratio._replace(label=f"{ratio.label}, {size}") for name, ratio in ratios.items()},
+        ratios_field="speed",
+    )
 
 
-def _words(text: str) -> set[str]:
-    """Whole ones, so that skipping "rpc" keeps gRPC."""
+def _whole_words(text: str) -> set[str]:
+    """The words of a name. Only whole ones match, so that skipping "rpc" keeps gRPC."""
     return set(re.findall(r"\w+", text.lower()))
-
-
-def _row(contenders: dict[str, Ends], rivals: Rivals, size: int, turns: int) -> dict[str, Any]:
-    for contender in contenders.values():
-        contender.ask("prepare", size)
-    timers = {name: each.time for name, each in contenders.items()}
-    timings = interleave(timers, turns, _TURN_SECONDS)
-    leads = {
-        title: versus(f"{ours.removeprefix('Paceline ')}, {in_bytes(size)}", timings, ours, *theirs)
-        for title, (ours, theirs) in rivals.items()
-    }
-    return {"bytes": size, **summary(timings), "speed": speeds(leads), "comparisons": joined(leads)}

@@ -6,7 +6,8 @@ from typing import Any
 
 from paceline.cluster import cores
 from paceline.jit.compile import helper, kernel
-from paceline.jit.vectors import LANES, splat, total
+from paceline.jit.target import LANES
+from paceline.jit.vectors import reduce_sum, splat
 
 VECTOR_BITS = 32 * LANES
 _CHAINS = 12  # Enough to hide the latency of an FMA, and few enough for AVX2's 16 registers.
@@ -16,7 +17,7 @@ _TRIALS = 10
 
 @helper
 def _start(first: float) -> Any:
-    """Four chains. The compiler would merge any that started alike."""
+    """Four independent chains of FMAs. The compiler would merge any that started alike."""
     return splat(first), splat(first + 1), splat(first + 2), splat(first + 3)
 
 
@@ -29,7 +30,7 @@ def _advance(chains: Any, factor: Any) -> Any:
 @helper
 def _sum(chains: Any) -> Any:
     a, b, c, d = chains
-    return total(a + b + c + d)
+    return reduce_sum(a + b + c + d)
 
 
 @kernel
@@ -52,7 +53,7 @@ def _cpu_seconds(rounds: int) -> float:
 
 
 def measure() -> float:
-    """The best of several trials, in each of which all cores work at once."""
+    """The peak in operations a second: the best of several trials, in each of which all cores work."""
     threads = cores.usable()
     with ThreadPoolExecutor(threads) as pool:
         trials = [max(pool.map(_cpu_seconds, [_ROUNDS] * threads)) for _ in range(_TRIALS)]

@@ -1,83 +1,81 @@
-"""Contenders in processes of their own, timed in turns: a machine's speed drifts, their ratio does not."""
+"""Starts a candidate's worker processes, and calls their methods over a Unix socket."""
 
 import contextlib
+import logging
 import os
+import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
-
-import psutil
+from typing import Any, Self
 
 import paceline
+from paceline.bench.harness.worker import STORE_FILE_VARIABLE
 from paceline.cluster import cores
 from paceline.errors import Unavailable
 
-_PLAYER = ("-P", "-m", "paceline.bench.harness.worker")
+logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
-Sample = TypeVar("Sample")
+_WORKER_MAIN = ("-P", "-m", "paceline.bench.harness.worker")
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 5
+
+Environment = Mapping[str, object]
 
 
-class NoSuchCase(Exception):
-    """A word picks nothing."""
+@dataclass(frozen=True)
+class Candidate:
+    """How to start one candidate: some processes, each of which holds one worker object.
 
-
-class Contender:
-    """Processes that each hold a `Player` of `module`. With `mpi_python`, its MPI starts them.
-
-    With `python`, that interpreter runs them. They have `settings` in their environment.
+    Attributes:
+        worker: The worker's class, as `"module:Class"`. Only the worker processes import it.
+        args: What that class is called with.
+        ranks: The number of processes. They divide the cores between them, as a job's workers do.
+        python: Another interpreter to run them, which need not have Paceline installed.
+        mpi: Whether the `mpiexec` of that interpreter's environment starts them.
+        environment: Variables to set in them.
     """
 
-    def __init__(
-        self,
-        module: str,
-        arguments: tuple,
-        ranks: int,
-        mpi_python: str | None = None,
-        python: str | None = None,
-        settings: Mapping[str, object] = {},
-    ) -> None:
-        self._stack = contextlib.ExitStack()
+    worker: str
+    args: tuple[Any, ...] = ()
+    ranks: int = 1
+    python: str | None = None
+    mpi: bool = False
+    environment: Environment = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator["WorkerPool"]:
+        """Keep the candidate's workers running for the length of a block."""
+        with WorkerPool(self) as pool:
+            yield pool
+
+
+class WorkerPool:
+    """The running workers of one candidate. Leaving its `with` block stops them.
+
+    Whatever goes wrong in a worker is raised here as `Unavailable`, with its traceback if it has one.
+    """
+
+    def __init__(self, candidate: Candidate) -> None:
+        logger.debug("Starting %s", candidate)
         self._processes: list[subprocess.Popen] = []
-        self._lines: list[Connection] = []
-        with self._stack as stack:
+        self._connections: list[Connection] = []
+        self._suspended_pids: list[int] = []
+        with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(scratch_folder()))
-            listener = stack.enter_context(
-                socket.create_server(str(folder / "referee"), family=socket.AF_UNIX)
-            )
+            address = str(folder / "runner")
+            listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             stack.callback(self._stop)
-            if mpi_python:
-                self._start_mpi(folder, ranks, mpi_python)
-            elif python and ranks == 1:
-                self._spawn([python], folder, _finding_us(folder) | dict(settings))
-            else:
-                self._start(folder, ranks, python, settings)
-            while len(self._lines) < ranks:
-                if wait([listener], 0.1):
-                    self._lines.append(Connection(listener.accept()[0].detach()))
-                elif any(process.poll() is not None for process in self._processes):
-                    raise Unavailable("its processes did not start")
-            self._exchange((module, arguments))
+            for command, environment in _commands(candidate, folder):
+                self._processes.append(_spawn(command, address, environment))
+            self._accept(listener, candidate.ranks)
+            self._exchange((candidate.worker, candidate.args))
             self._stack = stack.pop_all()
-
-    def ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every rank's player."""
-        return self._exchange((method, arguments))
-
-    def time(self, *arguments: Any) -> float:
-        """What the slowest rank's player says that a call takes."""
-        return max(self.ask("time", *arguments))
-
-    def memory(self) -> int:
-        """The proportional set size of all ranks, in which memory that they share counts once."""
-        return sum(psutil.Process(process.pid).memory_full_info().pss for process in self._processes)
 
     def __enter__(self) -> Self:
         return self
@@ -85,149 +83,118 @@ class Contender:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _start(self, folder: Path, ranks: int, python: str | None, given: Mapping[str, object]) -> None:
-        shared = (_finding_us(folder) if python else {}) | {"PACELINE_BENCH_STORE": folder / "store", **given}
-        for rank, share in enumerate(cores.divide(ranks)):
-            settings = {
-                "RANK": rank,
-                "WORLD_SIZE": ranks,
-                "OMP_NUM_THREADS": share.threads,
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-            self._spawn([python or sys.executable], folder, settings | shared)
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every worker at once, and return the results in the order that they came."""
+        self._signal_suspended(signal.SIGCONT)
+        results = self._exchange((method, args))
+        self._signal_suspended(signal.SIGSTOP)
+        return results
 
-    def _start_mpi(self, folder: Path, ranks: int, python: str) -> None:
-        path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
-        settings = _finding_us(folder) | {
-            "PATH": path,
-            "OMPI_ALLOW_RUN_AS_ROOT": 1,
-            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-        }
-        self._spawn(["mpiexec", "-n", str(ranks), python], folder, settings)
+    def time(self, *args: Any) -> float:
+        """Call every worker's `time`, and return the seconds of the slowest."""
+        return max(self.call("time", *args))
 
-    def _spawn(self, command: list[str], folder: Path, settings: Mapping[str, object]) -> None:
-        environment = os.environ | {name: str(value) for name, value in settings.items()}
+    def suspend_between_calls(self, pids: Iterable[int]) -> None:
+        """Let these processes run only during a `call`, since they spin while idle and would slow others."""
+        self._suspended_pids += pids
+        self._signal_suspended(signal.SIGSTOP)
+
+    def memory(self) -> int:
+        """The proportional set size of all workers in bytes, in which memory that they share counts once."""
+        import psutil
+
+        return sum(psutil.Process(process.pid).memory_full_info().pss for process in self._processes)
+
+    def _accept(self, listener: socket.socket, count: int) -> None:
+        while len(self._connections) < count:
+            if wait([listener], _POLL_SECONDS):
+                accepted, _ = listener.accept()
+                self._connections.append(Connection(accepted.detach()))
+            elif any(process.poll() is not None for process in self._processes):
+                raise Unavailable("its processes did not start")
+
+    def _exchange(self, request: tuple[str, tuple[Any, ...]]) -> list[Any]:
+        """Send a request to all workers. The first to fail ends the wait, as the others may wait for it."""
+        results = []
+        pending = list(self._connections)
         try:
-            process = subprocess.Popen(
-                [*command, *_PLAYER, folder / "referee"],
-                env=environment,
-                stdout=subprocess.DEVNULL,
-                stdin=subprocess.DEVNULL,
-            )
-        except FileNotFoundError:
-            raise Unavailable(f"{command[0]} is not installed") from None
-        self._processes.append(process)
-
-    def _exchange(self, request: tuple) -> list[Any]:
-        answers = {}
-        try:
-            for line in self._lines:
-                line.send(request)
-            while unanswered := [line for line in self._lines if line not in answers]:
-                ready: Any = wait(unanswered)[0]
-                answers[ready], failure = ready.recv()
+            for connection in pending:
+                connection.send(request)
+            while pending:
+                ready: Any = wait(pending)[0]
+                pending.remove(ready)
+                result, failure = ready.recv()
                 if failure:
                     raise Unavailable(failure)
+                results.append(result)
         except (EOFError, ConnectionError):
             raise Unavailable("one of its processes died") from None
-        return list(answers.values())
+        return results
+
+    def _signal_suspended(self, number: int) -> None:
+        for pid in self._suspended_pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def _stop(self) -> None:
-        for line in self._lines:
-            with line, contextlib.suppress(ConnectionError):
-                line.send(None)
+        self._signal_suspended(signal.SIGCONT)
+        for connection in self._connections:
+            with connection, contextlib.suppress(ConnectionError):
+                connection.send(None)
         for process in self._processes:
             try:
-                process.wait(5)
+                process.wait(_EXIT_SECONDS)
             except subprocess.TimeoutExpired:
+                logger.debug("Killing worker %d, which did not exit", process.pid)
                 process.kill()
                 process.wait()
 
 
-def _finding_us(folder: Path) -> dict[str, object]:
-    """The environment in which an interpreter that lacks this package can import it."""
-    (folder / "paceline").symlink_to(Path(paceline.__file__).parent)
-    return {"PYTHONPATH": folder}
-
-
-class Timing(NamedTuple):
-    """Seconds a call, from each turn."""
-
-    turns: Sequence[float]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.turns)
-
-    @property
-    def spread(self) -> float:
-        """The interquartile range, as a part of the median."""
-        low, _, high = statistics.quantiles(self.turns, n=4, method="inclusive")
-        return (high - low) / self.median
-
-    def speed_over(self, other: "Timing") -> float:
-        """How many times faster this is: the median over turns, each against the other's turn next to it."""
-        return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
-
-
-def interleave(timers: Mapping[str, Callable[[int], float]], turns: int, seconds: float) -> dict[str, Timing]:
-    """Give each timer, a function of a number of repeats, `turns` turns of about `seconds`."""
-    repeats = {}
-    for name, timer in timers.items():
-        repeats[name] = 1
-        for _ in range(2):
-            repeats[name] = max(1, min(round(seconds / timer(repeats[name])), 300 * repeats[name]))
-    samples = take_turns({name: partial(timer, repeats[name]) for name, timer in timers.items()}, turns)
-    return {name: Timing(times) for name, times in samples.items()}
-
-
-def take_turns(runs: Mapping[str, Callable[[], Sample]], turns: int) -> dict[str, list[Sample]]:
-    """Every other turn is in reverse order, so that none always follows the same one."""
-    samples: dict[str, list[Sample]] = {name: [] for name in runs}
-    for turn in range(turns):
-        for name in reversed(list(runs)) if turn % 2 else runs:
-            samples[name].append(runs[name]())
-    return samples
-
-
-def summary(timings: Mapping[str, Timing]) -> Row:
-    """A row's `seconds` and `spread`, by contender."""
-    return {
-        "seconds": {name: timing.median for name, timing in timings.items()},
-        "spread": {name: timing.spread for name, timing in timings.items()},
-    }
-
-
-def versus(case: str, timings: Mapping[str, Timing], ours: str, *peers: str) -> list[Row]:
-    """An entry for a row's `comparisons`: our speed over the fastest of `peers`. None unless both raced."""
-    speeds = {peer: timings[ours].speed_over(timings[peer]) for peer in peers if {ours, peer} <= set(timings)}
-    return [
-        {"case": case, "peer": peer, "speed": speeds[peer]}
-        for peer in sorted(speeds, key=speeds.__getitem__)[:1]
-    ]
-
-
-def speeds(leads: Mapping[str, list[Row]]) -> dict[str, float]:
-    """Of named results of `versus`."""
-    return {name: lead["speed"] for name, found in leads.items() for lead in found}
-
-
-def joined(leads: Mapping[str, list[Row]]) -> list[Row]:
-    """Named results of `versus` as a row's `comparisons`. Several may have found the same peer."""
-    return list({(lead["case"], lead["peer"]): lead for found in leads.values() for lead in found}.values())
+Pools = Mapping[str, WorkerPool]  # By candidate.
 
 
 def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder inside `parent`, or else in the system's place for them."""
     return tempfile.TemporaryDirectory(prefix="paceline-bench-", dir=parent)
 
 
-def picked(cases: Mapping[str, Sample], words: Sequence[str]) -> dict[str, Sample]:
-    """The cases that have one of `words` in their names, or with no words all."""
-    if unknown := [word for word in words if not any(is_named(name, [word]) for name in cases)]:
-        raise NoSuchCase("\n  ".join([f"No case has {unknown[0]!r} in its name. There are:", *cases]))
-    return {name: case for name, case in cases.items() if not words or is_named(name, words)}
+def _commands(candidate: Candidate, folder: Path) -> Iterator[tuple[list[str], Environment]]:
+    """The interpreter's command and the added environment of each process to spawn."""
+    python = candidate.python or sys.executable
+    common = dict(candidate.environment)
+    if candidate.python:
+        # Only this package becomes importable, and not the other packages that are installed beside it.
+        (folder / "paceline").symlink_to(Path(paceline.__file__).parent)
+        common["PYTHONPATH"] = folder
+    if candidate.mpi:
+        environment = {
+            "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
+            "OMPI_ALLOW_RUN_AS_ROOT": 1,
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        }
+        yield ["mpiexec", "-n", str(candidate.ranks), python], environment | common
+        return
+    keeps_default_threads = candidate.python and candidate.ranks == 1  # As MXNet's untuned setting must.
+    for rank, share in enumerate(cores.divide(candidate.ranks)):
+        environment = {
+            "RANK": rank,
+            "WORLD_SIZE": candidate.ranks,
+            "GLOO_SOCKET_IFNAME": "lo",
+            STORE_FILE_VARIABLE: folder / "store",
+        }
+        if not keeps_default_threads:
+            environment["OMP_NUM_THREADS"] = share.threads
+        yield [python], environment | common
 
 
-def is_named(name: str, words: Sequence[str]) -> bool:
-    return any(word.lower() in name.lower() for word in words)
+def _spawn(command: Sequence[str], address: str, environment: Environment) -> subprocess.Popen:
+    try:
+        return subprocess.Popen(
+            [*command, *_WORKER_MAIN, address],
+            env=os.environ | {name: str(value) for name, value in environment.items()},
+            stdout=subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL,
+        )
+    except FileNotFoundError:
+        raise Unavailable(f"{command[0]} is not installed") from None

@@ -1,4 +1,4 @@
-"""One process of a contender. It needs only the standard library, so that any interpreter can be one."""
+"""The main loop of a worker process. It needs only the standard library, so any interpreter can run it."""
 
 import importlib
 import sys
@@ -7,26 +7,34 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Client
 
+STORE_FILE_VARIABLE = "BENCH_STORE_FILE"  # Names the file through which a candidate's ranks rendezvous.
 
-def seconds_each(call: Callable[[], object], repeats: int) -> float:
+
+def seconds_per_call(call: Callable[[], object], calls: int) -> float:
+    """Make `calls` calls, and return the mean seconds of one."""
     start = time.perf_counter()
-    for _ in range(repeats):
+    for _ in range(calls):
         call()
-    return (time.perf_counter() - start) / repeats
+    return (time.perf_counter() - start) / calls
 
 
-def main() -> None:
-    """Make the `Player` of the module named first, then answer calls of its methods. Idle, it uses no CPU."""
-    with Client(sys.argv[1]) as referee:
-        module, arguments = referee.recv()
+def serve(address: str) -> None:
+    """Make the worker that the pool at `address` names, and run its methods until the pool sends None.
+
+    Each reply is a result and a traceback, of which one is None. Between requests this uses no CPU.
+    """
+    with Client(address) as pool:
+        path, args = pool.recv()
         try:
-            player = importlib.import_module(module).Player(*arguments)
-            referee.send((None, None))
-            while request := referee.recv():
-                referee.send((getattr(player, request[0])(*request[1]), None))
+            module, name = path.split(":")
+            worker = getattr(importlib.import_module(module), name)(*args)
+            pool.send((None, None))
+            while request := pool.recv():
+                method, args = request
+                pool.send((getattr(worker, method)(*args), None))
         except Exception:
-            referee.send((None, traceback.format_exc()))
+            pool.send((None, traceback.format_exc()))
 
 
 if __name__ == "__main__":
-    main()
+    serve(sys.argv[1])

@@ -1,10 +1,9 @@
-"""The models that `paceline bench train` times, each with its optimizers, its batches and its loss."""
+"""The models that benchmarks train, each with its optimizers, its batches and its loss.
 
-from paceline.bench.models.pretrained import PRETRAINED, TextWorkload
-from paceline.bench.models.workloads import MODELS, Workload, step_plainly
-
-__all__ = ["MODELS", "PRETRAINED", "TextWorkload", "Workload", "load", "step_plainly"]
-
-
-def load(name: str) -> Workload | TextWorkload:
-    return PRETRAINED[name]() if name in PRETRAINED else MODELS[name]()
+catalog.py     Their names, and `load`.
+networks.py    The architectures.
+workloads.py   Those that train on random batches.
+pretrained.py  Those from Hugging Face, which are fine-tuned on text.
+flops.py       Counts the floating-point operations of a step.
+shapes.py      The shapes of ResNet-50's parameters, for benchmarks that need no model.
+"""

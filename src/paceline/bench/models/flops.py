@@ -52,7 +52,10 @@ def _count(workload: Workload | TextWorkload, batch: Any) -> int:
     return mode.get_total_flops()
 
 
-def _convolution(output: torch.Size, _input: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
+def _convolution(
+    output: torch.Size, _input: torch.Size, weight: torch.Size, *rest: Any, **_options: Any
+) -> int:
     """The operations of a convolution's backward pass. PyTorch's own formula overlooks groups."""
-    needs_input, needs_weight, _needs_bias = rest[-1]
+    *_, output_mask = rest
+    needs_input, needs_weight, _needs_bias = output_mask
     return 2 * output.numel() * weight[1:].numel() * (needs_input + needs_weight)

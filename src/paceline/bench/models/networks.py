@@ -6,21 +6,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+TINY_WIDTH = 47  # Of `TinyLayers`.
+
 
 def mlp(*widths: int) -> nn.Sequential:
+    """A perceptron whose layers have these widths, from input to output, with ReLU between them."""
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
+class TinyLayers(nn.Module):
+    """Many small linear layers. They are residual, so at any depth values neither vanish nor explode."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(TINY_WIDTH, TINY_WIDTH) for _ in range(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map rows of `TINY_WIDTH` features to rows of as many."""
+        for layer in self.layers:
+            x = x.add(layer(x).tanh(), alpha=1 / len(self.layers))
+        return x
+
+
 class TransformerBlock(nn.Module):
+    """Self-attention and an MLP, each after a layer norm and with a residual connection."""
+
     def __init__(self, width: int, heads: int, *, causal: bool) -> None:
         super().__init__()
-        self.heads, self.causal = heads, causal
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads = heads
+        self.causal = causal
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Transform sequences of shape (batch, length, width)."""
         batch, length, width = x.shape
         parts = self.qkv(self.norm1(x)).split(width, dim=2)
         q, k, v = (part.view(batch, length, self.heads, -1).transpose(1, 2) for part in parts)
@@ -30,27 +53,36 @@ class TransformerBlock(nn.Module):
 
 
 class GPT(nn.Module):
+    """A causal transformer with learned positions."""
+
     def __init__(self, vocabulary: int, length: int, width: int, heads: int, depth: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(length, width)
         self.blocks = nn.Sequential(*(TransformerBlock(width, heads, causal=True) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """The logits of each next token."""
         x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
         return self.head(self.norm(self.blocks(x)))
 
 
 class ViT(nn.Module):
+    """A vision transformer, which classifies images of `size` x `size` from a class token."""
+
     def __init__(self, size: int, patch: int, width: int, heads: int, depth: int, classes: int) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, width, patch, stride=patch)
         self.token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(0.02 * torch.randn(1, (size // patch) ** 2 + 1, width))
         self.blocks = nn.Sequential(*(TransformerBlock(width, heads, causal=False) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        """The logits of each image's class."""
         x = self.patches(images).flatten(2).transpose(1, 2)
         x = torch.cat([self.token.expand(len(x), -1, -1), x], dim=1) + self.positions
         return self.head(self.norm(self.blocks(x))[:, 0])
@@ -83,10 +115,12 @@ class Residual(nn.Module):
         self.shortcut = nn.Identity() if same else _convolution(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The block's feature maps."""
         return F.relu(self.body(x) + self.shortcut(x))
 
 
 def resnet(widths: list[int], classes: int, groups: int | None = None) -> nn.Sequential:
+    """A ResNet for small images, with one block of each width. With `groups`, a ResNeXt."""
     stages = enumerate(pairwise([64, *widths]))
     return nn.Sequential(
         _convolution(3, 64, 3),
@@ -99,6 +133,7 @@ def resnet(widths: list[int], classes: int, groups: int | None = None) -> nn.Seq
 
 
 def resnet18(classes: int) -> nn.Sequential:
+    """The standard ResNet-18."""
     layers: list[nn.Module] = [_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for inputs, outputs in pairwise([64, 64, 128, 256, 512]):
         layers.append(Residual(inputs, outputs, outputs // inputs, None))
@@ -133,6 +168,7 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits of each pixel's class."""
         skipped: list[Tensor] = []
         for encode in self.encoders:
             x = encode(F.max_pool2d(x, 2) if skipped else x)
@@ -143,13 +179,17 @@ class UNet(nn.Module):
 
 
 class RecurrentLanguageModel(nn.Module):
+    """An LSTM with dropout, which predicts each next token."""
+
     def __init__(self, vocabulary: int, width: int, depth: int) -> None:
         super().__init__()
-        self.tokens, self.dropout = nn.Embedding(vocabulary, width), nn.Dropout(0.2)
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.dropout = nn.Dropout(0.2)
         self.lstm = nn.LSTM(width, width, depth, dropout=0.2, batch_first=True)
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """The logits of each next token."""
         states, _ = self.lstm(self.dropout(self.tokens(ids)))
         return self.head(self.dropout(states))
 
@@ -159,12 +199,14 @@ class GraphNetwork(nn.Module):
 
     def __init__(self, features: int, width: int, depth: int, classes: int) -> None:
         super().__init__()
-        self.encode, self.head = nn.Linear(features, width), nn.Linear(width, classes)
+        self.encode = nn.Linear(features, width)
+        self.head = nn.Linear(width, classes)
         self.messages = nn.ModuleList(mlp(2 * width, width, width) for _ in range(depth))
         self.updates = nn.ModuleList(mlp(2 * width, width, width) for _ in range(depth))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(depth))
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """The logits of each node's class. `edges` has a row of sources and a row of targets."""
         sources, targets = edges
         x = self.encode(nodes)
         for message, update, norm in zip(self.messages, self.updates, self.norms, strict=True):
@@ -184,6 +226,7 @@ class Recommender(nn.Module):
         self.top = mlp(width + tables * (tables + 1) // 2, 512, 512, 256, 1)
 
     def forward(self, features: Tensor, ids: Tensor) -> Tensor:
+        """The logit of a click for each sample. `ids` has a bag for each sample and table."""
         dense = self.bottom(features)
         vectors = torch.stack([dense, *(table(ids[:, i]) for i, table in enumerate(self.tables))], dim=1)
         rows, columns = torch.tril_indices(vectors.shape[1], vectors.shape[1], -1)

@@ -38,9 +38,11 @@ class TextWorkload:
         random.Random(0).shuffle(self.samples)
 
     def loss(self, model: Callable[..., Any], batch: Mapping[str, Tensor]) -> Tensor:
+        """The loss that the model, or a wrapper of it, computes for a padded batch."""
         return model(**batch).loss
 
     def optimizers(self, *, fused: bool = False) -> list[Optimizer]:
+        """AdamW, on the parameters that are not frozen."""
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         return [torch.optim.AdamW(trained, lr=5e-5, fused=fused or None)]
 
@@ -79,10 +81,12 @@ class TextWorkload:
 
 
 def lengths(samples: Sequence[Sample]) -> list[int]:
+    """The number of tokens in each sample."""
     return [len(sample["input_ids"]) for sample in samples]
 
 
 def paragraphs() -> list[str]:
+    """The paragraphs of the language reference that comes with this Python."""
     found = (part.strip() for name in sorted(topics) for part in topics[name].split("\n\n"))
     return list(filter(None, found))
 

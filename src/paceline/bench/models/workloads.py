@@ -11,7 +11,6 @@ from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 
 from paceline.bench.models import networks
-from paceline.bench.workers.calls.pairs import WIDTH, Layers
 
 Batch = tuple[Tensor, ...]
 
@@ -22,7 +21,23 @@ def _cross_entropy(model: Callable[..., Tensor], batch: Batch) -> Tensor:
 
 
 def _next_token_loss(model: Callable[..., Any], batch: Batch) -> Tensor:
-    return model(input_ids=batch[0], labels=batch[0]).loss
+    ids, _ = batch  # Hugging Face's models shift the labels themselves.
+    return model(input_ids=ids, labels=ids).loss
+
+
+def _loss_of_output(criterion: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """The loss that compares the model's output with the last tensor of a batch."""
+
+    def loss(model: Callable[..., Tensor], batch: Batch) -> Tensor:
+        *inputs, targets = batch
+        return criterion(model(*inputs), targets)
+
+    return loss
+
+
+def _loss_from_model(*keywords: str) -> Callable[..., Tensor]:
+    """The loss that a Hugging Face model computes, given a batch's tensors under these keywords."""
+    return lambda model, batch: model(**dict(zip(keywords, batch, strict=True))).loss
 
 
 def _concatenate(batches: Sequence[Batch]) -> Batch:
@@ -54,8 +69,8 @@ class Workload:
         return [adam, torch.optim.SparseAdam(sparse)] if sparse else [adam]  # type: ignore[arg-type]
 
 
-def step_plainly(optimizers: Iterable[Optimizer], loss: Tensor) -> None:
-    """What the peers do where Paceline calls `executor.step`."""
+def plain_step(optimizers: Iterable[Optimizer], loss: Tensor) -> None:
+    """The backward pass and the update in plain PyTorch, as peers do where Paceline calls `executor.step`."""
     loss.backward()
     for optimizer in optimizers:
         optimizer.step()
@@ -92,7 +107,7 @@ def _bert() -> Workload:
     return Workload(
         BertForSequenceClassification(config),
         batch,
-        lambda model, batch: model(input_ids=batch[0], attention_mask=batch[1], labels=batch[2]).loss,
+        _loss_from_model("input_ids", "attention_mask", "labels"),
     )
 
 
@@ -127,7 +142,7 @@ def _mobilenet() -> Workload:
     workload = _classifier(
         MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=10)), 8, 3, 224, 224
     )
-    workload.loss = lambda model, batch: model(pixel_values=batch[0], labels=batch[1]).loss
+    workload.loss = _loss_from_model("pixel_values", "labels")
     return workload
 
 
@@ -139,21 +154,22 @@ def _unet() -> Workload:
     return Workload(
         networks.UNet([32, 64, 128, 256], 4),
         batch,
-        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        _loss_of_output(F.cross_entropy),
     )
 
 
 def _tiny_layers() -> Workload:
     def batch(generator: Generator) -> Batch:
-        return torch.randn(2, 13, WIDTH, generator=generator).unbind()
+        return torch.randn(2, 13, networks.TINY_WIDTH, generator=generator).unbind()
 
-    return Workload(Layers(190), batch, lambda model, batch: F.mse_loss(model(batch[0]), batch[1]))
+    return Workload(networks.TinyLayers(190), batch, _loss_of_output(F.mse_loss))
 
 
 def _gnn() -> Workload:
     def batch(generator: Generator) -> Batch:
-        first, second = torch.rand(2, generator=generator).add(1).tolist()
-        nodes, edges = int(1000 * first), int(6000 * second)
+        node_scale, edge_scale = torch.rand(2, generator=generator).add(1).tolist()
+        nodes = int(1000 * node_scale)
+        edges = int(6000 * edge_scale)
         return (
             torch.randn(nodes, 64, generator=generator),
             torch.randint(nodes, (2, edges), generator=generator),
@@ -181,11 +197,11 @@ def _recommender() -> Workload:
     return Workload(
         networks.Recommender(13, 8, 50_000, 64),
         batch,
-        lambda model, batch: F.binary_cross_entropy_with_logits(model(*batch[:2]), batch[2]),
+        _loss_of_output(F.binary_cross_entropy_with_logits),
     )
 
 
-MODELS: dict[str, Callable[[], Workload]] = {
+SYNTHETIC: dict[str, Callable[[], Workload]] = {
     "small-mlp": lambda: _classifier(networks.mlp(64, 256, 256, 256, 10), 64, 64),
     "wide-mlp": lambda: _classifier(networks.mlp(1024, 2048, 2048, 2048, 10), 64, 1024),
     "gpt": lambda: Workload(networks.GPT(4096, 128, 256, 4, 4), _tokens(4096, 4, 128)),

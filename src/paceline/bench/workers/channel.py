@@ -1,87 +1,86 @@
-"""A contender between processes in `paceline bench channel`. Rank 0 sends, and its child sends back."""
+"""The candidates between processes in `paceline bench channel`. Rank 0 sends, and its child sends back."""
 
 import multiprocessing
-from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
 import paceline
-from paceline.bench.workers import wire
-from paceline.bench.workers.wire import QueueEnd, RayEnd
+from paceline.bench.workers.wire import QueueWorker, TensorRoundTripWorker
 
 
-class _Channel(QueueEnd):
-    def __init__(self, leads: bool, capacity: int) -> None:
-        super().__init__(leads)
+class ChannelWorker(TensorRoundTripWorker, QueueWorker):
+    """Two `paceline.Channel`s of a given capacity, whose receivers own what they receive."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
         self._capacity = capacity
 
-    def make(self) -> Any:
+    def make_queue(self) -> Any:
+        """A channel."""
         return paceline.Channel(self._capacity)
 
-    def load(self, array: np.ndarray) -> None:
-        import torch
+    def round_trip(self) -> Any:
+        """Send the tensor, and receive a new one."""
+        self._requests.send(self.payload)
+        return self._responses.recv().numpy()
 
-        self.payload = torch.from_numpy(array)
-
-    def trip(self) -> Any:
-        self._forth.send(self.payload)
-        return self._back.recv().numpy()
-
-    def _answer(self) -> None:
-        for value in self._forth:
-            self._back.send(value)
+    def echo_forever(self) -> None:
+        """Send back each tensor."""
+        for value in self._requests:
+            self._responses.send(value)
 
 
-class _Borrowed(_Channel):
-    def trip(self) -> Any:
-        self._forth.send(self.payload)
-        with self._back.borrow() as value:
+class BorrowingChannelWorker(ChannelWorker):
+    """Channels whose receivers borrow each tensor, which saves a copy."""
+
+    def round_trip(self) -> Any:
+        """Send the tensor, and borrow the response."""
+        self._requests.send(self.payload)
+        with self._responses.borrow() as value:
             return value.numpy()  # It is read before anything more is sent.
 
-    def _answer(self) -> None:
+    def echo_forever(self) -> None:
+        """Send back each tensor from where it lies."""
         while True:
-            with self._forth.borrow() as value:
-                self._back.send(value)
+            with self._requests.borrow() as value:
+                self._responses.send(value)
 
 
-class _Pipe(QueueEnd):
-    """For one sender and one receiver, with no lock and no feeding thread."""
+class _Pipe:
+    """The two ends of a `multiprocessing.Pipe`, used in one direction."""
 
-    def make(self) -> Any:
-        return multiprocessing.Pipe()
+    def __init__(self) -> None:
+        self.sender, self.receiver = multiprocessing.Pipe()
 
-    def trip(self) -> Any:
-        self._forth[0].send(self.payload)
-        return self._back[1].recv()
 
-    def _answer(self) -> None:
+class PipeWorker(QueueWorker):
+    """Two pipes. They serve one sender and one receiver, and so need no lock and no feeder thread."""
+
+    def make_queue(self) -> Any:
+        """A pipe."""
+        return _Pipe()
+
+    def round_trip(self) -> Any:
+        """Send the array, and receive a new one."""
+        self._requests.sender.send(self.payload)
+        return self._responses.receiver.recv()
+
+    def echo_forever(self) -> None:
+        """Send back each array."""
         while True:
-            self._back[0].send(self._forth[1].recv())
+            self._responses.sender.send(self._requests.receiver.recv())
 
 
-class _TorchQueue(QueueEnd):
-    """Each trip's tensor is copied once, into shared memory. It comes back with no copy."""
+class TorchQueueWorker(QueueWorker):
+    """`torch.multiprocessing`'s queues. A tensor is copied once, to shared memory, and returns uncopied."""
 
-    def make(self) -> Any:
+    def make_queue(self) -> Any:
+        """A queue that shares tensors."""
         import torch.multiprocessing
 
-        self._tensor = torch.from_numpy
+        self._from_numpy = torch.from_numpy
         return torch.multiprocessing.get_context("fork").Queue()
 
-    def trip(self) -> Any:
-        self._forth.put(self._tensor(self.payload))
-        return self._back.get().numpy()
-
-
-class Player(wire.Player):
-    ends = MappingProxyType(
-        {
-            "channel": _Channel,
-            "borrowed": _Borrowed,
-            "queue": QueueEnd,
-            "pipe": _Pipe,
-            "torch": _TorchQueue,
-            "ray": RayEnd,
-        }
-    )
+    def round_trip(self) -> Any:
+        """Put a new tensor, since one that has been sent already lies in shared memory."""
+        self._requests.put(self._from_numpy(self.payload))
+        return self._responses.get().numpy()

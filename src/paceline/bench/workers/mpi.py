@@ -1,4 +1,4 @@
-"""One rank of an MPI contender in `paceline bench collectives`. It needs only mpi4py and NumPy."""
+"""One rank of an MPI candidate in `paceline bench collectives`. It needs only mpi4py and NumPy."""
 
 import mmap
 from collections.abc import Callable
@@ -7,53 +7,68 @@ from functools import partial
 import numpy as np
 from mpi4py import MPI
 
-from paceline.bench.harness.worker import seconds_each
+from paceline.bench.harness.worker import seconds_per_call
 
 
-class Player:
+class MpiWorker:
+    """Calls MPI's counterpart of each operation of `CollectiveWorker`."""
+
     def __init__(self) -> None:
         self._world = MPI.COMM_WORLD
         self._call: Callable[[], object] = self._world.Barrier
 
     def name(self) -> str:
-        vendor, version = MPI.get_vendor()
-        return f"{vendor} {version[0]}.{version[1]}"
+        """The implementation and its version, such as `Open MPI 5.0`."""
+        vendor, (major, minor, *_) = MPI.get_vendor()
+        return f"{vendor} {major}.{minor}"
 
     def prepare(self, operation: str, count: int, dtype: str) -> None:
+        """Make an operation's arrays, for a whole message of `count` elements, and call it once."""
         world = self._world
-        self._call, each = world.Barrier, max(1, count // world.size)
+        self._call = world.Barrier  # That frees the last case's arrays first.
+        part = max(1, count // world.size)
+        whole = world.size * part
 
         def zeros(length: int) -> np.ndarray:
-            """Aligned, as torch's tensors are."""
+            """Aligned, as PyTorch's tensors are."""
             array = np.frombuffer(mmap.mmap(-1, length * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
             array[:] = 0
             return array
 
         def reduce(array: np.ndarray) -> Callable[[], object]:
-            return partial(world.Reduce, *((array, None) if world.rank else (MPI.IN_PLACE, array)))
+            if world.rank == 0:
+                return partial(world.Reduce, MPI.IN_PLACE, array)
+            return partial(world.Reduce, array, None)
 
-        whole = partial(zeros, world.size * each)
-        calls: dict[str, Callable[[], Callable[[], object]]] = {
+        factories: dict[str, Callable[[], Callable[[], object]]] = {
             "all_reduce": lambda: partial(world.Allreduce, MPI.IN_PLACE, zeros(count)),
             "broadcast": lambda: partial(world.Bcast, zeros(count)),
             "reduce": lambda: reduce(zeros(count)),
-            "all_gather": lambda: partial(world.Allgather, zeros(each), whole()),
-            "gather": lambda: partial(world.Gather, zeros(each), whole()),
-            "scatter": lambda: partial(world.Scatter, whole(), zeros(each)),
-            "reduce_scatter": lambda: partial(world.Reduce_scatter_block, whole(), zeros(each)),
-            "all_to_all": lambda: partial(world.Alltoall, whole(), whole()),
+            "all_gather": lambda: partial(world.Allgather, zeros(part), zeros(whole)),
+            "gather": lambda: partial(world.Gather, zeros(part), zeros(whole)),
+            "scatter": lambda: partial(world.Scatter, zeros(whole), zeros(part)),
+            "reduce_scatter": lambda: partial(world.Reduce_scatter_block, zeros(whole), zeros(part)),
+            "all_to_all": lambda: partial(world.Alltoall, zeros(whole), zeros(whole)),
             "send_recv": lambda: partial(self._round_trip, zeros(count)),
             "barrier": lambda: world.Barrier,
         }
-        self._call = calls[operation]()
+        self._call = factories[operation]()
         self._call()
 
-    def time(self, repeats: int) -> float:
+    def time(self, calls: int) -> float:
+        """The seconds of one call of the prepared operation."""
         self._world.Barrier()
-        return seconds_each(self._call, repeats)
+        return seconds_per_call(self._call, calls)
 
     def _round_trip(self, array: np.ndarray) -> None:
+        """Each even rank sends to the next rank, which sends back."""
         world = self._world
-        if world.rank ^ 1 < world.size:
-            for half in (world.Recv, world.Send) if world.rank % 2 else (world.Send, world.Recv):
-                half(array, world.rank ^ 1)
+        partner = world.rank ^ 1
+        if partner >= world.size:
+            return
+        if world.rank % 2:
+            world.Recv(array, partner)
+            world.Send(array, partner)
+        else:
+            world.Send(array, partner)
+            world.Recv(array, partner)

@@ -1,265 +1,310 @@
-"""One end of a contender in `paceline bench wire`. Rank 0 sends; rank 1 sends back what it received."""
+"""The candidates of `paceline bench wire`, each of which sends bytes to another process and gets them back.
+
+The module needs only NumPy. Each worker imports its own library, so Ray's can run where PyTorch is absent.
+"""
 
 import multiprocessing
 import os
 import queue
 import socket
-from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 import paceline
-from paceline.bench.harness.worker import seconds_each
+from paceline.bench.harness.worker import STORE_FILE_VARIABLE, seconds_per_call
 from paceline.cluster.address import LOOPBACK
 
 
-class End:
-    """Made in both ranks, and then told each other's `address`."""
+class RoundTripWorker:
+    """One of a candidate's two ranks. Rank 0 sends, and rank 1 sends back what it received.
+
+    A subclass gives `round_trip`, and overrides what it needs of `open`, `load`, `echo` and `close`.
+
+    Attributes:
+        address: Where the other rank reaches this one.
+        peer: The other rank's `address`.
+        payload: What `round_trip` sends.
+        spinning_pid: A process of this candidate that keeps a core busy while it waits.
+    """
 
     address: Any = None
-    payload: Any
-    spinner: int | None = None  # A process that keeps a core busy while it waits.
+    peer: Any = None
+    payload: Any = None
+    spinning_pid: int | None = None
 
-    def __init__(self, leads: bool) -> None:
-        self.leads = leads
+    def __init__(self) -> None:
+        self.rank = int(os.environ["RANK"])
+        self.is_sender = self.rank == 0
+        self._step = self.round_trip if self.is_sender else self.echo
 
-    def connect(self, peer: Any) -> None:
-        self.peer = peer
+    def rank_and_address(self) -> tuple[int, Any]:
+        """This rank's entry in the argument of `connect`."""
+        return self.rank, self.address
+
+    def connect(self, addresses: dict[int, Any]) -> int | None:
+        """Connect to the other rank, given the addresses by rank, and return `spinning_pid`."""
+        self.peer = addresses[1 - self.rank]
+        self.open()
+        return self.spinning_pid
+
+    def prepare(self, nbytes: int) -> None:
+        """Make a payload of random bytes, and check that a first round trip returns them."""
+        array = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
+        self.load(array)
+        returned = self._step()
+        if self.is_sender and not np.array_equal(np.frombuffer(returned, np.uint8), array):
+            raise RuntimeError("What came back is not what was sent.")
+
+    def time(self, calls: int) -> float:
+        """The seconds of one round trip. Only the sender's time counts, so rank 1 returns 0."""
+        self._step()  # From here on both ranks are awake.
+        seconds = seconds_per_call(self._step, calls)
+        return seconds if self.is_sender else 0.0
+
+    def open(self) -> None:
+        """Set up the connection to `peer`."""
 
     def load(self, array: np.ndarray) -> None:
+        """Set `payload` to these bytes, in the form that the library sends."""
         self.payload = array
 
-    def trip(self) -> Any:
+    def round_trip(self) -> Any:
+        """Send the payload, and return a buffer of what comes back."""
         raise NotImplementedError
 
-    def echo(self) -> None:
-        """Nothing, where threads of the contender's own answer."""
+    def echo(self) -> Any:
+        """Receive a message and send it back. By default nothing: the library's threads or a child do it."""
 
     def close(self) -> None:
-        pass
+        """Shut the library down, where the process could not exit otherwise."""
 
 
-class _Paceline(End):
-    def __init__(self, leads: bool, scheme: str) -> None:
-        super().__init__(leads)
-        self._endpoint = paceline.Endpoint(f"{scheme}{LOOPBACK}:0")
-        self.address = self._endpoint.address
+class TensorRoundTripWorker(RoundTripWorker):
+    """A worker whose payload is a tensor."""
 
     def load(self, array: np.ndarray) -> None:
+        """View the bytes as a tensor."""
         import torch
 
         self.payload = torch.from_numpy(array)
 
-    def trip(self) -> Any:
+
+class EndpointWorker(TensorRoundTripWorker):
+    """A `paceline.Endpoint`, on the transport that an address's `scheme` selects."""
+
+    def __init__(self, scheme: str) -> None:
+        super().__init__()
+        self._endpoint = paceline.Endpoint(f"{scheme}{LOOPBACK}:0")
+        self.address = self._endpoint.address
+
+    def round_trip(self) -> Any:
+        """Send the tensor, and receive a new one."""
         self._endpoint.send(self.peer, "trip", self.payload)
         return self._endpoint.recv("trip").numpy()
 
     def echo(self) -> None:
+        """Send back the next tensor."""
         self._endpoint.send(self.peer, "trip", self._endpoint.recv("trip"))
 
 
-class _Service(_Paceline):
-    def __init__(self, leads: bool) -> None:
-        self.leads, self.address = leads, None if leads else paceline.listen_and_do(_same).address
+class ServiceWorker(TensorRoundTripWorker):
+    """`paceline.call`, to a service that returns its argument."""
 
-    def trip(self) -> Any:
+    def __init__(self) -> None:
+        super().__init__()
+        if not self.is_sender:
+            self.address = paceline.listen_and_do(_identity).address
+
+    def round_trip(self) -> Any:
+        """Call the service."""
         return paceline.call(self.peer, self.payload).numpy()
 
-    def echo(self) -> None:
-        pass
 
+class SocketWorker(RoundTripWorker):
+    """A bare TCP socket: no framing, and one buffer for all messages."""
 
-class _Socket(End):
-    """No framing, and one buffer for ever."""
-
-    def __init__(self, leads: bool) -> None:
-        super().__init__(leads)
+    def __init__(self) -> None:
+        super().__init__()
         self._listener = socket.create_server((LOOPBACK, 0))
         self.address = self._listener.getsockname()
 
-    def connect(self, peer: Any) -> None:
-        self._line = socket.create_connection(peer) if self.leads else self._listener.accept()[0]
-        self._line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def open(self) -> None:
+        """The sender connects, and the other rank accepts."""
+        if self.is_sender:
+            self._socket = socket.create_connection(self.peer)
+        else:
+            self._socket, _ = self._listener.accept()
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def load(self, array: np.ndarray) -> None:
-        self.payload, self._buffer = array, np.zeros_like(array).data
+        """Also make the buffer to receive into."""
+        self.payload = array
+        self._buffer = np.zeros_like(array).data
 
-    def trip(self) -> Any:
-        self._line.sendall(self.payload.data)
+    def round_trip(self) -> Any:
+        """Send the bytes, and receive as many."""
+        self._socket.sendall(self.payload.data)
         return self._receive()
 
     def echo(self) -> None:
-        self._line.sendall(self._receive())
+        """Send back the next buffer's worth of bytes."""
+        self._socket.sendall(self._receive())
 
     def _receive(self) -> memoryview:
-        left = self._buffer
-        while left:
-            if not (nbytes := self._line.recv_into(left, 0, socket.MSG_WAITALL)):
+        unfilled = self._buffer
+        while unfilled:
+            nbytes = self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)
+            if not nbytes:
                 raise EOFError
-            left = left[nbytes:]
+            unfilled = unfilled[nbytes:]
         return self._buffer
 
 
-class _Grpc(End):
-    """Raw bytes with no serializer, as a call for each trip or on one stream."""
+class GrpcWorker(RoundTripWorker):
+    """Bare gRPC with no serializer: a call for each round trip, or with `streams` one stream for all."""
 
-    def __init__(self, leads: bool, streams: bool) -> None:
+    _OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
+
+    def __init__(self, streams: bool) -> None:
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         import grpc
 
-        super().__init__(leads)
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        self._open = lambda peer: grpc.insecure_channel(peer, options)
+        super().__init__()
         self._requests: queue.SimpleQueue | None = queue.SimpleQueue() if streams else None
         methods = {
             "Call": grpc.unary_unary_rpc_method_handler(lambda request, _: request),
             "Stream": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
         }
         handlers = [grpc.method_handlers_generic_handler("Echo", methods)]
-        self._server = grpc.server(ThreadPoolExecutor(1), handlers, options=options)
-        self.address = f"{LOOPBACK}:{self._server.add_insecure_port(f'{LOOPBACK}:0')}"
+        self._server = grpc.server(ThreadPoolExecutor(1), handlers, options=self._OPTIONS)
+        port = self._server.add_insecure_port(f"{LOOPBACK}:0")
+        self.address = f"{LOOPBACK}:{port}"
         self._server.start()
 
-    def connect(self, peer: Any) -> None:
-        self._channel = self._open(peer)
+    def open(self) -> None:
+        """Open a channel, and the stream if there is one."""
+        import grpc
+
+        self._channel = grpc.insecure_channel(self.peer, self._OPTIONS)
         self._call = self._channel.unary_unary("/Echo/Call")
         if self._requests:
-            self._answers = self._channel.stream_stream("/Echo/Stream")(iter(self._requests.get, None))
+            self._responses = self._channel.stream_stream("/Echo/Stream")(iter(self._requests.get, None))
 
     def load(self, array: np.ndarray) -> None:
+        """Make the `bytes` once, outside the timing."""
         self.payload = array.tobytes()
 
-    def trip(self) -> Any:
+    def round_trip(self) -> Any:
+        """Send a request, and wait for its response."""
         if not self._requests:
             return self._call(self.payload)
         self._requests.put(self.payload)
-        return next(self._answers)
+        return next(self._responses)
 
     def close(self) -> None:
+        """Stop the server."""
         self._server.stop(None)
 
 
-class _ZeroMq(End):
-    def __init__(self, leads: bool) -> None:
+class ZeroMqWorker(RoundTripWorker):
+    """A pair of ZeroMQ sockets over TCP, without copies."""
+
+    def __init__(self) -> None:
         import zmq
 
-        super().__init__(leads)
-        self._line = zmq.Context().socket(zmq.PAIR)
-        if not leads:
-            self.address = f"tcp://{LOOPBACK}:{self._line.bind_to_random_port(f'tcp://{LOOPBACK}')}"
+        super().__init__()
+        self._socket = zmq.Context().socket(zmq.PAIR)
+        if not self.is_sender:
+            port = self._socket.bind_to_random_port(f"tcp://{LOOPBACK}")
+            self.address = f"tcp://{LOOPBACK}:{port}"
 
-    def connect(self, peer: Any) -> None:
-        if self.leads:
-            self._line.connect(peer)
+    def open(self) -> None:
+        """The sender connects."""
+        if self.is_sender:
+            self._socket.connect(self.peer)
 
-    def trip(self) -> Any:
-        self._line.send(self.payload, copy=False)
-        return self._line.recv(copy=False).buffer
+    def round_trip(self) -> Any:
+        """Send a frame, and receive one."""
+        self._socket.send(self.payload, copy=False)
+        return self._socket.recv(copy=False).buffer
 
     def echo(self) -> None:
-        self._line.send(self._line.recv(copy=False), copy=False)
+        """Send back the next frame."""
+        self._socket.send(self._socket.recv(copy=False), copy=False)
 
 
-class _TorchRpc(End):
-    def connect(self, peer: Any) -> None:
+class TorchRpcWorker(RoundTripWorker):
+    """`torch.distributed.rpc`, to a function that returns its argument."""
+
+    def open(self) -> None:
+        """Join the RPC group, whose threads spin from then on."""
         from torch import from_numpy
         from torch.distributed import rpc
 
+        self._rpc = rpc
+        self._from_numpy = from_numpy
         os.environ["TP_SOCKET_IFNAME"] = "lo"
-        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.environ['PACELINE_BENCH_STORE']}")
-        rank, self._rpc, self._tensor = int(not self.leads), rpc, from_numpy
-        rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
-        self.spinner = os.getpid()
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.environ[STORE_FILE_VARIABLE]}")
+        rpc.init_rpc(str(self.rank), rank=self.rank, world_size=2, rpc_backend_options=options)
+        self.spinning_pid = os.getpid()
 
-    def trip(self) -> Any:
-        return self._rpc.rpc_sync("1", _same, (self._tensor(self.payload),)).numpy()
+    def round_trip(self) -> Any:
+        """Call the function on rank 1."""
+        return self._rpc.rpc_sync("1", _identity, (self._from_numpy(self.payload),)).numpy()
 
     def close(self) -> None:
+        """Leave the RPC group."""
         self._rpc.shutdown()
 
 
-class QueueEnd(End):
-    """Queues are inherited, so rank 0 has a child answer."""
+class QueueWorker(RoundTripWorker):
+    """Two `multiprocessing.Queue`s. They can only be inherited, so a child of rank 0 answers, not rank 1."""
 
-    def connect(self, peer: Any) -> None:
-        if self.leads:
-            context = multiprocessing.get_context("fork")
-            self._forth, self._back = self.make(), self.make()
-            context.Process(target=self._answer, daemon=True).start()
+    def open(self) -> None:
+        """Make a queue for each direction, and fork the child."""
+        if self.is_sender:
+            self._requests = self.make_queue()
+            self._responses = self.make_queue()
+            multiprocessing.get_context("fork").Process(target=self.echo_forever, daemon=True).start()
 
-    def make(self) -> Any:
+    def make_queue(self) -> Any:
+        """What carries messages in one direction."""
         return multiprocessing.get_context("fork").Queue()
 
-    def trip(self) -> Any:
-        self._forth.put(self.payload)
-        return self._back.get()
+    def round_trip(self) -> Any:
+        """Put the payload, and get the response."""
+        self._requests.put(self.payload)
+        return self._responses.get()
 
-    def _answer(self) -> None:
+    def echo_forever(self) -> None:
+        """The child's loop."""
         while True:
-            self._back.put(self._forth.get())
+            self._responses.put(self._requests.get())
 
 
-class RayEnd(End):
-    """A compiled graph of one actor. Its buffers are borrowed, where the others' values are owned."""
+class RayWorker(RoundTripWorker):
+    """A compiled graph of one Ray actor. It lends its buffers, where the others return values to keep."""
 
-    def connect(self, peer: Any) -> None:
-        if self.leads:
-            import ray
-            from ray.dag import InputNode
+    def open(self) -> None:
+        """Start Ray and the actor from rank 0, and compile the graph."""
+        if not self.is_sender:
+            return
+        import ray
+        from ray.dag import InputNode
 
-            ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False)
-            methods = {"same": lambda _, value: value, "pid": lambda _: os.getpid()}
-            actor = ray.remote(type("Echo", (), methods)).remote()
-            self.spinner = ray.get(actor.pid.remote())
-            with InputNode() as given:
-                self._graph = actor.same.bind(given).experimental_compile()
+        ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False)
+        methods = {"identity": lambda _, value: value, "pid": lambda _: os.getpid()}
+        actor = ray.remote(type("Echo", (), methods)).remote()
+        self.spinning_pid = ray.get(actor.pid.remote())
+        with InputNode() as argument:
+            self._graph = actor.identity.bind(argument).experimental_compile()
 
-    def trip(self) -> Any:
+    def round_trip(self) -> Any:
+        """Run the graph."""
         return self._graph.execute(self.payload).get()
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
-
-
-_ENDS: dict[str, Callable[..., End]] = {
-    "paceline": _Paceline,
-    "service": _Service,
-    "socket": _Socket,
-    "grpc": _Grpc,
-    "zmq": _ZeroMq,
-    "rpc": _TorchRpc,
-    "queue": QueueEnd,
-    "ray": RayEnd,
-}
-
-
-class Player:
-    ends: Mapping[str, Callable[..., End]] = _ENDS
-
-    def __init__(self, kind: str, *arguments: Any) -> None:
-        self._rank = int(os.environ["RANK"])
-        self._end: End = self.ends[kind](self._rank == 0, *arguments)
-        self._step: Any = self._end.echo if self._rank else self._end.trip
-        self.close = self._end.close
-
-    def address(self) -> tuple[int, Any]:
-        return self._rank, self._end.address
-
-    def connect(self, addresses: dict[int, Any]) -> int | None:
-        self._end.connect(addresses[1 - self._rank])
-        return self._end.spinner
-
-    def prepare(self, nbytes: int) -> None:
-        array = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
-        self._end.load(array)
-        returned = self._step()
-        if self._rank == 0 and not np.array_equal(np.frombuffer(returned, np.uint8), array):
-            raise RuntimeError("What came back is not what was sent.")
-
-    def time(self, repeats: int) -> float:
-        self._step()  # From here on both ends are awake.
-        seconds = seconds_each(self._step, repeats)
-        return 0.0 if self._rank else seconds

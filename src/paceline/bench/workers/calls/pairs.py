@@ -1,85 +1,81 @@
-"""What a case is, and how its two sides are held to one result."""
+"""A pair of a public call and its peer, and how the two are held to one result."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-JOB = 0  # As a case's ranks: as many as were asked for.
-WIDTH = 47
+from paceline.bench.harness.registry import Registry
+from paceline.util import tree
+
+JOB = None  # As a pair's `ranks`: as many as the command was asked for.
 _TOLERANCE = 2e-5  # Results are integers, or floats of about 1.
 
-# The call to time, whose result is checked; or that call, and what reads its effect.
-Call = Callable[[], Any] | tuple[Callable[[], Any], Callable[[], Any]]
-Calls = Iterator[Call]
+
+class CallWithEffect(NamedTuple):
+    """A call to time whose own result is not compared. What `read` returns after it is."""
+
+    call: Callable[[], Any]
+    read: Callable[[], Any]
+
+
+Calls = Iterator[Callable[[], Any] | CallWithEffect]
 Prepare = Callable[[bool, int], Calls]
 
 
-class Case(NamedTuple):
-    """`prepare(is_ours, size)` yields once. It starts from seed 0, in a folder that all its ranks share."""
+class CallPair(NamedTuple):
+    """A public call of Paceline's and its peer, at three sizes.
 
+    Attributes:
+        name: The case's name.
+        prepare: A generator of `is_ours` and a size, which yields that side's call once and then cleans up.
+            It starts from seed 0, in a working directory that all the side's ranks share.
+        peer: The name of the other side.
+        unit: What the sizes count.
+        sizes: A small size, a large one, and ten times that.
+        ranks: The processes of each side, or `JOB`.
+    """
+
+    name: str
     prepare: Prepare
     peer: str
     unit: str
     sizes: tuple[int, int, int]
-    ranks: int
+    ranks: int | None
 
 
-CASES: dict[str, Case] = {}
+PAIRS = Registry[CallPair]("paceline.bench.workers.calls.topics")
 
 
-def case(
-    name: str, peer: str, unit: str, small: int, large: int, ranks: int = 1
+def pair(
+    name: str, *, peer: str, unit: str, small: int, large: int, ranks: int | None = 1
 ) -> Callable[[Prepare], Prepare]:
-    def add(prepare: Prepare) -> Prepare:
-        CASES[name] = Case(prepare, peer, unit, (small, large, 10 * large), ranks)
+    """Register a generator as the `prepare` of a `CallPair`."""
+
+    def register(prepare: Prepare) -> Prepare:
+        sizes = small, large, 10 * large
+        PAIRS.add(name, CallPair(name, prepare, peer=peer, unit=unit, sizes=sizes, ranks=ranks))
         return prepare
 
-    return add
+    return register
 
 
-def flattened(result: Any) -> np.ndarray:
-    """All the numbers and letters in a result."""
-    return np.concatenate([np.zeros(0), *_leaves(result)])
+def flatten(result: Any) -> np.ndarray:
+    """All the numbers and letters in a result, with those of its mappings' keys."""
+    parts = [np.zeros(0)]
+    for leaf in tree.leaves(result, is_leaf=lambda value: isinstance(value, Mapping)):
+        if isinstance(leaf, Mapping):
+            parts.append(flatten(list(leaf.items())))
+        elif isinstance(leaf, str):
+            parts.append(np.frombuffer(leaf.encode(), np.uint8))
+        elif isinstance(leaf, Tensor):
+            parts.append(np.ravel(leaf.detach().to_dense()))
+        else:
+            parts.append(np.ravel(leaf))
+    return np.concatenate(parts)
 
 
 def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Whether two flattened results are the same but for rounding. Empty ones prove nothing, and are not."""
     return bool(len(ours) == len(theirs) > 0 and np.abs(ours - theirs).max() <= _TOLERANCE)
-
-
-def _leaves(value: Any) -> Iterator[np.ndarray]:
-    if isinstance(value, Mapping | list | tuple):
-        for each in value.items() if isinstance(value, Mapping) else value:
-            yield from _leaves(each)
-    elif isinstance(value, str):
-        yield np.frombuffer(value.encode(), np.uint8)
-    else:
-        yield np.ravel(value.detach().to_dense() if isinstance(value, Tensor) else value)
-
-
-class Layers(nn.Module):
-    """Residual, so that at any depth its values neither vanish nor explode."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(count))
-
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = x.add(layer(x).tanh(), alpha=1 / len(self.layers))
-        return x
-
-
-def adam(parameters: Any) -> torch.optim.Optimizer:
-    """With this `eps`, a step shows the gradient's size, and not its rounding."""
-    return torch.optim.Adam(parameters, lr=0.01, eps=1e-3, fused=True)
-
-
-def records(count: int) -> list[dict[str, Any]]:
-    return [{"id": n, "name": f"item {n}", "score": n / 7, "tags": [n, (True, "x")]} for n in range(count)]
-
-
-def small_tensors(count: int) -> list[Tensor]:
-    return [torch.rand(3, WIDTH) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""One rank of one side in `paceline bench calls`. Sides are apart: an executor changes its process."""
+"""One rank of one side in `paceline bench calls`."""
 
 import contextlib
 import gc
@@ -8,34 +8,45 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paceline.bench.workers.calls.topics import CASES
 from paceline.bench.harness.process_group import join
-from paceline.bench.harness.worker import seconds_each
-from paceline.bench.workers.calls.pairs import flattened
+from paceline.bench.harness.worker import seconds_per_call
+from paceline.bench.workers.calls.pairs import PAIRS, CallWithEffect, flatten
 
 
-class Player:
+class CallsWorker:
+    """Runs Paceline's side of each pair on its own backend, or the peer's side on Gloo."""
+
     def __init__(self, is_ours: bool) -> None:
+        self._pairs = PAIRS.load()
         join("paceline" if is_ours else "gloo", pinned=is_ours)
-        self._is_ours, self._open = is_ours, contextlib.ExitStack()
+        self._is_ours = is_ours
+        self._stack = contextlib.ExitStack()
         self._call: Callable[[], object] = dist.barrier
-        gc.freeze()  # Collecting what the imports made would fall on one turn in a few.
+        gc.freeze()  # Or collecting what the imports made would slow one repetition in a few.
 
     def prepare(self, name: str, size: int, folder: str) -> tuple[int, np.ndarray]:
-        """This rank, and the result of a first call."""
-        self._open.enter_context(contextlib.chdir(folder))
+        """Prepare a pair in `folder`. Return this rank, and the flattened result of a first call."""
+        self._stack.enter_context(contextlib.chdir(folder))
         torch.manual_seed(0)
-        made = self._open.enter_context(contextlib.contextmanager(CASES[name].prepare)(self._is_ours, size))
-        self._call, read = made if isinstance(made, tuple) else (made, None)
-        result = self._call()
-        return dist.get_rank(), flattened(read() if read else result)
+        prepare = contextlib.contextmanager(self._pairs[name].prepare)
+        prepared = self._stack.enter_context(prepare(self._is_ours, size))
+        if isinstance(prepared, CallWithEffect):
+            self._call = prepared.call
+            self._call()
+            result = prepared.read()
+        else:
+            self._call = prepared
+            result = self._call()
+        return dist.get_rank(), flatten(result)
 
-    def time(self, repeats: int) -> float:
+    def time(self, calls: int) -> float:
+        """The seconds of one call of the prepared pair."""
         dist.barrier()
-        return seconds_each(self._call, repeats)
+        return seconds_per_call(self._call, calls)
 
-    def forget(self) -> None:
+    def release(self) -> None:
+        """Clean up after the prepared pair, once all ranks have finished with it."""
         dist.barrier()
         self._call = dist.barrier
-        self._open.close()
+        self._stack.close()
         gc.collect()

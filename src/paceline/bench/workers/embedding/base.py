@@ -1,199 +1,209 @@
-"""The workloads of `paceline bench embedding`, and their oracle. Any interpreter with PyTorch runs them."""
+"""What the candidates of `paceline bench embedding` share. It needs only PyTorch and NumPy."""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn import functional
 
-from paceline.bench.harness.worker import seconds_each
+from paceline.bench.harness.worker import seconds_per_call
 from paceline.bench.models.networks import mlp
+from paceline.bench.workers.embedding.workloads import DlrmWorkload, LookupWorkload, TableWorkload
 
-RATE, EPSILON = 0.01, 1e-6
-FEATURES, NUMBERS = 26, 13
+LR = 0.01
+EPSILON = 1e-6
+SPARSE_FEATURES = 26
+_DENSE_FEATURES = 13
 _BATCHES = 32  # Together their rows fit in no cache.
 _CHECKED_STEPS = 3
 _ZIPF_EXPONENT = 1.05
 
-
-class LookUp(NamedTuple):
-    """A `batch` of ids among `rows`, summed in bags of `bag`. Peers lack the fields from `dtype` on."""
-
-    optimizer: str = "adagrad"
-    is_zipf: bool = False
-    rows: int = 1_000_000
-    batch: int = 16_384
-    dim: int = 64
-    bag: int = 1
-    dtype: torch.dtype = torch.float32
-    max_rows: int | None = None
-    is_served: bool = False
-    prefetches: bool = False
-
-    @property
-    def is_common(self) -> bool:
-        return self.dtype is torch.float32 and not (self.max_rows or self.is_served)
+ReadRows = Callable[[Tensor], Tensor]  # From ids to their rows.
+LookupStep = Callable[[Tensor, Tensor, Tensor], None]  # Takes ids, the next ids and the output's gradient.
+DlrmStep = Callable[[tuple], object]  # Takes the arguments of `Dlrm.forward`.
 
 
-class Clicks(NamedTuple):
-    """A DLRM with the hidden widths of its two MLPs. `batch` is that of all ranks together."""
+class DlrmHead(nn.Module):
+    """All of a DLRM but its tables. Every instance starts with the same weights."""
 
-    optimizer: str = "adagrad"
-    is_zipf: bool = False
-    rows: int = 100_000
-    batch: int = 2048
-    dim: int = 64
-    bottom: tuple[int, ...] = (128,)
-    top: tuple[int, ...] = (128,)
-
-
-def draw_ids(rows: int, is_zipf: bool, *shape: int) -> Tensor:
-    """Frequent ids are scattered over the table, as hashed ones are."""
-    random = np.random.default_rng(0)
-    if not is_zipf:
-        return torch.from_numpy(random.integers(rows, size=shape))
-    odds = np.arange(1, rows + 1) ** -_ZIPF_EXPONENT
-    return torch.from_numpy(random.choice(random.permutation(rows), shape, p=odds / odds.sum()))
-
-
-class TableHeader(nn.Module):
-    """All of a DLRM but its tables."""
-
-    def __init__(self, case: Clicks) -> None:
+    def __init__(self, workload: DlrmWorkload) -> None:
         super().__init__()
         torch.manual_seed(0)
-        first, second = torch.tril_indices(FEATURES + 1, FEATURES + 1, -1)
-        self.pairs = first * (FEATURES + 1) + second
-        self.bottom = mlp(NUMBERS, *case.bottom, case.dim).append(nn.ReLU())
-        self.top = mlp(case.dim + len(self.pairs), *case.top, 1)
+        first, second = torch.tril_indices(SPARSE_FEATURES + 1, SPARSE_FEATURES + 1, -1)
+        self.pairs = first * (SPARSE_FEATURES + 1) + second
+        self.bottom = mlp(_DENSE_FEATURES, *workload.bottom, workload.dim).append(nn.ReLU())
+        self.top = mlp(workload.dim + len(self.pairs), *workload.top, 1)
 
-    def forward(self, rows: Sequence[Tensor], numbers: Tensor, clicks: Tensor) -> Tensor:
-        """`rows` has the features' rows side by side, in any number of pieces."""
-        own = self.bottom(numbers)
-        vectors = torch.cat([own, *rows], 1).view(len(own), FEATURES + 1, -1)
+    def forward(self, rows: Sequence[Tensor], features: Tensor, clicks: Tensor) -> Tensor:
+        """The loss. `rows` has the sparse features' rows side by side, in any number of pieces."""
+        dense = self.bottom(features)
+        vectors = torch.cat([dense, *rows], 1).view(len(dense), SPARSE_FEATURES + 1, -1)
         products = torch.bmm(vectors, vectors.mT).flatten(1).index_select(1, self.pairs)
-        return functional.binary_cross_entropy_with_logits(self.top(torch.cat([own, products], 1)), clicks)
+        return F.binary_cross_entropy_with_logits(self.top(torch.cat([dense, products], 1)), clicks)
 
 
-class Recommender(nn.Module):
-    def __init__(self, case: Clicks, tables: nn.Module, look_up: Callable[[Any, Any], Sequence[Tensor]]):
+class Dlrm(nn.Module):
+    """A DLRM on a candidate's own tables, which `look_up(tables, ids)` reads."""
+
+    def __init__(
+        self, workload: DlrmWorkload, tables: nn.Module, look_up: Callable[[Any, Any], Sequence[Tensor]]
+    ) -> None:
         super().__init__()
-        self.head, self.tables, self._look_up = TableHeader(case), tables, look_up
+        self.head = DlrmHead(workload)
+        self.tables = tables
+        self._look_up = look_up
 
     def rows(self, ids: Any) -> Sequence[Tensor]:
+        """The rows of all sparse features."""
         return self._look_up(self.tables, ids)
 
-    def forward(self, ids: Any, numbers: Tensor, clicks: Tensor) -> Tensor:
-        return self.head(self.rows(ids), numbers, clicks)
+    def forward(self, ids: Any, features: Tensor, clicks: Tensor) -> Tensor:
+        """The loss on a batch."""
+        return self.head(self.rows(ids), features, clicks)
 
 
-def one_by_one(tables: Sequence[nn.Module], ids: Sequence[Tensor]) -> list[Tensor]:
+def look_up_one_by_one(tables: Sequence[nn.Module], ids: Sequence[Tensor]) -> list[Tensor]:
+    """Call each table on its own ids."""
     return [table(own) for table, own in zip(tables, ids, strict=True)]
 
 
-class Worker:
-    """One rank of a contender. It prepares a case, holds its first steps to the oracle, and times it."""
+def dense_optimizer(head: DlrmHead) -> torch.optim.Optimizer:
+    """The optimizer of a DLRM's MLPs."""
+    return torch.optim.SGD(head.parameters(), LR, fused=True)
+
+
+class EmbeddingWorker:
+    """One rank of a candidate. A subclass gives `make_table` and `make_dlrm`."""
 
     def __init__(self) -> None:
         self._steps: dict[str, Callable[[], object]] = {}
 
-    def look_up(self, name: str, case: LookUp) -> None:
-        ids = draw_ids(case.rows, case.is_zipf, _BATCHES, case.batch)
-        gradient = torch.randn(case.batch // case.bag, case.dim).to(case.dtype)
-        read, train = self.prepare_look_up(case)
-        oracle = _Oracle(case.optimizer, ids[:_CHECKED_STEPS].flatten(), read)
-        for batch in ids[:_CHECKED_STEPS]:
-            train(batch, batch, gradient)
-            oracle.rows(batch).view(-1, case.bag, case.dim).sum(1).backward(gradient.float())
-            oracle.step()
-        oracle.check(read, tolerance=1e-3 if case.dtype is torch.float32 else 0.03)
-        batches = itertools.pairwise(itertools.cycle(ids))
-        self._steps[name] = lambda: train(*next(batches), gradient)
+    def prepare(self, name: str, workload: TableWorkload) -> None:
+        """Make a workload's step, check its first results against a dense table, and keep it under `name`."""
+        if isinstance(workload, DlrmWorkload):
+            self._steps[name] = self._prepare_dlrm(workload)
+        else:
+            self._steps[name] = self._prepare_lookup(workload)
 
-    def clicks(self, name: str, case: Clicks) -> None:
-        ids = draw_ids(case.rows, case.is_zipf, _BATCHES, FEATURES, case.batch)
-        torch.manual_seed(0)
-        numbers, clicks = torch.rand(case.batch, NUMBERS), torch.rand(case.batch, 1).round()
-        rank, size = dist.get_rank(), dist.get_world_size()
-        own = slice(case.batch * rank // size, case.batch * (rank + 1) // size)
-        model, finish = self.prepare_clicks(case)
-        starts = case.rows * torch.arange(FEATURES)[:, None]  # The oracle has one table for all.
-
-        def read(joint: Tensor) -> Tensor:
-            rows = torch.cat(list(model.rows(self.arrange(joint.view(-1, FEATURES).T - starts))), 1)
-            return rows.view(-1, case.dim)
-
-        checked, head = (ids[:_CHECKED_STEPS] + starts).mT, TableHeader(case)
-        oracle = _Oracle(case.optimizer, checked.flatten(), read)
-        optimizer = dense_optimizer(head)
-        batches = itertools.cycle([(self.arrange(each[:, own]), numbers[own], clicks[own]) for each in ids])
-        for joint in checked:
-            finish(next(batches))
-            optimizer.zero_grad()
-            head([oracle.rows(joint).flatten(1)], numbers, clicks).backward()
-            optimizer.step()
-            oracle.step()
-        oracle.check(read, tolerance=0.01)
-        self._steps[name] = lambda: finish(next(batches))
-
-    def time(self, name: str, repeats: int) -> float:
+    def time(self, name: str, calls: int) -> float:
+        """The seconds of one step of a prepared workload."""
         if dist.is_initialized():
             dist.barrier()
-        return seconds_each(self._steps[name], repeats)
+        return seconds_per_call(self._steps[name], calls)
 
-    def forget(self) -> None:
+    def release(self) -> None:
+        """Free the tables of all prepared workloads."""
         self._steps.clear()
 
-    def prepare_look_up(
-        self, case: LookUp
-    ) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor, Tensor], None]]:
-        """What reads ids' rows; and a step, given its ids, those of the next, and the output's gradient."""
+    def make_table(self, workload: LookupWorkload) -> tuple[ReadRows, LookupStep]:
+        """Make one table, and return what reads its rows and what trains it."""
         raise NotImplementedError
 
-    def prepare_clicks(self, case: Clicks) -> tuple[Recommender, Callable[[tuple], object]]:
-        """The model, and what trains it on a batch."""
+    def make_dlrm(self, workload: DlrmWorkload) -> tuple[Dlrm, DlrmStep]:
+        """Make a DLRM, and return it and what trains it on a batch."""
         raise NotImplementedError
 
-    def arrange(self, ids: Tensor) -> Any:
-        """A line of ids for each feature, as this contender's tables take them."""
+    def format_ids(self, ids: Tensor) -> Any:
+        """Convert ids of shape (sparse features, samples) to what this candidate's tables take."""
         return list(ids.contiguous())
 
+    def _prepare_lookup(self, workload: LookupWorkload) -> Callable[[], object]:
+        ids = _draw_ids(workload, _BATCHES, workload.batch)
+        gradient = torch.randn(workload.batch // workload.bag, workload.dim)
+        gradient = gradient.to(getattr(torch, workload.dtype))
+        read, step = self.make_table(workload)
+        reference = _DenseReference(workload.optimizer, ids[:_CHECKED_STEPS].flatten(), read)
+        for batch in ids[:_CHECKED_STEPS]:
+            step(batch, batch, gradient)
+            reference.rows(batch).view(-1, workload.bag, workload.dim).sum(1).backward(gradient.float())
+            reference.step()
+        reference.check(tolerance=1e-3 if workload.dtype == "float32" else 0.03)
+        batches = itertools.pairwise(itertools.cycle(ids))
+        return lambda: step(*next(batches), gradient)
 
-def dense_optimizer(head: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(head.parameters(), RATE, fused=True)
+    def _prepare_dlrm(self, workload: DlrmWorkload) -> Callable[[], object]:
+        ids = _draw_ids(workload, _BATCHES, SPARSE_FEATURES, workload.batch)
+        torch.manual_seed(0)
+        features = torch.rand(workload.batch, _DENSE_FEATURES)
+        clicks = torch.rand(workload.batch, 1).round()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
+        share = slice(workload.batch * rank // world_size, workload.batch * (rank + 1) // world_size)
+        model, step = self.make_dlrm(workload)
+
+        # The reference has one table for all features, in which each feature's ids start at an offset.
+        offsets = workload.rows * torch.arange(SPARSE_FEATURES)[:, None]
+
+        def read(offset_ids: Tensor) -> Tensor:
+            own_ids = self.format_ids(offset_ids.view(-1, SPARSE_FEATURES).T - offsets)
+            return torch.cat(list(model.rows(own_ids)), 1).view(-1, workload.dim)
+
+        checked_ids = (ids[:_CHECKED_STEPS] + offsets).mT
+        head = DlrmHead(workload)
+        reference = _DenseReference(workload.optimizer, checked_ids.flatten(), read)
+        optimizer = dense_optimizer(head)
+        shares = [(self.format_ids(batch[:, share]), features[share], clicks[share]) for batch in ids]
+        batches = itertools.cycle(shares)
+        for joint_ids in checked_ids:
+            step(next(batches))
+            optimizer.zero_grad()
+            head([reference.rows(joint_ids).flatten(1)], features, clicks).backward()
+            optimizer.step()
+            reference.step()
+        reference.check(tolerance=0.01)
+        return lambda: step(next(batches))
 
 
-class _Oracle:
-    """A dense table of only these ids, which starts with a contender's rows."""
+def _draw_ids(workload: TableWorkload, *shape: int) -> Tensor:
+    """Random ids, the same in every process. Frequent ones are scattered over the table, as hashes are."""
+    rng = np.random.default_rng(0)
+    if not workload.is_zipf:
+        return torch.from_numpy(rng.integers(workload.rows, size=shape))
+    odds = np.arange(1, workload.rows + 1) ** -_ZIPF_EXPONENT
+    return torch.from_numpy(rng.choice(rng.permutation(workload.rows), shape, p=odds / odds.sum()))
 
-    def __init__(self, optimizer: str, ids: Tensor, read: Callable[[Tensor], Tensor]) -> None:
-        self._optimizer, self._given = optimizer, ids
-        self._ids, self._places = ids.unique(return_inverse=True)
-        self._start = self._distinct(read)
-        self._weight, self._sums = self._start.clone().requires_grad_(), torch.zeros_like(self._start)
+
+class _DenseReference:
+    """A dense table of only these ids, with a textbook optimizer. It starts from a candidate's rows."""
+
+    def __init__(self, optimizer: str, ids: Tensor, read: ReadRows) -> None:
+        self._optimizer = optimizer
+        self._ids = ids
+        self._read = read
+        self._unique_ids, self._inverse = ids.unique(return_inverse=True)
+        self._initial = self._candidates_rows()
+        self._weight = self._initial.clone().requires_grad_()
+        self._sums = torch.zeros_like(self._initial)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return functional.embedding(torch.searchsorted(self._ids, ids.contiguous()), self._weight)
+        """Look ids up, with a gradient."""
+        return F.embedding(torch.searchsorted(self._unique_ids, ids.contiguous()), self._weight)
 
     @torch.no_grad()
     def step(self) -> None:
-        gradient: Any = self._weight.grad
+        """Apply the gradient, and clear it."""
+        gradient = self._weight.grad
+        assert gradient is not None
         squares = gradient.square()
-        self._sums += squares.mean(1, keepdim=True) if self._optimizer == "rowwise_adagrad" else squares
-        self._weight -= RATE * gradient / (1 if self._optimizer == "sgd" else self._sums.sqrt() + EPSILON)
+        if self._optimizer == "rowwise_adagrad":
+            squares = squares.mean(1, keepdim=True)
+        self._sums += squares
+        divisor = 1 if self._optimizer == "sgd" else self._sums.sqrt() + EPSILON
+        self._weight -= LR * gradient / divisor
         self._weight.grad = None
 
-    def check(self, read: Callable[[Tensor], Tensor], tolerance: float) -> None:
-        """The tolerance is a part of how far the rows have moved."""
+    def check(self, tolerance: float) -> None:
+        """Raise unless the candidate's rows are these, within `tolerance` of how far they have moved."""
         weight = self._weight.detach()
-        if not (self._distinct(read) - weight).norm() < tolerance * (weight - self._start).norm():
+        error = (self._candidates_rows() - weight).norm()
+        if not error < tolerance * (weight - self._initial).norm():  # NaN fails too.
             raise ValueError(f"The rows are not those of {self._optimizer}.")
 
     @torch.no_grad()
-    def _distinct(self, read: Callable[[Tensor], Tensor]) -> Tensor:
-        rows = read(self._given).float()
-        return rows.new_empty(len(self._ids), rows.shape[1]).index_copy_(0, self._places, rows)
+    def _candidates_rows(self) -> Tensor:
+        rows = self._read(self._ids).float()
+        return rows.new_empty(len(self._unique_ids), rows.shape[1]).index_copy_(0, self._inverse, rows)

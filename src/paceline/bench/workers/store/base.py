@@ -1,97 +1,110 @@
-"""The workloads of `paceline bench store`. They need only NumPy, so that MXNet's interpreter can run them."""
+"""What the candidates of `paceline bench store` share. It needs only NumPy, as MXNet's interpreter has."""
 
 import itertools
-import math
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from paceline.bench.harness.worker import seconds_each
+from paceline.bench.harness.worker import seconds_per_call
+from paceline.bench.models.shapes import Shape
+from paceline.bench.workers.store.workloads import DensePushPull, SparsePushPull
 
-Shape = tuple[int, ...]
-_RATE = 0.125
-_TIMED_RATE = 1e-6  # Values that are pushed back again and again must not decay into slow, subnormal numbers.
+Step = Callable[[], object]
+
+_CHECKED_LR = 0.125
+_TIMED_LR = 1e-6  # Values that are pushed back again and again must not decay into slow, subnormal numbers.
 _CHECKED_STEPS = 3
-_BATCHES = 32  # Of ids. Together their rows fit in no cache.
+_BATCHES = 32  # Of row ids. Together their rows fit in no cache.
 
 
-def resnet_50() -> list[Shape]:
-    """The shapes of its 161 parameters."""
-    filters, channels = [(64, 3, 7, 7)], 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            filters += [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
-            filters += [] if block else [(4 * width, channels, 1, 1)]
-            channels = 4 * width
-    return [*(shape for each in filters for shape in (each, each[:1], each[:1])), (1000, 2048), (1000,)]
+class StoreWorker:
+    """A client, and the server that it started. A step returns once the server has applied it and answered.
 
-
-def size(shapes: Sequence[Shape]) -> int:
-    return sum(map(math.prod, shapes))
-
-
-class Worker:
-    """A worker and the server that it started. A step returns once the server has applied it and answered."""
+    A subclass sets `server`, and gives `set_sgd`, `dense_steps` and `sparse_steps`.
+    """
 
     server: subprocess.Popen
 
     def __init__(self) -> None:
-        self._keys, self._random = itertools.count(), np.random.default_rng(0)
-        self._steps: dict[str, Callable[[], object]] = {}
+        self._keys = itertools.count()
+        self._rng = np.random.default_rng(0)
+        self._steps: dict[str, Step] = {}
 
-    def pid(self) -> int:
+    def server_pid(self) -> int:
+        """The server's process id."""
         return self.server.pid
 
-    def dense(self, case: str, shapes: Sequence[Shape], momentum: float = 0.0) -> None:
-        """Prepare a pushpull of new keys, and check it against NumPy."""
-        self.set_sgd(_RATE, momentum)
-        values, gradients = ([self._floats(shape) for shape in shapes] for _ in range(2))
-        self._steps[case], checked_step = self.prepare_dense(
-            [next(self._keys) for _ in shapes], values, gradients
-        )
-        velocity = distance = 0.0
+    def prepare(self, name: str, workload: DensePushPull | SparsePushPull) -> None:
+        """Make a workload's step under new keys, check it against NumPy, and keep it under `name`."""
+        if isinstance(workload, DensePushPull):
+            self._steps[name] = self._prepare_dense(workload)
+        else:
+            self._steps[name] = self._prepare_sparse(workload)
+
+    def time(self, name: str, calls: int) -> float:
+        """The seconds of one step of a prepared workload."""
+        return seconds_per_call(self._steps[name], calls)
+
+    def set_sgd(self, lr: float, momentum: float) -> None:
+        """Set the server's optimizer."""
+        raise NotImplementedError
+
+    def dense_steps(
+        self, keys: list[int], values: list[np.ndarray], gradients: list[np.ndarray]
+    ) -> tuple[Step, Callable[[], list[np.ndarray]]]:
+        """Initialise keys with these values.
+
+        Returns:
+            The step to time, which pushes whatever it last pulled; and a step to check, which pushes these
+            very gradients and returns what it pulled.
+        """
+        raise NotImplementedError
+
+    def sparse_steps(
+        self, key: int, value: np.ndarray, batches: list[np.ndarray], gradient: np.ndarray
+    ) -> tuple[Step, Callable[[], np.ndarray]]:
+        """Initialise a key with this value.
+
+        Returns:
+            The step, which pushes `gradient` to the next batch of rows and pulls them; and a function that
+            gives what it last pulled.
+        """
+        raise NotImplementedError
+
+    def _prepare_dense(self, workload: DensePushPull) -> Step:
+        self.set_sgd(_CHECKED_LR, workload.momentum)
+        keys = [next(self._keys) for _ in workload.shapes]
+        values = list(map(self._random_floats, workload.shapes))
+        gradients = list(map(self._random_floats, workload.shapes))
+        step, checked_step = self.dense_steps(keys, values, gradients)
+        velocity = distance = 0.0  # In units of the gradient, which is the same at each step.
         for _ in range(_CHECKED_STEPS):
             pulled = checked_step()
-            velocity = momentum * velocity + _RATE
+            velocity = workload.momentum * velocity + _CHECKED_LR
             distance += velocity
         for result, value, gradient in zip(pulled, values, gradients, strict=True):
             _check(result, value - distance * gradient)
-        self.set_sgd(_TIMED_RATE, momentum)
+        self.set_sgd(_TIMED_LR, workload.momentum)
+        return step
 
-    def sparse(self, case: str, height: int, rows: int, width: int) -> None:
-        """Prepare a push and a pull of rows, other ones at each step, and check them against NumPy."""
-        self.set_sgd(_RATE, 0.0)
-        table, gradient = self._floats((height, width)), self._floats((rows, width))
-        batches = [np.sort(self._random.choice(height, rows, replace=False)) for _ in range(_BATCHES)]
-        self._steps[case], pulled = self.prepare_sparse(next(self._keys), table, batches, gradient)
+    def _prepare_sparse(self, workload: SparsePushPull) -> Step:
+        rows, height, width = workload
+        self.set_sgd(_CHECKED_LR, momentum=0.0)
+        value = self._random_floats((height, width))
+        gradient = self._random_floats((rows, width))
+        batches = [np.sort(self._rng.choice(height, rows, replace=False)) for _ in range(_BATCHES)]
+        step, last_pulled = self.sparse_steps(next(self._keys), value, batches, gradient)
         for ids in batches[:_CHECKED_STEPS]:
-            self._steps[case]()
-            table[ids] -= _RATE * gradient
-            _check(pulled(), table[ids])
+            step()
+            value[ids] -= _CHECKED_LR * gradient
+            _check(last_pulled(), value[ids])
+        return step
 
-    def time(self, case: str, repeats: int) -> float:
-        return seconds_each(self._steps[case], repeats)
-
-    def set_sgd(self, rate: float, momentum: float) -> None:
-        raise NotImplementedError
-
-    def prepare_dense(
-        self, keys: list[int], values: list[np.ndarray], gradients: list[np.ndarray]
-    ) -> tuple[Callable[[], object], Callable[[], list[np.ndarray]]]:
-        """The step to time, and one that pushes these very gradients and returns what it pulled."""
-        raise NotImplementedError
-
-    def prepare_sparse(
-        self, key: int, table: np.ndarray, batches: list[np.ndarray], gradient: np.ndarray
-    ) -> tuple[Callable[[], object], Callable[[], np.ndarray]]:
-        """The step, and what gives its last result."""
-        raise NotImplementedError
-
-    def _floats(self, shape: Shape) -> np.ndarray:
-        return self._random.random(shape, np.float32)
+    def _random_floats(self, shape: Shape) -> np.ndarray:
+        return self._rng.random(shape, np.float32)
 
 
 def _check(pulled: np.ndarray, expected: np.ndarray) -> None:
-    if pulled.shape != expected.shape or not np.abs(pulled - expected).max() < 1e-5:
+    if pulled.shape != expected.shape or not np.abs(pulled - expected).max() < 1e-5:  # NaN fails too.
         raise ValueError("The pulled values are not those of SGD.")

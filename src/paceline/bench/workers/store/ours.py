@@ -1,4 +1,4 @@
-"""Paceline's worker in `paceline bench store`."""
+"""Paceline's candidates in `paceline bench store`."""
 
 import atexit
 import itertools
@@ -11,33 +11,39 @@ import numpy as np
 import torch
 
 import paceline
-from paceline.bench.workers.store.base import Worker
+from paceline.bench.workers.store.base import Step, StoreWorker
 
 
-class Player(Worker):
+class PacelineStoreWorker(StoreWorker):
+    """A client of `paceline server`, on the transport that `scheme` selects. With `folder` it is durable."""
+
     def __init__(self, scheme: str, folder: str | None) -> None:
         super().__init__()
         del os.environ["OMP_NUM_THREADS"]  # The server takes its own default.
         command = [sys.executable, "-m", "paceline", "server", "--listen", f"{scheme}127.0.0.1:0"]
-        self.server = subprocess.Popen(
-            command + (["--dir", folder] if folder else []), stdout=subprocess.PIPE
-        )
+        if folder:
+            command += ["--dir", folder]
+        self.server = subprocess.Popen(command, stdout=subprocess.PIPE)
         atexit.register(self.server.wait)
         atexit.register(self.server.kill)
         assert self.server.stdout
-        if not (address := self.server.stdout.readline().decode().strip()):
+        address = self.server.stdout.readline().decode().strip()
+        if not address:
             raise RuntimeError("The server did not start.")
         self._store = paceline.kvstore.create("dist_async", servers=[address], rank=0, num_workers=1)
 
-    def set_sgd(self, rate: float, momentum: float) -> None:
-        self._store.set_optimizer("sgd", lr=rate, momentum=momentum)
+    def set_sgd(self, lr: float, momentum: float) -> None:
+        """Set the server's optimizer."""
+        self._store.set_optimizer("sgd", lr=lr, momentum=momentum)
 
-    def prepare_dense(
+    def dense_steps(
         self, keys: list[int], values: list[np.ndarray], gradients: list[np.ndarray]
-    ) -> tuple[Callable[[], object], Callable[[], list[np.ndarray]]]:
+    ) -> tuple[Step, Callable[[], list[np.ndarray]]]:
+        """Steps of one `pushpull`, in place."""
         self._store.init(keys, list(map(torch.from_numpy, values)))
         tensors = list(map(torch.tensor, gradients))
-        key, value = (keys, tensors) if len(keys) > 1 else (keys[0], tensors[0])
+        key = keys if len(keys) > 1 else keys[0]
+        value = tensors if len(keys) > 1 else tensors[0]
 
         def step() -> None:
             self._store.pushpull(key, value)
@@ -50,17 +56,19 @@ class Player(Worker):
 
         return step, checked_step
 
-    def prepare_sparse(
-        self, key: int, table: np.ndarray, batches: list[np.ndarray], gradient: np.ndarray
-    ) -> tuple[Callable[[], object], Callable[[], np.ndarray]]:
-        self._store.init(key, torch.tensor(table))
-        values = torch.tensor(gradient)
+    def sparse_steps(
+        self, key: int, value: np.ndarray, batches: list[np.ndarray], gradient: np.ndarray
+    ) -> tuple[Step, Callable[[], np.ndarray]]:
+        """A step of `push` and `row_sparse_pull`."""
+        self._store.init(key, torch.tensor(value))
+        gradient_rows = torch.tensor(gradient)
         pushes = itertools.cycle(
-            [paceline.SparseRows(torch.tensor(ids), values, len(table)) for ids in batches]
+            [paceline.SparseRows(torch.tensor(ids), gradient_rows, len(value)) for ids in batches]
         )
 
         def step() -> None:
-            self._store.push(key, rows := next(pushes))
-            self._rows = self._store.row_sparse_pull(key, rows.ids)
+            rows = next(pushes)
+            self._store.push(key, rows)
+            self._pulled = self._store.row_sparse_pull(key, rows.ids)
 
-        return step, lambda: self._rows.values.numpy()
+        return step, lambda: self._pulled.values.numpy()

@@ -1,16 +1,12 @@
-"""All cases. Importing a topic adds its own."""
+"""The pairs of `paceline bench calls`. Every module here is imported, and registers its own with `@pair`.
 
-from paceline.bench.workers.calls.pairs import CASES
-from paceline.bench.workers.calls.topics import (
-    checkpoints,
-    jobs,
-    messages,
-    programs,
-    stores,
-    tables,
-    tasks,
-    training,
-    values,
-)
-
-__all__ = ["CASES"]
+checkpoints.py  `save` and `load`.
+jobs.py         A job's calls, and the less usual collectives.
+messages.py     Endpoints and services.
+programs.py     Captured programs.
+stores.py       The KVStore.
+tables.py       Embedding tables.
+tasks.py        Channels and tasks in one process.
+training.py     The executor.
+values.py       `Ragged` and `SparseRows`.
+"""

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import paceline
-from paceline.bench.workers.calls.pairs import JOB, Calls, adam, case, records, small_tensors
+from paceline.bench.workers.calls.inputs import adam, records, small_tensors
+from paceline.bench.workers.calls.pairs import JOB, Calls, CallWithEffect, pair
 from paceline.bench.workers.checkpoint import save_durably
 
 
@@ -15,52 +16,65 @@ def _save(is_ours: bool, name: str, value: Any) -> None:
     if is_ours:
         paceline.save("run", **{name: value})
         return
-    if not dist.get_rank():
+    if dist.get_rank() == 0:
         save_durably(value.state_dict() if name == "optimizer" else value, "run")
     dist.barrier()
 
 
-def _optimizers(is_ours: bool, count: int) -> tuple[Any, Any, Any]:
-    """What saves an optimizer that has stepped, what loads that into a new one, and what reads its state."""
-    parameters = small_tensors(count)
-    for parameter in parameters:
-        parameter.grad = torch.rand_like(parameter)
-    old, new = adam(parameters), adam(parameters)
-    old.step()
+class _OptimizerCheckpoint:
+    """An optimizer that has made a step, to save; and a new one on the same parameters, to load into."""
 
-    def load() -> Any:
-        if is_ours:
-            paceline.load("run", optimizer=new)
+    def __init__(self, is_ours: bool, count: int) -> None:
+        self._is_ours = is_ours
+        parameters = small_tensors(count)
+        for parameter in parameters:
+            parameter.grad = torch.rand_like(parameter)
+        self._saved = adam(parameters)
+        self._loaded = adam(parameters)
+        self._saved.step()
+
+    def save(self) -> None:
+        """Save the first optimizer."""
+        _save(self._is_ours, "optimizer", self._saved)
+
+    def load(self) -> None:
+        """Load the checkpoint into the second."""
+        if self._is_ours:
+            paceline.load("run", optimizer=self._loaded)
         else:
-            new.load_state_dict(torch.load("run"))
-        return new.state
+            self._loaded.load_state_dict(torch.load("run"))
 
-    return partial(_save, is_ours, "optimizer", old), load, lambda: list(load().values())
+    def read(self) -> list[Any]:
+        """The state that the checkpoint holds."""
+        self.load()
+        return list(self._loaded.state.values())
 
 
 def _load_values(is_ours: bool) -> Any:
     return paceline.load("run")["values"] if is_ours else torch.load("run")
 
 
-@case("checkpoint: save an optimizer", "torch.save", "parameters", 3, 53, JOB)
+@pair("checkpoint: save an optimizer", peer="torch.save", unit="parameters", small=3, large=53, ranks=JOB)
 def _save_optimizer(is_ours: bool, count: int) -> Calls:
-    save, _, read = _optimizers(is_ours, count)
-    yield save, read
+    checkpoint = _OptimizerCheckpoint(is_ours, count)
+    yield CallWithEffect(checkpoint.save, read=checkpoint.read)
 
 
-@case("checkpoint: load an optimizer", "torch.load", "parameters", 3, 53, JOB)
+@pair("checkpoint: load an optimizer", peer="torch.load", unit="parameters", small=3, large=53, ranks=JOB)
 def _load_optimizer(is_ours: bool, count: int) -> Calls:
-    save, load, read = _optimizers(is_ours, count)
-    save()
-    yield load, read
+    checkpoint = _OptimizerCheckpoint(is_ours, count)
+    checkpoint.save()
+    yield CallWithEffect(checkpoint.load, read=checkpoint.read)
 
 
-@case("checkpoint: save plain values", "torch.save", "records", 1, 503, JOB)
+@pair("checkpoint: save plain values", peer="torch.save", unit="records", small=1, large=503, ranks=JOB)
 def _save_plain(is_ours: bool, count: int) -> Calls:
-    yield partial(_save, is_ours, "values", records(count)), partial(_load_values, is_ours)
+    yield CallWithEffect(
+        partial(_save, is_ours, "values", records(count)), read=partial(_load_values, is_ours)
+    )
 
 
-@case("checkpoint: load plain values", "torch.load", "records", 1, 503, JOB)
+@pair("checkpoint: load plain values", peer="torch.load", unit="records", small=1, large=503, ranks=JOB)
 def _load_plain(is_ours: bool, count: int) -> Calls:
     _save(is_ours, "values", records(count))
     yield partial(_load_values, is_ours)

@@ -10,48 +10,53 @@ from typing import Any
 import torch.distributed as dist
 
 import paceline
-from paceline.bench.workers.calls.pairs import Calls, case, records, small_tensors
+from paceline.bench.workers.calls.inputs import records, small_tensors
+from paceline.bench.workers.calls.pairs import Calls, pair
 from paceline.cluster.address import LOOPBACK
 
-_of_two = partial(case, peer="pickle, socket", ranks=2)
+_of_two = partial(pair, peer="pickle, socket", ranks=2)
 
 
-def _theirs(value: Any) -> Any:
-    """What the other rank gives."""
-    dist.all_gather_object(both := [None, None], value)
+def _exchange(value: Any) -> Any:
+    """Give the other rank a value, and return the one that it gives."""
+    both = [None, None]
+    dist.all_gather_object(both, value)
     return both[1 - dist.get_rank()]
 
 
 @contextlib.contextmanager
-def _line(is_ours: bool) -> Iterator[tuple[Callable[[int, Any], None], Callable[[int], Any]]]:
-    """What sends to the other rank by key, and what receives from it."""
+def _connected(is_ours: bool) -> Iterator[tuple[Callable[[int, Any], None], Callable[[int], Any]]]:
+    """Connect the two ranks, and give the functions that send and receive by key."""
     if is_ours:
         with paceline.Endpoint() as endpoint:
-            yield partial(endpoint.send, _theirs(endpoint.address)), endpoint.recv
+            yield partial(endpoint.send, _exchange(endpoint.address)), endpoint.recv
         return
     with Listener(family="AF_UNIX") as listener:
-        address, early = _theirs(listener.address), dict[int, Any]()
-        with Client(address) if dist.get_rank() else listener.accept() as line:
+        address = _exchange(listener.address)
+        early: dict[int, Any] = {}  # What has come before it was asked for.
+        connection = listener.accept() if dist.get_rank() == 0 else Client(address)
+        with connection:
 
             def recv(key: int) -> Any:
                 while key not in early:
-                    early.update(pickle.loads(line.recv_bytes()))
+                    early.update(pickle.loads(connection.recv_bytes()))
                 return early.pop(key)
 
-            yield lambda key, value: line.send_bytes(pickle.dumps({key: value}, 5)), recv
+            yield lambda key, value: connection.send_bytes(pickle.dumps({key: value}, protocol=5)), recv
 
 
 def _round_trips(is_ours: bool, value: Any) -> Calls:
-    with _line(is_ours) as (send, recv):
+    with _connected(is_ours) as (send, recv):
 
-        def trip() -> Any:
+        def round_trip() -> Any:
             if dist.get_rank():
-                send(0, received := recv(0))
+                received = recv(0)
+                send(0, received)
                 return received
             send(0, value)
             return recv(0)
 
-        yield trip
+        yield round_trip
 
 
 @_of_two("Endpoint: nested plain values", unit="records", small=1, large=503)
@@ -76,11 +81,12 @@ def _tensors(is_ours: bool, count: int) -> Calls:
 
 @_of_two("Endpoint: many keys, received backwards", unit="keys", small=3, large=113)
 def _keys(is_ours: bool, count: int) -> Calls:
-    with _line(is_ours) as (send, recv):
+    with _connected(is_ours) as (send, recv):
 
         def call() -> list[int]:
             if dist.get_rank():
-                send(-1, received := [recv(key) for key in reversed(range(count))])
+                received = [recv(key) for key in reversed(range(count))]
+                send(-1, received)
                 return received
             for key in range(count):
                 send(key, key)
@@ -96,11 +102,14 @@ def _call(is_ours: bool, count: int) -> Calls:
         yield from _round_trips(is_ours, value)
         return
     with paceline.listen_and_do(lambda given: given) as service:
-        address = _theirs(service.address)
-        yield (lambda: value) if dist.get_rank() else partial(paceline.call, address, value)
+        address = _exchange(service.address)
+        if dist.get_rank() == 0:
+            yield partial(paceline.call, address, value)
+        else:
+            yield lambda: value  # This rank's service answers on threads of its own.
 
 
-@case("Endpoint: make, send and close", "a TCP socket", "endpoints", 1, 2)
+@pair("Endpoint: make, send and close", peer="a TCP socket", unit="endpoints", small=1, large=2)
 def _making(is_ours: bool, count: int) -> Calls:
     def ours(value: int) -> int:
         with paceline.Endpoint() as endpoint:
@@ -116,4 +125,5 @@ def _making(is_ours: bool, count: int) -> Calls:
             sender.send(value)
             return receiver.recv()
 
-    yield lambda: list(map(ours if is_ours else theirs, range(count)))
+    call = ours if is_ours else theirs
+    yield lambda: list(map(call, range(count)))

@@ -11,28 +11,34 @@ from functools import partial
 from typing import Any
 
 import paceline
-from paceline.bench.workers.calls.pairs import Calls, case, records
+from paceline.bench.workers.calls.inputs import records
+from paceline.bench.workers.calls.pairs import Calls, pair
 
-_THREADS = 32  # As many as a loop of ours starts with.
+_THREADS = 32  # As many as `parallel_for` starts with.
 
 
-@case("Channel: make, send and recv", "queue.Queue", "channels", 1, 211)
+@pair("Channel: make, send and recv", peer="queue.Queue", unit="channels", small=1, large=211)
 def _making(is_ours: bool, count: int) -> Calls:
     def ours(value: int) -> int:
-        (channel := paceline.Channel(1)).send(value)
+        channel = paceline.Channel(1)
+        channel.send(value)
         return channel.recv()
 
     def theirs(value: int) -> int:
-        (line := queue.Queue[int](1)).put(value)
-        return line.get()
+        fifo = queue.Queue[int](1)
+        fifo.put(value)
+        return fifo.get()
 
-    yield lambda: list(map(ours if is_ours else theirs, range(count)))
+    call = ours if is_ours else theirs
+    yield lambda: list(map(call, range(count)))
 
 
-@case("Channel: fill and drain", "queue.Queue", "values", 3, 1_013)
+@pair("Channel: fill and drain", peer="queue.Queue", unit="values", small=3, large=1_013)
 def _buffer(is_ours: bool, count: int) -> Calls:
-    channel, line = paceline.Channel(count), queue.Queue[int](count)
-    put, get = (channel.send, channel.recv) if is_ours else (line.put, line.get)
+    channel = paceline.Channel(count)
+    fifo = queue.Queue[int](count)
+    put = channel.send if is_ours else fifo.put
+    get = channel.recv if is_ours else fifo.get
 
     def call() -> list[int]:
         for value in range(count):
@@ -42,60 +48,70 @@ def _buffer(is_ours: bool, count: int) -> Calls:
     yield call
 
 
-@case("Channel: nested plain values", "queue.Queue, pickle", "records", 1, 503)
+@pair("Channel: nested plain values", peer="queue.Queue, pickle", unit="records", small=1, large=503)
 def _nested(is_ours: bool, count: int) -> Calls:
     """Both give the receiver a copy of its own."""
-    value, channel, line = records(count), paceline.Channel(1), queue.Queue[bytes](1)
+    value = records(count)
+    channel = paceline.Channel(1)
+    fifo = queue.Queue[bytes](1)
 
     def ours() -> Any:
         channel.send(value)
         return channel.recv()
 
     def theirs() -> Any:
-        line.put(pickle.dumps(value))
-        return pickle.loads(line.get())
+        fifo.put(pickle.dumps(value))
+        return pickle.loads(fifo.get())
 
     yield ours if is_ours else theirs
 
 
-@case("Channel: select with one ready", "connection.wait", "channels", 2, 37)
+@pair("Channel: select with one ready", peer="connection.wait", unit="channels", small=2, large=37)
 def _select(is_ours: bool, count: int) -> Calls:
     if is_ours:
         channels = [paceline.Channel(1) for _ in range(count)]
 
         def ours() -> Any:
             channels[-1].send(7)
-            return paceline.select(*(channel.receiving() for channel in channels))[1]
+            _, value = paceline.select(*(channel.receiving() for channel in channels))
+            return value
 
         yield ours
         return
     with contextlib.ExitStack() as stack:
         pipes = [list(map(stack.enter_context, multiprocessing.Pipe())) for _ in range(count)]
+        _, last_sender = pipes[-1]
 
         def theirs() -> Any:
-            pipes[-1][1].send(7)
+            last_sender.send(7)
             ready: Any = multiprocessing.connection.wait([receiver for receiver, _ in pipes])
             return ready[0].recv()
 
         yield theirs
 
 
-@case("tasks: go", "ThreadPoolExecutor", "tasks", 1, 53)
+@pair("tasks: go", peer="ThreadPoolExecutor", unit="tasks", small=1, large=53)
 def _go(is_ours: bool, count: int) -> Calls:
     with ThreadPoolExecutor(_THREADS) as pool:
         start: Any = paceline.go if is_ours else pool.submit
-        yield lambda: [task.result() for task in [start(abs, n) for n in range(count)]]
+
+        def call() -> list[int]:
+            tasks = [start(abs, n) for n in range(count)]
+            return [task.result() for task in tasks]
+
+        yield call
 
 
-@case("tasks: parallel_for", "ThreadPoolExecutor", "items", 3, 211)
+@pair("tasks: parallel_for", peer="ThreadPoolExecutor", unit="items", small=3, large=211)
 def _parallel_for(is_ours: bool, count: int) -> Calls:
     with ThreadPoolExecutor(_THREADS) as pool:
-        yield (
-            lambda: paceline.parallel_for(range(count), abs) if is_ours else list(pool.map(abs, range(count)))
-        )
+        if is_ours:
+            yield lambda: paceline.parallel_for(range(count), abs)
+        else:
+            yield lambda: list(pool.map(abs, range(count)))
 
 
-@case("tasks: parallel_do of 1 ms waits", "ThreadPoolExecutor", "tasks", 2, 53)
+@pair("tasks: parallel_do of 1 ms waits", peer="ThreadPoolExecutor", unit="tasks", small=2, large=53)
 def _parallel_do(is_ours: bool, count: int) -> Calls:
     def wait(value: int) -> int:
         time.sleep(0.001)
@@ -103,4 +119,7 @@ def _parallel_do(is_ours: bool, count: int) -> Calls:
 
     waits = [partial(wait, n) for n in range(count)]
     with ThreadPoolExecutor(_THREADS) as pool:
-        yield lambda: paceline.parallel_do(*waits) if is_ours else list(pool.map(operator.call, waits))
+        if is_ours:
+            yield lambda: paceline.parallel_do(*waits)
+        else:
+            yield lambda: list(pool.map(operator.call, waits))

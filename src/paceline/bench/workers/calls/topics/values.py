@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from paceline import Ragged, SparseRows
-from paceline.bench.workers.calls.pairs import WIDTH, Calls, case
+from paceline.bench.models.networks import TINY_WIDTH
+from paceline.bench.workers.calls.pairs import Calls, CallWithEffect, pair
 
 _LONGEST = 13
-_by_sequences = partial(case, unit="sequences", small=3, large=1_013)
-_by_rows = partial(case, unit="rows", small=7, large=5_003)
+_by_sequences = partial(pair, unit="sequences", small=3, large=1_013)
+_by_rows = partial(pair, unit="rows", small=7, large=5_003)
 
 
 def _sequences(count: int) -> tuple[Ragged, Tensor]:
@@ -20,13 +21,15 @@ def _sequences(count: int) -> tuple[Ragged, Tensor]:
 
 
 def _rows(count: int) -> tuple[SparseRows, Tensor]:
-    rows = SparseRows(torch.randint(count, (count,)), torch.rand(count, WIDTH), count)
+    rows = SparseRows(torch.randint(count, (count,)), torch.rand(count, TINY_WIDTH), count)
     return rows, rows.to_sparse()
 
 
-@_by_sequences("Ragged: from_lengths", "nested_tensor_from_jagged")
+@_by_sequences("Ragged: from_lengths", peer="nested_tensor_from_jagged")
 def _from_lengths(is_ours: bool, count: int) -> Calls:
-    values, lengths = (ragged := _sequences(count)[0]).values, ragged.lengths
+    ragged, _ = _sequences(count)
+    values = ragged.values
+    lengths = ragged.lengths
 
     def theirs() -> Tensor:
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -35,60 +38,67 @@ def _from_lengths(is_ours: bool, count: int) -> Calls:
     yield (lambda: Ragged.from_lengths(values, lengths).offsets) if is_ours else theirs
 
 
-@_by_sequences("Ragged: to_padded", "to_padded_tensor")
+@_by_sequences("Ragged: to_padded", peer="to_padded_tensor")
 def _to_padded(is_ours: bool, count: int) -> Calls:
     ragged, nested = _sequences(count)
     yield ragged.to_padded if is_ours else partial(nested.to_padded_tensor, 0.0)
 
 
-@_by_sequences("Ragged: from_padded", "a mask")
+@_by_sequences("Ragged: from_padded", peer="a mask")
 def _from_padded(is_ours: bool, count: int) -> Calls:
-    padded, lengths = torch.rand(count, _LONGEST, 5), torch.randint(_LONGEST, (count,))
+    padded = torch.rand(count, _LONGEST, 5)
+    lengths = torch.randint(_LONGEST, (count,))
     if is_ours:
         yield lambda: Ragged.from_padded(padded, lengths).values
     else:
         yield lambda: padded[torch.arange(_LONGEST) < lengths[:, None]]
 
 
-@_by_sequences("Ragged: from_nested", "values and offsets", large=211)
+@_by_sequences("Ragged: from_nested", peer="values and offsets", large=211)
 def _from_nested(is_ours: bool, count: int) -> Calls:
     _, nested = _sequences(count)
-    yield lambda: Ragged.from_nested(nested).values if is_ours else nested.contiguous().values().clone()
+    if is_ours:
+        yield lambda: Ragged.from_nested(nested).values
+    else:
+        yield lambda: nested.contiguous().values().clone()
 
 
-@_by_sequences("Ragged: iteration", "split", large=211)
+@_by_sequences("Ragged: iteration", peer="split", large=211)
 def _iteration(is_ours: bool, count: int) -> Calls:
     ragged, _ = _sequences(count)
-    yield lambda: list(ragged) if is_ours else ragged.values.split(ragged.offsets.diff().tolist())
+    if is_ours:
+        yield lambda: list(ragged)
+    else:
+        yield lambda: ragged.values.split(ragged.offsets.diff().tolist())
 
 
-@_by_sequences("Ragged: a slice", "slices of tensors")
+@_by_sequences("Ragged: a slice", peer="slices of tensors")
 def _slice(is_ours: bool, count: int) -> Calls:
     ragged, _ = _sequences(count)
 
     def ours() -> tuple[Tensor, Tensor]:
-        return (part := ragged[1:]).values, part.offsets
+        part = ragged[1:]
+        return part.values, part.offsets
 
-    yield (
-        ours
-        if is_ours
-        else lambda: (ragged.values[int(ragged.offsets[1]) :], ragged.offsets[1:] - ragged.offsets[1])
-    )
+    def theirs() -> tuple[Tensor, Tensor]:
+        return ragged.values[int(ragged.offsets[1]) :], ragged.offsets[1:] - ragged.offsets[1]
+
+    yield ours if is_ours else theirs
 
 
-@_by_rows("SparseRows: make", "sparse_coo_tensor, checked")
+@_by_rows("SparseRows: make", peer="sparse_coo_tensor, checked")
 def _making(is_ours: bool, count: int) -> Calls:
     rows, _ = _rows(count)
     if is_ours:
-        yield (
+        yield CallWithEffect(
             partial(SparseRows, rows.ids, rows.values, count),
-            lambda: SparseRows(rows.ids, rows.values, count).to_dense(),
+            read=lambda: SparseRows(rows.ids, rows.values, count).to_dense(),
         )
     else:
         yield partial(torch.sparse_coo_tensor, rows.ids[None], rows.values, rows.shape, check_invariants=True)
 
 
-@_by_rows("SparseRows: to_dense", "to_dense")
+@_by_rows("SparseRows: to_dense", peer="to_dense")
 def _to_dense(is_ours: bool, count: int) -> Calls:
     rows, sparse = _rows(count)
-    yield (rows if is_ours else sparse).to_dense
+    yield rows.to_dense if is_ours else sparse.to_dense
