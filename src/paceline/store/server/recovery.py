@@ -24,7 +24,7 @@ When it is started again, with the same address and directory:
 
 Meanwhile each client (client/remote.py):
 
-6. has been dialling the address. It now sends `Hello` again, with the number of the last change that it saw
+6. has kept trying to reconnect. It now sends `Hello` again, with the number of the last change that it saw
    acknowledged. `Membership.rejoin` refuses it if the server lacks that change, as with an older directory.
 7. It resends its unanswered requests, with their old numbers. `ServerState._apply_once` skips the changes
    that the journal already had, and applies the rest. Pulls and barriers that were waiting are not saved:
