@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from support.reaches import PLACEMENTS, Reach
+from support.placements import PLACEMENTS, Placement
 
 from paceline.shm import peers
 
@@ -15,7 +15,7 @@ def shared_memory():
 def _placement(request, name):
     if name == "processes":  # Without shared memory they are as hosts.
         request.getfixturevalue("shared_memory")
-    with contextlib.closing(Reach(name)) as made:
+    with contextlib.closing(Placement(name)) as made:
         yield made
 
 
@@ -46,5 +46,5 @@ def other_host(request):
 @pytest.fixture
 def subprocesses():
     """Other processes, with shared memory or without."""
-    with contextlib.closing(Reach("processes")) as made:
+    with contextlib.closing(Placement("processes")) as made:
         yield made

@@ -10,7 +10,8 @@ import torch
 from msgspec import msgpack
 
 from paceline import CLOSED, Channel, Ragged, RemoteError, SparseRows
-from paceline.csp.channels.remote.protocol import ChannelOp, ReplyStatus
+from paceline.csp.channels.core.refs import ChannelHandle
+from paceline.csp.channels.remote.protocol import ChannelOp, RemoteCase, ReplyStatus, SelectRequest
 from paceline.csp.services.protocol import CallFailure, remote_error
 from paceline.values import codec
 
@@ -90,6 +91,13 @@ def test_the_remote_protocol_keeps_its_numbers():
         3,
         4,
     )
+
+
+def test_a_remote_case_is_sent_as_an_array():
+    handle = ChannelHandle("0" * 32, 1, ("int",), "tcp://127.0.0.1:1", (7,), 9)
+    sent = msgpack.encode(SelectRequest(5, [RemoteCase(handle, b"header", 2)], 0.5))
+    fields = ["0" * 32, 1, ["int"], "tcp://127.0.0.1:1", [7], 9]
+    assert msgpack.decode(sent) == ["Choose", 5, [[fields, b"header", 2]], 0.5]
 
 
 @pytest.mark.parametrize(("name", "kind"), CATCHABLE_ERRORS.items())

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support.reaches import TIMEOUT, await_blocked
+from support.placements import TIMEOUT, await_blocked
 
 import paceline
 from paceline import CLOSED, Channel, ChannelClosed, Ragged, SparseRows, go, select

@@ -15,7 +15,7 @@ import time
 import psutil
 import pytest
 import torch
-from support.reaches import TIMEOUT, await_blocked
+from support.placements import TIMEOUT, await_blocked
 from support.waiting import eventually
 
 from paceline import Channel, ChannelClosed, PeerError, go, select

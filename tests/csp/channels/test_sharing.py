@@ -14,7 +14,7 @@ import time
 import msgspec
 import pytest
 import torch
-from support.reaches import TIMEOUT, await_blocked
+from support.placements import TIMEOUT, await_blocked
 
 import paceline
 from paceline import Channel, Endpoint, PeerError, go, select

@@ -88,6 +88,26 @@ def test_a_dead_service_is_named_and_its_successor_is_reached(transport):
         assert call(address, -1) == 1
 
 
+def exit_during_a_request(parent):
+    began = threading.Event()
+
+    def answer_slowly(_):
+        began.set()
+        time.sleep(0.1)
+        return "answered"
+
+    call(parent, listen_and_do(answer_slowly).address)
+    began.wait(60)
+
+
+def test_a_child_process_answers_the_requests_under_way_before_it_exits():
+    addresses = SimpleQueue()
+    with listen_and_do(addresses.put) as parent, child(exit_during_a_request, parent.address) as process:
+        assert call(addresses.get(timeout=60), None) == "answered"
+        process.join(60)
+        assert process.exitcode == 0
+
+
 def test_a_channel_in_a_request_that_was_not_sent_is_let_go():
     with listen_and_do(abs) as service:
         pass

@@ -11,7 +11,7 @@ import msgspec
 from paceline.csp.channels import fork, sharing
 from paceline.csp.channels.core import element_types
 from paceline.csp.channels.core.backend import ITEM, SOURCE, BorrowSlot, RecvSlot
-from paceline.csp.channels.core.refs import MAX_CAPACITY, Case, ChannelHandle, ChannelRef
+from paceline.csp.channels.core.refs import MAX_CAPACITY, ChannelHandle, ChannelRef, SelectCase
 from paceline.csp.channels.core.states import RECEIVER, SENDER
 from paceline.csp.channels.core.waiter import Waiter
 from paceline.csp.channels.local import LocalBackend
@@ -139,11 +139,11 @@ class Channel:
         """
         self._ref.backend.close()
 
-    def receiving(self) -> Case:
+    def receiving(self) -> SelectCase:
         """The case of a `select` that receives from this channel."""
-        return Case(self._ref, RECEIVER)
+        return SelectCase(self._ref, RECEIVER)
 
-    def sending(self, value: Any) -> Case:
+    def sending(self, value: Any) -> SelectCase:
         """The case of a `select` that sends on this channel.
 
         Args:
@@ -154,7 +154,7 @@ class Channel:
         """
         if self._ref.types.names:
             self._ref.types.check(value)
-        return Case(self._ref, SENDER, value)
+        return SelectCase(self._ref, SENDER, value)
 
     def __iter__(self) -> Self:
         return self
@@ -186,7 +186,7 @@ class Channel:
 
 
 def select(
-    *cases: Case | None, default: bool = False, timeout: float | None = None
+    *cases: SelectCase | None, default: bool = False, timeout: float | None = None
 ) -> tuple[int, Any] | tuple[None, None]:
     """Do exactly one of several sends and receives, chosen at random among those that are ready.
 
@@ -208,15 +208,15 @@ def select(
     """
     if timeout is not None:
         check_timeout(timeout)
-    prepared: list[Case] = []  # Copies, since the caller may use its cases again.
+    prepared: list[SelectCase] = []  # Copies, since the caller may use its cases again.
     slot: RecvSlot = []
     chosen = None
     waiter = Waiter()
     try:
         for index, case in enumerate(cases):
-            if type(case) is Case:
+            if type(case) is SelectCase:
                 item = None if case.role == RECEIVER else case.ref.backend.to_item(case.item, False)
-                prepared.append(Case(case.ref, case.role, item, index))
+                prepared.append(SelectCase(case.ref, case.role, item, index))
             elif case is not None:
                 raise TypeError(
                     f"A case is channel.receiving(), channel.sending(value) or None, but case {index} is a "
@@ -242,7 +242,7 @@ def select(
                 discard(case.item)
 
 
-def _check_one_remote_host(cases: list[Case]) -> None:
+def _check_one_remote_host(cases: list[SelectCase]) -> None:
     """One server makes the choice among all remote cases, so they must lie on its host."""
     addresses = {address for case in cases if (address := case.ref.backend.address)}
     if len(addresses) > 1:

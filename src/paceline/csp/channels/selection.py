@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from paceline.csp.channels.core.backend import RecvSlot
-from paceline.csp.channels.core.refs import Case, ChannelRef
+from paceline.csp.channels.core.refs import ChannelRef, SelectCase
 from paceline.csp.channels.core.states import ACCEPTED, HAS_PARTNER, OFFER, READY, RECEIVER, REFUSED, SENDER
 from paceline.csp.channels.core.waiter import CHECK_SECONDS, Waiter, WaitQueueEntry
 from paceline.csp.channels.local import LocalBackend
@@ -48,7 +48,7 @@ def block_on(ref: ChannelRef, role: int, item: Any, slot: RecvSlot, timeout: flo
     if type(backend) is not LocalBackend or not is_long:
         waiter = Waiter()
         try:
-            return choose([Case(ref, role, item)], slot, timeout, waiter) is not None
+            return choose([SelectCase(ref, role, item)], slot, timeout, waiter) is not None
         finally:
             if waiter.entries:  # An interruption may have cut short its own clean-up.
                 waiter.close()
@@ -73,13 +73,15 @@ def block_on(ref: ChannelRef, role: int, item: Any, slot: RecvSlot, timeout: flo
             return True
         if timeout:
             timeout = max(timeout + start - time.monotonic(), _MIN_TIMEOUT_SECONDS)
-        return choose([Case(ref, role, item)], slot, timeout, waiter) is not None
+        return choose([SelectCase(ref, role, item)], slot, timeout, waiter) is not None
     finally:
         if not is_recycled and waiter.entries:
             waiter.close()
 
 
-def choose(cases: list[Case], slot: RecvSlot, timeout: float | None, waiter: Waiter) -> Case | None:
+def choose(
+    cases: list[SelectCase], slot: RecvSlot, timeout: float | None, waiter: Waiter
+) -> SelectCase | None:
     """Do the first of `cases` that is ready, or else the first that becomes so.
 
     Args:
@@ -119,7 +121,7 @@ class _CallTimer:
         self.waiter = waiter
         self._peer_error: PeerError | None = None
 
-    def sleep(self, cases: list[Case], has_partner: bool, max_seconds: float = math.inf) -> bool:
+    def sleep(self, cases: list[SelectCase], has_partner: bool, max_seconds: float = math.inf) -> bool:
         """Wait for a change on the channels of `cases`. False, at once, if the call must end."""
         if self._peer_error or self.waiter.is_cancelled:
             return False
@@ -140,7 +142,7 @@ class _CallTimer:
         self.waiter.sleep(_GRACE_POLL_SECONDS if is_late else min(max_seconds, self.deadline - now))
         return True
 
-    def conclude(self, chosen: Case | None) -> Case | None:
+    def conclude(self, chosen: SelectCase | None) -> SelectCase | None:
         """The result of a call that had to end, given what its withdrawn operation had done."""
         if not chosen and self._peer_error and self.may_block:
             raise self._peer_error
@@ -159,14 +161,14 @@ class _PendingOperation(Protocol):
     def withdraw(self) -> None:
         """See to it that no peer completes it from now on. Calling this again does nothing."""
 
-    def chosen(self) -> Case | None:
+    def chosen(self) -> SelectCase | None:
         """After `withdraw`: the case that was done, if any."""
 
 
 class _PendingOffer:
     """The offer of one send case on a channel of this host."""
 
-    def __init__(self, case: Case, waiter: Waiter) -> None:
+    def __init__(self, case: SelectCase, waiter: Waiter) -> None:
         self._case = case
         self._waiter = waiter
         self._is_accepted = False
@@ -185,12 +187,12 @@ class _PendingOffer:
             if entry.role == OFFER:
                 self._is_accepted = self._waiter.dequeue(entry)
 
-    def chosen(self) -> Case | None:
+    def chosen(self) -> SelectCase | None:
         """The case, if its offer was accepted."""
         return self._case if self._is_accepted else None
 
 
-def _ask_server(cases: list[Case], slot: RecvSlot, timeout: float, waiter: Waiter) -> Case | None:
+def _ask_server(cases: list[SelectCase], slot: RecvSlot, timeout: float, waiter: Waiter) -> SelectCase | None:
     """Choose among remote cases alone."""
     request = RemoteSelect(cases, slot, timeout, waiter)
     try:
@@ -201,7 +203,7 @@ def _ask_server(cases: list[Case], slot: RecvSlot, timeout: float, waiter: Waite
     return request.chosen()
 
 
-def _try_each(cases: list[Case], slot: RecvSlot, waiter: Waiter) -> Case | None:
+def _try_each(cases: list[SelectCase], slot: RecvSlot, waiter: Waiter) -> SelectCase | None:
     """Do the first case that is possible now. Remote cases that are next to each other share a request."""
     for is_remote, run in groupby(cases, lambda case: case.ref.backend.address is not None):
         if is_remote:
@@ -214,7 +216,7 @@ def _try_each(cases: list[Case], slot: RecvSlot, waiter: Waiter) -> Case | None:
     return None
 
 
-def _wait_for_one(case: Case, slot: RecvSlot, timer: _CallTimer) -> Case | None:
+def _wait_for_one(case: SelectCase, slot: RecvSlot, timer: _CallTimer) -> SelectCase | None:
     """Block on one case of this host. A send makes its offer at once, since there is no other case."""
     backend = case.ref.host_backend
     if not (timer.may_block or backend.poll(case.role, None)):  # IDLE is 0.
@@ -236,7 +238,9 @@ def _wait_for_one(case: Case, slot: RecvSlot, timer: _CallTimer) -> Case | None:
         waiter.close()
 
 
-def _wait_for_any(cases: list[Case], remote: list[Case], slot: RecvSlot, timer: _CallTimer) -> Case | None:
+def _wait_for_any(
+    cases: list[SelectCase], remote: list[SelectCase], slot: RecvSlot, timer: _CallTimer
+) -> SelectCase | None:
     """Block on several cases, of which `remote` are on another host.
 
     Each iteration polls the local channels, picks the *target* that the one pending operation should be for,
@@ -248,8 +252,8 @@ def _wait_for_any(cases: list[Case], remote: list[Case], slot: RecvSlot, timer: 
     first_send = next((case for case in local if case.role == SENDER), None)
     idle_target = remote or first_send
     pending: _PendingOperation | None = None
-    target: Case | list[Case] | None = None  # That of `pending`, or of the last one.
-    wanted: Case | list[Case] | None
+    target: SelectCase | list[SelectCase] | None = None  # That of `pending`, or of the last one.
+    wanted: SelectCase | list[SelectCase] | None
     started_at = backoff = 0.0
     withdrawals = 0
     try:
@@ -288,7 +292,7 @@ def _wait_for_any(cases: list[Case], remote: list[Case], slot: RecvSlot, timer: 
                     return ready
                 continue
             elif wanted:
-                if isinstance(wanted, Case):
+                if isinstance(wanted, SelectCase):
                     pending = _PendingOffer(wanted, waiter)
                 else:
                     pending = RemoteSelect(remote, slot, math.inf, waiter)

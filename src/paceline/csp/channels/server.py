@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from paceline.csp.channels.core import refs
 from paceline.csp.channels.core.backend import ITEM, RecvSlot
-from paceline.csp.channels.core.refs import Case, ChannelHandle, ChannelRef
+from paceline.csp.channels.core.refs import ChannelHandle, ChannelRef, SelectCase
 from paceline.csp.channels.core.states import RECEIVER, SENDER
 from paceline.csp.channels.core.waiter import Waiter
 from paceline.csp.channels.messages import CLOSED, EncodedValue, encode
@@ -219,7 +219,7 @@ class ClientSession(RpcSession):
         chosen = received = None
         try:
             cases = [
-                Case(self._resolve(case.handle), SENDER if value else RECEIVER, value, index)
+                SelectCase(self._resolve(case.handle), SENDER if value else RECEIVER, value, index)
                 for index, (case, value) in enumerate(zip(request.cases, values, strict=True))
             ]
             timeout = None if request.timeout == math.inf else request.timeout
@@ -239,7 +239,9 @@ class ClientSession(RpcSession):
             reply.failure = str(error) or repr(error)
         self._server.loop.soon(partial(self._finish_select, reply, chosen, received))
 
-    def _finish_select(self, reply: ChannelReply, chosen: Case | None, received: EncodedValue | None) -> None:
+    def _finish_select(
+        self, reply: ChannelReply, chosen: SelectCase | None, received: EncodedValue | None
+    ) -> None:
         self.selects.pop(reply.number, None)
         if chosen and received:
             if not self.connection.is_open:

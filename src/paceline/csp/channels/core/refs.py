@@ -157,7 +157,7 @@ class ChannelRef:
                 raise PeerError(f"Every other holder of this channel is gone: {death}.")
 
 
-class Case:
+class SelectCase:
     """One thing that a `select` may do: a receive from a channel, or a send of `item` on it.
 
     `index` is its position among the select's arguments.

@@ -13,7 +13,7 @@ import msgspec
 from paceline.csp.channels.core import refs
 from paceline.csp.channels.core.backend import ITEM, ChannelBackend, RecvSlot
 from paceline.csp.channels.core.leases import Lease, sharing_lock
-from paceline.csp.channels.core.refs import Case, ChannelHandle
+from paceline.csp.channels.core.refs import ChannelHandle, SelectCase
 from paceline.csp.channels.core.states import RECEIVER
 from paceline.csp.channels.core.waiter import Waiter
 from paceline.csp.channels.messages import CLOSED, EncodedValue, encode, send_refused
@@ -112,7 +112,7 @@ class RemoteSelect(ReplyFuture):
         ChannelMoved: One of the channels has just become local.
     """
 
-    def __init__(self, cases: list[Case], slot: RecvSlot, timeout: float, waiter: Waiter) -> None:
+    def __init__(self, cases: list[SelectCase], slot: RecvSlot, timeout: float, waiter: Waiter) -> None:
         self._backends = [backend for case in cases if type(backend := case.ref.backend) is RemoteBackend]
         if len(self._backends) < len(cases):
             raise ChannelMoved
@@ -150,7 +150,7 @@ class RemoteSelect(ReplyFuture):
             self.wait_for_reply(time.monotonic())
             self.waiter.wake()  # In place of any wake-up that this wait took from the caller.
 
-    def chosen(self) -> Case | None:
+    def chosen(self) -> SelectCase | None:
         """The case that the server did, if any."""
         reply = self.checked_reply()
         if reply.status is ReplyStatus.REFUSED:

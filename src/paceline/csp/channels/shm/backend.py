@@ -172,10 +172,8 @@ class ShmBackend(ShmAttachment):
         head = memory[payload : payload + self._words[payload // 8]].tobytes()
         header, spans, nbytes, make_tensor = layout.to_read(head)
         if type(slot) is BorrowSlot:  # Lent until `end_borrow`.
-            slot += (
-                EncodedValue(header, [memory[payload + start : payload + stop] for start, stop in spans]),
-                self,
-            )
+            parts = [memory[payload + start : payload + stop] for start, stop in spans]
+            slot += EncodedValue(header, parts), self
         elif nbytes >= zero_copy.MIN_BYTES and zero_copy.has_room(nbytes):  # Owned where it lies.
             view = np.frombuffer(memory, np.uint8, nbytes, payload)
             whole = view.data

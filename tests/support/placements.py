@@ -17,7 +17,7 @@ PLACEMENTS = ("threads", "processes", "hosts")
 TIMEOUT = 120
 
 
-class Reach:
+class Placement:
     """Starts functions in one of the `PLACEMENTS`, and kills their processes when it is closed."""
 
     def __init__(self, name):
