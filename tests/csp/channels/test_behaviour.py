@@ -232,7 +232,7 @@ def test_a_select_with_a_default_meets_a_blocked_partner_and_no_other(placement,
     assert placement.start(poll, channel, False).result() == (0, "offered") and partner.result() == (1, None)
 
 
-def face(out, into, rounds=300):
+def exchange(out, into, rounds=300):
     never = Channel()
     cases = (
         select(out.sending(n), into.receiving(), never.receiving(), timeout=TIMEOUT) for n in range(rounds)
@@ -240,30 +240,30 @@ def face(out, into, rounds=300):
     return list(cases)
 
 
-def assert_faced(ours, theirs):
+def assert_exchanged(ours, theirs):
     for n, pair in enumerate(zip(ours, theirs, strict=True)):
         assert sorted(pair, key=lambda outcome: outcome[0]) == [(0, None), (1, n)]
     assert {index for index, _ in ours} == {0, 1}
 
 
 @pytest.mark.parametrize("layout", ["one channel", "two channels", "one made by each"])
-def test_two_selects_facing_each_other(placement, layout):
-    def make_and_face(out):
+def test_two_selects_that_send_to_each_other(placement, layout):
+    def make_and_exchange(out):
         out.send(into := Channel())
-        outcomes = face(out, into)
+        outcomes = exchange(out, into)
         out.recv()
         return outcomes
 
     ours = Channel()
     if layout == "one made by each":
-        other, theirs = placement.start(make_and_face, ours), ours.recv(TIMEOUT)
+        other, theirs = placement.start(make_and_exchange, ours), ours.recv(TIMEOUT)
     else:
         theirs = ours if layout == "one channel" else Channel()
-        other = placement.start(face, ours, theirs)
-    outcomes = face(theirs, ours)
+        other = placement.start(exchange, ours, theirs)
+    outcomes = exchange(theirs, ours)
     if layout == "one made by each":
         ours.send("done")
-    assert_faced(outcomes, other.result())
+    assert_exchanged(outcomes, other.result())
 
 
 def test_the_prime_sieve(placement):

@@ -170,7 +170,7 @@ def test_a_lost_or_silent_server_is_a_peer_error(other_host, monkeypatch):
     with pytest.raises(TimeoutError):
         theirs.recv(0.01)
     server.kill()
-    with pytest.raises(PeerError, match="connection to its home was lost"):
+    with pytest.raises(PeerError, match="connection to its server was lost"):
         waiting.result(TIMEOUT)
     out = Channel()
     server = other_host.start(create, out)

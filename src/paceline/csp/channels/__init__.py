@@ -2,7 +2,7 @@
 
 A `Channel` refers to this process's `ChannelRef`, whose *backend* changes as the channel is passed on: it
 starts as a deque, and moves into shared memory when another process gets it. A process that cannot share
-that memory connects to a server, whose process the manual and the error messages call the channel's *home*.
+that memory connects to the channel's *server*, in the process that passed the channel on.
 Each process that has the channel is one of its *holders*.
 
 From the top down:

@@ -1,6 +1,6 @@
 """The backend of a channel that only this process can reach: a deque and a lock.
 
-`shm/operations.py` is the same state machine in compiled code. They are apart on purpose, since threads
+This mirrors `shm/operations.py`, the same state machine in Numba. They are apart on purpose, since threads
 need neither encoding nor a compiler. A change to `_accept`, `_settle` or `poll` belongs in both.
 """
 

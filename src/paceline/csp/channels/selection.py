@@ -283,7 +283,7 @@ def _wait_for_any(
                     if chosen := pending.chosen():
                         return chosen
                     pending = None
-                    # Without a random backoff, two selects that face each other could give way for ever.
+                    # Without a random backoff, two selects that wait on each other could give way for ever.
                     withdrawals = min(withdrawals + 1, _MAX_DOUBLINGS)
                     backoff = rng.random() * _FIRST_BACKOFF_SECONDS * 2**withdrawals
                     continue

@@ -179,7 +179,7 @@ class ChannelClient(RpcClient):
     def lost(self, cause: BaseException) -> None:
         """Fail for good. Nothing is sent again, since a call must not happen twice."""
         self._fail_with(
-            f"The connection to its home was lost ({cause}). A call under way may or may not count."
+            f"The connection to its server was lost ({cause}). A call under way may or may not count."
         )
 
     def fail_pending(self, error: BaseException) -> None:
@@ -191,7 +191,7 @@ class ChannelClient(RpcClient):
         try:
             self.connect(Connector(Address.parse(self.address), SERVICE))
         except Exception as error:  # The callers must hear of it, whatever it is.
-            self._fail_with(f"Its home does not answer ({error}). Every process that held it may have ended.")
+            self._fail_with(f"Its server does not answer ({error}). All of its holders may have ended.")
         while self._is_running:
             if self.loop.turn(None) and (self._is_reading or (self.connection and self.connection.outbox)):
                 self.transferring_at = time.monotonic()
@@ -222,7 +222,7 @@ class ChannelClient(RpcClient):
                 backend.close()
             else:
                 backend.notify_all()  # Turns off `wait_fast`, which would not notice the death.
-            ref.remote_death = f"its home, the process at {self.address}, has ended"
+            ref.remote_death = f"its server, the process at {self.address}, has ended"
             ref.backend = backend
         self.fail(ChannelMoved())
 

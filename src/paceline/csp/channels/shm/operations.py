@@ -3,8 +3,8 @@
 So Ctrl-C, which only Python code sees, never finds the mutex held. Every record belongs to a *holder*, which
 is a process, and to a *token*, which is one of its calls. So `RECLAIM` can clean up after either.
 
-`channels/local.py` is the same state machine in Python, apart on purpose. A change to `_accept`, `_settle`
-or `_poll` belongs in both.
+This mirrors `channels/local.py`, the same state machine in Python, which says why they are apart. A change to
+`_accept`, `_settle` or `_poll` belongs in both.
 """
 
 import numpy as np
