@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import paceline
 from paceline.cli import main
-from paceline.store.server.server import Server
+from paceline.store.server.server import StoreServer
 from paceline.wire.address import Address
 
 RULES = """
@@ -47,7 +47,7 @@ def start(tmp_path):
 
 @pytest.fixture
 def address():
-    server = Server(Address.parse("127.0.0.1:0"))
+    server = StoreServer(Address.parse("127.0.0.1:0"))
     thread = threading.Thread(target=server.serve)
     thread.start()
     yield server.address

@@ -8,7 +8,7 @@ import os
 import signal
 
 import torch
-from support.stores import figures
+from support.stores import server_status
 
 import paceline
 from paceline.cli import main
@@ -59,7 +59,7 @@ class Serving(Scene):
             self.start("server", serve, self._address, self.disk / "server")
         if missing := [key for key in CREWS if f"{key} 0" not in self.actors]:
             if self._crews:  # What the dead had sent must not arrive after their successors' first read.
-                self.until(lambda: figures(self._address)["clients"] == len(self.workers()), "hang-ups")
+                self.until(lambda: server_status(self._address)["clients"] == len(self.workers()), "hang-ups")
             for key in missing:
                 self._bounds[key] = self._read[key][0], self._read[key][1] + 1
                 self._crews[key] = [

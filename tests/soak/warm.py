@@ -4,12 +4,12 @@ import gc
 
 import support.warm  # noqa: F401
 import torch
-from support.stores import solo
+from support.stores import single_worker
 
 import paceline
 from soak import channels, serving, training  # noqa: F401
 
-with solo(1) as store:
+with single_worker(1) as store:
     for optimizer in ("sgd", "adagrad"):
         table = paceline.Embedding(optimizer, 2, optimizer=optimizer, dtype=torch.float64, store=store)
         table(torch.tensor([1, 1])).sum().backward()

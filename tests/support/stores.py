@@ -10,7 +10,7 @@ import torch
 
 from paceline import SparseRows, kvstore
 from paceline.store.client.status import status
-from paceline.store.server.server import Server
+from paceline.store.server.server import StoreServer
 from paceline.wire.address import Address
 
 LISTEN = {"shm": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "grpc": "grpc://127.0.0.1:0"}
@@ -21,7 +21,9 @@ TIMEOUT = 60
 def servers(count=1, transport="shm", **custom_rules):
     """Servers in threads of this process. Gives their addresses."""
     with contextlib.ExitStack() as stack:
-        running = [Server(Address.parse(LISTEN[transport]), custom_rules=custom_rules) for _ in range(count)]
+        running = [
+            StoreServer(Address.parse(LISTEN[transport]), custom_rules=custom_rules) for _ in range(count)
+        ]
         for server in running:
             thread = threading.Thread(target=server.serve, daemon=True)
             thread.start()

@@ -30,12 +30,12 @@ def server(address: Address, folder: Path | None, rules: str | None) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Read when torch loads.
 
     with imports.frozen_gc():
-        from paceline.store.server.server import Server
+        from paceline.store.server.server import StoreServer
 
     user_rules = _load_rules(rules) if rules else {}
     listener = bind_or_exit(address)
     try:
-        parameter_server = Server(address, folder, user_rules, listener)
+        parameter_server = StoreServer(address, folder, user_rules, listener)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: parameter_server.stop())
         click.echo(parameter_server.address)

@@ -120,10 +120,10 @@ def main() -> None:
     launcher.exit_with_launcher()
     try:
         with imports.frozen_gc():
-            from paceline.store.server.server import Server
+            from paceline.store.server.server import StoreServer
 
         host, port, *_ = listener.getsockname()
-        server = Server(Address("", host, port), bound=listener)
+        server = StoreServer(Address("", host, port), bound=listener)
         launcher.send(None)
         server.serve()
     except PacelineError as error:

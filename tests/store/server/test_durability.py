@@ -27,7 +27,7 @@ ONES = torch.ones(HEIGHT, WIDTH)
 
 @pytest.fixture
 def server():
-    with contextlib.closing(Killable(least_log_bytes=1 << 20)) as server:
+    with contextlib.closing(Killable(min_log_bytes=1 << 20)) as server:
         yield server
 
 
@@ -116,15 +116,15 @@ def test_kills_under_load_lose_no_push_and_double_none(server, threads, tmp_path
         for moment in itertools.islice(itertools.cycle(["load", "replay", "return", "snapshot"]), KILLS):
             server.launch(tmp_path)
             if moment != "replay":
-                assert server.news() == SERVING
+                assert server.status() == SERVING
             if moment == "load":
                 until(lambda before=list(steps): all(map(int.__gt__, steps, before)))
             elif moment == "snapshot":
                 until(is_compacting)
             time.sleep(rng.uniform(0, {"replay": 0.02, "snapshot": 0.004}.get(moment, 0.05)))
-            news = server.end()
-            assert news in (None, SERVING)
-            is_reading = moment == "replay" and not news
+            status = server.end()
+            assert status in (None, SERVING)
+            is_reading = moment == "replay" and not status
             caught["replay" if is_reading else "snapshot" if is_compacting() else "load"] += 1
         server.start(tmp_path)
     finally:
@@ -219,10 +219,10 @@ def test_a_full_disk_stops_the_server_before_it_acknowledges(server, threads, tm
     server.start(tmp_path)
     with connect(server.address) as store:
         server.end(signal.SIGTERM)
-        server.start(tmp_path, most_file_bytes=int(2.5 * ONES.nbytes))
+        server.start(tmp_path, max_file_bytes=int(2.5 * ONES.nbytes))
         push(store, 1)
         pushing = threads.submit(push, store, 1)
-        assert f"cannot write to {tmp_path}: [Errno 27] File too large" in server.news()
+        assert f"cannot write to {tmp_path}: [Errno 27] File too large" in server.status()
         server.end()
         assert not pushing.done()
         server.start(tmp_path)

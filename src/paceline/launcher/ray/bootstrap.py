@@ -134,10 +134,10 @@ class _ServerActor:
 
     def open(self, host: str, token: str) -> str:
         """Listen on a free port of `host`, and return the address."""
-        from paceline.store.server.server import Server
+        from paceline.store.server.server import StoreServer
 
         os.environ[TOKEN_VARIABLE] = token
-        self._server = Server(Address("", host, 0))
+        self._server = StoreServer(Address("", host, 0))
         return str(self._server.address)
 
     def serve(self) -> None:

@@ -150,7 +150,7 @@ class RemoteStub(ServerStub, RpcClient):
         try:
             self.connect_in_background(self._connector(self._reconnect_seconds(), self._may_restart()))
         except RuntimeError:
-            self._give_up(f"the connection ended ({cause}), and no thread can start to dial again")
+            self._give_up(f"the connection ended ({cause}), and no thread can start to reconnect")
 
     def connected(self) -> None:
         """Rejoin the server if this is a reconnection, and queue the unanswered requests to be sent again."""

@@ -1,6 +1,6 @@
 """The server's side of a store. It runs in a process of its own, or inside a worker.
 
-server.py        `Server`: the main loop of a standalone server.
+server.py        `StoreServer`: the main loop of a standalone server.
 service.py       Receives requests from the network and sends the replies.
 state.py         `ServerState`: the state machine that checks, applies and logs each request.
 replies.py       What each request is answered with, and when.

@@ -4,29 +4,32 @@
 
 A server with a directory keeps one file, its journal (persistence/journal.py): a snapshot of its
 `ServerState`, followed by every change since. Clients number their requests, and keep each one until it is
-answered. Together these make every push count exactly once.
+answered. Together these make every push count exactly once. Only `paceline server --dir` has a directory. Any
+other server's values end with it, and its clients raise `PeerError`.
 
 While the server runs:
 
 1. `ServerState.apply_change` applies a change in memory, and appends it to the journal.
-2. `Server._commit_and_reply` syncs the journal, and only then sends the replies. So whatever a client has
-   seen acknowledged is on the disk. When the log has grown long, that commit writes a new snapshot instead.
+2. `StoreServer._commit_and_reply` syncs the journal, and only then sends the replies. So whatever a client
+   has seen acknowledged is on the disk. When the log has grown long, that commit writes a snapshot instead.
 
-When it is started again, with the same address and directory:
+Paceline does not restart it. When its operator does, with the same address and directory:
 
 3. `recover`, below, restores the snapshot (snapshot.py): values, optimizer state, workers with the number
    of each one's last change, and rounds that were half finished.
-4. It replays the later changes through the same `apply_change`. The state machine is deterministic, so this
-   gives the state before the kill. A torn last write is dropped: no client had been told of it. Damage to
-   anything earlier stops the start, and leaves the file as it is.
-5. `StoreService` starts to listen, and gives each restored worker `RESTART_SECONDS` to reconnect. One that
-   others depend on and that does not come back is given up, as if it had died.
+4. It replays the later changes through the same `apply_change`. The state machine is deterministic, as custom
+   rules must be too, so the result has every change that was acknowledged, and perhaps some that were not.
+   A torn last write is dropped: no client had been told of it. Damage to anything earlier stops the start,
+   and leaves the file as it is.
+5. `StoreService` starts to listen, and waits for the restored workers: `RESTART_SECONDS` for one that others
+   may depend on, and `UNNEEDED_SECONDS` for any other. One that is not back by then is treated as dead.
 
 Meanwhile each client (client/remote.py):
 
-6. has kept trying to reconnect. It now sends `Hello` again, with the number of the last change that it saw
-   acknowledged. `Membership.rejoin` refuses it if the server lacks that change, as with an older directory.
-7. It resends its unanswered requests, with their old numbers. `ServerState._apply_once` skips the changes
+6. Keeps trying to reconnect, for `STARTUP_SECONDS` or its timeout if that is shorter. It then sends `Hello`
+   again, with the number of the last change that it saw acknowledged. `Membership.rejoin` refuses it if the
+   server lacks that change, as with an older directory.
+7. Resends its unanswered requests, with their old numbers. `ServerState._apply_once` skips the changes
    that the journal already had, and applies the rest. Pulls and barriers that were waiting are not saved:
    they come back in this way.
 """

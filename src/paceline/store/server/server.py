@@ -22,7 +22,7 @@ _MAX_COMMIT_DELAY_SECONDS = 0.02
 _NEXT_PART_SECONDS = 0.001  # How long a commit waits for the next part of a push that is under way.
 
 
-class Server:
+class StoreServer:
     """A parameter server that has a thread to itself. It listens once it is made, and answers in `serve`.
 
     Args:
