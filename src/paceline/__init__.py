@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from paceline.tables.modules import EmbeddingDict as EmbeddingDict
     from paceline.values.ragged import Ragged as Ragged
     from paceline.values.sparse_rows import SparseRows as SparseRows
-    from paceline.wire.endpoint import Endpoint as Endpoint
+    from paceline.wire.endpoint.endpoint import Endpoint as Endpoint
 
 _MODULES = {
     "CLOSED": "csp.channels.messages",
@@ -49,7 +49,7 @@ _MODULES = {
     "Embedding": "tables.modules",
     "EmbeddingBag": "tables.modules",
     "EmbeddingDict": "tables.modules",
-    "Endpoint": "wire.endpoint",
+    "Endpoint": "wire.endpoint.endpoint",
     "MismatchError": "errors",
     "PacelineError": "errors",
     "ParallelExecutor": "executor.executor",

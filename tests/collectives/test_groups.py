@@ -17,7 +17,7 @@ from support import ranks
 
 import paceline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.shared import PLANS_KEPT
+from paceline.collectives.shm.transport import PLANS_KEPT
 from paceline.shm.peers import LocalPeers
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="makes namespaces")

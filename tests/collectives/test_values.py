@@ -12,8 +12,8 @@ from support import ranks
 from torch.distributed import ReduceOp
 
 import paceline
-from paceline.collectives import crossing
-from paceline.collectives import hosts as transports
+from paceline.collectives.multihost import hierarchical
+from paceline.collectives.multihost import transport as transports
 
 REFERENCE = {
     "SUM": torch.add,
@@ -245,7 +245,7 @@ def test_the_same_values_without_shared_memory(size):
 @ranks.needs_shm
 def test_every_operation_across_hosts(hosts):
     def main():
-        crossing._CHUNK_BYTES, transports._LINE_BYTES = 50 << 10, 20 << 10
+        hierarchical._CHUNK_BYTES, transports._LINE_BYTES = 50 << 10, 20 << 10
         every_operation([0, 1, 33, 4097, 70_001], ["plain"])
         every_operation([33, 70_001], ["shared"])
         return dist.group.WORLD.group.transport.topology.hosts

@@ -172,7 +172,7 @@ def test_close_delivers_what_waits_for_room_or_says_that_it_did_not(a, b, monkey
     closing.start()
     assert [b.recv("k", 30)[0] for _ in range(3)] == [0, 1, 2]
     closing.join()
-    monkeypatch.setattr("paceline.wire.endpoint.LINGER_SECONDS", 0.05)
+    monkeypatch.setattr("paceline.wire.endpoint.endpoint.LINGER_SECONDS", 0.05)
     with pytest.warns(RuntimeWarning, match="may be lost"), Endpoint() as c:
         c.send(b.address, "k", bytes(WINDOW))
         stuck = c.isend(b.address, "k", 1)

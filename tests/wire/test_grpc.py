@@ -15,8 +15,9 @@ from msgspec import msgpack
 from support import ranks
 
 from paceline import Endpoint, PacelineError, PeerError
-from paceline.wire import grpc_calls, handshake
-from paceline.wire.grpc_tls import CA, CERT, KEY
+from paceline.wire import handshake
+from paceline.wire.transports.grpc import calls
+from paceline.wire.transports.grpc.tls import CA, CERT, KEY
 
 LOCAL = "grpc://127.0.0.1:0"
 SECRET = b"a test's secret"
@@ -70,7 +71,7 @@ def test_bad_tls_files_are_named(tls, monkeypatch):
 
 def test_tls_is_required_off_loopback(monkeypatch):
     for opener in "insecure_channel", "server":  # Were the check to fail, nothing could be opened.
-        monkeypatch.delattr(grpc_calls._grpc(), opener)
+        monkeypatch.delattr(calls._grpc(), opener)
     with pytest.raises(PacelineError, match=f"not on loopback. Set {CERT}"):
         Endpoint("grpc://host.invalid:0")
     with Endpoint() as caller, pytest.raises(PacelineError, match=f"not on loopback. Set {CA}"):
@@ -96,7 +97,7 @@ def stubs():
     """What protoc generates from the shipped file."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(importlib.resources.files("paceline.wire"))
-        return grpc_calls._grpc().protos_and_services("wire.proto")
+        return calls._grpc().protos_and_services("wire.proto")
 
 
 class Foreigner:
@@ -135,7 +136,7 @@ class Foreigner:
 @contextmanager
 def foreigner(stubs, endpoint):
     target, options = endpoint.address.removeprefix("grpc://"), [("grpc.enable_http_proxy", 0)]
-    with grpc_calls._grpc().insecure_channel(target, options) as channel:
+    with calls._grpc().insecure_channel(target, options) as channel:
         client = Foreigner(stubs, channel)
         try:
             yield client

@@ -11,10 +11,10 @@ import torch
 from paceline import gpu
 from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives.buffers import NATIVE, Buffers, is_ready, overlap
-from paceline.collectives.hosts import HostsTransport
+from paceline.collectives.call_queue import Order
+from paceline.collectives.multihost.transport import HostsTransport
 from paceline.collectives.nccl.transport import GpuCollectives, stage_for_receiving
-from paceline.collectives.order import Order
-from paceline.collectives.shared import SharedTransport
+from paceline.collectives.shm.transport import SharedTransport
 from paceline.collectives.sparse import sum_sparse
 from paceline.errors import PeerError
 from paceline.shm.peers import LocalPeers

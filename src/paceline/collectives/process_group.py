@@ -17,11 +17,11 @@ import torch.distributed as dist
 from paceline import gpu
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives import gloo
 from paceline.collectives.group import Group
-from paceline.collectives.hosts import HostsTransport
-from paceline.collectives.mailbox import ANYONE
+from paceline.collectives.multihost import gloo
+from paceline.collectives.multihost.transport import HostsTransport
 from paceline.collectives.options import DEFAULTS, OPS, one, options_of, parts, reduction, seconds
+from paceline.collectives.shm.p2p import ANYONE
 from paceline.errors import WaitTimeout
 from paceline.register import NAME
 from paceline.work import DONE, Work

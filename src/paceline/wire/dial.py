@@ -4,12 +4,13 @@ import contextlib
 import socket
 
 from paceline.shm import peers
-from paceline.wire import grpc_calls, handshake
+from paceline.wire import handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
-from paceline.wire.shared import SharedStream
 from paceline.wire.stream import Stream
 from paceline.wire.tcp import SocketStream
+from paceline.wire.transports.grpc import calls
+from paceline.wire.transports.shm import SharedStream
 
 
 def dial(address: Address, service: str, seconds: float = handshake.SECONDS, key: bytes = b"") -> Stream:
@@ -29,7 +30,7 @@ def dial(address: Address, service: str, seconds: float = handshake.SECONDS, key
 
 def _open(address: Address, seconds: float) -> Stream:
     if address.scheme == "grpc":
-        return grpc_calls.call(address, seconds)
+        return calls.call(address, seconds)
     return SocketStream(socket.create_connection((address.host, address.port), seconds))
 
 

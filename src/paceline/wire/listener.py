@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 
 from paceline.shm import peers
-from paceline.wire import grpc_calls, handshake
+from paceline.wire import handshake
 from paceline.wire.address import Address, bind
 from paceline.wire.secret import secret
-from paceline.wire.shared import SharedStream
 from paceline.wire.stream import Stream, private
 from paceline.wire.tcp import SocketStream
+from paceline.wire.transports.grpc import calls
+from paceline.wire.transports.shm import SharedStream
 
 MAX_STRANGERS = 256  # Callers that have yet to prove anything. One more is hung up on.
 
@@ -38,7 +39,7 @@ class Listener:
         self._door = secrets.token_hex(16) if not address.scheme and peers.is_enabled() else ""
         self._is_open, self._sockets, self._grpc = True, [], None
         if address.scheme == "grpc":
-            self._grpc = grpc_calls.Server(address, lambda: bound or bind(address), self._welcome)
+            self._grpc = calls.Server(address, lambda: bound or bind(address), self._welcome)
             _, host, port = self._grpc.place
         else:
             self._sockets.append(private(bound or bind(address)))

@@ -14,8 +14,8 @@ import numpy as np
 
 from paceline.errors import PacelineError
 from paceline.shm.wait import AWAKE_NS
-from paceline.wire.shared import Watch
 from paceline.wire.stream import READS, private
+from paceline.wire.transports.shm import Watch
 
 if TYPE_CHECKING:
     from paceline.wire.connection import Connection

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paceline import gpu
 from paceline.cluster import exits
-from paceline.collectives import presence
+from paceline.collectives import failures
 from paceline.collectives.call import Call
 from paceline.collectives.nccl import calls
 from paceline.errors import PacelineError, WaitTimeout, name_ranks
@@ -169,7 +169,7 @@ class GpuCollectives:
             self._ended.set()
             # The program may make no further call to hear it from.
             print(f"paceline: results on the GPU are void from here: {failure}", file=sys.stderr, flush=True)
-            self._group.transport.leave(presence.fate_after(failure), failure)
+            self._group.transport.leave(failures.fate_after(failure), failure)
             self._nccl.abort()
 
 

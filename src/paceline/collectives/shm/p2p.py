@@ -18,8 +18,8 @@ import torch
 
 from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives import rings
-from paceline.collectives.presence import Presence, refusal
+from paceline.collectives.failures import Presence, refusal
+from paceline.collectives.shm import rings
 from paceline.errors import MismatchError, PacelineError
 from paceline.kernels.dtypes import dtype_name
 from paceline.shm.ring import CONTROL_BYTES

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.collectives.call import DATA_CALLS, Call
-from paceline.collectives.rounds import SPARE
+from paceline.collectives.shm.rounds import SPARE
 from paceline.kernels.reduce import fold_routine
 from paceline.shm.segment import LINE, aligned
 

@@ -11,10 +11,11 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from paceline.errors import PacelineError
-from paceline.wire import grpc_tls, handshake
+from paceline.wire import handshake
 from paceline.wire.address import Address
-from paceline.wire.grpc_stream import MAX_CHUNK_BYTES, GrpcStream
 from paceline.wire.stream import READS, Stream
+from paceline.wire.transports.grpc import tls as grpc_tls
+from paceline.wire.transports.grpc.stream import MAX_CHUNK_BYTES, GrpcStream
 
 _METHOD = "/paceline.v1.Wire/Connect"
 _OPTIONS = {

@@ -10,11 +10,11 @@ from paceline.cluster import exits
 from paceline.errors import PacelineError, WaitTimeout
 from paceline.wire.address import Address, parsed_address
 from paceline.wire.driver import DrivenWork, Driver, check_timeout
-from paceline.wire.inbox import Inbox, Inlet, Receive
+from paceline.wire.endpoint.receiver import Inbox, Inlet, Receive
+from paceline.wire.endpoint.sender import Outlet, Send
 from paceline.wire.keyed import SERVICE, Goodbye, Hello, Key, checked_key
 from paceline.wire.listener import Listener
 from paceline.wire.loop import Loop
-from paceline.wire.outlet import Outlet, Send
 from paceline.wire.stream import Stream
 from paceline.work import Work
 

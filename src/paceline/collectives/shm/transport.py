@@ -12,11 +12,11 @@ import torch
 
 from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives import rounds
 from paceline.collectives.call import DESCRIPTION_BYTES, Call, mismatch
-from paceline.collectives.mailbox import Mailbox
-from paceline.collectives.plans import Plan, Slots
-from paceline.collectives.presence import Presence, refusal
+from paceline.collectives.failures import Presence, refusal
+from paceline.collectives.shm import rounds
+from paceline.collectives.shm.p2p import Mailbox
+from paceline.collectives.shm.plans import Plan, Slots
 from paceline.errors import PeerError
 from paceline.jit.compile import entry
 from paceline.shm import segment as segments

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.mailbox import ANYONE
+from paceline.collectives.shm.p2p import ANYONE
 from paceline.errors import WaitTimeout
 from paceline.work import Work
 

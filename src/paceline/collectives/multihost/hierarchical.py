@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.call import Call
-from paceline.collectives.gloo import Parcel
-from paceline.collectives.topology import Topology, cut
+from paceline.collectives.multihost.gloo import Parcel
+from paceline.collectives.multihost.topology import Topology, cut
 from paceline.kernels.reduce import fold
 from paceline.values.memory import new_tensor
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from paceline.collectives.hosts import HostsTransport
-from paceline.collectives.presence import ABORTED, LEFT, refusal
-from paceline.collectives.shared import SharedTransport
+from paceline.collectives.failures import ABORTED, LEFT, refusal
+from paceline.collectives.multihost.transport import HostsTransport
+from paceline.collectives.shm.transport import SharedTransport
 from paceline.errors import PacelineError
 from paceline.work import DONE, Progress, Work
 

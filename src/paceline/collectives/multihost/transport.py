@@ -14,14 +14,15 @@ from torch import Tensor
 
 from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives import gloo, presence
+from paceline.collectives import failures
 from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, mismatch
-from paceline.collectives.crossing import Crossing
-from paceline.collectives.lines import Lines, Parcels
-from paceline.collectives.mailbox import ANYONE
-from paceline.collectives.presence import ABORTED, LEFT, TIMED_OUT, Words, refusal
-from paceline.collectives.shared import SharedTransport
-from paceline.collectives.topology import Topology
+from paceline.collectives.failures import ABORTED, LEFT, TIMED_OUT, Words, refusal
+from paceline.collectives.multihost import gloo
+from paceline.collectives.multihost.connections import Lines, Parcels
+from paceline.collectives.multihost.hierarchical import Crossing
+from paceline.collectives.multihost.topology import Topology
+from paceline.collectives.shm.p2p import ANYONE
+from paceline.collectives.shm.transport import SharedTransport
 from paceline.errors import PeerError, WaitTimeout
 from paceline.jit.buffers import address
 from paceline.kernels.reduce import fold_at
@@ -78,7 +79,7 @@ class HostsTransport:
         except BaseException as error:
             self._lines.abandon()
             reason = self._explain(error, str(self._call)) if isinstance(error, gloo.Broken) else error
-            self.leave(presence.fate_after(reason), reason)
+            self.leave(failures.fate_after(reason), reason)
             raise reason from None
         if descriptions is not None:
             raise mismatch(self.calls, self._names, descriptions)
@@ -100,7 +101,7 @@ class HostsTransport:
             if self.local:
                 self.local.leave(fate, reason)
             if fate is not None:
-                self._lines.tell_last_words(presence.last_words(fate, reason))
+                self._lines.tell_last_words(failures.last_words(fate, reason))
             if fate is not None and (fate != LEFT or self._post_office.waiters):
                 self._courier.break_off()
                 self._post_office.break_off()
@@ -229,7 +230,7 @@ class HostsTransport:
 
     def _blame(self, gone: dict[int, Words], call: str) -> PeerError | None:
         named = {self._names[rank]: words for rank, words in gone.items()}
-        return presence.blame(named, self._meeting, call) if named else None
+        return failures.blame(named, self._meeting, call) if named else None
 
     def _explain(self, broken: gloo.Broken, call: str) -> Exception:
         """Gloo tells only that a connection failed. Why is known here already, or on its way."""

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from paceline.cluster.rendezvous import SET_UP, Rendezvous
-from paceline.collectives.presence import CUT_OFF, PRESENT, Words
+from paceline.collectives.failures import CUT_OFF, PRESENT, Words
 from paceline.errors import PeerError
 from paceline.values.recycling import fresh
 from paceline.wire.address import Address
