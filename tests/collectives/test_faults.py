@@ -1,4 +1,4 @@
-"""Ranks that disagree, die, dawdle or are interrupted."""
+"""Ranks that disagree, die, are slow or are interrupted."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from support import ranks
 
 import paceline
 from paceline import MismatchError, PacelineError, PeerError
-from paceline.cluster import deadline as patience
+from paceline.cluster import deadline as deadlines
 
 
 @contextlib.contextmanager
@@ -97,10 +97,10 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize(
-    ("later", "hosts"), [(False, "aaaa"), (True, "aaaa"), (False, "abba"), (True, "aabb")]
+    ("async_op", "hosts"), [(False, "aaaa"), (True, "aaaa"), (False, "abba"), (True, "aabb")]
 )
-def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts, tmp_path):
-    end, fate = ENDINGS[ending]
+def test_a_rank_that_ends_is_named_by_all_the_others(ending, async_op, hosts, tmp_path):
+    end, happened = ENDINGS[ending]
 
     def main():
         dist.barrier()
@@ -110,14 +110,13 @@ def test_a_rank_that_ends_is_named_by_all_the_others(ending, later, hosts, tmp_p
         if dist.get_rank() == 3:  # It arrives when the first to notice has left too.
             await_ranks(tmp_path, 1)
         with announced(tmp_path):
-            return dist.all_reduce(torch.ones(1 << 20), async_op=later).wait()
+            return dist.all_reduce(torch.ones(1 << 20), async_op=async_op).wait()
 
     results = ranks.outcomes(main, ranks=4, env=ranks.on_hosts(hosts))
     for error in results[:2] + results[3:]:
         assert isinstance(error, PeerError) and error.rank == 2
-        assert str(error).startswith(f"rank 2 {fate} while") and "all_reduce(float32[1048576], sum)" in str(
-            error
-        )
+        assert str(error).startswith(f"rank 2 {happened} while")
+        assert "all_reduce(float32[1048576], sum)" in str(error)
 
 
 def test_a_rank_that_dies_while_bytes_cross_hosts_is_named_although_its_child_holds_the_sockets(tmp_path):
@@ -130,7 +129,7 @@ def test_a_rank_that_dies_while_bytes_cross_hosts_is_named_although_its_child_ho
 
     def main():
         if dist.get_rank() == victim:
-            dist.group.WORLD.group.transport.crossing._finish = die
+            dist.group.WORLD.group.transport.algorithms._reduce_partials = die
         with announced(tmp_path):
             dist.all_reduce(torch.ones(1 << 23))
 
@@ -143,7 +142,7 @@ def test_a_late_rank_of_another_host_is_named_and_not_those_who_wait_for_it(tmp_
     def main():
         os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
         dist.barrier()
-        patience.NOTICE_SECONDS = 1.5
+        deadlines.NOTICE_SECONDS = 1.5
         while dist.get_rank() == 3 and not all((tmp_path / str(rank)).read_text() for rank in range(3)):
             time.sleep(0.05)
         dist.barrier()
@@ -180,7 +179,9 @@ def test_a_slow_rank_is_not_a_dead_one_and_waiting_for_it_is_free_and_announced(
     def main():
         os.dup2(os.open(tmp_path / str(dist.get_rank()), os.O_WRONLY | os.O_CREAT), 2)
         dist.barrier()
-        patience.NOTICE_SECONDS, wall, cpu = 0.5, time.monotonic(), time.process_time()
+        deadlines.NOTICE_SECONDS = 0.5
+        wall = time.monotonic()
+        cpu = time.process_time()
         if dist.get_rank():
             while not (tmp_path / "0").read_text():
                 time.sleep(0.05)
@@ -266,7 +267,8 @@ def test_abort_fails_what_is_pending(tmp_path):
 
 def test_bad_arguments_raise_at_the_call_and_change_nothing():
     def main():
-        ones, group = torch.ones(4), dist.group.WORLD
+        ones = torch.ones(4)
+        group = dist.group.WORLD
         calls = [
             (TypeError, "band of float32", lambda: dist.all_reduce(ones, dist.ReduceOp.BAND, async_op=True)),
             (TypeError, "CPU tensors", lambda: dist.all_reduce(ones.to("meta"))),
@@ -284,9 +286,10 @@ def test_bad_arguments_raise_at_the_call_and_change_nothing():
             ),
             (ValueError, "only sum sparse", lambda: dist.all_reduce(ones.to_sparse(), dist.ReduceOp.MAX)),
         ]
-        for kind, text, call in calls[: len(calls) * dist.get_rank()]:
-            with pytest.raises(kind, match=text):
-                call()
+        if dist.get_rank() == 1:
+            for kind, text, call in calls:
+                with pytest.raises(kind, match=text):
+                    call()
         dist.all_reduce(ones)
         return ones.tolist()
 
@@ -303,7 +306,8 @@ def test_a_death_while_a_group_is_being_made_is_named():
 
 def test_a_signal_handler_cannot_talk_in_the_middle_of_a_collective(tmp_path):
     def main():
-        total, refusals = torch.ones(1), []
+        total = torch.ones(1)
+        refusals = []
 
         def handle(*_):
             with announced(tmp_path), pytest.raises(PacelineError, match="signal handler") as caught:
@@ -312,7 +316,10 @@ def test_a_signal_handler_cannot_talk_in_the_middle_of_a_collective(tmp_path):
 
         dist.all_reduce(total)
         signal.signal(signal.SIGALRM, handle)
-        await_ranks(tmp_path, 0) if dist.get_rank() else signal.setitimer(signal.ITIMER_REAL, 0.2)
+        if dist.get_rank():
+            await_ranks(tmp_path, 0)
+        else:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
         dist.all_reduce(total)
         return total.item(), len(refusals)
 

@@ -17,7 +17,7 @@ from support import ranks
 
 import paceline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.shm.transport import PLANS_KEPT
+from paceline.collectives.shm.transport import MAX_PLANS
 from paceline.shm.peers import LocalPeers
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="makes namespaces")
@@ -48,7 +48,8 @@ print(dist.get_backend(), dist.group.WORLD.name())
 
 def test_two_subgroups_used_from_two_threads_do_not_mix():
     def main():
-        rank, results = dist.get_rank(), {}
+        rank = dist.get_rank()
+        results = {}
         groups = {1: dist.new_group([0, 1, 2]), 100: dist.new_group([1, 2, 3])}
 
         def use(unit):
@@ -57,8 +58,10 @@ def test_two_subgroups_used_from_two_threads_do_not_mix():
         threads = [
             threading.Thread(target=use, args=(unit,)) for unit in groups if dist.get_rank(groups[unit]) >= 0
         ]
-        [thread.start() for thread in threads]
-        [thread.join() for thread in threads]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         return results
 
     assert ranks.run(main, ranks=4) == [{1: {3}}, {1: {3}, 100: {600}}, {1: {3}, 100: {600}}, {100: {600}}]
@@ -75,7 +78,9 @@ def test_a_subgroup_names_ranks_as_the_job_does():
 
 def test_groups_come_and_go_on_one_store_and_leave_nothing():
     def main(rank, path):
-        store, process, held = dist.FileStore(path, 2), psutil.Process(), []
+        store = dist.FileStore(path, 2)
+        process = psutil.Process()
+        held = []
         for _ in range(4):
             dist.init_process_group("paceline", store=store, rank=rank, world_size=2)
             assert summed(rank + 1) == 3
@@ -92,16 +97,17 @@ def test_groups_come_and_go_on_one_store_and_leave_nothing():
 @ranks.needs_shm
 def test_plans_and_shared_tensors_do_not_pile_up():
     def main():
-        transport, before = dist.group.WORLD.group.transport, segments()
-        for length in range(1, 3 * PLANS_KEPT):
+        transport = dist.group.WORLD.group.transport
+        before = segments()
+        for length in range(1, 3 * MAX_PLANS):
             assert summed(1, length=length) == 2
         for _ in range(50):
             dist.all_reduce(paceline.shared_empty(100_000).zero_())
             assert summed(1, length=100_000) == 2
-        return transport.plan.cache_info().currsize, len(transport.routes), segments() - before
+        return transport._plan.cache_info().currsize, len(transport.routes), segments() - before
 
-    for plans, routes, left in ranks.run(main):
-        assert plans <= PLANS_KEPT and routes <= PLANS_KEPT and left == 0
+    for plans, bound_plans, left in ranks.run(main):
+        assert plans <= MAX_PLANS and bound_plans <= MAX_PLANS and left == 0
 
 
 def test_a_forked_child_is_refused_and_its_parent_unaffected():
@@ -123,8 +129,8 @@ def test_a_forked_child_is_refused_and_its_parent_unaffected():
 
 def test_nothing_listens_beyond_loopback():
     def main():
-        listening = [line for line in psutil.Process().net_connections() if line.status == "LISTEN"]
-        return {line.laddr.ip for line in listening}
+        listening = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+        return {each.laddr.ip for each in listening}
 
     assert ranks.run(main, env={"GLOO_SOCKET_IFNAME": ""}) == [{"127.0.0.1"}] * 2
 
@@ -180,7 +186,8 @@ for tensor in (paceline.shared_empty(1 << 26).fill_(1), torch.ones(1 << 26)):
 
 def test_a_subgroup_of_other_members_after_starting_again_on_one_store():
     def main(rank, path):
-        store, totals = dist.FileStore(path, 3), []
+        store = dist.FileStore(path, 3)
+        totals = []
         for members in ([0, 1], [0, 1, 2]):
             dist.init_process_group("paceline", store=store, rank=rank, world_size=3)
             group = dist.new_group(members)
@@ -192,11 +199,11 @@ def test_a_subgroup_of_other_members_after_starting_again_on_one_store():
 
 
 @ranks.needs_shm
-def test_shared_tensors_hold_no_descriptors_and_a_repeated_all_reduce_takes_the_short_way():
+def test_shared_tensors_hold_no_descriptors_and_a_repeated_all_reduce_takes_the_fast_path():
     def main():
         before = psutil.Process().num_fds()
         tensors = [paceline.shared_empty(1).fill_(1) for _ in range(20)]
-        again = dist.group.WORLD.group.order.express()
+        again = dist.group.WORLD.group.queue.all_reduce_fast_path()
         ways = again(tensors[0], "sum"), dist.all_reduce(tensors[0]), again(tensors[0], "sum")
         return psutil.Process().num_fds() - before, ways, tensors[0].item()
 

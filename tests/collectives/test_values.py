@@ -13,7 +13,8 @@ from torch.distributed import ReduceOp
 
 import paceline
 from paceline.collectives.multihost import hierarchical
-from paceline.collectives.multihost import transport as transports
+from paceline.collectives.multihost import transport as multihost_transport
+from paceline.collectives.sparse import sparse_zeros
 
 REFERENCE = {
     "SUM": torch.add,
@@ -27,7 +28,7 @@ REFERENCE = {
 }
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-# Around a header's spare word, a cache line, the one-round limit, and several rounds.
+# Around a header's inline scalar, a cache line, the one-round limit, and several rounds.
 LENGTHS = [0, 1, 2, 3, 33, 4097, 8193, 70_001, 300_007]
 _DRAWN = {}
 
@@ -79,10 +80,16 @@ def same(actual, expected):
 class Trial:
     """Each method starts one operation, and returns its work and a list of (output, expected)."""
 
-    def __init__(self, length, dtype=torch.float32, op="SUM", root=0, layout="plain", later=False, salt=0):
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.length, self.dtype, self.op, self.root, self.salt = length, dtype, op, root % self.size, salt
-        self.layout, self.options = layout, {"async_op": later}
+    def __init__(self, length, dtype=torch.float32, op="SUM", root=0, layout="plain", async_op=False, salt=0):
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.length = length
+        self.dtype = dtype
+        self.op = op
+        self.root = root % self.size
+        self.salt = salt
+        self.layout = layout
+        self.options = {"async_op": async_op}
         self.reduction = {"op": getattr(ReduceOp, op), **self.options}
 
     def everyones(self, parts=1):
@@ -108,19 +115,19 @@ class Trial:
 
     def reduce(self):
         own = self.everyones()[self.rank]
-        tensor, expected = (
-            self.placed(own),
-            reduced(self.op, self.everyones()) if self.rank == self.root else own,
-        )
+        tensor = self.placed(own)
+        expected = reduced(self.op, self.everyones()) if self.rank == self.root else own
         return dist.reduce(tensor, self.root, **self.reduction), [(tensor, expected)]
 
     def reduce_scatter_single(self):
-        inputs, output = self.everyones(self.size), self.blank()
+        inputs = self.everyones(self.size)
+        output = self.blank()
         work = dist.reduce_scatter_tensor(output, self.placed(inputs[self.rank]), **self.reduction)
         return work, [(output, self.part(reduced(self.op, inputs), self.rank))]
 
     def reduce_scatter(self):
-        inputs, output = self.everyones(self.size), self.blank()
+        inputs = self.everyones(self.size)
+        output = self.blank()
         parts = [self.placed(self.part(inputs[self.rank], rank)) for rank in range(self.size)]
         work = dist.reduce_scatter(output, parts, **self.reduction)
         return work, [(output, self.part(reduced(self.op, inputs), self.rank))]
@@ -150,7 +157,8 @@ class Trial:
         return work, [(output, self.everyones()[self.rank])]
 
     def all_to_all_single(self):
-        inputs, output = self.everyones(self.size), self.blank(self.size)
+        inputs = self.everyones(self.size)
+        output = self.blank(self.size)
         work = dist.all_to_all_single(output, self.placed(inputs[self.rank]), **self.options)
         return work, [(output, torch.cat([self.part(tensor, self.rank) for tensor in inputs]))]
 
@@ -159,10 +167,9 @@ class Trial:
             length = self.length * ((source + 2 * target) % 3) // 2
             return given(source * self.size + target, length, self.dtype, self.salt)
 
-        return (
-            [message(*pair[::step]) for pair in ((self.rank, r) for r in range(self.size))]
-            for step in (1, -1)
-        )
+        sent = [message(self.rank, peer) for peer in range(self.size)]
+        expected = [message(peer, self.rank) for peer in range(self.size)]
+        return sent, expected
 
     def all_to_all_uneven(self):
         sent, expected = self._uneven()
@@ -245,7 +252,8 @@ def test_the_same_values_without_shared_memory(size):
 @ranks.needs_shm
 def test_every_operation_across_hosts(hosts):
     def main():
-        hierarchical._CHUNK_BYTES, transports._LINE_BYTES = 50 << 10, 20 << 10
+        hierarchical._CHUNK_BYTES_PER_RANK = 50 << 10
+        multihost_transport._MAX_SMALL_PIECE_BYTES = 20 << 10
         every_operation([0, 1, 33, 4097, 70_001], ["plain"])
         every_operation([33, 70_001], ["shared"])
         return dist.group.WORLD.group.transport.topology.hosts
@@ -257,13 +265,13 @@ def test_every_operation_across_hosts(hosts):
 @pytest.mark.parametrize(("size", "env"), [(2, {}), (3, {}), (3, ranks.on_hosts("aab"))])
 def test_every_dtype_and_reduction(size, env):
     def main():
-        table = [
+        cases = [
             (FLOATS, ["SUM", "AVG", "PRODUCT", "MIN", "MAX"]),
             (INTEGERS, list(REFERENCE)),
             ([torch.bool], [op for op in REFERENCE if op != "AVG"]),
             ([torch.complex64, torch.complex128], ["SUM", "AVG"]),
         ]
-        for dtypes, ops in table:
+        for dtypes, ops in cases:
             for dtype in dtypes:
                 verify(
                     attempt(operation, 517, dtype)
@@ -288,7 +296,9 @@ def test_random_sequences_of_blocking_and_asynchronous_calls(size, seed):
             )
             operation, root = shared.choice(REDUCTIONS + MOVES), shared.randrange(size)
             layout = "shared" if shared.random() < 0.2 else own.choice(["plain", "strided"])
-            pending.append(attempt(operation, *arguments, root, layout, later=own.random() < 0.6, salt=salt))
+            pending.append(
+                attempt(operation, *arguments, root, layout, async_op=own.random() < 0.6, salt=salt)
+            )
             if own.random() < 0.3:
                 verify([pending.pop(own.randrange(len(pending)))])
         verify(pending)
@@ -361,8 +371,8 @@ def test_outputs_that_overlap_inputs():
     ranks.run(main)
 
 
-@pytest.mark.parametrize("later", [False, True])
-def test_coalesced_forms(later):
+@pytest.mark.parametrize("async_op", [False, True])
+def test_coalesced_forms(async_op):
     def main():
         warnings.simplefilter("ignore", FutureWarning)
         rank, lengths = dist.get_rank(), (4, 50_000)
@@ -374,14 +384,14 @@ def test_coalesced_forms(later):
         )
         joined, halves = [torch.empty(2 * n) for n in lengths], [torch.empty(n // 2) for n in lengths]
         works = [
-            dist.all_reduce_coalesced(tensors, async_op=later),
-            dist.all_gather_coalesced(gathered, inputs[rank], async_op=later),
+            dist.all_reduce_coalesced(tensors, async_op=async_op),
+            dist.all_gather_coalesced(gathered, inputs[rank], async_op=async_op),
         ]
         for collective, outputs in (
             (dist.all_gather_into_tensor, joined),
             (dist.reduce_scatter_tensor, halves),
         ):
-            with dist._coalescing_manager(async_ops=later) as manager:
+            with dist._coalescing_manager(async_ops=async_op) as manager:
                 for output, tensor in zip(outputs, inputs[rank], strict=True):
                     collective(output, tensor)
             works.append(manager)
@@ -416,6 +426,20 @@ def test_sparse_all_reduce(size):
 
     for result in ranks.run(main, ranks=size):
         torch.testing.assert_close(result, sum(brought(rank).to_dense() for rank in range(size)))
+
+
+@pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "tcp"])
+def test_a_sparse_sum_keeps_every_entry_in_the_order_of_ranks(env):
+    def main():
+        rank = dist.get_rank()
+        own = sparse_zeros(torch.empty(5, 2), sparse_dim=1)
+        if rank != 1:
+            values = torch.full([2, 2], rank + 1.0)
+            own = torch.sparse_coo_tensor([[4, rank]], values, (5, 2), check_invariants=True)
+        total = dist.group.WORLD.group.sum_sparse(own)
+        return total._indices().tolist(), total._values()[:, 0].tolist()
+
+    assert ranks.run(main, ranks=3, env=env) == [([[4, 0, 4, 2]], [1, 1, 3, 3])] * 3
 
 
 def test_premultiplied_sum_and_short_forms():

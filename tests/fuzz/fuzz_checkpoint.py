@@ -14,7 +14,7 @@ from fuzz.forgery import Trial
 
 # Numba cannot compile instrumented code, so whatever has kernels comes first.
 import paceline.job
-import paceline.wire.dial
+import paceline.wire.rpc.connector
 
 with atheris.instrument_imports(include=["paceline"]):
     import paceline.checkpoint.loading

@@ -23,10 +23,10 @@ def _values(device):
         return torch.zeros(shape, device=device)
 
     everyone, total = range(size), sum(map(of, range(size)))
-    for later in (False, True):
+    for async_op in (False, True):
 
-        def do(collective, *arguments, later=later, **options):
-            if work := collective(*arguments, async_op=later, **options):
+        def do(collective, *arguments, async_op=async_op, **options):
+            if work := collective(*arguments, async_op=async_op, **options):
                 work.wait()
 
         do(dist.all_reduce, x := of(rank))
@@ -116,7 +116,7 @@ def _death(is_compared):
     if dist.get_rank() == 0 or is_compared:
         dist.all_reduce(torch.ones(2))
     if dist.get_rank():
-        job.group().enqueue(lambda: os._exit(1), False, [])
+        job.group().queue.enqueue(lambda: os._exit(1), False, [])
     while "abort on main" not in gpus.LOG:
         time.sleep(0.01)
     dist.all_reduce(torch.ones(2))

@@ -1,4 +1,4 @@
-"""The carriers that every test of `Endpoint` runs on, and peers in other processes."""
+"""The transports that every test of `Endpoint` runs on, and peers in other processes."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ import cloudpickle
 
 from support.ranks import CONTEXT
 
-# Each carrier's name, and an address that listens on it.
+# Each transport's name, and an address that listens on it.
 CARRIERS = {"shm": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "grpc": "grpc://127.0.0.1:0"}
 
 

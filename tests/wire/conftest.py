@@ -7,6 +7,7 @@ from paceline.shm import peers
 
 @pytest.fixture(params=CARRIERS)
 def listen(request):
+    """An address to listen on, for each transport in turn."""
     if request.param == "shm" and not peers.is_enabled():
         pytest.skip("needs shared memory")
     return CARRIERS[request.param]

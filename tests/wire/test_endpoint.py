@@ -1,4 +1,4 @@
-"""What `Endpoint` promises while its peers live, on every carrier."""
+"""What `Endpoint` promises while its peers live, on every transport."""
 
 import os
 import pickle
@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.endpoints import CARRIERS, child, eventually
+from support.endpoints import CARRIERS, child
 from support.values import described, random_value
+from support.waiting import eventually
 
 from paceline import Endpoint, PacelineError
-from paceline.wire.keyed import OVERHEAD, WINDOW
+from paceline.wire.endpoint.protocol import OVERHEAD, WINDOW
 
 MIB = 1 << 20
 
@@ -60,11 +61,13 @@ def test_a_sender_may_reuse_and_a_receiver_owns(a, b):
 
 
 @pytest.mark.parametrize("nbytes", [0, 3 * MIB, WINDOW + 1])
-def test_a_full_key_pushes_back_and_blocks_no_other(a, b, nbytes):
-    padding, room = torch.empty(nbytes, dtype=torch.uint8), -(-WINDOW // (nbytes + OVERHEAD + 30))
+def test_a_full_key_blocks_its_sender_and_no_other_key(a, b, nbytes):
+    padding = torch.empty(nbytes, dtype=torch.uint8)
+    room = -(-WINDOW // (nbytes + OVERHEAD + 30))
     a.send(b.address, "other", "first")
-    sent, [outlet] = 0, a._outlets.values()
-    while outlet._outstanding.get("full", 0) < WINDOW and sent <= 2 * room:
+    [sender] = a._senders.values()
+    sent = 0
+    while sender._outstanding.get("full", 0) < WINDOW and sent <= 2 * room:
         a.send(b.address, "full", (sent, padding))
         sent += 1
     assert max(1, room - 2) <= sent <= room + 2
@@ -82,11 +85,12 @@ def test_used_up_keys_leave_no_state(a, b):
     for key in range(1100):  # More than a window's worth.
         a.send(b.address, key, key)
         assert b.recv(key) == key
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="Nothing came"):
         b.recv("never", 0)
-    [outlet], [inlet] = a._outlets.values(), b._inbox.peers.inlets
-    assert not (outlet._waiting or outlet._ready or b._inbox._arrivals or b._inbox._receives)
-    eventually(lambda: len(outlet._outstanding) == len(inlet._outstanding) <= 256)
+    [sender] = a._senders.values()
+    [receiver] = b._inbox.peers.inbound
+    assert not (sender._queues or sender._ready or b._inbox._arrivals or b._inbox._receives)
+    eventually(lambda: len(sender._outstanding) == len(receiver._outstanding) <= 256)
 
 
 def test_large_values_sent_at_each_other_and_at_oneself(a, b):
@@ -120,7 +124,8 @@ def test_many_threads_and_short_timeouts_lose_and_repeat_nothing(a, b):
         return [(sender, number) for sender, number, tensor in got if (tensor == number).all()]
 
     with ThreadPoolExecutor(8) as pool:
-        sends, received = pool.map(send, range(4)), list(pool.map(receive, range(4)))
+        sends = pool.map(send, range(4))
+        received = list(pool.map(receive, range(4)))
         list(sends)
     assert sorted(pair for got in received for pair in got) == [(t, n) for t in range(4) for n in range(150)]
     assert all(sorted(got, key=lambda pair: pair[0]) == sorted(got) for got in received)
@@ -142,7 +147,7 @@ def test_a_value_that_comes_just_after_the_timeout_is_not_put_back(monkeypatch):
 
 def test_work_completes_with_nobody_waiting(a, b):
     first, second = b.irecv("k"), b.irecv("k")
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="did not complete"):
         first.wait(0.01)
     future = second.get_future().then(lambda done: done.value() + 1)
     sends = [a.isend(b.address, "k", torch.ones(2 * MIB)), a.isend(b.address, "k", 41)]
@@ -154,14 +159,14 @@ def test_close_wakes_waiting_calls_and_refuses_new_ones(a, b):
     a.send(b.address, "full", bytes(WINDOW))
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(a.recv, key) for key in (1, 2)] + [pool.submit(a.send, b.address, "full", 1)]
-        eventually(lambda: len(a._driver._sleepers) == 2)
+        eventually(lambda: len(a._driver._followers) == 2)
         a.close()
         calls += [pool.submit(a.irecv, 1), pool.submit(a.isend, b.address, 1, 1)]
         for call in calls:
             with pytest.raises(PacelineError, match=f"{a.address} is closed"):
                 call.result(30)
     assert len(b.recv("full")) == WINDOW
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="Nothing came"):
         b.recv("full", 0.02)
 
 
@@ -185,7 +190,7 @@ def idle(listen, parent):
         endpoint.recv("go")
         start = time.process_time()
         time.sleep(0.3)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(TimeoutError, match="Nothing came"):
             endpoint.recv("never", 0.3)
         endpoint.send(parent, "seconds", time.process_time() - start)
 

@@ -13,13 +13,14 @@ import psutil
 import pytest
 import torch
 from msgspec import msgpack
-from support.endpoints import CARRIERS, child, eventually
+from support.endpoints import CARRIERS, child
+from support.waiting import eventually
 
 from paceline import Endpoint, PacelineError, PeerError
 from paceline.wire import handshake
 from paceline.wire.address import Address
-from paceline.wire.dial import dial
-from paceline.wire.keyed import SERVICE, WINDOW, Hello, Value
+from paceline.wire.endpoint.protocol import SERVICE, WINDOW, Hello, Value
+from paceline.wire.rpc.connector import Connector
 
 
 def stay(listen, parent):
@@ -62,14 +63,14 @@ def test_a_death_is_raised_once_when_no_peer_is_left(listen, a, b):
         peer = a.recv("address", 60)
         a.send(peer, "forth", torch.ones(1))
         assert a.recv("back") == 1
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="Nothing came"):
         a.recv("back", 0.1)
     waiting = a.irecv("other")
     threading.Timer(0.02, b.close).start()
     with pytest.raises(PeerError, match=f"key 'back': {peer} was lost"):
         a.recv("back", 30)
     assert isinstance(waiting.exception(), PeerError)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="Nothing came"):
         a.recv("back", 0.05)
 
 
@@ -97,12 +98,13 @@ def test_a_lost_connection_fails_its_sends_and_the_next_one_reconnects(listen, a
 
 def test_a_send_cut_short_by_a_timeout_or_ctrl_c_is_whole_or_nothing(listen, a):
     def interrupt(thread):
-        eventually(lambda: sys._current_frames()[thread].f_code.co_name == "_polled")
+        eventually(lambda: sys._current_frames()[thread].f_code.co_name == "_poll")
         signal.pthread_kill(thread, signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with child(stay, listen, a.address) as process:
-        peer, tensor = a.recv("address", 60), torch.ones(WINDOW // 2)
+        peer = a.recv("address", 60)
+        tensor = torch.ones(WINDOW // 2)
         a.send(peer, "connect", None)
         os.kill(process.pid, signal.SIGSTOP)
         eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
@@ -142,7 +144,8 @@ def test_listens_on_loopback_only_and_leaves_nothing(listen, monkeypatch):
         return {(each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets}
 
     monkeypatch.setenv("MASTER_ADDR", "localhost")
-    before, threads = listening(), set(threading.enumerate())
+    before = listening()
+    threads = set(threading.enumerate())
     with Endpoint(listen) as endpoint:
         assert listening() - before == {("127.0.0.1", Address.parse(endpoint.address).port)}
         endpoint.send(endpoint.address, "k", 1)
@@ -166,9 +169,9 @@ def connected(endpoint):
     return socket.create_connection(Address.parse(endpoint.address)[1:], 30)
 
 
-def until_hung_up_on(line):
-    with line, contextlib.suppress(ConnectionResetError):
-        while line.recv(4096):
+def until_hung_up_on(sock):
+    with sock, contextlib.suppress(ConnectionResetError):
+        while sock.recv(4096):
             pass
 
 
@@ -176,8 +179,9 @@ def test_stray_bytes_are_hung_up_on_at_once(listen, monkeypatch):
     monkeypatch.setattr(handshake, "SECONDS", 3600)
     with Endpoint(listen) as endpoint, connected(endpoint):  # A silent client holds up nobody.
         for stray in b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, b"PACELINE\x02":
-            (line := connected(endpoint)).sendall(stray)
-            until_hung_up_on(line)
+            sock = connected(endpoint)
+            sock.sendall(stray)
+            until_hung_up_on(sock)
         assert still_serves(endpoint)
 
 
@@ -187,13 +191,13 @@ def test_a_silent_client_is_timed_out(listen, monkeypatch):
         until_hung_up_on(connected(endpoint))
 
 
-def test_strangers_past_the_limit_are_turned_away_until_there_is_room(monkeypatch):
-    monkeypatch.setattr("paceline.wire.listener.MAX_STRANGERS", 3)
+def test_unauthenticated_clients_past_the_limit_are_turned_away_until_there_is_room(monkeypatch):
+    monkeypatch.setattr("paceline.wire.rpc.listener.MAX_UNAUTHENTICATED", 3)
     with Endpoint() as endpoint:
         with contextlib.ExitStack() as stack:
-            lines = [stack.enter_context(connected(endpoint)) for _ in range(4)]
-            assert [line.recv(1) for line in lines] == [b"P", b"P", b"P", b""]
-        eventually(lambda: endpoint._listener._room._value == 3)
+            socks = [stack.enter_context(connected(endpoint)) for _ in range(4)]
+            assert [sock.recv(1) for sock in socks] == [b"P", b"P", b"P", b""]
+        eventually(lambda: endpoint._server._listener._handshake_slots._value == 3)
         assert still_serves(endpoint)
 
 
@@ -215,7 +219,8 @@ def frame(lengths, message):
     ids=range(6),
 )
 def test_a_peer_that_breaks_the_protocol_is_dropped(a, data, words):
-    stream, data = dial(Address.parse(a.address), SERVICE), frame([], Hello("culprit")) + data
+    stream = Connector(Address.parse(a.address), SERVICE).open()
+    data = frame([], Hello("culprit")) + data
     while data := data[stream.write([data]) :]:
         time.sleep(0.001)
     with pytest.raises(PeerError, match=f"culprit was lost.*{words}"):

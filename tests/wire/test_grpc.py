@@ -1,4 +1,4 @@
-"""What only the gRPC carrier has: TLS, an optional package, and a .proto for other languages."""
+"""What only the gRPC transport has: TLS, an optional package, and a .proto for other languages."""
 
 import hmac
 import importlib.resources
@@ -100,12 +100,15 @@ def stubs():
         return calls._grpc().protos_and_services("wire.proto")
 
 
-class Foreigner:
+class ForeignClient:
     """A client that knows docs/protocol.md and the generated stubs, and nothing of Paceline's code."""
 
     def __init__(self, stubs, channel):
-        self._chunk, self._requests, self._unread = stubs[0].Chunk, queue.SimpleQueue(), b""
-        self.answers = stubs[1].WireStub(channel).Connect(iter(self._requests.get, None), timeout=30)
+        messages, services = stubs
+        self._chunk = messages.Chunk
+        self._requests = queue.SimpleQueue()
+        self._unread = b""
+        self.answers = services.WireStub(channel).Connect(iter(self._requests.get, None), timeout=30)
 
     def write(self, data):
         self._requests.put(self._chunk(data=data))
@@ -134,10 +137,11 @@ class Foreigner:
 
 
 @contextmanager
-def foreigner(stubs, endpoint):
-    target, options = endpoint.address.removeprefix("grpc://"), [("grpc.enable_http_proxy", 0)]
+def foreign_client(stubs, endpoint):
+    target = endpoint.address.removeprefix("grpc://")
+    options = [("grpc.enable_http_proxy", 0)]
     with calls._grpc().insecure_channel(target, options) as channel:
-        client = Foreigner(stubs, channel)
+        client = ForeignClient(stubs, channel)
         try:
             yield client
         finally:
@@ -154,9 +158,9 @@ def endpoint(monkeypatch):
 def test_a_client_made_from_the_proto_speaks_to_an_endpoint(stubs, endpoint):
     weights = np.arange(4 << 20, dtype="<f4")
     header = msgpack.encode(["dict", "step", 3, "w", ["tensor", "float32", [2, 2 << 20]]])
-    with foreigner(stubs, endpoint) as client:
+    with foreign_client(stubs, endpoint) as client:
         client.prove()
-        client.send([0, "a foreigner"])
+        client.send([0, "a foreign client"])
         client.send([1, "weights", header], weights.tobytes())
         assert client.receive() == [[], [0, endpoint.address]]
         value = endpoint.recv("weights", 30)
@@ -169,12 +173,12 @@ def test_a_client_made_from_the_proto_speaks_to_an_endpoint(stubs, endpoint):
 def test_calls_that_are_silent_stray_or_oversized_are_ended(stubs, endpoint, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(handshake, "SECONDS", 0.1)
-        with foreigner(stubs, endpoint) as client:
+        with foreign_client(stubs, endpoint) as client:
             assert client.read(25) and list(client.answers) == []
-    with foreigner(stubs, endpoint) as client:
+    with foreign_client(stubs, endpoint) as client:
         client.write(b"GET /")
         assert client.read(25) and list(client.answers) == []
-    with foreigner(stubs, endpoint) as client:
+    with foreign_client(stubs, endpoint) as client:
         client.prove()
         client.send([0, "culprit"])
         client.write(bytes((2 << 20) + 1))

@@ -18,7 +18,7 @@ CLONE_NEWNET = 0x40000000
 SECONDS = 0.3
 
 
-class Owner:
+class Handler:
     cause = None
 
     def lost(self, cause):
@@ -28,26 +28,30 @@ class Owner:
 def lose_the_network(*_):
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         return None
-    tcp.SILENT_SECONDS, loop.CHECK_SECONDS = SECONDS, 0.02
+    tcp.SILENT_SECONDS = SECONDS
+    loop.LIVENESS_SECONDS = 0.02
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    turning, slow, unanswered = loop.Loop(), Owner(), Owner()
+    event_loop = loop.Loop()
+    slow, unanswered = Handler(), Handler()
     with socket.create_server(("127.0.0.1", 0)) as deaf:  # It accepts nothing, so it reads nothing.
         full, idle = (
-            Connection(tcp.SocketStream(socket.create_connection(deaf.getsockname())), turning, owner, int)
-            for owner in (slow, unanswered)
+            Connection(
+                tcp.SocketStream(socket.create_connection(deaf.getsockname())), event_loop, handler, int
+            )
+            for handler in (slow, unanswered)
         )
         full.send(0, [bytes(32 << 20)])
         until = time.monotonic() + 4 * SECONDS
         while time.monotonic() < until:
-            turning.turn(0.05)
+            event_loop.turn(0.05)
         kept = full.is_open and idle.is_open and bool(full.outbox)
         # Back to short gaps between probes, which have been doubling.
         with contextlib.suppress(OSError):
             full.stream.line.setsockopt(socket.IPPROTO_TCP, tcp._TCP_RTO_MAX_MS, 1000)
         subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
         idle.send(0)
-        while turning.connections:
-            turning.turn(None)
+        while event_loop.connections:
+            event_loop.turn(None)
     return kept, str(slow.cause), str(unanswered.cause)
 
 

@@ -1,40 +1,63 @@
-"""Keeps a group's collectives in the order of their calls, whichever threads make and run them."""
+"""`CallQueue`: keeps a group's collectives in the order of their calls, whichever threads run them."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
-from paceline.collectives.failures import ABORTED, LEFT, refusal
-from paceline.collectives.multihost.transport import HostsTransport
-from paceline.collectives.shm.transport import SharedTransport
+from paceline.collectives.call import NO_ROOT, CallFields
+from paceline.collectives.failures import ExitReason, unusable_error
+from paceline.collectives.shm.transport import ShmTransport
+from paceline.collectives.transport import Finish, Transport
 from paceline.errors import PacelineError
 from paceline.work import DONE, Progress, Work
 
+logger = logging.getLogger(__name__)
 
-class Order:
-    def __init__(self, transport: SharedTransport | HostsTransport) -> None:
+
+class LeaveHook(Protocol):
+    """Called just before a rank leaves its group."""
+
+    def __call__(self, *, abort: bool, is_exiting: bool) -> None: ...
+
+
+class CallQueue:
+    """Runs tasks on a transport one at a time, first in, first out.
+
+    A thread that waits for a task runs the queue itself. Otherwise a background thread does.
+
+    Attributes:
+        before_leaving: Lets the GPU collectives finish or abort while the transport still works.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self.before_leaving: LeaveHook | None = None
         self._transport = transport
-        self._queue: deque[tuple[Callable[[], object], Work]] = deque()
-        self._progress = Progress("paceline-collectives", lambda: bool(self._queue), self._run_next)
-        self._turn, self._has_turn = self._progress.turn, self._progress.has_turn
-        self._end: BaseException | None = None
-        self.before_leaving: Callable[[bool, bool], None] | None = None  # Hears: aborting? exiting?
+        self._tasks: deque[tuple[Callable[[], object], Work]] = deque()
+        self._progress = Progress("paceline-collectives", lambda: bool(self._tasks), self._run_next)
+        self._lock = self._progress.turn  # Held by the thread that is using the transport.
+        self._holds_lock = self._progress.has_turn
+        self._closed_by: BaseException | None = None
 
     def submit(
         self,
-        call: tuple,
+        call: CallFields,
         buffers: list[Tensor],
-        later: bool,
+        async_op: bool,
         outputs: list[Tensor],
-        finish: Callable[[], None] | None = None,
+        finish: Finish | None = None,
     ) -> Work:
-        """Run a call on the transport and then `finish`: at once, if it blocks and nothing is ahead of it."""
-        if not (later or self._queue or finish or self._has_turn()) and self._turn.acquire(False):
+        """Run a call on the transport, and then `finish`. `outputs` are the result of its `Work`.
+
+        A blocking call with nothing ahead of it skips the queue.
+        """
+        if not (async_op or self._tasks or finish or self._holds_lock()) and self._lock.acquire(False):
             try:
                 self._transport.run(call, buffers)
             finally:
-                self._turn.release()
+                self._lock.release()
             return DONE
 
         def task() -> None:
@@ -42,82 +65,95 @@ class Order:
             if finish:
                 finish()
 
-        return self.enqueue(task, later, outputs)
+        return self.enqueue(task, async_op, outputs)
 
-    def enqueue(self, task: Callable[[], object], later: bool, outputs: list[Tensor]) -> Work:
-        """Run `task`, which may use the transport, after all earlier calls."""
-        if self._end is not None:
-            raise refusal(self._end)
+    def enqueue(self, task: Callable[[], object], async_op: bool, outputs: list[Tensor]) -> Work:
+        """Run `task`, which may use the transport, after all earlier ones. Unless `async_op`, wait for it."""
+        if self._closed_by is not None:
+            raise unusable_error(self._closed_by)
         self._progress.refuse_nesting()
         work = Work(self._progress, outputs)
-        self._queue.append((task, work))
+        self._tasks.append((task, work))
         self._progress.post()
-        if not later:
+        if not async_op:
             work.wait()
         return work
 
-    def express(self) -> Callable[[Tensor, str], bool]:
-        """A function that does a blocking all-reduce if its route is known, and says whether it did.
+    def all_reduce_fast_path(self) -> Callable[[Tensor, str], bool]:
+        """A function that repeats a blocking all-reduce whose plan is cached, and returns whether it did.
 
-        It is `Group.all_reduce`, `submit` and `SharedTransport.run` in one frame: that saves a third of a
-        small call.
+        It is `Group.all_reduce`, `submit` and `ShmTransport.run` in one frame: that saves a third of a small
+        call.
         """
-        transport, queue, has_turn = self._transport, self._queue, self._has_turn
-        if not isinstance(transport, SharedTransport):
+        transport = self._transport
+        if not isinstance(transport, ShmTransport):
             return lambda tensor, op: False
-        find, follow = transport.routes.get, transport.follow
-        acquire, release = self._turn.acquire, self._turn.release
+        # Closure variables, to save the attribute look-ups.
+        find_plan = transport.routes.get
+        execute = transport.execute
+        tasks = self._tasks
+        holds_lock = self._holds_lock
+        acquire = self._lock.acquire
+        release = self._lock.release
 
-        def all_reduce_again(tensor: Tensor, op: str) -> bool:
+        def try_all_reduce(tensor: Tensor, op: str) -> bool:
             try:
-                route = find(("all_reduce", tensor.dtype, tensor.numel(), op, -1, tensor.data_ptr()))
+                # The key that `ShmTransport.run` makes: the call's fields, and the buffer's address.
+                plan = find_plan(("all_reduce", tensor.dtype, tensor.numel(), op, NO_ROOT, tensor.data_ptr()))
             except RuntimeError:  # A sparse tensor has no address.
                 return False
             if (
-                not route
-                or queue
-                or has_turn()
+                plan is None
+                or tasks
+                or holds_lock()
                 or tensor.is_neg()
                 or not tensor.is_contiguous()
                 or not acquire(False)
             ):
                 return False
             try:
-                follow(route)
+                execute(plan)
             finally:
                 release()
             return True
 
-        return all_reduce_again
+        return try_all_reduce
 
     def close(self, abort: bool = False, reason: str = "it was destroyed.") -> None:
-        """Leave the group: after the pending collectives, or with `abort` by making them fail."""
-        if self._end is None:
-            if self.before_leaving:
-                self.before_leaving(abort, False)
-            self._end = PacelineError("it was aborted." if abort else reason)
-            if abort:
-                self._transport.leave(ABORTED, self._end)
-            self._progress.stop()
-            self._transport.leave(LEFT, self._end)
-            with self._turn:
-                self._transport.close()
+        """Leave the group: after the pending collectives, or with `abort` by making them fail.
 
-    def exit(self) -> None:
-        """Leave without waiting for peers, which may be waiting for this process to end."""
-        if self._end is None:
-            if self.before_leaving:
-                self.before_leaving(False, True)
-            self._transport.leave(LEFT, PacelineError("the process is exiting."))
-            self.close(reason="the process is exiting.")
+        Later calls raise an error that ends with `reason`.
+        """
+        if self._closed_by is not None:
+            return
+        if self.before_leaving:
+            self.before_leaving(abort=abort, is_exiting=False)
+        self._closed_by = PacelineError("it was aborted." if abort else reason)
+        logger.debug("Leaving a process group: %s", self._closed_by)
+        if abort:
+            self._transport.leave(ExitReason.ABORTED, self._closed_by)
+        self._progress.stop()
+        self._transport.leave(ExitReason.LEFT, self._closed_by)
+        with self._lock:
+            self._transport.close()
+
+    def close_at_exit(self) -> None:
+        """Leave without waiting for the peers, which may be waiting for this process to end."""
+        if self._closed_by is not None:
+            return
+        if self.before_leaving:
+            self.before_leaving(abort=False, is_exiting=True)
+        reason = "the process is exiting."
+        self._transport.leave(ExitReason.LEFT, PacelineError(reason))
+        self.close(reason=reason)
 
     def disown(self) -> None:
-        """In a forked child, whose use of the group would put its parent out of step."""
-        self._end = PacelineError("it belongs to the process that this one was forked from.")
-        self._transport.leave(None, self._end)
+        """Refuse all calls in a forked child, which would put its parent out of step. No peer is told."""
+        self._closed_by = PacelineError("it belongs to the process that this one was forked from.")
+        self._transport.leave(None, self._closed_by)
 
     def _run_next(self) -> None:
-        task, work = self._queue.popleft()
+        task, work = self._tasks.popleft()
         try:
             task()
         except BaseException as failure:

@@ -1,4 +1,4 @@
-"""The face that `torch.distributed` sees.
+"""`ProcessGroupPaceline`: the adapter between `torch.distributed` and `Group`.
 
 A real Gloo backend is registered on the group, because FSDP, DTensor and checkpointing look for one. PyTorch
 would silently run on it any operation that is not defined here, under any name that it has had.
@@ -9,171 +9,218 @@ would silently run on it any operation that is not defined here, under any name 
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from paceline import gpu
+from paceline._torch.distributed import register_gloo
 from paceline.cluster.address import LOOPBACK
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.group import Group
+from paceline.collectives.call import NO_ROOT
+from paceline.collectives.group import Group, as_list
 from paceline.collectives.multihost import gloo
-from paceline.collectives.multihost.transport import HostsTransport
-from paceline.collectives.options import DEFAULTS, OPS, one, options_of, parts, reduction, seconds
-from paceline.collectives.shm.p2p import ANYONE
+from paceline.collectives.multihost.transport import MultiHostTransport
+from paceline.collectives.options import (
+    DEFAULTS,
+    OP_NAMES,
+    only,
+    parse_options,
+    parse_reduction,
+    per_rank,
+    timeout_seconds,
+)
+from paceline.collectives.transport import ANY_RANK
 from paceline.errors import WaitTimeout
-from paceline.register import NAME
 from paceline.work import DONE, Work
 
-Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 
-_AllreduceOptions = dist.AllreduceOptions
+_AllreduceOptions = dist.AllreduceOptions  # Saves a look-up on the fast path.
 
 
 class ProcessGroupPaceline(dist.ProcessGroup):
-    """Methods also take the short forms of PyTorch's own groups, such as `allreduce(tensor)`."""
+    """The process group of the `"paceline"` backend.
+
+    Its methods also take the short forms of PyTorch's own groups, such as `allreduce(tensor)`.
+
+    Args:
+        store: Where the ranks find each other.
+        rank: This process's rank within the group.
+        size: The number of ranks.
+        timeout: How long a call waits for other ranks.
+        global_ranks: Each rank's global rank. Empty for the default group.
+
+    Attributes:
+        group: What runs its operations.
+    """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, names: Sequence[int]
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, global_ranks: Sequence[int]
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
+        # While a subgroup is being set up, only the default group can tell that a rank has died.
         world = dist.group.WORLD
-        lost = world.group.lost if isinstance(world, ProcessGroupPaceline) else None
-        meeting = Rendezvous(store, rank, list(names or range(size)), timeout.total_seconds(), lost)
-        self.group: Group = Group(meeting)
-        transport, self._all_reduce_again = self.group.transport, self.group.order.express()
-        self._gloo = (
-            transport.backend
-            if isinstance(transport, HostsTransport)
-            else gloo.connect(meeting, LOOPBACK, is_lazy=True)
-        )
-        self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._gloo)
-        if gpu.count():  # PyTorch asks for the backend of a device, though our methods take its calls.
-            self._register_backend(torch.device("cuda"), self.BackendType.GLOO, self._gloo)
-        self._set_default_backend(self.BackendType.GLOO)
+        find_failure = world.group.find_failure if isinstance(world, ProcessGroupPaceline) else None
+        members = list(global_ranks or range(size))
+        rendezvous = Rendezvous(store, rank, members, timeout.total_seconds(), find_failure)
+        self.group: Group = Group(rendezvous)
+        self._try_fast_all_reduce = self.group.queue.all_reduce_fast_path()
+
+        if isinstance(self.group.transport, MultiHostTransport):
+            self._gloo = self.group.transport.gloo_backend
+        else:
+            self._gloo = gloo.create_backend(rendezvous, LOOPBACK, "gloo", is_lazy=True)
+        # PyTorch asks for the backend of a tensor's device, though our methods take its calls.
+        register_gloo(self, self._gloo, ["cpu", "cuda"] if gpu.count() else ["cpu"])
 
     def getBackendName(self) -> str:
-        return NAME
+        """The name under which `paceline.register` registers the backend."""
+        return "paceline"
 
     def get_group_store(self) -> dist.Store:
+        """The store that the group was made with."""
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
+        """Change how long later waits may take."""
         self.group.meeting.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
+        """Leave the group once its pending collectives have ended."""
         self.group.close()
 
     def abort(self) -> None:
+        """Leave the group at once, and fail its pending operations."""
         self.group.close(abort=True)
 
-    def allreduce(self, tensors: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any) -> Work:
+        """`dist.all_reduce`. A blocking call that has been made before takes a fast path."""
         if type(opts) is _AllreduceOptions and not opts.asyncOp:
             (tensor,) = tensors
-            if self._all_reduce_again(tensor, OPS[hash(opts.reduceOp)]):
+            if self._try_fast_all_reduce(tensor, OP_NAMES[hash(opts.reduceOp)]):
                 return DONE
-        opts = options_of(opts, more, named)
-        return self._reduce(one(tensors, "all_reduce"), opts, opts.asyncOp, -1)
+        opts = parse_options(opts, args, kwargs)
+        return self._reduce_tensor(only(tensors, "all_reduce"), opts, NO_ROOT)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = DEFAULTS) -> Work:
-        return self._each(opts, lambda tensor, later: self._reduce(tensor, opts, later, -1), tensors)
+        """`dist.all_reduce` of each of several tensors."""
+        return self._coalesce(opts, lambda tensor: self._reduce_tensor(tensor, opts, NO_ROOT), tensors)
 
-    def reduce(self, tensors: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
-        opts = options_of(opts, more, named)
-        return self._reduce(one(tensors, "reduce"), opts, opts.asyncOp, self.group.check_rank(opts.rootRank))
+    def reduce(self, tensors: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any) -> Work:
+        """`dist.reduce`."""
+        opts = parse_options(opts, args, kwargs)
+        return self._reduce_tensor(only(tensors, "reduce"), opts, self.group.check_rank(opts.rootRank))
 
-    def broadcast(self, tensors: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
-        opts = options_of(opts, more, named)
-        return self.group.broadcast(one(tensors, "broadcast"), opts.rootRank, opts.asyncOp)
+    def broadcast(self, tensors: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any) -> Work:
+        """`dist.broadcast`."""
+        opts = parse_options(opts, args, kwargs)
+        return self.group.broadcast(only(tensors, "broadcast"), opts.rootRank, opts.asyncOp)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS) -> Work:
-        return self.group.all_gather(parts(outputs, "all_gather"), one(inputs, "all_gather"), opts.asyncOp)
+        """`dist.all_gather`, into a list."""
+        name = "all_gather"
+        return self.group.all_gather(per_rank(outputs, name), only(inputs, name), opts.asyncOp)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
+        """An all-gather into one tensor."""
         return self.group.all_gather(output, tensor, opts.asyncOp)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
-        return self._each(opts, self.group.all_gather, outputs, inputs)
+        """`all_gather_single` of each of several tensors."""
+        return self._coalesce(opts, partial(self.group.all_gather, async_op=opts.asyncOp), outputs, inputs)
 
     def allgather_coalesced(self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = DEFAULTS) -> Work:
-        return self._each(opts, self.group.all_gather, list(zip(*by_rank, strict=True)), inputs)
+        """`dist.all_gather_coalesced`: `by_rank[r][i]` gets rank r's `inputs[i]`."""
+        outputs = list(zip(*by_rank, strict=True))
+        return self._coalesce(opts, partial(self.group.all_gather, async_op=opts.asyncOp), outputs, inputs)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
-        opts = options_of(opts, more, named)
+    def gather(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any) -> Work:
+        """`dist.gather`, into a list."""
+        opts = parse_options(opts, args, kwargs)
         root = self.group.check_rank(opts.rootRank)
-        return self.group.all_gather(parts(outputs, "gather"), one(inputs, "gather"), opts.asyncOp, root)
+        return self.group.all_gather(per_rank(outputs, "gather"), only(inputs, "gather"), opts.asyncOp, root)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
+        """A gather into one tensor."""
         return self.group.all_gather(output, tensor, opts.asyncOp, self.group.check_rank(opts.rootRank))
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *more: Any, **named: Any) -> Work:
-        opts = options_of(opts, more, named)
-        return self.group.scatter(
-            one(outputs, "scatter"), parts(inputs, "scatter"), opts.rootRank, opts.asyncOp
-        )
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any) -> Work:
+        """`dist.scatter`."""
+        opts = parse_options(opts, args, kwargs)
+        output = only(outputs, "scatter")
+        return self.group.scatter(output, per_rank(inputs, "scatter"), opts.rootRank, opts.asyncOp)
 
     def reduce_scatter(
-        self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *more: Any, **named: Any
+        self, outputs: Any, inputs: Any, opts: Any = DEFAULTS, *args: Any, **kwargs: Any
     ) -> Work:
-        opts, name = options_of(opts, more, named), "reduce_scatter"
-        return self._reduce_scatter(one(outputs, name), parts(inputs, name), opts, opts.asyncOp)
+        """`dist.reduce_scatter`, out of a list."""
+        opts = parse_options(opts, args, kwargs)
+        name = "reduce_scatter"
+        return self._reduce_scatter(only(outputs, name), per_rank(inputs, name), opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
-        return self._reduce_scatter(output, tensor, opts, opts.asyncOp)
+        """A reduce-scatter out of one tensor."""
+        return self._reduce_scatter(output, tensor, opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS
     ) -> Work:
-        return self._each(
-            opts, lambda got, given, later: self._reduce_scatter(got, given, opts, later), outputs, inputs
-        )
+        """`reduce_scatter_single` of each of several tensors."""
+        return self._coalesce(opts, partial(self._reduce_scatter, opts=opts), outputs, inputs)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
+        """`dist.all_to_all`."""
         return self.group.all_to_all(outputs, inputs, opts.asyncOp)
 
     def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        rows_got: list[int],
-        rows_given: list[int],
-        opts: Any = DEFAULTS,
+        self, output: Tensor, tensor: Tensor, recv_rows: list[int], send_rows: list[int], opts: Any = DEFAULTS
     ) -> Work:
-        return self.group.all_to_all_rows(output, tensor, rows_got, rows_given, opts.asyncOp)
+        """`dist.all_to_all_single`."""
+        return self.group.all_to_all_rows(output, tensor, recv_rows, send_rows, opts.asyncOp)
 
+    # The older names of these methods, which PyTorch still calls. Two are private, and a backend cannot help
+    # overriding them: tests/private_api/test_distributed.py checks that the overrides are reached.
     _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = DEFAULTS, timeout: timedelta | None = None) -> Work:
-        return self.group.barrier("barrier", opts.asyncOp, seconds(timeout or opts.timeout))
+        """`dist.barrier`."""
+        return self.group.barrier("barrier", opts.asyncOp, timeout_seconds(timeout or opts.timeout))
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Every rank that waits in vain names all the missing ranks, whatever `wait_all_ranks` says."""
+        """A barrier. Each rank that times out names all the missing ranks, whatever `wait_all_ranks` says."""
         try:
-            self.group.barrier("monitored_barrier", timeout=seconds(timeout))
+            self.group.barrier("monitored_barrier", timeout=timeout_seconds(timeout))
         except WaitTimeout as error:  # Programs look for Gloo's words.
             raise WaitTimeout(f"Rank {self.rank()} timed out in monitoredBarrier: {error}") from None
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self.group.send(one(tensors, "send"), self.group.check_rank(peer), tag)
+        """`dist.isend`."""
+        return self.group.send(only(tensors, "send"), self.group.check_rank(peer), tag)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self.group.receive(one(tensors, "recv"), self.group.check_rank(peer), tag)
+        """`dist.irecv`."""
+        return self.group.receive(only(tensors, "recv"), self.group.check_rank(peer), tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self.group.receive(one(tensors, "recv"), ANYONE, tag)
+        """`dist.irecv` without a source."""
+        return self.group.receive(only(tensors, "recv"), ANY_RANK, tag)
 
-    def _reduce(self, tensor: Tensor, opts: Any, later: bool, root: int) -> Work:
-        name, reduced = reduction(opts, tensor)
-        work = self.group.all_reduce(reduced, name, later, root)
-        if reduced is tensor or root not in (-1, self.group.rank):
+    def _reduce_tensor(self, tensor: Tensor, opts: Any, root: int) -> Work:
+        op, reduced = parse_reduction(opts, tensor)
+        work = self.group.all_reduce(reduced, op, opts.asyncOp, root)
+        if reduced is tensor or root not in (NO_ROOT, self.group.rank):
             return work
+
+        # A premultiplied sum has reduced a scaled copy, whose result must still reach the tensor.
         if gpu.holds(tensor):
             work.wait()
             tensor.data.copy_(reduced)
@@ -184,24 +231,23 @@ class ProcessGroupPaceline(dist.ProcessGroup):
             work.wait()
             tensor.data.copy_(reduced)
 
-        return self.group.enqueue(copy_back, later, [tensor])
+        return self.group.queue.enqueue(copy_back, opts.asyncOp, [tensor])
 
-    def _reduce_scatter(self, output: Tensor, inputs: Any, opts: Any, later: bool) -> Work:
-        name, inputs = reduction(opts, inputs)
-        return self.group.reduce_scatter(output, inputs, name, later)
+    def _reduce_scatter(self, output: Tensor, inputs: Any, opts: Any) -> Work:
+        op, inputs = parse_reduction(opts, inputs)
+        return self.group.reduce_scatter(output, inputs, op, opts.asyncOp)
 
-    def _each(self, opts: Any, collective: Callable[..., Work], outputs: Sequence, *inputs: Sequence) -> Work:
-        """One `Work` for a collective on each of several tensors."""
-        works = [
-            collective(*arguments, opts.asyncOp) for arguments in list(zip(outputs, *inputs, strict=True))
-        ]
+    def _coalesce(
+        self, opts: Any, collective: Callable[..., Work], outputs: Sequence, *inputs: Sequence
+    ) -> Work:
+        """Run `collective(output, *input)` for each output, and return one `Work` for them all."""
+        calls = list(zip(outputs, *inputs, strict=True))  # Lists of unequal length raise before any call.
+        works = [collective(*arguments) for arguments in calls]
         if not opts.asyncOp:
             return DONE
-        results = [tensor for part in outputs for tensor in ([part] if isinstance(part, Tensor) else part)]
+        results = [tensor for output in outputs for tensor in as_list(output)]
         if any(map(gpu.holds, results)):
             return self.group.gpus.after_all(results)
-        return (
-            works[0]
-            if len(works) == 1
-            else self.group.enqueue(lambda: [w.wait() for w in works], True, results)
-        )
+        if len(works) == 1:
+            return works[0]
+        return self.group.queue.enqueue(lambda: [work.wait() for work in works], True, results)

@@ -1,4 +1,4 @@
-"""Who turns a loop: a caller that waits, which saves two hand-offs, and otherwise a background thread."""
+"""`Driver`: decides which thread runs a loop. A caller that waits does, which saves two thread hand-offs."""
 
 import math
 import numbers
@@ -10,10 +10,11 @@ from paceline.errors import WaitTimeout
 from paceline.wire.loop import Loop
 from paceline.work import Progress, Work
 
-_RETURN_SECONDS = 0.001  # A caller that drove this recently is likely to be back.
+_RETURN_SECONDS = 0.001  # A caller that drove the loop this recently is likely to be back.
 
 
 def check_timeout(timeout: float | None) -> None:
+    """Raise `TypeError` or `ValueError` unless a user's timeout is None or a number that is not negative."""
     if timeout is not None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"A timeout is a number of seconds or None, not {type(timeout).__name__}.")
@@ -22,82 +23,96 @@ def check_timeout(timeout: float | None) -> None:
 
 
 class Driver:
-    """One waiting caller leads: it takes the turn from the background thread. Other callers sleep."""
+    """Keeps a loop running, in the leader/followers pattern.
+
+    The first caller to wait is the leader, and takes the loop over. Later callers are followers, and sleep
+    until their work ends. While there is no leader, a background thread called `name` runs the loop.
+    """
 
     def __init__(self, loop: Loop, name: str) -> None:
-        self._loop, self._lead = loop, threading.RLock()
-        self._is_running, self._is_in_background, self._led_at = True, False, 0.0
-        self._sleepers: set[threading.Event] = set()
-        self.progress = Progress(name, self._is_unattended, self._turn)
+        self._loop = loop
+        self._leader_lock = threading.RLock()
+        self._followers: set[threading.Event] = set()
+        self._last_led_at = 0.0
+        self._is_running = True
+        self._is_in_background = False
+        self.progress = Progress(name, self._needs_background, self._run_in_background)
         self.progress.post()
 
     def wait(self, work: Work, seconds: float | None) -> bool:
-        """Whether `work` ended within that time. Whoever ends it outside a turn must kick the loop."""
+        """Wait at most `seconds` for `work`, and return whether it ended.
+
+        Whoever ends it from outside the loop must wake the loop.
+        """
         self.progress.refuse_nesting()
         try:
-            if self._lead.acquire(blocking=False):
-                self._drive(work, time.monotonic() + (math.inf if seconds is None else seconds))
+            if self._leader_lock.acquire(blocking=False):
+                self._lead(work, time.monotonic() + (math.inf if seconds is None else seconds))
             else:
-                self._sleep(work, seconds)
+                self._follow(work, seconds)
         finally:
             try:
-                self._lead.release()  # Unasked and first, so that Ctrl-C finds no gap to leave it held.
+                # First, and without asking who holds it, so that Ctrl-C finds no gap to leave it held.
+                self._leader_lock.release()
             except RuntimeError:
                 pass
             finally:
                 self.progress.post()
-                if self._sleepers:
+                if self._followers:
                     self.progress.hurry()
         return work.done
 
     def stop(self) -> None:
-        """Once all work has ended. Afterwards nobody is inside the loop."""
+        """Stop the background thread, once all work has ended. Afterwards no thread is inside the loop."""
         self._is_running = False
         self._loop.kick()
-        with self._lead:
+        with self._leader_lock:
             self.progress.stop()
 
-    def _drive(self, work: Work, deadline: float) -> None:
+    def _lead(self, work: Work, deadline: float) -> None:
         if self._is_in_background:
             self._loop.kick()
         with self.progress.turn:
             while not work.done:
                 self._loop.turn(max(deadline - time.monotonic(), 0))
-                self._led_at = time.monotonic()
-                if self._led_at >= deadline:
+                self._last_led_at = time.monotonic()
+                if self._last_led_at >= deadline:
                     break
 
-    def _sleep(self, work: Work, seconds: float | None) -> None:
-        self._sleepers.add(ended := threading.Event())
+    def _follow(self, work: Work, seconds: float | None) -> None:
+        ended = threading.Event()
+        self._followers.add(ended)
         try:
             self.progress.post()
             work._listen(ended.set)
-            ended.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+            ended.wait(None if seconds is None else min(seconds, threading.TIMEOUT_MAX))
         finally:
-            self._sleepers.remove(ended)
+            self._followers.remove(ended)
 
-    def _is_unattended(self) -> bool:
-        self._is_in_background = True  # Set before the lead is looked at, as a leader does the reverse.
-        if self._is_running and self._lead.acquire(blocking=False):
-            self._lead.release()
-            if self._sleepers or time.monotonic() - self._led_at > _RETURN_SECONDS:
+    def _needs_background(self) -> bool:
+        """Whether the background thread should run the next iteration."""
+        self._is_in_background = True  # Set before the lock is tried. A leader does the reverse.
+        if self._is_running and self._leader_lock.acquire(blocking=False):
+            self._leader_lock.release()
+            if self._followers or time.monotonic() - self._last_led_at > _RETURN_SECONDS:
                 return True
             self.progress.post()
         self._is_in_background = False
         return False
 
-    def _turn(self) -> None:
+    def _run_in_background(self) -> None:
         self._loop.turn(None)
 
 
 class DrivenWork(Work):
-    """Work whose waiter drives the loop, with or without a timeout."""
+    """A `Work` whose waiter drives the loop, with or without a timeout."""
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(driver.progress, [])
         self._driver = driver
 
     def result(self) -> Any:
+        """Wait for the operation, and raise its error. It has no result unless a subclass gives one."""
         self.wait()
 
     def _block(self, seconds: float | None) -> None:

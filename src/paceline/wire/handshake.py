@@ -1,11 +1,11 @@
 """The start of every connection: both ends prove that they know the secret, without sending it.
 
-    listener: MAGIC, 16 random bytes
-    caller:   MAGIC, 16 random bytes, HMAC-SHA256(secret, "caller" + the listener's bytes + the caller's)
-    listener: byte 0 and the end; or byte 1, that HMAC with "listener", and 16 + 32 bytes padded with spaces:
-              the service's name, and that of a Unix socket that offers shared memory
+    server: MAGIC, a nonce
+    client: MAGIC, a nonce, HMAC-SHA256(secret, "caller" + the server's nonce + the client's)
+    server: byte 0, and it hangs up; or byte 1, that HMAC with "listener", and two fields padded with spaces:
+            the service's name, and that of a Unix socket that offers shared memory
 
-The caller proves first, so a stranger learns nothing to guess the secret from.
+The client proves first, so a stranger learns nothing to guess the secret from.
 """
 
 import hmac
@@ -15,73 +15,111 @@ import time
 
 from paceline.errors import PeerError
 from paceline.wire.secret import VARIABLE
-from paceline.wire.stream import READS, WRITES, Stream
+from paceline.wire.stream import READABLE, WRITABLE, Stream
 
 MAGIC = b"PACELINE\x01"  # The last byte is the protocol's version.
-SECONDS = 10.0
+SECONDS = 10.0  # For the whole handshake.
+
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
+_SERVICE_BYTES = 16
+_SOCKET_NAME_BYTES = 32
+_REJECTED = b"\x00"
+_ACCEPTED = b"\x01"
+_CLIENT_ROLE = b"caller"
+_SERVER_ROLE = b"listener"
 
 
 class Refused(PeerError):
-    """The other end is there, but is not a peer. Trying again will not help."""
+    """The other end is there, but has another secret, service or protocol. Trying again will not help."""
 
 
-def challenge(stream: Stream, secret: bytes, service: str, door: str = "") -> None:
-    """The listener's side. Raises `OSError` or `Refused`."""
-    talk, own = _Talk(stream, SECONDS), secrets.token_bytes(16)
-    talk.write(MAGIC + own)
-    nonces = own + talk.read_greeting()
-    if not hmac.compare_digest(talk.read(32), _proof(secret, b"caller", nonces)):
-        talk.write(b"\x00")
+def challenge(stream: Stream, secret: bytes, service: str, shm_socket: str = "") -> None:
+    """Run the server's side. `shm_socket` names the Unix socket at which it offers shared memory, if any.
+
+    Raises:
+        OSError: The client hung up, or took too long.
+        Refused: The client has another secret or protocol.
+    """
+    client = _BlockingStream(stream, SECONDS)
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    client.write(MAGIC + nonce)
+    nonces = nonce + _read_nonce(client)
+    if not hmac.compare_digest(client.read(_PROOF_BYTES), _proof(secret, _CLIENT_ROLE, nonces)):
+        client.write(_REJECTED)
         raise Refused("it does not know the secret")
-    talk.write(b"\x01" + _proof(secret, b"listener", nonces) + f"{service:16}{door:32}".encode())
+    names = service.ljust(_SERVICE_BYTES) + shm_socket.ljust(_SOCKET_NAME_BYTES)
+    client.write(_ACCEPTED + _proof(secret, _SERVER_ROLE, nonces) + names.encode())
 
 
 def respond(stream: Stream, secret: bytes, service: str, seconds: float) -> str:
-    """The caller's side. Returns the name of the listener's Unix socket, or an empty one."""
-    talk, own = _Talk(stream, seconds), secrets.token_bytes(16)
-    nonces = talk.read_greeting() + own
-    talk.write(MAGIC + own + _proof(secret, b"caller", nonces))
-    if talk.read(1) != b"\x01" or not hmac.compare_digest(talk.read(32), _proof(secret, b"listener", nonces)):
+    """Run the client's side, and return the name of the server's Unix socket, or an empty string.
+
+    Raises:
+        OSError: The server hung up, or took more than `seconds`.
+        Refused: The server has another secret, service or protocol.
+    """
+    server = _BlockingStream(stream, seconds)
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    nonces = _read_nonce(server) + nonce
+    server.write(MAGIC + nonce + _proof(secret, _CLIENT_ROLE, nonces))
+    expected = _proof(secret, _SERVER_ROLE, nonces)
+    if server.read(1) != _ACCEPTED or not hmac.compare_digest(server.read(_PROOF_BYTES), expected):
         raise Refused(f"its secret is not ours. Give both the same {VARIABLE}")
-    offered, door = (talk.read(nbytes).decode(errors="replace").strip() for nbytes in (16, 32))
+    offered = _read_name(server, _SERVICE_BYTES)
+    shm_socket = _read_name(server, _SOCKET_NAME_BYTES)
     if offered != service:
         raise Refused(f"it is Paceline's {offered}, not its {service}")
-    return door
+    return shm_socket
+
+
+class _BlockingStream:
+    """Blocking reads and writes on a stream, all under one deadline."""
+
+    def __init__(self, stream: Stream, seconds: float) -> None:
+        self._stream = stream
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+
+    def read(self, nbytes: int) -> bytes:
+        """Read exactly `nbytes`."""
+        data = memoryview(bytearray(nbytes))
+        filled = self._stream.read(data)
+        while filled < nbytes:
+            self._wait_until(READABLE)
+            filled += self._stream.read(data[filled:])
+        return bytes(data)
+
+    def write(self, data: bytes) -> None:
+        """Write all of `data`."""
+        written = self._stream.write([data])
+        while written < len(data):
+            self._wait_until(WRITABLE)
+            written += self._stream.write([data[written:]])
+
+    def _wait_until(self, interest: int) -> None:
+        poll = select.poll()
+        poll.register(self._stream.fileno(), self._stream.set_interest(interest))
+        if not poll.poll(1000 * max(self._deadline - time.monotonic(), 0)):
+            raise TimeoutError(f"it did not answer within {self._seconds:g} s")
+        self._stream.on_event()
 
 
 def _proof(secret: bytes, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret, role + nonces, "sha256")
 
 
-class _Talk:
-    """Blocking reads and writes, under one deadline."""
+def _read_nonce(peer: _BlockingStream) -> bytes:
+    """Check the peer's MAGIC a byte at a time, so that a stray client is refused at once."""
+    *name, version = MAGIC
+    for expected in name:
+        if ord(peer.read(1)) != expected:
+            raise Refused("it does not speak Paceline's protocol")
+    spoken = ord(peer.read(1))
+    if spoken != version:
+        raise Refused(f"it speaks version {spoken} of the protocol, not {version}. Upgrade the older end")
+    return peer.read(_NONCE_BYTES)
 
-    def __init__(self, stream: Stream, seconds: float) -> None:
-        self._stream, self._seconds, self._deadline = stream, seconds, time.monotonic() + seconds
 
-    def read_greeting(self) -> bytes:
-        for expected in MAGIC[:-1]:
-            if self.read(1)[0] != expected:
-                raise Refused("it does not speak Paceline's protocol")
-        if (version := self.read(1)[0]) != MAGIC[-1]:
-            raise Refused(
-                f"it speaks version {version} of the protocol, not {MAGIC[-1]}. Upgrade the older end"
-            )
-        return self.read(16)
-
-    def read(self, nbytes: int) -> bytes:
-        left = whole = memoryview(bytearray(nbytes))
-        while left := left[self._stream.read(left) :]:
-            self._sleep(READS)
-        return bytes(whole)
-
-    def write(self, data: bytes) -> None:
-        while data := data[self._stream.write([data]) :]:
-            self._sleep(WRITES)
-
-    def _sleep(self, wishes: int) -> None:
-        poll = select.poll()
-        poll.register(self._stream.fileno(), self._stream.want(wishes))
-        if not poll.poll(1000 * max(self._deadline - time.monotonic(), 0)):
-            raise TimeoutError(f"it did not answer within {self._seconds:g} s")
-        self._stream.woken()
+def _read_name(peer: _BlockingStream, nbytes: int) -> str:
+    return peer.read(nbytes).decode(errors="replace").strip()

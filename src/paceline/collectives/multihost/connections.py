@@ -1,8 +1,8 @@
-"""A rank's own connections to its partners on other hosts.
+"""`PeerConnections`: a rank's own TCP connections to its partners on other hosts.
 
 They carry what Gloo cannot: the comparison of calls, in a wait that can be interrupted; whom a rank is
-waiting for; and why it left. Their end, or their silence, tells that a rank or its host is gone. Parcels of
-a chunk's size take them too: without Gloo's handshake and its thread, an all-reduce is 1.4 to 4 times faster.
+waiting for; and why it left. Their end, or their silence, tells that a rank or its host is gone. Pieces of a
+chunk's size take them too: without Gloo's handshake and its thread, an all-reduce is 1.4 to 4 times faster.
 """
 
 import os
@@ -12,181 +12,241 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from paceline.cluster.rendezvous import SET_UP, Rendezvous
-from paceline.collectives.failures import CUT_OFF, PRESENT, Words
+from paceline.collectives.failures import ExitReason, RankExit
 from paceline.errors import PeerError
 from paceline.values.recycling import fresh
 from paceline.wire.address import Address
-from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.dial import dial
+from paceline.wire.connection import BadFrame
 from paceline.wire.handshake import Refused
-from paceline.wire.listener import Listener
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.connector import Connector
+from paceline.wire.rpc.server import RpcServer, RpcSession
 from paceline.wire.secret import VARIABLE
 from paceline.wire.stream import Stream
 from paceline.wire.tcp import is_silence
 
-_SERVICE, _MAX_BYTES, _LOOK_SECONDS = "group", 64 << 20, 0.1
-_HELLO, _DATA, _PARCEL, _AWAITS, _LAST_WORDS = range(5)
+_SERVICE = "group"
+_MAX_FRAME_BYTES = 64 << 20
+_STALL_SECONDS = 0.1
+_UNKNOWN_RANK = -1
 
-Parcels = Sequence[tuple[int, memoryview]]
-Stalled = Callable[[list[int]], None]  # Hears of the peers that are late, and may raise.
+# A message is a kind and a list of numbers.
+_Message = tuple[int, list[int]]
+_HELLO = 0  # The rank that connected.
+_RECORDS = 1  # No numbers. The frame's part is what `exchange` sends.
+_PIECE = 2  # No numbers. The frame's part is a piece of a tensor.
+_AWAITING = 3  # The global ranks that the sender is waiting for.
+_EXIT = 4  # The fields of the sender's `RankExit`.
+
+RawPieces = Sequence[tuple[int, memoryview]]  # Peers, and the memory that goes to or comes from each.
+OnStall = Callable[[list[int]], None]  # Told the peers that are late, ten times a second. It may raise.
 
 
-class Lines:
-    """`words` has the partners that are gone, and `awaits` the ranks that a late one is waiting for."""
+class PeerConnections:
+    """One connection to each of `partners`. All ranks make theirs together, and the higher rank connects.
 
-    def __init__(self, meeting: Rendezvous, address: str, partners: Sequence[int]) -> None:
-        self.words: dict[int, Words] = {}
-        self.awaits: dict[int, list[int]] = {}
-        self._loop, self._driving, self._lines = Loop(), threading.RLock(), dict[int, _Line]()
+    There is no background thread: whichever call waits drives the loop.
+
+    Attributes:
+        exits: How each partner that is gone ended.
+        awaited_by: For a partner that is late, the global ranks that it says it is waiting for.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, address: str, partners: Sequence[int]) -> None:
+        self.exits: dict[int, RankExit] = {}
+        self.awaited_by: dict[int, list[int]] = {}
+        self._sessions: dict[int, _PeerSession] = {}
+        self._drive_lock = threading.RLock()
         # The group's store is all that its ranks have in common, unless they have been given a secret.
-        key = os.fsencode(meeting.exchange(secrets.token_hex(16))[0] + os.environ.get(VARIABLE, "").strip())
-        listener = Listener(Address("tcp", address, 0), _SERVICE, self._admit, key=key)
+        group_key = rendezvous.exchange(secrets.token_hex(16))[0]
+        key = os.fsencode(group_key + os.environ.get(VARIABLE, "").strip())
+        self._loop = Loop()
+        server = RpcServer(_SERVICE, lambda stream: _PeerSession(stream, self._loop, self), self._loop)
         try:
-            ports = meeting.exchange(listener.address.port)
-            failure = self._dial(meeting, {p: ports[p] for p in partners if p < meeting.rank}, key)
-            for text, name in filter(None, meeting.exchange(failure)):  # Or the callee would wait on.
-                raise PeerError(text, name)
-            patience = meeting.patience(SET_UP)
-            while missing := [partner for partner in partners if partner not in self._lines]:
-                patience.check(meeting.names[partner] for partner in missing)
-                self._loop.turn(_LOOK_SECONDS)
+            server.listen(Address("tcp", address, 0), key=key)
+            self._connect_all(rendezvous, partners, server.address.port, key)
         except BaseException:
+            server.close()
             self.close()
             raise
-        finally:
-            listener.close()
+        server.close()  # Nothing listens once the group is set up.
 
-    def exchange(self, peers: Sequence[int], data: bytes, stalled: Stalled) -> list[memoryview]:
-        """What each of the peers gives in turn."""
-        lines = [self._lines[peer] for peer in peers]
+    def exchange(self, peers: Sequence[int], data: bytes, on_stall: OnStall) -> list[memoryview]:
+        """Send `data` to each of `peers`, and return what each sends in its own `exchange`."""
+        sessions = [self._sessions[peer] for peer in peers]
         with self._loop.lock:
-            for line in lines:
-                line.connection.send((_DATA, []), [data])
-        self._drive(
-            lambda: [line.peer for line in lines if not line.inbox or line.connection.outbox], stalled
-        )
-        return [line.inbox.popleft() for line in lines]
+            for session in sessions:
+                session.connection.send((_RECORDS, []), [data])
 
-    def post(self, sends: Parcels, receives: Parcels, stalled: Stalled) -> Callable[[], None]:
-        """Start parcels, which pair up in their order. Their memory is in use until the wait or `abandon`."""
+        def find_late() -> list[int]:
+            return [session.peer for session in sessions if not session.records or session.connection.outbox]
+
+        self._drive(find_late, on_stall)
+        return [session.records.popleft() for session in sessions]
+
+    def post(self, sends: RawPieces, receives: RawPieces, on_stall: OnStall) -> Callable[[], None]:
+        """Start pieces, which pair up in their order, and return a function that waits for them.
+
+        Their memory is in use until that returns, or until `abandon`.
+        """
+        sessions = self._sessions
         with self._loop.lock:
             for peer, memory in receives:
-                self._lines[peer].expect(memory)
+                sessions[peer].expect(memory)
             for peer, memory in sends:
-                self._lines[peer].connection.send((_PARCEL, []), [memory])
-        counts = {self._lines[peer]: self._lines[peer].expected for peer, _ in (*sends, *receives)}
+                sessions[peer].connection.send((_PIECE, []), [memory])
+        goals = {sessions[peer]: sessions[peer].pieces_expected for peer, _ in (*sends, *receives)}
 
-        def late() -> list[int]:
-            return [line.peer for line, n in counts.items() if line.filled < n or line.connection.outbox]
+        def find_late() -> list[int]:
+            return [
+                session.peer
+                for session, goal in goals.items()
+                if session.pieces_received < goal or session.connection.outbox
+            ]
 
-        return lambda: self._drive(late, stalled)
+        return lambda: self._drive(find_late, on_stall)
 
     def abandon(self) -> None:
-        """Let go of the memory of all parcels."""
+        """Stop using the memory of all posted pieces, after a failure."""
         with self._loop.lock:
-            for line in self._lines.values():
-                line.wanted.clear()
-                line.connection.keep()
-                if line.is_filling:
-                    line.connection.discard()
+            for session in self._sessions.values():
+                session.abandon()
 
     def poll(self) -> None:
         """Take in what has come, unless another thread is doing so."""
-        if self._driving.acquire(blocking=False):
+        if self._drive_lock.acquire(blocking=False):
             try:
-                while self._lines and self._loop.turn(0):
+                while self._sessions and self._loop.turn(0):
                     pass
             finally:
-                self._driving.release()
+                self._drive_lock.release()
 
-    def tell_awaited(self, names: Iterable[int]) -> None:
-        self._tell(_AWAITS, list(names))
+    def announce_awaited(self, global_ranks: Iterable[int]) -> None:
+        """Tell all partners whom this rank is waiting for, so that they name those and not this one."""
+        self._send_to_all((_AWAITING, list(global_ranks)))
 
-    def tell_last_words(self, words: Words) -> None:
-        self._tell(_LAST_WORDS, list(words))
+    def announce_exit(self, own_exit: RankExit) -> None:
+        """Tell all partners why this rank is leaving."""
+        self._send_to_all((_EXIT, list(own_exit)))
 
     def close(self) -> None:
-        with self._driving:
-            self._lines = {}
+        """Close the connections."""
+        with self._drive_lock:
+            self._sessions = {}
             self._loop.close()
 
-    def _drive(self, find_late: Callable[[], list[int]], stalled: Stalled) -> None:
-        with self._driving:
+    def _connect_all(self, rendezvous: Rendezvous, partners: Sequence[int], port: int, key: bytes) -> None:
+        ports = rendezvous.exchange(port)
+        failure = None
+        try:
+            for partner in partners:
+                if partner < rendezvous.rank:
+                    self._connect(rendezvous, partner, ports[partner], key)
+        except PeerError as error:
+            failure = (str(error), error.rank)
+        # Every rank hears of a failure, or the one that was not reached would wait on.
+        if failures := list(filter(None, rendezvous.exchange(failure))):
+            raise PeerError(*failures[0])
+        deadline = rendezvous.patience(SET_UP)
+        while missing := [partner for partner in partners if partner not in self._sessions]:
+            deadline.check(rendezvous.names[partner] for partner in missing)
+            self._loop.turn(_STALL_SECONDS)
+
+    def _connect(self, rendezvous: Rendezvous, partner: int, port: int, key: bytes) -> None:
+        _, host = rendezvous.places[partner]
+        try:
+            stream = Connector(Address("tcp", host, port), _SERVICE, key=key).open()
+        except (OSError, Refused) as error:
+            own = rendezvous.names[rendezvous.rank]
+            other = rendezvous.names[partner]
+            cause = str(error).rstrip(".")
+            raise PeerError(f"rank {own} cannot reach rank {other} at {host}: {cause}.", other) from None
+        with self._loop.lock:
+            session = self._sessions[partner] = _PeerSession(stream, self._loop, self, partner)
+            session.connection.send((_HELLO, [rendezvous.rank]))
+
+    def _drive(self, find_late: Callable[[], list[int]], on_stall: OnStall) -> None:
+        """Run the loop until no peer is late."""
+        with self._drive_lock:
             while late := find_late():
-                if any(peer in self.words for peer in late) or not self._loop.turn(_LOOK_SECONDS):
-                    stalled(late)
+                if any(peer in self.exits for peer in late) or not self._loop.turn(_STALL_SECONDS):
+                    on_stall(late)
 
-    def _tell(self, kind: int, numbers: list[int]) -> None:
+    def _send_to_all(self, message: _Message) -> None:
         with self._loop.lock:
-            for line in self._lines.values():
-                line.connection.send((kind, numbers))
-
-    def _admit(self, stream: Stream) -> None:
-        with self._loop.lock:
-            _Line(self, stream, -1)
-        self._loop.kick()
-
-    def _dial(self, meeting: Rendezvous, ports: dict[int, int], key: bytes) -> tuple[str, int] | None:
-        """If a partner cannot be reached: why, and its rank in the job."""
-        for partner, port in ports.items():
-            host = meeting.places[partner][1]
-            try:
-                stream = dial(Address("tcp", host, port), _SERVICE, key=key)
-            except (OSError, Refused) as error:
-                own, name = meeting.names[meeting.rank], meeting.names[partner]
-                return f"rank {own} cannot reach rank {name} at {host}: {str(error).rstrip('.')}.", name
-            with self._loop.lock:
-                self._lines[partner] = _Line(self, stream, partner)
-                self._lines[partner].connection.send((_HELLO, [meeting.rank]))
-        return None
+            for session in self._sessions.values():
+                session.connection.send(message)
 
 
-class _Line:
-    """A parcel is read straight into the memory that is `wanted` for it, unless it comes early."""
+class _PeerSession(RpcSession):
+    """Either end of the connection between two ranks. The accepting end learns `peer` from its hello.
 
-    def __init__(self, lines: Lines, stream: Stream, peer: int) -> None:
-        self._lines, self.peer, self.inbox = lines, peer, deque[memoryview]()
-        self.wanted, self._early = deque[memoryview](), deque[memoryview]()
-        self.expected, self.filled, self.is_filling = 0, 0, False
-        self.connection = Connection(stream, lines._loop, self, tuple[int, list[int]])
+    A piece is read straight into the memory that is expected for it, unless it comes early.
+    """
 
-    def expect(self, memory: memoryview) -> None:
-        self.expected += 1
-        self.wanted.append(memory)
-        self._match()
+    def __init__(self, stream: Stream, loop: Loop, owner: PeerConnections, peer: int = _UNKNOWN_RANK) -> None:
+        self.peer = peer
+        self.records: deque[memoryview] = deque()
+        self.pieces_expected = 0
+        self.pieces_received = 0
+        self._owner = owner
+        self._targets: deque[memoryview] = deque()  # For the expected pieces that have not begun to come.
+        self._early_pieces: deque[memoryview] = deque()
+        self._is_filling_target = False
+        super().__init__(stream, loop, _Message)
 
-    def _match(self) -> None:
-        while self.wanted and self._early:
-            self.wanted.popleft()[:] = self._early.popleft()
-            self.filled += 1
+    def expect(self, target: memoryview) -> None:
+        """Give the memory for the next piece."""
+        self.pieces_expected += 1
+        self._targets.append(target)
+        self._deliver_early_pieces()
 
-    def receive(self, message: tuple[int, list[int]], lengths: list[int]) -> Iterator[memoryview]:
-        (kind, numbers), lines, nbytes = message, self._lines, sum(lengths)
-        if nbytes > _MAX_BYTES:
+    def abandon(self) -> None:
+        """Stop using the memory of the pieces that are being sent or expected."""
+        self._targets.clear()
+        self.connection.keep()
+        if self._is_filling_target:
+            self.connection.discard()
+
+    def receive(self, message: _Message, lengths: list[int]) -> Iterator[memoryview]:
+        """Read one message of any kind."""
+        kind, numbers = message
+        owner = self._owner
+        nbytes = sum(lengths)
+        if nbytes > _MAX_FRAME_BYTES:
             raise BadFrame(f"it sent {nbytes} bytes")
-        if kind in (_DATA, _PARCEL):
-            lines.awaits.pop(self.peer, None)
-        self.is_filling = kind == _PARCEL and bool(self.wanted) and len(self.wanted[0]) == nbytes
-        yield (data := self.wanted.popleft() if self.is_filling else fresh(nbytes))
-        if self.is_filling:
-            self.filled, self.is_filling = self.filled + 1, False
-        elif kind == _PARCEL:
-            self._early.append(data)
-            self._match()
-        elif kind == _DATA:
-            self.inbox.append(data)
-        elif kind == _AWAITS:
-            lines.awaits[self.peer] = numbers
-        elif kind == _LAST_WORDS:
-            lines.words[self.peer] = Words(*numbers)
+        if kind in (_RECORDS, _PIECE):  # The peer is no longer waiting.
+            owner.awaited_by.pop(self.peer, None)
+
+        if kind == _PIECE and self._targets and len(self._targets[0]) == nbytes:
+            self._is_filling_target = True
+            yield self._targets.popleft()
+            self._is_filling_target = False
+            self.pieces_received += 1
+            return
+
+        data = fresh(nbytes)
+        yield data
+        if kind == _PIECE:
+            self._early_pieces.append(data)
+            self._deliver_early_pieces()
+        elif kind == _RECORDS:
+            self.records.append(data)
+        elif kind == _AWAITING:
+            owner.awaited_by[self.peer] = numbers
+        elif kind == _EXIT:
+            owner.exits[self.peer] = RankExit(*numbers)
         else:
             (self.peer,) = numbers
-            lines._lines[self.peer] = self
-
-    def drained(self) -> None:
-        pass
+            owner._sessions[self.peer] = self
 
     def lost(self, cause: BaseException) -> None:
+        """Count the peer as dead or cut off, unless it has given a reason."""
         if isinstance(cause, Exception):  # Not this rank's own interruption.
-            self._lines.words.setdefault(self.peer, Words(CUT_OFF if is_silence(cause) else PRESENT))
+            reason = ExitReason.CUT_OFF if is_silence(cause) else ExitReason.DIED
+            self._owner.exits.setdefault(self.peer, RankExit(reason))
+
+    def _deliver_early_pieces(self) -> None:
+        while self._targets and self._early_pieces:
+            self._targets.popleft()[:] = self._early_pieces.popleft()
+            self.pieces_received += 1

@@ -1,8 +1,7 @@
-"""Gloo, which moves between hosts what the lines do not: large parcels, and a program's own messages."""
+"""Gloo's connections between all pairs of ranks, with waits that can be ended from outside."""
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -12,42 +11,45 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from paceline._torch.distributed import gloo_options, is_gloo_timeout
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.shm.p2p import ANYONE
-from paceline.errors import WaitTimeout
-from paceline.work import Work
+from paceline.collectives.multihost.hierarchical import Piece
+from paceline.collectives.transport import ANY_RANK
+from paceline.util.threads import start_daemon
 
-Parcel = tuple[int, Tensor]  # A peer, and what goes to it or comes from it.
-Pending = list[tuple[int, Any]]
-Ending = Callable[["Broken | None"], None]
+PendingTransfers = list[tuple[int, dist.Work]]  # Each with its peer.
+WaitJob = Callable[[], None]
 
-_FOR_EVER = 1e9  # Seconds.
+_UNUSED_TAG = 2**31 - 1
+_MIN_TIMEOUT_SECONDS = 0.001  # Gloo takes 0 to mean no timeout.
 
 # A backend's destructor joins its threads, which a forked child lacks. So there none may become garbage.
 _backends: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_held: list[Any] = []
-os.register_at_fork(before=lambda: _held.extend(_backends), after_in_parent=_held.clear)
+_held_over_fork: list[Any] = []
+os.register_at_fork(before=lambda: _held_over_fork.extend(_backends), after_in_parent=_held_over_fork.clear)
 
 
-def connect(meeting: Rendezvous, address: str, name: str = "gloo", is_lazy: bool = False) -> Any:
-    """A Gloo backend that listens on `address`. A lazy one connects to a peer only on first use."""
+def create_backend(rendezvous: Rendezvous, address: str, prefix: str, is_lazy: bool = False) -> Any:
+    """A `ProcessGroupGloo` that listens on `address`, and keeps its keys in the store under `prefix`.
+
+    A lazy one connects to a peer only on first use. For any other, `GLOO_SOCKET_IFNAME` replaces `address`.
+    """
     gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._timeout = timedelta(seconds=meeting.timeout)
     interfaces = "" if is_lazy else os.environ.get("GLOO_SOCKET_IFNAME", "")
-    with _deferential_threads():
-        named = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
-        options._devices = named or [gloo.create_device(hostname=address, lazy_init=is_lazy)]
-    backend = gloo(dist.PrefixStore(name, meeting.store), meeting.rank, meeting.size, options)
+    with _batch_scheduling():
+        devices = [gloo.create_device(interface=name) for name in interfaces.split(",") if name]
+        if not devices:
+            devices = [gloo.create_device(hostname=address, lazy_init=is_lazy)]
+    options = gloo_options(devices, timedelta(seconds=rendezvous.timeout))
+    backend = gloo(dist.PrefixStore(prefix, rendezvous.store), rendezvous.rank, rendezvous.size, options)
     _backends.add(backend)
     return backend
 
 
 @contextlib.contextmanager
-def _deferential_threads() -> Iterator[None]:
-    """Threads started here do not take the core from a running thread when they wake.
+def _batch_scheduling() -> Iterator[None]:
+    """Give threads that start in this block SCHED_BATCH, so that they preempt nobody when they wake.
 
     Gloo's poller spins while a sender holds a connection's lock. Were it to preempt that very sender, it
     would spin for a whole time slice: on a rank's own core, that doubled the time of an all-reduce.
@@ -60,157 +62,108 @@ def _deferential_threads() -> Iterator[None]:
         yield
 
 
-class Broken(Exception):
-    """A transfer with `peer` failed, or reached this `timeout`."""
+class GlooError(Exception):
+    """A transfer with `peer` failed, or reached `timeout`. The transport turns it into a user's error."""
 
     def __init__(self, peer: int, error: RuntimeError, timeout: float | None = None) -> None:
         super().__init__(str(error))
-        self.peer, self.timeout = peer, timeout
+        self.peer = peer
+        self.timeout = timeout
 
 
-class Courier:
-    """Sends and receives, which pair up in their order.
+OnEnd = Callable[[GlooError | None], None]
+
+
+class GlooConnections:
+    """A Gloo backend that is used only for sends and receives, which pair up in their order.
 
     Nothing but its timeout ends Gloo's wait for a message that has partly crossed, not even the peer's death.
-    So only threads of ours wait in Gloo, and those who wait for them can be let go.
+    So only helper threads wait in Gloo, and `abort` can release those who wait for them.
+
+    Attributes:
+        waiters: The callback of each wait under way, with a peer that it waits for.
     """
 
-    def __init__(self, meeting: Rendezvous, address: str, name: str) -> None:
-        self.backend, self._meeting = connect(meeting, address, name), meeting
-        self.waiters: dict[Ending, int] = {}  # Each with a peer that it waits for.
-        self._is_broken = False
-        self._errands: SimpleQueue[Callable[[], None] | None] | None = None
+    def __init__(self, rendezvous: Rendezvous, address: str, prefix: str) -> None:
+        self.backend = create_backend(rendezvous, address, prefix)
+        self.waiters: dict[OnEnd, int] = {}
+        self._peers = [rank for rank in range(rendezvous.size) if rank != rendezvous.rank]
+        self._is_aborted = False
+        self._jobs: SimpleQueue[WaitJob | None] | None = None  # For the helper thread of `wait`.
 
-    def post(self, sends: Iterable[Parcel], receives: Iterable[Parcel], tag: int = 0) -> Pending:
-        pending, peer = [], ANYONE
+    def post(self, sends: Iterable[Piece], receives: Iterable[Piece], tag: int = 0) -> PendingTransfers:
+        """Start the pieces that are not empty. Raises `GlooError`."""
+        pending = []
+        peer = ANY_RANK
         try:
-            for start, parcels in ((self.backend.recv, receives), (self.backend.send, sends)):
-                for peer, tensor in parcels:
+            for start, pieces in ((self.backend.recv, receives), (self.backend.send, sends)):
+                for peer, tensor in pieces:
                     if tensor.numel():
                         pending.append((peer, start([tensor], peer, tag)))
         except RuntimeError as error:
-            raise Broken(peer, error) from None
+            raise GlooError(peer, error) from None
         return pending
 
-    def wait(self, pending: Pending, seconds: float) -> None:
-        """From one thread at a time."""
-        if not self._errands:
-            self._errands = SimpleQueue()
-            spawn(partial(_run_all, self._errands))
-        answer = SimpleQueue[Broken | None]()
-        self._errands.put(self.errand(pending, seconds, answer.put))
-        if broken := answer.get():
-            raise broken
+    def wait(self, pending: PendingTransfers, seconds: float) -> None:
+        """Wait for transfers, from one thread at a time. Raises `GlooError`."""
+        if not self._jobs:
+            self._jobs = SimpleQueue()
+            start_daemon(partial(_run_jobs, self._jobs), "gloo")
+        outcome: SimpleQueue[GlooError | None] = SimpleQueue()
+        self._jobs.put(self.wait_job(pending, seconds, outcome.put))
+        if error := outcome.get():
+            raise error
 
-    def errand(self, pending: Pending, seconds: float, end: Ending) -> Callable[[], None]:
-        """A wait for another thread to do. `end` is called once: by that thread, or by `break_off`."""
-        self.waiters[end] = pending[0][0]
-        if self._is_broken:
-            self._let_go()
+    def wait_job(self, pending: PendingTransfers, seconds: float, on_end: OnEnd) -> WaitJob:
+        """A wait for a helper thread to run. `on_end` is called once: by that thread, or by `abort`."""
+        first_peer, _ = pending[0]
+        self.waiters[on_end] = first_peer
+        if self._is_aborted:
+            self._release_waiters()
 
-        def errand() -> None:
-            broken = _block(pending, seconds)
-            if self.waiters.pop(end, None) is not None:
-                end(broken)
+        def job() -> None:
+            error = _wait_in_gloo(pending, seconds)
+            if self.waiters.pop(on_end, None) is not None:
+                on_end(error)
 
-        return errand
+        return job
 
-    def break_off(self) -> None:
-        """From any thread: end all waits, and close the connections. Gloo does so when any wait times out."""
-        was_broken, self._is_broken = self._is_broken, True
-        for peer in () if was_broken else set(range(self._meeting.size)) - {self._meeting.rank}:
-            with contextlib.suppress(Broken):
-                _block(self.post([], [(peer, torch.empty(1, device="cpu"))], 2**31 - 1), 0)
-        self._let_go()
+    def abort(self) -> None:
+        """End all waits and close the connections, from any thread."""
+        if not self._is_aborted:
+            self._is_aborted = True
+            # Gloo has no abort, but closes its connections when any wait times out.
+            for peer in self._peers:
+                with contextlib.suppress(GlooError):
+                    never = self.post([], [(peer, torch.empty(1, device="cpu"))], _UNUSED_TAG)
+                    _wait_in_gloo(never, seconds=0)
+        self._release_waiters()
 
     def close(self) -> None:
-        if self._errands:
-            self._errands.put(None)
+        """Stop the helper thread, and shut the backend down."""
+        if self._jobs:
+            self._jobs.put(None)
         self.backend.shutdown()
 
-    def _let_go(self) -> None:
-        for end in list(self.waiters):
-            if (peer := self.waiters.pop(end, None)) is not None:
-                spawn(partial(end, Broken(peer, RuntimeError("the group was broken off"))))
+    def _release_waiters(self) -> None:
+        for on_end in list(self.waiters):
+            peer = self.waiters.pop(on_end, None)  # Its helper thread may have been first.
+            if peer is not None:
+                error = GlooError(peer, RuntimeError("the group was broken off"))
+                start_daemon(partial(on_end, error), "gloo")
 
 
-def _block(pending: Pending, seconds: float) -> Broken | None:
-    timeout = timedelta(seconds=max(seconds, 0.001))
+def _wait_in_gloo(pending: PendingTransfers, seconds: float) -> GlooError | None:
+    timeout = timedelta(seconds=max(seconds, _MIN_TIMEOUT_SECONDS))
     for peer, work in pending:
         try:
             work.wait(timeout)
         except RuntimeError as error:
-            return Broken(peer, error, seconds if "Timed out" in str(error) else None)
+            return GlooError(peer, error, seconds if is_gloo_timeout(error) else None)
     return None
 
 
-def _run_all(errands: SimpleQueue[Callable[[], None] | None]) -> None:
-    while errand := errands.get():
-        errand()
-        del errand  # It holds the program's tensors.
-
-
-class Mailbox:
-    """A program's own sends and receives. Gloo's end only inside a wait, so each gets a thread."""
-
-    def __init__(
-        self, courier: Courier, meeting: Rendezvous, explain: Callable[[Broken, str], Exception]
-    ) -> None:
-        self._courier, self._meeting, self._explain = courier, meeting, explain
-
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        return self._start(
-            "send", lambda: self._courier.backend.send([tensor], peer, tag), tensor, peer, None
-        )
-
-    def receive(self, tensor: Tensor, peer: int, tag: int, finish: Callable[[], None] | None) -> Work:
-        backend = self._courier.backend
-        arguments = (backend.recv_anysource, [tensor]) if peer == ANYONE else (backend.recv, [tensor], peer)
-        return self._start("recv", lambda: arguments[0](*arguments[1:], tag), tensor, peer, finish)
-
-    def _start(
-        self, verb: str, post: Callable[[], Any], tensor: Tensor, peer: int, finish: Callable[[], None] | None
-    ) -> Work:
-        try:
-            pending = post()
-        except RuntimeError as error:
-            raise self._explain(Broken(peer, error), verb) from None
-
-        def end(broken: Broken | None) -> None:
-            try:
-                if broken:
-                    broken.timeout = work.reached
-                    raise self._explain(broken, verb)
-                if verb == "recv":
-                    work.source = pending._source_rank()
-                if finish:
-                    finish()
-            except Exception as error:
-                work.complete(error)
-            else:
-                work.complete()
-
-        work = _Message(tensor, self._courier, self._meeting)
-        spawn(self._courier.errand([(peer, pending)], _FOR_EVER, end))
-        return work
-
-
-class _Message(Work):
-    """The group's timeout counts from the wait. Gloo can take nothing back, so it ends the connections."""
-
-    def __init__(self, tensor: Tensor, courier: Courier, meeting: Rendezvous) -> None:
-        super().__init__(None, [tensor])
-        self._courier, self._meeting = courier, meeting
-        self.reached: float | None = None
-
-    def _block(self, seconds: float | None) -> None:
-        if seconds is None:
-            with contextlib.suppress(WaitTimeout):
-                return super()._block(min(self._meeting.timeout, _FOR_EVER))
-            self.reached = self._meeting.timeout
-            self._courier.break_off()
-        return super()._block(seconds)
-
-
-def spawn(task: Callable[[], None]) -> None:
-    threading.Thread(target=task, name="paceline-gloo", daemon=True).start()
+def _run_jobs(jobs: SimpleQueue[WaitJob | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # It holds the program's tensors.

@@ -1,280 +1,276 @@
-"""Collectives among ranks that cannot all share memory: their meeting, and what happens when one is lost."""
+"""`MultiHostTransport`: collectives among ranks that cannot all share memory, and their failures."""
 
 import ctypes
-import functools
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives import failures
-from paceline.collectives.call import DATA_CALLS, DESCRIPTION_BYTES, Call, mismatch
-from paceline.collectives.failures import ABORTED, LEFT, TIMED_OUT, Words, refusal
-from paceline.collectives.multihost import gloo
-from paceline.collectives.multihost.connections import Lines, Parcels
-from paceline.collectives.multihost.hierarchical import Crossing
+from paceline.collectives.call import DATA_CALLS, CallFields, CollectiveCall, mismatch_error
+from paceline.collectives.failures import ExitReason, RankExit, blame, unusable_error
+from paceline.collectives.multihost.comparison import CallComparison
+from paceline.collectives.multihost.connections import PeerConnections, RawPieces
+from paceline.collectives.multihost.gloo import GlooConnections, GlooError
+from paceline.collectives.multihost.hierarchical import HierarchicalCollectives, Piece
+from paceline.collectives.multihost.p2p import GlooPointToPoint
 from paceline.collectives.multihost.topology import Topology
-from paceline.collectives.shm.p2p import ANYONE
-from paceline.collectives.shm.transport import SharedTransport
+from paceline.collectives.shm.transport import ShmTransport
+from paceline.collectives.transport import ANY_RANK
 from paceline.errors import PeerError, WaitTimeout
-from paceline.jit.buffers import address
-from paceline.kernels.reduce import fold_at
 from paceline.shm.peers import LocalPeers
-from paceline.shm.segment import Segment, aligned
+from paceline.shm.segment import Segment
+from paceline.util.threads import start_daemon
 from paceline.wire.tcp import SILENT_SECONDS
 
-# Ranks meet with a row each: the call's signature and balance, and its data if that fits the row and table.
-_MARKS, _ROW_BYTES, _TABLE_BYTES = struct.Struct("qq"), 512, 64 << 10
-# A parcel up to this size takes the line to its peer, if there is one. One that comes early is held aside.
-_LINE_BYTES = 4 << 20
-_RIDERS = ("all_reduce", "all_gather", "broadcast")
-_WATCH_SECONDS, _NEWS_SECONDS = 0.2, 1.0
+# A piece up to this size takes the connection to its peer, if there is one. One that comes early is buffered.
+_MAX_SMALL_PIECE_BYTES = 4 << 20
+_WATCH_SECONDS = 0.2
+_EXPLAIN_SECONDS = 1.0  # How long to wait for the reason why a connection of Gloo's failed.
 
 
-class HostsTransport:
-    """Every call starts with a meeting, through each host's first rank. Long waits happen there."""
+class MultiHostTransport:
+    """The `Transport` of a group on several hosts, or without shared memory.
 
-    def __init__(self, meeting: Rendezvous, hosts: list[list[int]], neighbours: LocalPeers | None) -> None:
-        self._meeting, self._names, self.topology = meeting, meeting.names, Topology(hosts, meeting.rank)
-        topology, own = self.topology, meeting.locate()
+    Every call begins with a `CallComparison`, so long waits for a rank happen there, on connections of our
+    own, where they can be interrupted and explained. Only then do `algorithms` move its data.
+
+    Args:
+        rendezvous: The group's ranks.
+        hosts: Each host's ranks.
+        local_peers: This host's, or None if this rank cannot use shared memory.
+
+    Attributes:
+        calls: How many collectives have started.
+        gloo_backend: The backend of send and recv, which is also the one that PyTorch is shown.
+    """
+
+    def __init__(
+        self, rendezvous: Rendezvous, hosts: list[list[int]], local_peers: LocalPeers | None
+    ) -> None:
+        self._rendezvous = rendezvous
+        self.topology = topology = Topology(hosts, rendezvous.rank)
         self._partners = frozenset(topology.partners())
-        self._lines = Lines(meeting, own, topology.partners())
-        self.local = SharedTransport(meeting.among(topology.neighbours), neighbours) if neighbours else None
-        self._courier, self._post_office = (
-            gloo.Courier(meeting, own, name) for name in ("collectives", "gloo")
-        )
-        self.backend, self.mailbox = (
-            self._post_office.backend,
-            gloo.Mailbox(self._post_office, meeting, self._explain),
-        )
-        self.crossing = Crossing(topology, self._here, self._post)
-        self._leaders = [] if topology.place else [hosts[host][0] for host in topology.others]
-        self._positions = np.argsort([rank for ranks in hosts for rank in ranks]).tolist()
-        self._rows = functools.cache(_make_rows)
-        self._call, self._timeout, self.calls = Call(""), meeting.timeout, 0
-        self._patience: Deadline | None = None
-        self._reason: BaseException | None = None
-        self._is_closed = threading.Event()
-        if self.local and self._leaders:
-            self.local.on_stall = self._lines.tell_awaited
-        self._watcher = threading.Thread(target=self._watch, name="paceline-hosts", daemon=True)
-        self._watcher.start()
+        is_leader = topology.local_rank == 0
+        self._other_leaders = [hosts[host][0] for host in topology.other_hosts] if is_leader else []
 
-    def run(self, call: tuple, buffers: Sequence[Tensor], timeout: float | None = None) -> None:
-        if self._reason is not None:
-            raise refusal(self._reason)
+        address = rendezvous.locate()
+        self._connections = PeerConnections(rendezvous, address, topology.partners())
+        self._local: ShmTransport | None = None
+        if local_peers:
+            self._local = ShmTransport(rendezvous.among(topology.local_ranks), local_peers)
+            if self._other_leaders:
+                self._local.on_stall = self._connections.announce_awaited
+        # Two backends, so that a program's messages never pair up with a collective's pieces.
+        self._collectives_gloo = GlooConnections(rendezvous, address, "collectives")
+        self._p2p_gloo = GlooConnections(rendezvous, address, "gloo")
+        self.gloo_backend = self._p2p_gloo.backend
+
+        self.p2p = GlooPointToPoint(self._p2p_gloo, rendezvous, self._explain)
+        self.algorithms = HierarchicalCollectives(topology, self._run_local, self._post)
+        self._comparison = CallComparison(topology, self._run_local, self._exchange_with_leaders)
+
+        self.calls = 0
+        self._call = CollectiveCall("")  # The one under way, with its timeout.
+        self._timeout = rendezvous.timeout
+        self._stall_deadline: Deadline | None = None
+        self._error: BaseException | None = None  # Why this rank has left.
+        self._closed = threading.Event()
+        self._watchdog = start_daemon(self._watch, "hosts")
+
+    def run(self, call: CallFields, buffers: Sequence[Tensor], timeout: float | None = None) -> None:
+        """Run a collective. See `Transport.run`."""
+        if self._error is not None:
+            raise unusable_error(self._error)
         self.calls += 1
-        self._call, self._timeout = Call(*call), self._meeting.timeout if timeout is None else timeout
-        if self.local:
-            self.local.within = self._call
+        self._call = call = CollectiveCall(*call)
+        self._timeout = self._rendezvous.timeout if timeout is None else timeout
+        if self._local:
+            self._local.outer_call = call
         try:
-            descriptions = self._run(self._call, [b.data.as_strided([b.numel()], [1]) for b in buffers])
-        except BaseException as error:
-            self._lines.abandon()
-            reason = self._explain(error, str(self._call)) if isinstance(error, gloo.Broken) else error
-            self.leave(failures.fate_after(reason), reason)
-            raise reason from None
-        if descriptions is not None:
-            raise mismatch(self.calls, self._names, descriptions)
+            flats = [buffer.data.as_strided([buffer.numel()], [1]) for buffer in buffers]
+            is_inline = self._comparison.is_inline(call)
+            differing_calls = self._comparison.compare(call, flats if is_inline else None)
+            if not differing_calls and not is_inline and call.name in DATA_CALLS:
+                with torch.inference_mode():
+                    self.algorithms.run(call, flats)
+        except BaseException as failure:
+            self._connections.abandon()
+            error = self._explain(failure, str(call)) if isinstance(failure, GlooError) else failure
+            self.leave(ExitReason.after(error), error)
+            raise error from None
+        if differing_calls:
+            raise mismatch_error(self.calls, self._rendezvous.names, differing_calls)
 
     def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
-        """Memory of this host's ranks."""
-        assert self.local
-        self.run(Call(purpose), ())
-        return self.local.allocate(purpose, nbytes, per_rank)
+        """Make memory that this host's ranks map. See `Transport.allocate`."""
+        assert self._local
+        self.run(CollectiveCall(purpose), ())
+        return self._local.allocate(purpose, nbytes, per_rank)
 
-    def loss(self, ranks: Iterable[int], call: str) -> PeerError | None:
-        gone = self._gone()
-        return self._blame({rank: gone[rank] for rank in ranks if rank in gone}, call)
+    def find_failure(self, ranks: Iterable[int], call: str) -> PeerError | None:
+        """The error for a wait in `call` on these ranks, if one of them is known to be gone."""
+        exits = self._known_exits()
+        return self._blame({rank: exits[rank] for rank in ranks if rank in exits}, call)
 
-    def leave(self, fate: int | None, reason: BaseException) -> None:
-        if self._reason is None:
-            self._reason = reason
-            fate = ABORTED if fate == LEFT and self._courier.waiters else fate
-            if self.local:
-                self.local.leave(fate, reason)
-            if fate is not None:
-                self._lines.tell_last_words(failures.last_words(fate, reason))
-            if fate is not None and (fate != LEFT or self._post_office.waiters):
-                self._courier.break_off()
-                self._post_office.break_off()
+    def leave(self, reason: ExitReason | None, error: BaseException) -> None:
+        """Leave the group. See `Transport.leave`."""
+        if self._error is not None:
+            return
+        self._error = error
+        if reason == ExitReason.LEFT and self._collectives_gloo.waiters:  # It leaves a collective unfinished.
+            reason = ExitReason.ABORTED
+        if self._local:
+            self._local.leave(reason, error)
+        if reason is None:
+            return
+        self._connections.announce_exit(RankExit.of(reason, error))
+        if reason != ExitReason.LEFT or self._p2p_gloo.waiters:
+            self._collectives_gloo.abort()
+            self._p2p_gloo.abort()
 
     def close(self) -> None:
-        self._is_closed.set()
-        self._watcher.join()
-        self._lines.close()
-        if self.local:
-            self.local.close()
-        for courier in (self._courier, self._post_office):
-            courier.close()
+        """Stop the watchdog, and close all connections."""
+        self._closed.set()
+        self._watchdog.join()
+        self._connections.close()
+        if self._local:
+            self._local.close()
+        self._collectives_gloo.close()
+        self._p2p_gloo.close()
 
-    def _run(self, call: Call, buffers: list[Tensor]) -> Tensor | None:
-        """If the calls differ, their descriptions."""
-        rank, size = self._meeting.rank, self._meeting.size
-        count = call.sizes if isinstance(call.sizes, int) else max(call.sizes)
-        width = _MARKS.size + aligned(count * call.dtype.itemsize, _MARKS.size)
-        rides = call.name in _RIDERS and width <= _ROW_BYTES and width * size <= _TABLE_BYTES
-        marks = _MARKS.pack(call.signature(), call.balance(rank))
-        row = (marks + _bytes(buffers[0])).ljust(width) if rides else marks
-        rows = self._meet(row, _ROW_BYTES)
-        signatures, balances = np.ascontiguousarray(rows[:, : _MARKS.size]).view(np.int64).T
-        if np.bitwise_xor.reduce(balances) or (signatures != signatures[0]).any():
-            rows = self._meet(_bytes(call.description()), DESCRIPTION_BYTES)
-            return torch.from_numpy(rows[self._positions])
-        if rides:
-            self._unload(call, buffers, [rows[position, _MARKS.size :].data for position in self._positions])
-        elif call.name in DATA_CALLS:
-            with torch.inference_mode():
-                self.crossing.run(call, buffers)
-        return None
+    # What the comparison and the algorithms move data with.
 
-    def _unload(self, call: Call, buffers: list[Tensor], data: list[memoryview]) -> None:
-        if call.name == "all_reduce":
-            return fold_at(
-                buffers[0].data_ptr(), list(map(address, data)), buffers[0].nbytes, call.dtype, call.op
-            )
-        if call.name == "broadcast":
-            targets, data = buffers, [data[call.root]]
-        else:
-            targets = buffers[1:] if call.listed else list(buffers[1].split(list(call.parts(len(data)))))
-        for target, source in zip(targets, data, strict=True):
-            ctypes.memmove(target.data_ptr(), address(source), target.nbytes)
-        return None
+    def _run_local(self, call: CallFields, buffers: Sequence[Tensor]) -> None:
+        assert self._local
+        self._local.run(call, buffers, self._timeout)
 
-    def _meet(self, row: bytes, room: int) -> np.ndarray:
-        """All ranks' rows, host by host. They are equally long only if the calls agree, but fit in `room`."""
-        topology, width, given = self.topology, len(row), row
-        if has_neighbours := len(topology.neighbours) > 1:
-            host, own, rows = self._rows(len(topology.neighbours), room, topology.place)
-            rows[topology.place].data[:width] = row
-            self._here(("all_gather", torch.uint8, room), [own, host])
-            if room == _ROW_BYTES and len(set(rows.view(np.int64)[:, 0].tolist())) > 1:
-                width = _MARKS.size
-            given = rows[:, :width].tobytes()
-        table, _, rows = self._rows(topology.size, width, -1)
-        if not topology.place:
-            answers: list[bytes | memoryview] = [*self._lines.exchange(self._leaders, given, self._stalled)]
-            self._end_stall()
-            answers.insert(topology.host, given)
-            sizes = (len(ranks) * width for ranks in topology.hosts)
-            rows.reshape(-1).data[:] = b"".join(  # Rows of another length show as zeros, which differ too.
-                [answer if len(answer) == n else bytes(n) for answer, n in zip(answers, sizes, strict=True)]
-            )
-        if has_neighbours:
-            self._here(("broadcast", torch.uint8, rows.size, "", 0), [table])
-        return rows
+    def _exchange_with_leaders(self, data: bytes) -> list[memoryview]:
+        answers = self._connections.exchange(self._other_leaders, data, self._on_stall)
+        self._end_stall()
+        return answers
 
-    def _end_stall(self) -> None:
-        if self._patience and self.local:
-            self.local.presence.note_awaited(None)
-        self._patience = None
-
-    def _here(self, call: tuple, buffers: Sequence[Tensor]) -> None:
-        assert self.local
-        self.local.run(call, buffers, self._timeout)
-
-    def _post(self, sends: list[gloo.Parcel], receives: list[gloo.Parcel]) -> Callable[[], None]:
-        (small_sends, large_sends), (small_receives, large_receives) = self._sort(sends), self._sort(receives)
-        pending = self._courier.post(large_sends, large_receives)
-        wait_for_lines = self._lines.post(small_sends, small_receives, self._stalled)
+    def _post(self, sends: list[Piece], receives: list[Piece]) -> Callable[[], None]:
+        """Start pieces between hosts, and return a function that waits for them."""
+        small_sends, gloo_sends = self._split_by_route(sends)
+        small_receives, gloo_receives = self._split_by_route(receives)
+        pending = self._collectives_gloo.post(gloo_sends, gloo_receives)
+        wait_for_small = self._connections.post(small_sends, small_receives, self._on_stall)
 
         def wait() -> None:
-            wait_for_lines()
+            wait_for_small()
             self._end_stall()
             if pending:
-                self._courier.wait(pending, self._timeout)
+                self._collectives_gloo.wait(pending, self._timeout)
 
         return wait
 
-    def _sort(self, parcels: list[gloo.Parcel]) -> tuple[Parcels, list[gloo.Parcel]]:
-        """Those for the lines, and those for Gloo."""
-        small, large = [], []
-        for peer, flat in parcels:
-            if 0 < flat.nbytes <= _LINE_BYTES and peer in self._partners:
-                small.append((peer, _view(flat)))
+    def _split_by_route(self, pieces: list[Piece]) -> tuple[RawPieces, list[Piece]]:
+        """The pieces for our own connections, and those for Gloo."""
+        small = []
+        others = []
+        for peer, flat in pieces:
+            if 0 < flat.nbytes <= _MAX_SMALL_PIECE_BYTES and peer in self._partners:
+                small.append((peer, _memory_of(flat)))
             else:
-                large.append((peer, flat))
-        return small, large
+                others.append((peer, flat))
+        return small, others
 
-    def _stalled(self, late: list[int]) -> None:
-        if self._reason is not None:
-            raise refusal(self._reason)
-        call, gone = str(self._call), self._gone()
+    # Failures.
+
+    def _on_stall(self, late: list[int]) -> None:
+        """Raise if the call cannot end or has timed out, while these ranks of other hosts are late."""
+        if self._error is not None:
+            raise unusable_error(self._error)
+        call = str(self._call)
         # A rank that came and then reached its timeout was waiting for the same ranks as this one.
-        culprits = {r: words for r, words in gone.items() if r in late or words.fate not in (LEFT, TIMED_OUT)}
-        if loss := self._blame(culprits, call):
-            raise loss
-        awaited = [name for rank in late for name in self._lines.awaits.get(rank) or [self._names[rank]]]
-        if self.local:
-            self.local.presence.note_awaited(awaited[0])
-        self._patience = self._patience or self._meeting.patience(call, self._timeout)
-        self._patience.check(awaited)
+        culprits = {
+            rank: rank_exit
+            for rank, rank_exit in self._known_exits().items()
+            if rank in late or rank_exit.reason not in (ExitReason.LEFT, ExitReason.TIMED_OUT)
+        }
+        if failure := self._blame(culprits, call):
+            raise failure
+        stragglers = []
+        for rank in late:
+            stragglers += self._connections.awaited_by.get(rank) or [self._rendezvous.names[rank]]
+        if self._local:
+            self._local.liveness.set_awaited(stragglers[0])
+        if self._stall_deadline is None:
+            self._stall_deadline = self._rendezvous.patience(call, self._timeout)
+        self._stall_deadline.check(stragglers)
 
-    def _gone(self) -> dict[int, Words]:
-        self._lines.poll()
-        gone, neighbours = dict(self._lines.words), self.topology.neighbours
-        if self.local and not self._is_closed.is_set():
-            others = (place for place in range(len(neighbours)) if place != self.topology.place)
-            gone |= {
-                neighbours[place]: self.local.presence.words(place)
-                for place in self.local.presence.gone(others)
+    def _end_stall(self) -> None:
+        if self._stall_deadline and self._local:
+            self._local.liveness.set_awaited(None)
+        self._stall_deadline = None
+
+    def _known_exits(self) -> dict[int, RankExit]:
+        """The partners and the ranks of this host that are gone."""
+        self._connections.poll()
+        exits = dict(self._connections.exits)
+        if self._local and not self._closed.is_set():
+            local_ranks = self.topology.local_ranks
+            others = [index for index in range(len(local_ranks)) if index != self.topology.local_rank]
+            for index in self._local.liveness.gone(others):
+                exits[local_ranks[index]] = self._local.liveness.exit_of(index)
+        return exits
+
+    def _blame(self, exits: dict[int, RankExit], call: str) -> PeerError | None:
+        if not exits:
+            return None
+        by_global_rank = {self._rendezvous.names[rank]: rank_exit for rank, rank_exit in exits.items()}
+        return blame(by_global_rank, self._rendezvous, call)
+
+    def _explain(self, failure: GlooError, call: str) -> Exception:
+        """The user's error for a failure in Gloo, which tells only that a connection failed.
+
+        The reason is known here already, or is on its way.
+        """
+        own = self._rendezvous.names[self._rendezvous.rank]
+        peer = None if failure.peer == ANY_RANK else self._rendezvous.names[failure.peer]
+        other = "any rank" if peer is None else f"rank {peer}"
+        deadline = time.monotonic() + _EXPLAIN_SECONDS
+        while self._error is None:
+            culprits = {
+                rank: rank_exit
+                for rank, rank_exit in self._known_exits().items()
+                if rank == failure.peer or rank_exit.reason != ExitReason.LEFT
             }
-        return gone
-
-    def _blame(self, gone: dict[int, Words], call: str) -> PeerError | None:
-        named = {self._names[rank]: words for rank, words in gone.items()}
-        return failures.blame(named, self._meeting, call) if named else None
-
-    def _explain(self, broken: gloo.Broken, call: str) -> Exception:
-        """Gloo tells only that a connection failed. Why is known here already, or on its way."""
-        own, peer = self._names[self._meeting.rank], broken.peer
-        other = "any rank" if peer == ANYONE else f"rank {self._names[peer]}"
-        deadline = time.monotonic() + _NEWS_SECONDS
-        while self._reason is None:
-            gone = {r: words for r, words in self._gone().items() if r == peer or words.fate != LEFT}
-            if loss := self._blame(gone, call):
-                return loss
-            if broken.timeout is not None:
-                limit = f"its timeout of {broken.timeout:g} s"
+            if error := self._blame(culprits, call):
+                return error
+            if failure.timeout is not None:
+                limit = f"its timeout of {failure.timeout:g} s"
                 return WaitTimeout(f"rank {own} reached {limit} in {call}, waiting for {other}.")
             if time.monotonic() > deadline:
-                name = None if peer == ANYONE else self._names[peer]
-                return PeerError(f"rank {own} lost its connection to {other} in {call}: {broken}", name)
+                return PeerError(f"rank {own} lost its connection to {other} in {call}: {failure}", peer)
             time.sleep(0.01)
-        return refusal(self._reason)
+        return unusable_error(self._error)
 
     def _watch(self) -> None:
-        """Gloo would go on waiting for a silent host, or a dead rank whose children hold its sockets."""
-        post_office, left_at = self._post_office, dict[int, float]()
-        while not self._is_closed.wait(_WATCH_SECONDS):
-            if busy := [courier for courier in (self._courier, post_office) if courier.waiters]:
-                gone, now = self._gone(), time.monotonic()
-                for courier in busy if any(words.fate != LEFT for words in gone.values()) else ():
-                    courier.break_off()
-                # What a rank sent before it left may be on its way still, or may be half a message.
-                awaited = gone.keys() & post_office.waiters.copy().values()
-                if any(now - left_at.setdefault(peer, now) > SILENT_SECONDS for peer in awaited):
-                    post_office.break_off()
+        """The watchdog. Gloo would wait on for a silent host, or a dead rank whose children hold sockets."""
+        first_seen_gone: dict[int, float] = {}
+        while not self._closed.wait(_WATCH_SECONDS):
+            busy = [gloo for gloo in (self._collectives_gloo, self._p2p_gloo) if gloo.waiters]
+            if not busy:
+                continue
+            exits = self._known_exits()
+            now = time.monotonic()
+            if any(rank_exit.reason != ExitReason.LEFT for rank_exit in exits.values()):
+                for gloo in busy:
+                    gloo.abort()
+            # What a rank sent before it left may be on its way still, or may be half a message.
+            awaited = exits.keys() & self._p2p_gloo.waiters.copy().values()
+            if any(now - first_seen_gone.setdefault(peer, now) > SILENT_SECONDS for peer in awaited):
+                self._p2p_gloo.abort()
 
 
-def _make_rows(count: int, width: int, place: int) -> tuple[Tensor, Tensor, np.ndarray]:
-    """As a tensor, its row at `place`, and as an array."""
-    whole = torch.from_numpy(array := np.zeros((count, width), np.uint8))
-    return whole, whole[place], array
-
-
-def _view(flat: Tensor) -> memoryview:
+def _memory_of(flat: Tensor) -> memoryview:
+    """A view that keeps the tensor alive. Not through `numpy()`, after which FSDP could not resize it."""
     memory: Any = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
     memory.owner = flat
     return memoryview(memory).cast("B")
-
-
-def _bytes(flat: Tensor) -> bytes:
-    return ctypes.string_at(flat.data_ptr(), flat.nbytes)  # After `numpy()`, FSDP could not resize it.

@@ -1,15 +1,16 @@
 """A group's collectives on GPUs: NCCL moves the data, while the hosts compare the calls in the background."""
 
 import contextlib
+import logging
 import math
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,70 +18,95 @@ from torch import Tensor
 
 from paceline import gpu
 from paceline.cluster import exits
-from paceline.collectives import failures
-from paceline.collectives.call import Call
+from paceline.cluster.rendezvous import Rendezvous
+from paceline.collectives.call import TEXT_BYTES, CallFields, CollectiveCall, pack_text, unpack_texts
+from paceline.collectives.call_queue import CallQueue
+from paceline.collectives.failures import ExitReason
 from paceline.collectives.nccl import calls
-from paceline.errors import PacelineError, WaitTimeout, name_ranks
+from paceline.collectives.transport import Finish, Transport
+from paceline.errors import PacelineError, PeerError, WaitTimeout, name_ranks
+from paceline.util.threads import start_daemon
 from paceline.work import DONE, Work
 
-if TYPE_CHECKING:
-    from paceline.collectives.group import Group
+logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 5.0  # A rank may finish its part of the last collective, and leave, before this one has.
-_LATER_SECONDS = 60  # NCCL's own timeout ends the process and names nobody, so ours comes first.
-_MAX_AHEAD = 1024  # Calls that are launched and not yet compared.
+_NCCL_EXTRA_SECONDS = 60  # NCCL's own timeout ends the process and names nobody, so ours must come first.
+_MAX_UNCOMPARED = 1024  # Calls that are launched and not yet compared.
+_POLL_SECONDS = 0.001
+
+
+class CpuGroup(Protocol):
+    """What `GpuCollectives` needs of the `Group` that owns it."""
+
+    rank: int
+    size: int
+    names: Sequence[int]
+    meeting: Rendezvous
+    transport: Transport
+    queue: CallQueue
+
+    def find_failure(self, global_ranks: Iterable[int], call: str) -> PeerError | None:
+        """The error for a wait in `call` on these ranks, if one of them is known to be gone."""
+
+
+class _Launch(NamedTuple):
+    """A call that has been launched, and the CUDA event that follows it."""
+
+    call: CollectiveCall
+    event: Any
 
 
 class GpuCollectives:
-    """Nothing of NCCL exists until the first call, which waits for all ranks. Later ones only launch.
+    """Launches a group's collectives on NCCL, and detects mismatches and dead ranks, which NCCL does not.
 
-    Each comparison takes the call's place in the group's order. One that fails aborts NCCL, which frees any
-    thread that is waiting for the GPU, and every later call of the group raises.
+    NCCL is set up by the first call, which waits for all ranks. Later calls only launch, and put a comparison
+    of the ranks' calls in the group's queue. One that fails aborts NCCL, which frees any thread that is
+    waiting for the GPU, and every later call of the group raises.
+
+    Attributes:
+        failure: What the background has found, if anything.
     """
 
-    def __init__(self, group: "Group") -> None:
-        self._group: Group = weakref.proxy(group)
-        self._launching, self._ended = threading.RLock(), threading.Event()
+    def __init__(self, group: CpuGroup) -> None:
+        self.failure: Exception | None = None
+        self._group: CpuGroup = weakref.proxy(group)
+        self._launch_lock = threading.RLock()
+        self._ended = threading.Event()
         self._nccl: Any = None
-        self._latest: tuple[Call, Any] | None = None  # With the event that follows it.
-        self._launched = self._compared = 0
-        self._failure: Exception | None = None
+        self._latest: _Launch | None = None
+        self._launched = 0
+        self._compared = 0
 
     def submit(
         self,
-        fields: tuple,
+        fields: CallFields,
         buffers: list[Tensor],
-        later: bool,
+        async_op: bool,
         outputs: list[Tensor],
-        finish: Callable[[], None] | None = None,
+        finish: Finish | None = None,
     ) -> Work:
-        """Launch on the current stream; or if `later`, after that on the group's own stream."""
-        call, device = Call(*fields), buffers[0].device
+        """`CallQueue.submit` for GPUs. It launches on the current stream, or if `async_op` on the group's."""
+        call = CollectiveCall(*fields)
+        device = buffers[0].device
         if call.op:
-            calls.reduction(call)
-        with self._launching:
+            calls.reduce_op(call)  # Raises before anything has happened.
+        with self._launch_lock:
             self.check()
-            devices = {buffer.device for buffer in buffers} | {self._device if self._nccl else device}
-            if len(devices) > 1:
-                raise ValueError(
-                    f"{call.name} takes tensors on the one GPU that this rank uses in this group, but that "
-                    f"would be {' and '.join(sorted(map(str, devices)))}."
-                )
+            self._check_devices(call, buffers)
             if self._nccl is None:
-                self._group.order.submit(_compared(call), [], False, [])
+                self._group.queue.submit(_comparison(call), [], False, [])
                 self._connect(device)
-            elif self._group.size > 1 or self._ended.is_set():
-                comparison = self._group.enqueue(partial(self._compare, call), True, [])
-                self._launched += 1
-                if self._launched - self._compared >= _MAX_AHEAD:
-                    comparison.wait()
-            if not later:
+            elif self._group.size > 1 or self._ended.is_set():  # After the end, the queue refuses it.
+                self._compare_in_background(call)
+            if not async_op:
                 self._launch(call, buffers, finish)
                 return DONE
             self._stream.wait_stream(gpu.stream(device))
             with gpu.on(self._stream, [*buffers, *outputs]):
-                return GpuWork(self, self._stream, self._launch(call, buffers, finish), outputs)
+                event = self._launch(call, buffers, finish)
+                return GpuWork(self, self._stream, event, outputs)
 
     def after_all(self, outputs: list[Tensor]) -> Work:
         """One `Work` for all that has been launched, on the group's stream and on the current one."""
@@ -88,45 +114,49 @@ class GpuCollectives:
         return GpuWork(self, self._stream, self._stream.record_event(), outputs)
 
     def check(self) -> None:
-        """Raise what the background has found."""
-        if self._failure is not None:
-            raise self._failure
+        """Raise `failure`, if there is one."""
+        if self.failure is not None:
+            raise self.failure
 
-    def _leave(self, abort: bool, is_exiting: bool) -> None:
-        """A host is ahead of its GPU, so its last calls may still be under way. A failure ends the wait."""
-        abort |= is_exiting and not exits.is_clean(exits.uncaught())
-        if not abort:
-            _poll(lambda: self._ended.is_set() or self._compared == self._launched, math.inf)
-            self._wait_for_latest(math.inf)
-        if not self._ended.is_set():
-            self._ended.set()
-            if abort:
-                self._nccl.abort()
-            elif not is_exiting:  # Then groups end in any order, and a shutdown may wait for other ranks.
-                self._nccl.shutdown()
+    def _check_devices(self, call: CollectiveCall, buffers: list[Tensor]) -> None:
+        devices = {buffer.device for buffer in buffers}
+        if self._nccl:
+            devices.add(self._device)
+        if len(devices) > 1:
+            raise ValueError(
+                f"{call.name} takes tensors on the one GPU that this rank uses in this group, but that "
+                f"would be {' and '.join(sorted(map(str, devices)))}."
+            )
 
     def _connect(self, device: torch.device) -> None:
-        from paceline.collectives.objects import gather_json
-
-        group, meeting = self._group, self._group.meeting
-        cards = gather_json(group, gpu.identity(device))
-        for card in cards:
-            if cards.count(card) > 1:
-                sharers = name_ranks(
-                    name for name, own in zip(group.names, cards, strict=True) if own == card
-                )
-                raise PacelineError(
-                    f"NCCL needs a GPU for each rank, but {sharers} share {card}. Start at most one worker "
-                    'a GPU, and call paceline.init() before the first use of "cuda".'
-                )
-        self._device, self._stream = device, gpu.new_stream(device)
-        store = dist.PrefixStore("nccl", meeting.store)
-        self._nccl = gpu.connect(store, group.rank, group.names, meeting.timeout + _LATER_SECONDS)
-        group.order.before_leaving = self._leave
+        group = self._group
+        self._refuse_shared_gpus(device)
+        self._device: torch.device = device
+        self._stream = gpu.new_stream(device)
+        store = dist.PrefixStore("nccl", group.meeting.store)
+        self._nccl = gpu.connect(store, group.rank, group.names, group.meeting.timeout + _NCCL_EXTRA_SECONDS)
+        group.queue.before_leaving = self._leave
         if group.size > 1:
-            threading.Thread(target=self._watch, name="paceline-nccl", daemon=True).start()
+            start_daemon(self._watch, "nccl")
+        logger.info("Rank %d of %d uses NCCL on %s.", group.rank, group.size, device)
 
-    def _launch(self, call: Call, buffers: list[Tensor], finish: Callable[[], None] | None) -> Any:
+    def _refuse_shared_gpus(self, device: torch.device) -> None:
+        group = self._group
+        rows = torch.empty(group.size, TEXT_BYTES, dtype=torch.uint8, device="cpu")
+        gather = CollectiveCall("all_gather", sizes=TEXT_BYTES)
+        group.queue.submit(gather, [pack_text(gpu.identity(device)), rows], False, [])
+        users: dict[str, list[int]] = {}
+        for global_rank, identity in zip(group.names, unpack_texts(rows), strict=True):
+            users.setdefault(identity, []).append(global_rank)
+        for identity, ranks in users.items():
+            if len(ranks) > 1:
+                raise PacelineError(
+                    f"NCCL needs a GPU for each rank, but {name_ranks(ranks)} share {identity}. Start at "
+                    'most one worker a GPU, and call paceline.init() before the first use of "cuda".'
+                )
+
+    def _launch(self, call: CollectiveCall, buffers: list[Tensor], finish: Finish | None) -> Any:
+        """Launch on the current stream, and return the event that follows."""
         try:
             with torch.inference_mode():
                 calls.launch(self._nccl, call, buffers)
@@ -136,12 +166,19 @@ class GpuCollectives:
             raise
         if finish:
             finish()
-        self._latest = call, (event := gpu.stream(self._device).record_event())
+        event = gpu.stream(self._device).record_event()
+        self._latest = _Launch(call, event)
         return event
 
-    def _compare(self, call: Call) -> None:
+    def _compare_in_background(self, call: CollectiveCall) -> None:
+        comparison = self._group.queue.enqueue(partial(self._compare, call), True, [])
+        self._launched += 1
+        if self._launched - self._compared >= _MAX_UNCOMPARED:
+            comparison.wait()
+
+    def _compare(self, call: CollectiveCall) -> None:
         try:
-            self._group.transport.run(_compared(call), [])
+            self._group.transport.run(_comparison(call), [])
         except Exception as failure:
             self._fail(failure)
             raise
@@ -149,38 +186,58 @@ class GpuCollectives:
             self._compared += 1
 
     def _watch(self) -> None:
-        """A rank that dies after its call was compared leaves the others' kernels spinning."""
+        """The watchdog. A rank that dies after its call was compared leaves the others' kernels spinning."""
         group = self._group
-        others = [name for name in group.names if name != group.names[group.rank]]
+        others = [rank for rank in group.names if rank != group.names[group.rank]]
         with contextlib.suppress(ReferenceError):  # The group was dropped without being closed.
             while not self._ended.wait(_WATCH_SECONDS):
-                loss = group.lost(others, _compared(self._latest[0]).name) if self._latest else None
-                if loss and not self._wait_for_latest(_GRACE_SECONDS):
-                    self._fail(loss)
+                if not self._latest:
+                    continue
+                failure = group.find_failure(others, _comparison(self._latest.call).name)
+                if failure and not self._wait_for_latest(_GRACE_SECONDS):
+                    self._fail(failure)
 
     def _wait_for_latest(self, seconds: float) -> bool:
-        return not (latest := self._latest) or _poll(
-            lambda: self._ended.is_set() or latest[1].query(), seconds
-        )
+        """Whether the latest launch, or NCCL itself, ended within that time."""
+        latest = self._latest
+        return latest is None or _poll(lambda: self._ended.is_set() or latest.event.query(), seconds)
 
     def _fail(self, failure: Exception) -> None:
-        if self._failure is None and not self._ended.is_set():
-            self._failure = failure
+        if self.failure is None and not self._ended.is_set():
+            self.failure = failure
             self._ended.set()
             # The program may make no further call to hear it from.
             print(f"paceline: results on the GPU are void from here: {failure}", file=sys.stderr, flush=True)
-            self._group.transport.leave(failures.fate_after(failure), failure)
+            self._group.transport.leave(ExitReason.after(failure), failure)
             self._nccl.abort()
+
+    def _leave(self, *, abort: bool, is_exiting: bool) -> None:
+        """End NCCL. The host runs ahead of its GPU, so it first waits for its last calls, or a failure."""
+        if is_exiting and not exits.is_clean(exits.uncaught()):
+            abort = True
+        if not abort:
+            _poll(lambda: self._ended.is_set() or self._compared == self._launched, math.inf)
+            self._wait_for_latest(math.inf)
+        if self._ended.is_set():
+            return
+        self._ended.set()
+        if abort:
+            self._nccl.abort()
+        elif not is_exiting:  # At exit, groups end in any order, and a shutdown may wait for other ranks.
+            self._nccl.shutdown()
 
 
 class GpuWork(Work):
-    """As with NCCL, `wait` makes the current stream wait; the host waits only if given a timeout."""
+    """An asynchronous collective on a GPU, which has ended when `event` on `stream` has."""
 
     def __init__(self, owner: GpuCollectives, stream: Any, event: Any, outputs: list[Tensor]) -> None:
         super().__init__(None, outputs)
-        self._owner, self._stream, self._event = owner, stream, event
+        self._owner = owner
+        self._stream = stream
+        self._event = event
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
+        """Make the current stream wait, as with NCCL. The host waits too only if it gives a timeout."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if seconds and seconds > 0 and not _poll(self.is_completed, seconds):
             raise WaitTimeout(f"The operation did not complete within {seconds:g} s.")
@@ -189,6 +246,7 @@ class GpuWork(Work):
         return True
 
     def get_future(self) -> torch.futures.Future:
+        """A future that is set at once, and makes its readers' streams wait for the collective."""
         self._owner.check()
         future = gpu.future(self._stream.device)
         with gpu.on(self._stream):
@@ -196,21 +254,25 @@ class GpuWork(Work):
         return future
 
     def is_completed(self) -> bool:
+        """Whether the GPU has finished it, or the group has failed."""
         return self.exception() is not None or self._event.query()
 
     def is_success(self) -> bool:
+        """Whether the GPU has finished it, and the group has not failed."""
         return self.exception() is None and self._event.query()
 
     def exception(self) -> Any:
-        return self._owner._failure
+        """The group's failure, or None."""
+        return self._owner.failure
 
 
-def stage_for_receiving(tensor: Tensor) -> tuple[Tensor, Callable[[], None]]:
-    """Pinned memory to receive into, and what any thread then calls to fill the tensor.
+def stage_for_receiving(tensor: Tensor) -> tuple[Tensor, Finish]:
+    """Pinned memory to receive a message into, and what any thread then calls to fill the GPU's `tensor`.
 
     That waits only for what was launched before now. A later collective may be waiting for the sender.
     """
-    staged, stream = gpu.pinned(tensor.shape, tensor.dtype), _receiving_stream(tensor.device)
+    staged = gpu.pinned(tensor.shape, tensor.dtype)
+    stream = _receiving_stream(tensor.device)
     posted = gpu.stream(tensor.device).record_event()
 
     def finish() -> None:
@@ -227,15 +289,18 @@ def _receiving_stream(device: torch.device) -> Any:
     return gpu.new_stream(device)
 
 
-def _compared(call: Call) -> Call:
-    """A barrier that carries what ranks must agree on."""
-    if call.gets:
-        return call._replace(name="all_to_all on GPUs", listed=False)
-    return Call(f"{call} on GPUs")
+def _comparison(call: CollectiveCall) -> CollectiveCall:
+    """A barrier for the CPU transport, which carries what the ranks must agree on."""
+    if call.recv_sizes:
+        return call._replace(name="all_to_all on GPUs", is_list=False)
+    return CollectiveCall(f"{call} on GPUs")
 
 
 def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    """Whether `is_done` became true within that time. No backoff: the caller is waiting for a GPU."""
     deadline = time.monotonic() + seconds
-    while not (done := is_done()) and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return done
+    while not is_done():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True

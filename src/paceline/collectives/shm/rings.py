@@ -1,6 +1,7 @@
 """The compiled side of send and recv: a stream of messages from one rank to another, in a ring of bytes.
 
-A message is an envelope (tag, length, dtype) and its bytes, each padded to whole cache lines.
+A message is an envelope (tag, length, dtype) and its bytes, each padded to whole cache lines. A ring is given
+by its first four arguments, which are the fields of `p2p._Ring`.
 """
 
 import numpy as np
@@ -11,20 +12,23 @@ from paceline.shm.atomics import add, load, swap
 from paceline.shm.ring import READ, WRITTEN, enter_condition, move_piece
 from paceline.shm.wait import ring, wait
 
-ENVELOPE = 64
 UNSENT = -1  # The progress of a message whose envelope is still to be written.
+NO_MESSAGE = -1  # In place of a length.
+
+_ENVELOPE_BYTES = 64
+_TAG, _NBYTES, _DTYPE_CODE = range(3)  # The words of an envelope.
 
 
 @helper
-def _stream(control: int, data: int, capacity: int, bell: int, address: int, left: int, writes: bool) -> int:
+def _copy(control: int, data: int, capacity: int, futex: int, address: int, left: int, writes: bool) -> int:
     """Copy up to `left` bytes into or out of the ring, and return how many."""
     moved = 0
     while moved < left:
-        nbytes = move_piece(control, data, capacity, address + moved, left - moved, writes, ENVELOPE)
+        nbytes = move_piece(control, data, capacity, address + moved, left - moved, writes, _ENVELOPE_BYTES)
         if nbytes == 0:
             break
         moved += nbytes
-        ring(bell)
+        ring(futex)
     return moved
 
 
@@ -33,55 +37,61 @@ def write(
     control: int,
     data: int,
     capacity: int,
-    bell: int,
+    futex: int,
     address: int,
     nbytes: int,
     done: int,
     tag: int,
-    kind: int,
+    dtype_code: int,
 ) -> int:
-    """Write what fits of a message, from byte `done` on, and return the new `done`."""
+    """Write what fits of the message at `address`, from byte `done` on, and return the new `done`."""
     if done == UNSENT:
         position = load(control + WRITTEN)
         if position - load(control + READ) == capacity:
             return UNSENT
         envelope = at(data + position % capacity, np.int64)
-        envelope[0], envelope[1], envelope[2] = tag, nbytes, kind
-        swap(control + WRITTEN, position + ENVELOPE)
-        ring(bell)
+        envelope[_TAG] = tag
+        envelope[_NBYTES] = nbytes
+        envelope[_DTYPE_CODE] = dtype_code
+        swap(control + WRITTEN, position + _ENVELOPE_BYTES)
+        ring(futex)
         done = 0
-    return done + _stream(control, data, capacity, bell, address + done, nbytes - done, True)
+    return done + _copy(control, data, capacity, futex, address + done, nbytes - done, True)
 
 
 @kernel
-def open_next(control: int, data: int, capacity: int, bell: int) -> tuple[int, int, int]:
-    """Take the next envelope: its tag, length and dtype. The length is -1 if there is none."""
+def read_envelope(control: int, data: int, capacity: int, futex: int) -> tuple[int, int, int]:
+    """Take the next envelope, and return its tag, length and dtype's code. The length may be NO_MESSAGE."""
     position = load(control + READ)
     if position == load(control + WRITTEN):
-        return 0, -1, 0
+        return 0, NO_MESSAGE, 0
     envelope = at(data + position % capacity, np.int64)
-    tag, nbytes, kind = envelope[0], envelope[1], envelope[2]
-    swap(control + READ, position + ENVELOPE)
-    ring(bell)
-    return tag, nbytes, kind
+    fields = (envelope[_TAG], envelope[_NBYTES], envelope[_DTYPE_CODE])
+    swap(control + READ, position + _ENVELOPE_BYTES)
+    ring(futex)
+    return fields
 
 
 @kernel
-def read(control: int, data: int, capacity: int, bell: int, address: int, left: int) -> int:
-    return _stream(control, data, capacity, bell, address, left, False)
+def read(control: int, data: int, capacity: int, futex: int, address: int, left: int) -> int:
+    """Read up to `left` bytes of the current message to `address`, and return how many."""
+    return _copy(control, data, capacity, futex, address, left, False)
 
 
 @kernel
-def watch(table: int, index: int, control: int, capacity: int, writes: bool) -> None:
-    enter_condition(table, index, control, capacity, writes)
+def watch(conditions: int, index: int, control: int, capacity: int, writes: bool) -> None:
+    """Make `conditions[index]` hold once a ring has room for its writer, or data for its reader."""
+    enter_condition(conditions, index, control, capacity, writes)
 
 
 @kernel
-def sleep(table: int, count: int, bell: int) -> bool:
-    return wait(table, count, bell)
+def sleep(conditions: int, count: int, futex: int) -> bool:
+    """Wait for one of `count` conditions, for 0.1 s at most, and return whether one holds."""
+    return wait(conditions, count, futex)
 
 
 @kernel
-def nudge(counter: int, bell: int) -> None:
+def notify(counter: int, futex: int) -> None:
+    """Advance a counter, and wake whoever sleeps on it."""
     add(counter, 1)
-    ring(bell)
+    ring(futex)

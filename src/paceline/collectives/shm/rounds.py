@@ -1,11 +1,12 @@
 """The compiled loop that runs every collective on shared memory.
 
-A collective is a number of rounds. In each, a rank fills its own slot, stamps it, waits for the stamps of
-all others, and reads their slots. Two slots a rank alternate: a rank that has seen everyone's stamp of one
-round knows that all have finished reading the round before. Each line of a slot has one writer at a
-time, and a header only its owner.
+A collective is a number of rounds. In each, a rank fills its own slot, stamps it with the round's number,
+waits for the stamps of all others, and reads their slots. Each rank has two slots, which alternate: a rank
+that has seen everyone's stamp of one round knows that all have finished reading the round before. Each cache
+line of a slot has one writer at a time, and a header only its owner.
 
-What moves where is a plan (see `plans`), so this loop knows no algorithm.
+What moves where is in a plan (see `plans`), so this loop knows no algorithm. Its structures are arrays of
+64-bit words, whose fields the constants below name.
 """
 
 import numpy as np
@@ -15,104 +16,136 @@ from paceline.jit.pointers import address_of, at, call, copy, scratch
 from paceline.shm.atomics import swap
 from paceline.shm.wait import ring, wait
 
-# The words of a slot's header, which share one cache line. A bell takes two.
-STAMP, BELL, SIGNATURE, PLACE, ROUNDS, BALANCE, SPARE = 0, 1, 3, 4, 5, 6, 7
+# A slot's header, which is one cache line. All but the first two fields are for the ranks to compare.
+STAMP = 0  # One more than the last round whose data is in the slot.
+FUTEX = 1  # Two words.
+SIGNATURE = 3
+LOCATION = 4  # Where in shared memory the rank's buffer lies, or 0 if it is staged.
+ROUNDS = 5
+CHECKSUM = 6
+INLINE_DATA = 7  # Room for a lone scalar.
 
-# The words of a rank's private state. Round numbers count from the group's start, steps from the call's.
-RANK, SIZE, SLOTS, SLOT_STRIDE, TABLE, ROUND, STEP, STEPS, STATE_WORDS = range(9)
+# A rank's private state. SLOTS is the address of the first slot, and OPERANDS that of room for a move's
+# addresses. ROUND counts rounds from the group's start, and STEP from the call's, up to STEPS.
+RANK, SIZE, SLOTS, SLOT_STRIDE, OPERANDS, ROUND, STEP, STEPS, STATE_WORDS = range(9)
 
-# The words of a plan, after which come its moves; of a move, after which come its sources and then its
-# targets; and of such an operand.
-PLAN_SIGNATURE, PLAN_ROUNDS, PLAN_BALANCE, PLAN_FOLD, MOVES_BEFORE, MOVES_AFTER, PLAN_WORDS = range(7)
+# A plan, after which come its moves: those before each round's wait, and then those after it.
+PLAN_SIGNATURE, PLAN_ROUNDS, PLAN_CHECKSUM, PLAN_REDUCER, MOVES_BEFORE, MOVES_AFTER, PLAN_WORDS = range(7)
+# A move, after which come its sources and then its targets. It carries WIDTH bytes a step, from step DELAY.
 NBYTES, WIDTH, DELAY, SOURCES, TARGETS, MOVE_WORDS = range(6)
+# A source or a target: see `plans.Operand`.
 BUFFER, EVEN_OFFSET, ODD_OFFSET, ADVANCES, OPERAND_WORDS = range(5)
 
-FINISHED, STALLED, MISMATCHED, MISPLACED = range(4)
+# The results of `run`.
+FINISHED = 0
+STALLED = 1  # A peer has not come for a while. Call `run` again to go on.
+MISMATCHED = 2  # The ranks' calls differ.
+MISPLACED = 3  # The calls agree, but not all ranks' buffers lie at the same place in shared memory.
 
 
 @helper
 def _run_moves(state: int, plan: int, first: int, count: int, buffers: int, step: int) -> None:
-    """Do one step of the `count` moves that begin at word `first`."""
-    words, own = at(plan, np.int64), at(state, np.int64)
-    table, odd = at(own[TABLE], np.int64), own[ROUND] & 1
+    """Do one step of the `count` moves that begin at word `first` of the plan."""
+    words = at(plan, np.int64)
+    own = at(state, np.int64)
+    addresses = at(own[OPERANDS], np.int64)
+    parity = own[ROUND] & 1
     move = first
     for _ in range(count):
-        sources, targets = words[move + SOURCES], words[move + TARGETS]
+        sources = words[move + SOURCES]
+        targets = words[move + TARGETS]
         done = (step - words[move + DELAY]) * words[move + WIDTH]
         nbytes = min(words[move + WIDTH], words[move + NBYTES] - done)
         move += MOVE_WORDS
         if done >= 0 and nbytes > 0:
             for index in range(sources + targets):
                 operand = move + index * OPERAND_WORDS
-                start = at(buffers, np.int64)[words[operand + BUFFER]] + words[operand + EVEN_OFFSET + odd]
-                table[index] = start + done * words[operand + ADVANCES]
+                base = at(buffers, np.int64)[words[operand + BUFFER]]
+                offset = words[operand + EVEN_OFFSET + parity] + done * words[operand + ADVANCES]
+                addresses[index] = base + offset
             if sources > 1:
-                call(words[PLAN_FOLD], (own[TABLE] + 8 * sources, targets, own[TABLE], sources, nbytes))
-            elif table[0] != table[1]:
-                copy(table[1], table[0], nbytes)
+                target_addresses = own[OPERANDS] + 8 * sources
+                call(words[PLAN_REDUCER], (target_addresses, targets, own[OPERANDS], sources, nbytes))
+            elif addresses[0] != addresses[1]:
+                copy(addresses[1], addresses[0], nbytes)
         move += (sources + targets) * OPERAND_WORDS
 
 
 @helper
-def _after(plan: int) -> int:
-    """The word at which the moves that follow the wait begin."""
-    words, move = at(plan, np.int64), PLAN_WORDS
+def _first_move_after_wait(plan: int) -> int:
+    """The word of the plan at which the moves that follow the wait begin."""
+    words = at(plan, np.int64)
+    move = PLAN_WORDS
     for _ in range(words[MOVES_BEFORE]):
         move += MOVE_WORDS + (words[move + SOURCES] + words[move + TARGETS]) * OPERAND_WORDS
     return move
 
 
 @helper
-def _header(state: int, rank: int) -> int:
+def _header_address(state: int, rank: int) -> int:
+    """That of a rank's slot for the current round."""
     own = at(state, np.int64)
     return own[SLOTS] + (2 * rank + (own[ROUND] & 1)) * own[SLOT_STRIDE]
 
 
 @helper
-def _compare(state: int) -> int:
-    """Every rank reads the same headers, and so comes to the same verdict and the same number of steps."""
+def _compare_calls(state: int) -> int:
+    """Compare the ranks' headers. All read the same, so all get the same result and number of steps."""
     own = at(state, np.int64)
-    mine = at(_header(state, own[RANK]), np.int64)
-    same_call, same_place, balance, steps = True, True, 0, 0
+    mine = at(_header_address(state, own[RANK]), np.int64)
+    same_call = True
+    same_location = True
+    checksum = 0
+    steps = 0
     for rank in range(own[SIZE]):
-        theirs = at(_header(state, rank), np.int64)
+        theirs = at(_header_address(state, rank), np.int64)
         same_call &= theirs[SIGNATURE] == mine[SIGNATURE]
-        same_place &= theirs[PLACE] == mine[PLACE]
-        balance ^= theirs[BALANCE]
+        same_location &= theirs[LOCATION] == mine[LOCATION]
+        checksum ^= theirs[CHECKSUM]
         steps = max(steps, theirs[ROUNDS])
     own[STEPS] = steps
-    if balance or not same_call:
+    if checksum or not same_call:
         return MISMATCHED
-    return FINISHED if same_place else MISPLACED
+    return FINISHED if same_location else MISPLACED
 
 
 @kernel
-def run(state: int, plan: int, place: int, buffers: int) -> int:
+def run(state: int, plan: int, location: int, buffers: int) -> int:
     """Run a plan, or after STALLED go on with it.
 
-    `buffers` is a table of addresses that begins with 0. `place` tells where in shared memory the first real
-    buffer lies, if the plan reads the peers' buffers directly.
+    Args:
+        state: The address of this rank's state.
+        plan: The address of the plan.
+        location: Where in shared memory the first buffer lies, if the plan reads the peers' directly.
+        buffers: The address of an array of addresses: 0, and then those of the call's buffers.
     """
-    own, words, after, watched = at(state, np.int64), at(plan, np.int64), _after(plan), scratch(2, np.int64)
+    own = at(state, np.int64)
+    words = at(plan, np.int64)
+    after_wait = _first_move_after_wait(plan)
+    condition = scratch(2, np.int64)
     while True:
-        header, step = _header(state, own[RANK]), own[STEP]
+        step = own[STEP]
+        header = _header_address(state, own[RANK])
         mine = at(header, np.int64)
-        if mine[STAMP] <= own[ROUND]:
+        if mine[STAMP] <= own[ROUND]:  # Otherwise this round was stamped before a stall.
             _run_moves(state, plan, PLAN_WORDS, words[MOVES_BEFORE], buffers, step)
-            mine[SIGNATURE], mine[PLACE] = words[PLAN_SIGNATURE], place
-            mine[ROUNDS], mine[BALANCE] = words[PLAN_ROUNDS], words[PLAN_BALANCE]
+            mine[SIGNATURE] = words[PLAN_SIGNATURE]
+            mine[LOCATION] = location
+            mine[ROUNDS] = words[PLAN_ROUNDS]
+            mine[CHECKSUM] = words[PLAN_CHECKSUM]
             swap(header + 8 * STAMP, own[ROUND] + 1)
-            ring(header + 8 * BELL)
+            ring(header + 8 * FUTEX)
         for rank in range(own[SIZE]):
-            theirs = _header(state, rank)
-            watched[0], watched[1] = theirs + 8 * STAMP, own[ROUND] + 1
-            if not wait(address_of(watched), 1, theirs + 8 * BELL):
+            theirs = _header_address(state, rank)
+            condition[0] = theirs + 8 * STAMP
+            condition[1] = own[ROUND] + 1
+            if not wait(address_of(condition), 1, theirs + 8 * FUTEX):
                 return STALLED
-        verdict = _compare(state) if step == 0 else FINISHED
-        if verdict == FINISHED:
-            _run_moves(state, plan, after, words[MOVES_AFTER], buffers, step)
+        status = _compare_calls(state) if step == 0 else FINISHED
+        if status == FINISHED:
+            _run_moves(state, plan, after_wait, words[MOVES_AFTER], buffers, step)
         own[ROUND] += 1
-        if verdict != FINISHED or step + 1 >= own[STEPS]:
+        if status != FINISHED or step + 1 >= own[STEPS]:
             own[STEP] = 0
-            return verdict
+            return status
         own[STEP] = step + 1

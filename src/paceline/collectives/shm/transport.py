@@ -1,183 +1,255 @@
-"""Collectives among ranks that share memory."""
+"""`ShmTransport`: collectives among ranks that share memory."""
 
 import functools
 import itertools
 import mmap
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from paceline.cluster.deadline import Deadline
 from paceline.cluster.rendezvous import Rendezvous
-from paceline.collectives.call import DESCRIPTION_BYTES, Call, mismatch
-from paceline.collectives.failures import Presence, refusal
+from paceline.collectives.call import (
+    TEXT_BYTES,
+    CallFields,
+    CollectiveCall,
+    mismatch_error,
+    pack_text,
+    unpack_texts,
+)
+from paceline.collectives.failures import ExitReason
 from paceline.collectives.shm import rounds
-from paceline.collectives.shm.p2p import Mailbox
-from paceline.collectives.shm.plans import Plan, Slots
-from paceline.errors import PeerError
+from paceline.collectives.shm.liveness import LivenessMonitor
+from paceline.collectives.shm.p2p import ShmPointToPoint
+from paceline.collectives.shm.plans import CollectivePlan, SlotLayout
+from paceline.errors import MismatchError, PeerError
 from paceline.jit.compile import entry
 from paceline.shm import segment as segments
 from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment, aligned
 
-PLANS_KEPT = 512
-_DIRECT_BYTES = 8 << 10  # Below this, a copy costs less than the second round that reading directly needs.
+MAX_PLANS = 512
+_MIN_DIRECT_BYTES = 8 << 10  # Below this, a copy costs less than the second round of reading directly.
+# A location is one word: an allocation's number, which is never 0, above an offset in it.
+_OFFSET_BITS = 44
+_MAX_ALLOCATIONS = 1 << 18
+
+_address_of = Tensor.data_ptr
 
 
-_address_of = torch.Tensor.data_ptr
+@dataclass(slots=True)
+class BoundPlan:
+    """A plan together with its buffers' addresses: all that there is to work out before a call runs.
+
+    Attributes:
+        arguments: Those of `rounds.run`. They point into `plan` and `addresses`.
+    """
+
+    arguments: tuple[int, int, int, int]
+    call: CollectiveCall
+    plan: CollectivePlan
+    addresses: np.ndarray
 
 
-class Route(NamedTuple):
-    arguments: tuple[int, int, int, int]  # Of `rounds.run`. They point into the plan and the table.
-    call: Call
-    plan: Plan
-    table: np.ndarray
+class _Placement(NamedTuple):
+    """Where a buffer lies in shared memory, and the bytes from one rank's buffer to the next's."""
+
+    location: int
+    spacing: int
 
 
-class SharedTransport:
-    """Runs one collective at a time; the group keeps them in order."""
+_STAGED = _Placement(location=0, spacing=0)
 
-    def __init__(self, meeting: Rendezvous, neighbours: LocalPeers) -> None:
-        self._rank, self._size, self._names = meeting.rank, meeting.size, meeting.names
-        self._neighbours, self._meeting = neighbours, meeting
-        # A slot stays in the core's own cache, unless that would leave many ranks very thin lanes.
-        capacity = aligned(min(max(256 << 10, self._size * (16 << 10)), 2 << 20))
-        slots = Slots(self._rank, self._size, Presence.nbytes(self._size), capacity)
-        mail = slots.address + 2 * self._size * slots.stride
-        self._segment = self._pass_round(mail + Mailbox.nbytes(self._size))
-        # By a call's fields and its buffers' addresses: all that there is to work out before it runs.
-        self.routes: dict[tuple, Route] = {}
-        self.presence = Presence(self._segment, neighbours, meeting, self.routes.clear)
-        self.mailbox = Mailbox(self._segment, mail, meeting, self.presence)
-        self._stamps = np.frombuffer(self._segment, np.int64, slots.stride * self._size // 4, slots.address)
-        self._stamps = self._stamps.reshape(self._size, 2, -1)[:, :, rounds.STAMP]
-        slots = slots._replace(address=self._segment.address + slots.address)
-        self._table = np.zeros(2 * self._size + 1, np.int64)
+
+class ShmTransport:
+    """The `Transport` of ranks that all share memory. Across hosts, each host's ranks have one too.
+
+    Their segment holds the liveness records, two slots for each rank, and the rings for send and recv.
+
+    Attributes:
+        routes: The `BoundPlan`s, by a call's fields followed by its buffers' addresses.
+        calls: How many collectives have started.
+        outer_call: The call across hosts that this host's calls are part of. Errors show it in their place.
+        on_stall: Told the global ranks that a stalled call is waiting for, whenever they change.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, local_peers: LocalPeers) -> None:
+        self.routes: dict[tuple, BoundPlan] = {}
+        self.calls = 0
+        self.outer_call: CollectiveCall | None = None
+        self.on_stall: Callable[[list[int]], None] | None = None
+        self._rendezvous = rendezvous
+        self._local_peers = local_peers
+        self._rank = rank = rendezvous.rank
+        self._size = size = rendezvous.size
+
+        slots_offset = LivenessMonitor.nbytes(size)
+        slots = SlotLayout(rank, size, address=0, capacity=_slot_capacity(size))
+        slots_bytes = 2 * size * slots.stride
+        p2p_offset = slots_offset + slots_bytes
+        self._segment = self._share_segment(p2p_offset + ShmPointToPoint.nbytes(size))
+        slots = slots._replace(address=self._segment.address + slots_offset)
+        # With no bound plans left, every call reaches `_bind`, which refuses it.
+        self.liveness = LivenessMonitor(self._segment, local_peers, rendezvous, on_leave=self.routes.clear)
+        self.p2p = ShmPointToPoint(self._segment, p2p_offset, rendezvous, self.liveness)
+        slot_words = np.frombuffer(self._segment, np.int64, count=slots_bytes // 8, offset=slots_offset)
+        self._stamps = slot_words.reshape(size, 2, -1)[:, :, rounds.STAMP]  # By rank and parity of the round.
+
+        self._operands = np.zeros(2 * size + 1, np.int64)
         self._state = np.zeros(rounds.STATE_WORDS, np.int64)
-        self._state[: rounds.ROUND] = *slots[:3], slots.stride, self._table.ctypes.data
+        self._state[rounds.RANK] = rank
+        self._state[rounds.SIZE] = size
+        self._state[rounds.SLOTS] = slots.address
+        self._state[rounds.SLOT_STRIDE] = slots.stride
+        self._state[rounds.OPERANDS] = self._operands.ctypes.data
         self._state_address: int = self._state.ctypes.data
-        self.plan = functools.lru_cache(PLANS_KEPT)(lambda call, spacing: Plan(Call(*call), slots, spacing))
+        self._run_rounds = entry(rounds.run)
+
+        self._plan = functools.lru_cache(MAX_PLANS)(
+            lambda call, spacing: CollectivePlan(call, slots, spacing)
+        )
         self._allocations: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
         self._allocation_numbers = itertools.count(1)
-        self._run = entry(rounds.run)
-        self.calls = 0
-        self.within: Call | None = None  # The call across hosts that this host's calls are part of.
-        self.on_stall: Callable[[list[int]], None] | None = None  # Hears whom this rank is waiting for.
 
-    def run(self, call: tuple, buffers: Sequence[torch.Tensor], timeout: float | None = None) -> None:
-        """Run a `Call`, or a plain tuple of its fields, which is quicker to make."""
+    def run(self, call: CallFields, buffers: Sequence[Tensor], timeout: float | None = None) -> None:
+        """Run a collective. See `Transport.run`."""
         key = (*call, *map(_address_of, buffers))
-        self.follow(self.routes.get(key) or self._route(key, call, buffers), timeout)
+        self.execute(self.routes.get(key) or self._bind(key, call, buffers), timeout)
 
-    def follow(self, route: Route, timeout: float | None = None) -> None:
+    def execute(self, bound: BoundPlan, timeout: float | None = None) -> None:
+        """Run a collective whose plan has been looked up."""
         self.calls += 1
         try:
-            verdict = self._run(*route[0])
-            if not verdict:
+            status = self._run_rounds(*bound.arguments)
+            if not status:  # `rounds.FINISHED`.
                 return
-            verdict = self._persist(verdict, route, timeout)
-            if verdict == rounds.MISPLACED:  # Only some ranks brought shared tensors.
-                route = self._staged(route)
-                verdict = self._persist(self._run(*route.arguments), route, timeout)
-        except BaseException as reason:
-            self.presence.break_off(reason)
+            status = self._wait_out_stalls(status, bound, timeout)
+            if status == rounds.MISPLACED:  # Only some ranks brought shared tensors, so all start again.
+                bound = self._make_bound_plan(bound.call, bound.addresses, _STAGED)
+                status = self._wait_out_stalls(self._run_rounds(*bound.arguments), bound, timeout)
+        except BaseException as error:
+            self.liveness.fail(error)
             raise
-        if verdict == rounds.MISMATCHED:
-            descriptions = torch.empty(self._size, DESCRIPTION_BYTES, dtype=torch.uint8, device="cpu")
-            self.run(Call("all_gather", sizes=DESCRIPTION_BYTES), [route.call.description(), descriptions])
-            self.calls -= 1
-            raise mismatch(self.calls, self._names, descriptions)
+        if status == rounds.MISMATCHED:
+            raise self._describe_mismatch(bound.call)
 
-    def _route(self, key: tuple, fields: tuple, buffers: Sequence[torch.Tensor]) -> Route:
-        if self.presence.reason is not None:
-            raise refusal(self.presence.reason)
-        call, table = Call(*fields), np.array([0, *key[len(fields) :]], np.int64)
-        is_large = bool(buffers) and buffers[0].nbytes >= _DIRECT_BYTES
-        place, spacing = self._place(call, key[len(fields)]) if is_large and self._allocations else (0, 0)
-        plan = self.plan(call, spacing)
-        if len(self.routes) >= PLANS_KEPT:
+    def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
+        """Make memory that all ranks map. See `Transport.allocate`."""
+        barrier = CollectiveCall(purpose)
+        self.run(barrier, ())
+        nbytes = aligned(max(nbytes, 1), mmap.PAGESIZE)
+        if not per_rank:
+            return self._share_segment(nbytes, barrier)
+        segment = self._share_segment(nbytes * self._size, barrier)
+        self._allocations[next(self._allocation_numbers) % _MAX_ALLOCATIONS + 1] = segment
+        # Bound plans know whether an address is shared. These were private, and may be so again.
+        self.routes.clear()
+        segment.on_unmap = self.routes.clear
+        return segment
+
+    def find_failure(self, ranks: Iterable[int], call: str) -> PeerError | None:
+        """The error for a wait in `call` on these ranks, if one of them is gone."""
+        gone = self.liveness.gone(ranks)
+        return self.liveness.blame(gone, call) if gone else None
+
+    def leave(self, reason: ExitReason | None, error: BaseException) -> None:
+        """Leave the group. See `Transport.leave`."""
+        self.liveness.leave(reason, error)
+
+    def close(self) -> None:
+        """Stop the background thread of send and recv, and close the sockets."""
+        self.p2p.close()
+        self._local_peers.close()
+
+    def _bind(self, key: tuple, fields: CallFields, buffers: Sequence[Tensor]) -> BoundPlan:
+        """Make and cache the bound plan of a call that has none."""
+        self.liveness.check_usable()
+        call = CollectiveCall(*fields)
+        addresses = key[len(fields) :]
+        placement = _STAGED
+        if buffers and buffers[0].nbytes >= _MIN_DIRECT_BYTES and self._allocations:
+            placement = self._find_placement(call, addresses[0])
+        bound = self._make_bound_plan(call, np.array([0, *addresses], np.int64), placement)
+        if len(self.routes) >= MAX_PLANS:
             self.routes.clear()
-        route = self.routes[key] = Route(
-            (self._state_address, plan.address, place, table.ctypes.data), call, plan, table
-        )
-        return route
+        self.routes[key] = bound
+        return bound
 
-    def _staged(self, route: Route) -> Route:
-        plan = self.plan(route.call, 0)
-        return route._replace(arguments=(self._state_address, plan.address, 0, route.arguments[3]), plan=plan)
+    def _make_bound_plan(
+        self, call: CollectiveCall, addresses: np.ndarray, placement: _Placement
+    ) -> BoundPlan:
+        plan = self._plan(call, placement.spacing)
+        arguments = (self._state_address, plan.address, placement.location, addresses.ctypes.data)
+        return BoundPlan(arguments, call, plan, addresses)
 
-    def _persist(self, verdict: int, route: Route, timeout: float | None) -> int:
-        """Run the plan to its end, looking after the peers whenever it stalls."""
-        shown, stalled_at = str(self.within or route.call), None
-        while verdict == rounds.STALLED:
-            if stalled_at != self._state[rounds.ROUND]:
-                stalled_at, self._told = self._state[rounds.ROUND], list[int]()
-                patience = self._meeting.patience(shown, timeout)
-            self._look_after(shown, patience)
-            verdict = self._run(*route.arguments)
-        return verdict
-
-    def _look_after(self, call: str, patience: Deadline) -> None:
-        if self.presence.reason is not None:
-            raise refusal(self.presence.reason)
-        # A rank may stamp and leave at any moment, so ask whether it is missing after whether it is gone.
-        gone = self.presence.gone(self._missing())
-        missing = self._missing()
-        if gone := [rank for rank in gone if rank in missing]:
-            raise self.presence.blame(gone, call)
-        if missing:
-            awaited = self.presence.awaited(missing)
-            if self.on_stall and awaited != self._told:
-                self.on_stall(awaited)
-            self._told = awaited
-            patience.check(awaited)
-
-    def _missing(self) -> list[int]:
-        current = self._state[rounds.ROUND]
-        return np.flatnonzero(self._stamps[:, current & 1] <= current).tolist()
-
-    def _place(self, call: Call, address: int) -> tuple[int, int]:
-        """Where a buffer lies in shared memory, and how far apart the ranks' are; or zeros, to stage it."""
-        is_even = len({*call.gets, *call.parts(0)}) <= 1
-        if call.name in ("all_gather", "gather") or (is_even and not call.listed):
+    def _find_placement(self, call: CollectiveCall, address: int) -> _Placement:
+        """Where the call's first buffer lies in shared memory, if the peers could read it there."""
+        # A rank finds a peer's part at the offset of its own, unless the peer publishes its whole buffer.
+        is_even = len({*call.recv_sizes, *call.part_sizes(0)}) <= 1
+        if call.name in ("all_gather", "gather") or (is_even and not call.is_list):
             for number, segment in self._allocations.items():
                 spacing = len(segment) // self._size
                 offset = address - segment.address - self._rank * spacing
                 if 0 <= offset < spacing:
-                    return number << 44 | offset, spacing
-        return 0, 0
+                    return _Placement(number << _OFFSET_BITS | offset, spacing)
+        return _STAGED
 
-    def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
-        """Zeroed memory that all ranks map: `nbytes` in all, or a whole number of pages for each rank."""
-        self.run(Call(purpose), ())
-        total = aligned(max(nbytes, 1), mmap.PAGESIZE) * (self._size if per_rank else 1)
-        segment = self._pass_round(total, after=Call(purpose))
-        if per_rank:
-            self._allocations[next(self._allocation_numbers) % (1 << 18) + 1] = segment
-            self.routes.clear()
-            segment.on_unmap = self.routes.clear  # Its addresses may come back as private memory.
-        return segment
+    def _wait_out_stalls(self, status: int, bound: BoundPlan, timeout: float | None) -> int:
+        """Go on with a plan while it stalls, and check on the peers each time. Each round has the timeout."""
+        call = str(self.outer_call or bound.call)
+        stalled_round = None
+        while status == rounds.STALLED:
+            if stalled_round != self._state[rounds.ROUND]:
+                stalled_round = self._state[rounds.ROUND]
+                deadline = self._rendezvous.patience(call, timeout)
+                reported: list[int] = []
+            if stragglers := self._find_stragglers(call):
+                if self.on_stall and stragglers != reported:
+                    self.on_stall(stragglers)
+                reported = stragglers
+                deadline.check(stragglers)
+            status = self._run_rounds(*bound.arguments)
+        return status
 
-    def _pass_round(self, nbytes: int, after: Call | None = None) -> Segment:
-        """Rank 0 makes memory and sends it. Waiting in the barrier `after`, others see if it dies first."""
+    def _find_stragglers(self, call: str) -> list[int]:
+        """The global ranks that hold this round up. Raises if it can never end."""
+        self.liveness.check_usable()
+        # A rank may stamp and leave at any moment, so ask whether it is missing after whether it is gone.
+        gone = self.liveness.gone(self._missing_ranks())
+        missing = self._missing_ranks()
+        if lost := [rank for rank in gone if rank in missing]:
+            raise self.liveness.blame(lost, call)
+        return self.liveness.stragglers(missing)
+
+    def _missing_ranks(self) -> list[int]:
+        """Those that have not stamped the current round."""
+        current = self._state[rounds.ROUND]
+        return np.flatnonzero(self._stamps[:, current & 1] <= current).tolist()
+
+    def _describe_mismatch(self, call: CollectiveCall) -> MismatchError:
+        """Gather every rank's call as text, with a collective that is not counted."""
+        texts = torch.empty(self._size, TEXT_BYTES, dtype=torch.uint8, device="cpu")
+        self.run(CollectiveCall("all_gather", sizes=TEXT_BYTES), [pack_text(str(call)), texts])
+        self.calls -= 1
+        return mismatch_error(self.calls, self._rendezvous.names, unpack_texts(texts))
+
+    def _share_segment(self, nbytes: int, barrier: CollectiveCall | None = None) -> Segment:
+        """Rank 0 makes memory and sends it. Waiting in a `barrier` first, the others see if it dies."""
         if self._rank == 0:
             descriptor = segments.create(nbytes)
-            self._neighbours.hand_out(descriptor)
+            self._local_peers.hand_out(descriptor)
             segment = Segment.take(descriptor)
-        if after:
-            self.run(after, ())
-        return segment if self._rank == 0 else Segment.take(self._neighbours.receive(self._names[0]))
+        if barrier:
+            self.run(barrier, ())
+        if self._rank != 0:
+            segment = Segment.take(self._local_peers.receive(self._rendezvous.names[0]))
+        return segment
 
-    def loss(self, ranks: Iterable[int], call: str) -> PeerError | None:
-        gone = self.presence.gone(ranks)
-        return self.presence.blame(gone, call) if gone else None
 
-    def leave(self, fate: int | None, reason: BaseException) -> None:
-        self.presence.leave(fate, reason)
-
-    def close(self) -> None:
-        self.mailbox.close()
-        self._neighbours.close()
+def _slot_capacity(size: int) -> int:
+    """A slot stays in the core's own cache, unless that would leave many ranks very thin lanes."""
+    return aligned(min(max(256 << 10, size * (16 << 10)), 2 << 20))

@@ -1,95 +1,155 @@
 """An endpoint's sending side: its connection to one address, and the values that wait for it."""
 
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.errors import PacelineError, PeerError
 from paceline.values import codec
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
-from paceline.wire.dial import dial
 from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.keyed import SERVICE, WINDOW, Credit, Goodbye, Hello, Key, Value, cost_of, repay
+from paceline.wire.endpoint.protocol import SERVICE, WINDOW, Credit, Goodbye, Hello, Value, cost_of, repay
+from paceline.wire.keyed import Key
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.client import RpcClient
+from paceline.wire.rpc.connector import Connector
 
 
-class Send(DrivenWork):
-    """It ends when its value's memory is no longer needed."""
+class SendWork(DrivenWork):
+    """One `send` or `isend`. It ends when its value's memory is no longer needed."""
 
-    def __init__(self, driver: Driver, key: Key, value: Any, blocks: bool) -> None:
+    def __init__(self, driver: Driver, key: Key, value: Any, is_blocking: bool) -> None:
         super().__init__(driver)
-        self.key, self.blocks = key, blocks
+        self.key = key
+        self.is_blocking = is_blocking
         self.header, self.parts = codec.encode(value)
 
     def complete(self, failure: BaseException | None = None) -> None:
+        """Release the value's memory, and end the work."""
         self.parts = []
         super().complete(failure)
 
 
-class Outlet:
-    """Use it under the loop's lock. Keys with credit take turns, and one value at most is partly written."""
+class Backlog(NamedTuple):
+    """What a sender has yet to deliver: whole values, and the bytes left of the one under way."""
+
+    values: int
+    nbytes: int
+
+
+class Sender(RpcClient):
+    """The connection to one endpoint, with a queue for each key. Use it under the loop's lock.
+
+    Keys that have credit are served round robin, and at most one value is partly written.
+
+    Args:
+        address: The other endpoint's. The sender starts to connect at once.
+        hello: This endpoint's greeting.
+        loop: This endpoint's loop.
+        on_greeting: Called when it has connected, and again when `peer` is known.
+        on_end: Called once, with what went wrong with the peer, or None if the peer did not fail.
+
+    Attributes:
+        peer: The address that the other endpoint gives as its own.
+    """
 
     def __init__(
         self,
         address: Address,
         hello: Hello,
         loop: Loop,
-        on_greeting: Callable[["Outlet"], None],
-        on_end: Callable[["Outlet", str | None], None],
+        on_greeting: Callable[["Sender"], None],
+        on_end: Callable[["Sender", str | None], None],
     ) -> None:
-        self.address, self.peer = address, str(address)
-        self.connection: Connection | None = None
-        self._loop, self._on_greeting, self._on_end = loop, on_greeting, on_end
-        self._waiting: dict[Key, deque[Send]] = {}
-        self._ready: OrderedDict[Key, None] = OrderedDict()  # The keys of `_waiting` that have credit.
+        super().__init__(loop, Hello | Credit | Goodbye)
+        self.address = address
+        self.peer = str(address)
+        self._hello = hello
+        self._on_greeting = on_greeting
+        self._on_end = on_end
+        self._queues: dict[Key, deque[SendWork]] = {}
+        self._ready: OrderedDict[Key, None] = OrderedDict()  # The keys of `_queues` that have credit.
         self._outstanding: dict[Key, int] = {}
-        self._writing: Send | None = None
-        self._goodbye: Goodbye | None = None
-        self._has_ended = False
-        threading.Thread(target=self._dial, args=(hello,), name="paceline-dialler", daemon=True).start()
+        self._writing: SendWork | None = None
+        self._goodbye: Goodbye | None = None  # To send once the queues are empty.
+        self._peer_failure: str | None = None
+        self.connect_in_background(Connector(address, SERVICE))
 
-    def post(self, send: Send) -> None:
-        self._waiting.setdefault(send.key, deque()).append(send)
-        self._review(send.key)
-        self._advance()
+    def post(self, send: SendWork) -> None:
+        """Queue a value, and send what can go now."""
+        self._queues.setdefault(send.key, deque()).append(send)
+        self._update_ready(send.key)
+        if self._ready:
+            self.flush()
 
-    def let_go(self, send: Send) -> bool:
+    def withdraw(self, send: SendWork) -> bool:
         """Stop borrowing an unfinished send's memory. True if it will be sent whole, false if not at all."""
         if send is self._writing and self.connection:
             self.connection.keep()
             self._writing = None
             return True
-        if send in self._waiting.get(send.key, ()):
-            self._waiting[send.key].remove(send)
-            self._review(send.key)
+        if send in self._queues.get(send.key, ()):
+            self._queues[send.key].remove(send)
+            self._update_ready(send.key)
         return False
 
-    def leave(self, goodbye: Goodbye, refusal: PacelineError) -> None:
-        """Refuse blocked senders, send all else, and say goodbye. The peer hangs up when it has read that."""
-        for send in [send for sends in self._waiting.values() for send in sends if send.blocks]:
-            self.let_go(send)
-            send.complete(refusal)
+    def say_goodbye(self, goodbye: Goodbye, closed_error: PacelineError) -> None:
+        """Fail the blocked `send` calls, deliver the rest, and then send `goodbye`.
+
+        The peer hangs up when it has read that, which ends this sender.
+        """
+        blocked = [send for queue in self._queues.values() for send in queue if send.is_blocking]
+        for send in blocked:
+            self.withdraw(send)
+            send.complete(closed_error)
         self._goodbye = goodbye
-        self._advance()
+        self.flush()
 
-    def backlog(self) -> tuple[int, int]:
-        """The values that wait, and the bytes of the one under way."""
+    def backlog(self) -> Backlog:
+        """What is still to be delivered."""
         unwritten = sum(map(len, self.connection.outbox)) if self.connection else 0
-        return sum(map(len, self._waiting.values())), unwritten
+        return Backlog(values=sum(map(len, self._queues.values())), nbytes=unwritten)
 
-    def end(self, reason: str, failure: str | None = None) -> None:
-        self._fail(PeerError(f"Cannot send to {self.address}: {reason}."), failure)
+    def end(self, reason: str, peer_failure: str | None = None) -> None:
+        """Close the connection, and fail the unfinished sends with a `PeerError` that gives `reason`."""
+        self._peer_failure = peer_failure
+        self.fail(PeerError(f"Cannot send to {self.address}: {reason}."))
+
+    def connected(self) -> None:
+        """Greet the peer."""
+        assert self.connection
+        self.connection.send(self._hello)
+        self._on_greeting(self)
+
+    def send_next(self, connection: Connection) -> bool:
+        """Send the first value of the next key that has credit, or else the goodbye if it is due."""
+        if not self._ready:
+            if self._goodbye and not self._queues:
+                connection.send(self._goodbye)
+                self._goodbye = None
+            return False
+        key, _ = self._ready.popitem(last=False)
+        # Recorded before it leaves its queue, so that Ctrl-C in between cannot lose it.
+        send = self._writing = self._queues[key][0]
+        del self._queues[key][0]
+        self._outstanding[key] = self._outstanding.get(key, 0) + cost_of(send.header, map(len, send.parts))
+        self._update_ready(key)
+        connection.send(Value(key, send.header), send.parts)
+        if not connection.outbox and not send.done:
+            send.complete()
+            self._writing = None
+        return bool(self._ready) or self._goodbye is not None
 
     def receive(self, message: Hello | Credit | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
+        """Act on the peer's greeting, credit or goodbye."""
         if lengths:
             raise BadFrame("it sent parts where none belong")
         if isinstance(message, Credit):
             for key, cost in message.costs:
                 repay(self._outstanding, key, cost)
-                self._review(key)
-            self._advance()
+                self._update_ready(key)
+            self.flush()
         elif isinstance(message, Hello):
             self.peer = message.address
             self._on_greeting(self)
@@ -98,73 +158,38 @@ class Outlet:
         return iter(())
 
     def drained(self) -> None:
+        """Complete the send that was being written, and start the next."""
         if send := self._writing:
             self._writing = None
             send.complete()
-        self._advance()
+        self.flush()
+
+    def connect_failed(self, error: Exception) -> None:
+        """Fail the queued sends."""
+        if isinstance(error, OSError):
+            self.end(f"no endpoint answers there ({error})")
+        else:
+            self.fail(error)
 
     def lost(self, cause: BaseException) -> None:
+        """Fail the unfinished sends, and count the peer as dead."""
         self.end(f"the connection was lost ({cause!r})", str(cause) or repr(cause))
 
-    def _dial(self, hello: Hello) -> None:
-        try:
-            stream = dial(self.address, SERVICE)
-        except Exception as error:  # The senders must hear of it, whatever it is.
-            with self._loop.lock:
-                if isinstance(error, OSError):
-                    self.end(f"no endpoint answers there ({error})")
-                else:
-                    self._fail(error, None)
-        else:
-            with self._loop.lock:
-                if self._has_ended:
-                    return stream.close()
-                self.connection = Connection(stream, self._loop, self, Hello | Credit | Goodbye)
-                self.connection.send(hello)
-                self._on_greeting(self)
-                self._advance()
-        self._loop.kick()
-        return None
+    def fail_pending(self, error: BaseException) -> None:
+        """Tell the endpoint, and end every unfinished send with `error`."""
+        sends = [send for queue in self._queues.values() for send in queue]
+        if self._writing:
+            sends.insert(0, self._writing)
+        self._writing = None
+        self._queues = {}
+        self._on_end(self, self._peer_failure)
+        for send in sends:
+            send.complete(error)
 
-    def _review(self, key: Key) -> None:
-        if not self._waiting.get(key):
-            self._waiting.pop(key, None)
+    def _update_ready(self, key: Key) -> None:
+        """After a change to a key's queue or credit: list it as ready, or forget it if nothing waits."""
+        if not self._queues.get(key):
+            self._queues.pop(key, None)
             self._ready.pop(key, None)
         elif self._outstanding.get(key, 0) < WINDOW:
             self._ready[key] = None
-
-    def _advance(self) -> None:
-        connection = self.connection
-        while connection and connection.is_open and not connection.outbox:
-            if not self._ready:
-                if self._goodbye and not self._waiting:
-                    connection.send(self._goodbye)
-                    self._goodbye = None
-                return
-            try:
-                self._start(connection, self._ready.popitem(last=False)[0])
-            except BaseException as interruption:  # The books may no longer agree with the stream.
-                self.lost(interruption)
-                raise
-
-    def _start(self, connection: Connection, key: Key) -> None:
-        send = self._writing = self._waiting[key][0]
-        del self._waiting[key][0]
-        self._outstanding[key] = self._outstanding.get(key, 0) + cost_of(send.header, map(len, send.parts))
-        self._review(key)
-        connection.send(Value(key, send.header), send.parts)
-        if not connection.outbox and not send.done:
-            send.complete()
-            self._writing = None
-
-    def _fail(self, error: Exception, failure: str | None) -> None:
-        if self._has_ended:
-            return
-        self._has_ended = True
-        if self.connection:
-            self.connection.close()
-        sends = [self._writing, *(send for sends in self._waiting.values() for send in sends)]
-        self._writing, self._waiting = None, {}
-        self._on_end(self, failure)
-        for send in filter(None, sends):
-            send.complete(error)

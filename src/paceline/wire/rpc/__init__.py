@@ -6,4 +6,5 @@ They own a connection's set-up and its failures. A protocol subclasses them and 
 - `client`: `RpcClient` is the other end, `PendingRequests` matches answers to requests, and `PollingClient`
   is a ready-made client for a caller that waits for each message itself.
 - `connector`: `Connector` opens an authenticated stream, and retries with backoff.
+- `listener`: its counterpart, the sockets and threads with which an `RpcServer` accepts and authenticates.
 """

@@ -1,15 +1,21 @@
 """`Connector`: opens an authenticated stream to a server, on the best transport that its address allows."""
 
+import contextlib
 import logging
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 
+from paceline.shm import fd_passing, peers
 from paceline.util.retry import backoff
 from paceline.wire import handshake
 from paceline.wire.address import Address
-from paceline.wire.dial import dial
+from paceline.wire.secret import secret
 from paceline.wire.stream import Stream
+from paceline.wire.tcp import SocketStream
+from paceline.wire.transports.grpc import calls as grpc_calls
+from paceline.wire.transports.shm import ShmStream
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +69,40 @@ class Connector:
     def _attempt(self) -> Stream:
         if self.before_attempt:
             self.before_attempt()
-        stream = dial(self.address, self.service, self.timeout, self.key)
+        stream = self._connect(self.key or secret())
         logger.debug("Connected to the %s server at %s over %s.", self.service, self.address, stream.carrier)
         return stream
+
+    def _connect(self, key: bytes) -> Stream:
+        """Connect over the network, and move on to shared memory if the server offers it within reach."""
+        with contextlib.ExitStack() as unless_kept:
+            stream = self._open_network_stream()
+            unless_kept.callback(stream.close)
+            try:
+                shm_socket = handshake.respond(stream, key, self.service, self.timeout)
+            except handshake.Refused as refusal:
+                raise handshake.Refused(f"Cannot talk to {self.address}: {refusal}.") from None
+            may_share = shm_socket and not self.address.scheme and peers.is_enabled()
+            if may_share and (shm_stream := self._open_shm_stream(shm_socket, key)):
+                return shm_stream
+            unless_kept.pop_all()
+            return stream
+
+    def _open_network_stream(self) -> Stream:
+        if self.address.scheme == "grpc":
+            return grpc_calls.connect(self.address, self.timeout)
+        return SocketStream(socket.create_connection((self.address.host, self.address.port), self.timeout))
+
+    def _open_shm_stream(self, shm_socket: str, key: bytes) -> Stream | None:
+        """Sharing is proved, never guessed: only a process on the server's host can reach its Unix socket."""
+        try:
+            sock = fd_passing.connect(shm_socket, socket.SOCK_STREAM)
+        except OSError:
+            return None
+        try:
+            handshake.respond(SocketStream(sock), key, self.service, self.timeout)
+            sock.settimeout(self.timeout)
+            return ShmStream.accept(sock)
+        except BaseException:
+            sock.close()
+            raise

@@ -7,8 +7,8 @@ from typing import Any
 
 from paceline.wire.address import Address
 from paceline.wire.connection import Connection
-from paceline.wire.listener import Listener
 from paceline.wire.loop import Loop
+from paceline.wire.rpc.listener import Listener
 from paceline.wire.stream import Stream
 
 logger = logging.getLogger(__name__)

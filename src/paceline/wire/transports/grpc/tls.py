@@ -8,7 +8,9 @@ from pathlib import Path
 from paceline.errors import PacelineError
 from paceline.wire.address import Address
 
-CERT, KEY, CA = "PACELINE_TLS_CERT", "PACELINE_TLS_KEY", "PACELINE_TLS_CA"
+CERT = "PACELINE_TLS_CERT"
+KEY = "PACELINE_TLS_KEY"
+CA = "PACELINE_TLS_CA"
 _CONTENTS = {
     CERT: "the listener's certificate",
     KEY: "the listener's private key",
@@ -17,12 +19,14 @@ _CONTENTS = {
 
 
 def is_needed(address: Address) -> bool:
+    """Whether to use TLS: always off loopback, and on it if any of the variables is set."""
     return not _is_loopback(address.host) or any(map(os.environ.get, _CONTENTS))
 
 
-def identity(address: Address) -> tuple[bytes, bytes]:
-    """A listener's key and its chain of certificates."""
-    chain, key = _certificates(CERT, address), _read(KEY, address)
+def server_identity(address: Address) -> tuple[bytes, bytes]:
+    """A server's private key and its chain of certificates."""
+    chain = _certificates(CERT, address)
+    key = _read(KEY, address)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
             os.environ[CERT], os.environ[KEY], password=""
@@ -35,8 +39,8 @@ def identity(address: Address) -> tuple[bytes, bytes]:
     return key, chain
 
 
-def authority(address: Address) -> bytes:
-    """The certificates that a caller trusts."""
+def trusted_certificates(address: Address) -> bytes:
+    """The certificates of the authorities that a client trusts."""
     return _certificates(CA, address)
 
 
@@ -48,7 +52,8 @@ def _is_loopback(host: str) -> bool:
 
 
 def _certificates(variable: str, address: Address) -> bytes:
-    text, path = _read(variable, address), os.environ[variable]
+    text = _read(variable, address)
+    path = os.environ[variable]
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except ssl.SSLError:
@@ -57,7 +62,8 @@ def _certificates(variable: str, address: Address) -> bytes:
 
 
 def _read(variable: str, address: Address) -> bytes:
-    if not (path := os.environ.get(variable)):
+    path = os.environ.get(variable)
+    if not path:
         reason = "a PACELINE_TLS_ variable is set" if _is_loopback(address.host) else "it is not on loopback"
         raise PacelineError(f"{address} needs TLS, because {reason}. {_advice(variable)}")
     try:

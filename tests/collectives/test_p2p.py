@@ -14,7 +14,7 @@ from support import ranks
 from paceline import MismatchError, PeerError
 
 LARGE = 700_001  # Several times a ring.
-both_carriers = pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "gloo"])
+both_transports = pytest.mark.parametrize("env", [{}, ranks.NO_SHM], ids=["shm", "gloo"])
 
 
 def message(length, mark):
@@ -37,7 +37,7 @@ def test_a_batch_around_a_ring(size):
     assert ranks.run(main, ranks=size) == [0] * size
 
 
-@both_carriers
+@both_transports
 def test_tags_are_received_in_any_order_and_each_in_its_own(env):
     def main():
         generator = random.Random(0)
@@ -56,7 +56,7 @@ def test_tags_are_received_in_any_order_and_each_in_its_own(env):
     ranks.run(main, env=env)
 
 
-@both_carriers
+@both_transports
 def test_receiving_from_any_source_names_it(env):
     def main():
         if rank := dist.get_rank():
@@ -72,7 +72,7 @@ def test_receiving_from_any_source_names_it(env):
     assert ranks.run(main, ranks=4, env=env)[0] == [1, 2, 3]
 
 
-@both_carriers
+@both_transports
 def test_a_receive_that_is_only_polled_completes(env):
     def main():
         got = torch.empty(LARGE, dtype=torch.int32)
@@ -100,22 +100,23 @@ def test_a_receive_goes_on_while_its_rank_is_in_a_collective():
 
 def test_threads_exchange_on_their_own_tags():
     def main():
-        peer, faults = 1 - dist.get_rank(), []
+        peer = 1 - dist.get_rank()
+        faults = []
 
         def talk(tag):
-            for turn in range(100):
-                length = LARGE if turn % 25 == tag else 5
-                got, sending = (
-                    torch.empty(length, dtype=torch.int32),
-                    dist.isend(message(length, tag + turn), peer, tag=tag),
-                )
+            for iteration in range(100):
+                length = LARGE if iteration % 25 == tag else 5
+                got = torch.empty(length, dtype=torch.int32)
+                sending = dist.isend(message(length, tag + iteration), peer, tag=tag)
                 dist.recv(got, peer, tag=tag)
                 sending.wait()
-                faults.append(not got.equal(message(length, tag + turn)))
+                faults.append(not got.equal(message(length, tag + iteration)))
 
         threads = [threading.Thread(target=talk, args=(tag,)) for tag in range(3)]
-        [thread.start() for thread in threads]
-        [thread.join() for thread in threads]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         return faults
 
     assert ranks.run(main) == [[False] * 300] * 2
@@ -166,7 +167,7 @@ def test_a_receive_that_timed_out_takes_nothing():
         got, late = torch.zeros(1), torch.zeros(1)
         if dist.get_rank() == 0:
             work = dist.irecv(late, 1, tag=1)
-            with pytest.raises(TimeoutError):
+            with pytest.raises(TimeoutError, match="did not complete"):
                 work.wait(timedelta(seconds=0.05))
             dist.barrier()
             work.wait()
@@ -187,7 +188,7 @@ def test_a_receive_that_timed_out_takes_nothing():
     assert ranks.run(main)[0] == (1, 2)
 
 
-@both_carriers
+@both_transports
 def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited(env):
     def main():
         got = torch.zeros(1)
@@ -201,7 +202,7 @@ def test_a_receive_posted_early_does_not_time_out_until_it_is_awaited(env):
     assert ranks.run(main, env=env) == [1, 1]
 
 
-@both_carriers
+@both_transports
 def test_a_receive_reaches_the_groups_timeout_and_names_its_sender(env):
     def main():
         if dist.get_rank() == 0:
