@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.cuda import nccl
 
+from paceline._torch.distributed import set_backend_timeout
 from paceline.errors import PacelineError
 
 # PyTorch keeps one set of communicators for a list of GPUs, and only one thread at a time may use them.
@@ -112,7 +113,8 @@ def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) 
         raise PacelineError("Collectives on CUDA tensors need NCCL, and this PyTorch was built without it.")
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options()
-    options._timeout, options.global_ranks_in_group = timedelta(seconds=seconds), list(names)
+    options.global_ranks_in_group = list(names)
+    set_backend_timeout(options, timedelta(seconds=seconds))
     return backend(store, rank, len(names), options)
 
 

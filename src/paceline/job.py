@@ -95,7 +95,7 @@ def another_group(of: dist.ProcessGroup | None = None) -> Group:
     process_group = of or _world()
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     if isinstance(process_group, ProcessGroupPaceline):
-        timeout = process_group.group.meeting.timeout
+        timeout = process_group.group.rendezvous.timeout
     global_ranks = dist.get_process_group_ranks(process_group)
     return Group(Rendezvous(process_group.get_group_store(), process_group.rank(), global_ranks, timeout))
 

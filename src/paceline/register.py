@@ -71,7 +71,7 @@ def _create_process_group(options: Any, _backend_options: object) -> "ProcessGro
     process_group = ProcessGroupPaceline(
         options.store, options.group_rank, options.group_size, options.timeout, options.global_ranks_in_group
     )
-    if bootstrap.finish_joining(process_group.group.meeting):
+    if bootstrap.finish_joining(process_group.group.rendezvous):
         # The store lives in one of the tasks, which must not exit while others still read it.
         process_group.group.barrier("init")
     return process_group

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from paceline._torch.distributed import PythonWork
 from paceline.errors import PacelineError, WaitTimeout
 
 # How long an operation is left for its own caller to drive. A caller that waits at once saves two
@@ -98,7 +98,7 @@ class Progress:
                     self.turn.release()
 
 
-class Work(dist.Work):
+class Work(PythonWork):
     """The handle of an asynchronous operation. That completes by itself, whether or not anyone waits.
 
     Args:
@@ -200,8 +200,6 @@ class Work(dist.Work):
     def source_rank(self) -> int:
         """After a `recv` from any source, the rank that sent."""
         return self.source
-
-    _source_rank = source_rank  # The name by which `dist.recv` asks.
 
 
 DONE = Work(None, [])

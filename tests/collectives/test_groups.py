@@ -104,7 +104,7 @@ def test_plans_and_shared_tensors_do_not_pile_up():
         for _ in range(50):
             dist.all_reduce(paceline.shared_empty(100_000).zero_())
             assert summed(1, length=100_000) == 2
-        return transport._plan.cache_info().currsize, len(transport.routes), segments() - before
+        return transport._plan.cache_info().currsize, len(transport.bound_plans), segments() - before
 
     for plans, bound_plans, left in ranks.run(main):
         assert plans <= MAX_PLANS and bound_plans <= MAX_PLANS and left == 0

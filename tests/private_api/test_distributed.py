@@ -33,6 +33,31 @@ def test_gloo_listens_on_the_given_device_and_has_the_given_timeout():
     assert ranks.run(main, backend=None) == [timedelta(seconds=77)] * 2
 
 
+@pytest.mark.parametrize("is_available", [True, False], ids=["private", "fall-back"])
+def test_a_backends_options_take_a_timeout(is_available, monkeypatch):
+    monkeypatch.setitem(vars(distributed.BACKEND_TIMEOUT), "is_available", is_available)
+    kind = dist.ProcessGroupNCCL.Options if dist.is_nccl_available() else dist.ProcessGroupGloo._Options
+    assert issubclass(kind, torch._C._distributed_c10d.Backend.Options)
+    options = kind()
+    distributed.set_backend_timeout(options, timedelta(seconds=77))
+    assert options._timeout == (timedelta(seconds=77) if is_available else kind()._timeout)
+
+
+def test_pytorch_asks_a_python_work_for_its_source_by_the_private_name():
+    def main():
+        class Received(distributed.PythonWork):
+            def wait(self):
+                return True
+
+            def source_rank(self):
+                return 7
+
+        ProcessGroupPaceline.recv_anysource = lambda *_: Received()
+        return dist.recv(torch.zeros(1))
+
+    assert ranks.run(main, ranks=1) == [7]
+
+
 def test_a_timeout_in_gloo_is_told_from_a_closed_connection():
     def main(rank, store):
         backend = gloo_backend(rank, store)

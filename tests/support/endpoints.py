@@ -9,7 +9,7 @@ import cloudpickle
 from support.ranks import CONTEXT
 
 # Each transport's name, and an address that listens on it.
-CARRIERS = {"shm": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "grpc": "grpc://127.0.0.1:0"}
+TRANSPORTS = {"shm": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "grpc": "grpc://127.0.0.1:0"}
 
 
 @contextlib.contextmanager

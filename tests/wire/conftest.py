@@ -1,16 +1,16 @@
 import pytest
-from support.endpoints import CARRIERS
+from support.endpoints import TRANSPORTS
 
 from paceline import Endpoint
 from paceline.shm import peers
 
 
-@pytest.fixture(params=CARRIERS)
+@pytest.fixture(params=TRANSPORTS)
 def listen(request):
     """An address to listen on, for each transport in turn."""
     if request.param == "shm" and not peers.is_enabled():
         pytest.skip("needs shared memory")
-    return CARRIERS[request.param]
+    return TRANSPORTS[request.param]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.endpoints import CARRIERS, child
+from support.endpoints import TRANSPORTS, child
 from support.values import described, random_value
 from support.waiting import eventually
 
@@ -37,7 +37,7 @@ def test_values_cross_to_another_process_and_back(listen, a):
         for value in values:
             a.send(peer, "forth", value)
             assert described(a.recv("back", 30)) == described(value)
-        assert {CARRIERS[each.stream.carrier] for each in a._loop.connections} == {listen}
+        assert {TRANSPORTS[each.stream.transport] for each in a._loop.connections} == {listen}
 
 
 def test_keys_are_apart_and_each_is_in_order(a, b):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from msgspec import msgpack
-from support.endpoints import CARRIERS, child
+from support.endpoints import TRANSPORTS, child
 from support.waiting import eventually
 
 from paceline import Endpoint, PacelineError, PeerError
@@ -48,7 +48,7 @@ def test_send_then_exit_delivers_and_only_a_failure_is_an_error(listen, a):
             a.recv("k", 0.02)
 
 
-@pytest.mark.parametrize("listen", [CARRIERS["grpc"]])  # No kernel delivers for it afterwards.
+@pytest.mark.parametrize("listen", [TRANSPORTS["grpc"]])  # No kernel delivers for it afterwards.
 def test_a_script_delivers_at_exit_and_tells_of_its_exception(listen, a):
     code = f"import paceline; paceline.Endpoint({listen!r}).isend({a.address!r}, 0, bytes(1 << 25)); 1 / 0"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -137,7 +137,7 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(listen, a):
         assert [a.recv("k", 60), a.recv("k", 30)] == ["before", 1]
 
 
-@pytest.mark.parametrize("listen", [None, CARRIERS["grpc"]])
+@pytest.mark.parametrize("listen", [None, TRANSPORTS["grpc"]])
 def test_listens_on_loopback_only_and_leaves_nothing(listen, monkeypatch):
     def listening():
         sockets = [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
@@ -176,7 +176,7 @@ def until_hung_up_on(sock):
 
 
 def test_stray_bytes_are_hung_up_on_at_once(listen, monkeypatch):
-    monkeypatch.setattr(handshake, "SECONDS", 3600)
+    monkeypatch.setattr(handshake, "TIMEOUT_SECONDS", 3600)
     with Endpoint(listen) as endpoint, connected(endpoint):  # A silent client holds up nobody.
         for stray in b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, b"PACELINE\x02":
             sock = connected(endpoint)
@@ -186,7 +186,7 @@ def test_stray_bytes_are_hung_up_on_at_once(listen, monkeypatch):
 
 
 def test_a_silent_client_is_timed_out(listen, monkeypatch):
-    monkeypatch.setattr(handshake, "SECONDS", 0.1)
+    monkeypatch.setattr(handshake, "TIMEOUT_SECONDS", 0.1)
     with Endpoint(listen) as endpoint:
         until_hung_up_on(connected(endpoint))
 

@@ -172,7 +172,7 @@ def test_a_client_made_from_the_proto_speaks_to_an_endpoint(stubs, endpoint):
 
 def test_calls_that_are_silent_stray_or_oversized_are_ended(stubs, endpoint, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(handshake, "SECONDS", 0.1)
+        patch.setattr(handshake, "TIMEOUT_SECONDS", 0.1)
         with foreign_client(stubs, endpoint) as client:
             assert client.read(25) and list(client.answers) == []
     with foreign_client(stubs, endpoint) as client:

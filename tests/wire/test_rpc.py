@@ -47,7 +47,7 @@ class EchoClient(RpcClient):
         with self.loop.lock:
             self.queue.extend(texts)
             self.flush()
-        self.loop.kick()
+        self.loop.wake()
 
     def send_next(self, connection):
         if self.queue:

@@ -11,8 +11,9 @@ import time
 import pytest
 from support import ranks
 
-from paceline.wire import loop, tcp
+from paceline.wire import loop
 from paceline.wire.connection import Connection
+from paceline.wire.transports import tcp
 
 CLONE_NEWNET = 0x40000000
 SECONDS = 0.3
@@ -43,15 +44,15 @@ def lose_the_network(*_):
         full.send(0, [bytes(32 << 20)])
         until = time.monotonic() + 4 * SECONDS
         while time.monotonic() < until:
-            event_loop.turn(0.05)
+            event_loop.run_once(0.05)
         kept = full.is_open and idle.is_open and bool(full.outbox)
         # Back to short gaps between probes, which have been doubling.
         with contextlib.suppress(OSError):
-            full.stream.line.setsockopt(socket.IPPROTO_TCP, tcp._TCP_RTO_MAX_MS, 1000)
+            full.stream.socket.setsockopt(socket.IPPROTO_TCP, tcp._TCP_RTO_MAX_MS, 1000)
         subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
         idle.send(0)
         while event_loop.connections:
-            event_loop.turn(None)
+            event_loop.run_once(None)
     return kept, str(slow.cause), str(unanswered.cause)
 
 

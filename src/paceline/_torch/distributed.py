@@ -27,9 +27,20 @@ FLAT_COLLECTIVES = PrivateApi(
     "torch._C._distributed_c10d:Backend._allgather_base",
     "torch._C._distributed_c10d:Backend._reduce_scatter_base",
 )
+BACKEND_TIMEOUT = PrivateApi(
+    "Giving NCCL the group's timeout", "torch._C._distributed_c10d:Backend.Options._timeout"
+)
 SOURCE_RANK = PrivateApi(
     "Reading a message's sender without a warning", "torch.distributed:Work._source_rank"
 )
+
+
+class PythonWork(dist.Work):
+    """The base of a `Work` that is written in Python. A subclass overrides the public `source_rank`."""
+
+    def _source_rank(self) -> int:
+        """The name by which `dist.recv` asks for a message's sender."""
+        return self.source_rank()
 
 
 def gloo_options(devices: Sequence[Any], timeout: timedelta) -> Any:
@@ -40,6 +51,12 @@ def gloo_options(devices: Sequence[Any], timeout: timedelta) -> Any:
     options._timeout = timeout
     options._devices = list(devices)
     return options
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    """Set the timeout in a backend's options, such as NCCL's. Where that is impossible, its default stays."""
+    if BACKEND_TIMEOUT.is_available:
+        options._timeout = timeout
 
 
 def register_gloo(group: dist.ProcessGroup, backend: Any, device_types: Sequence[str]) -> None:

@@ -45,7 +45,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes
 
 
-class Buffers:
+class CallBuffers:
     """Makes the buffers of one call: the tensors themselves where possible, and otherwise copies.
 
     Args:

@@ -89,7 +89,7 @@ class CallQueue:
         if not isinstance(transport, ShmTransport):
             return lambda tensor, op: False
         # Closure variables, to save the attribute look-ups.
-        find_plan = transport.routes.get
+        find_plan = transport.bound_plans.get
         execute = transport.execute
         tasks = self._tasks
         holds_lock = self._holds_lock

@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline import gpu
 from paceline.cluster.rendezvous import Rendezvous
 from paceline.collectives import sparse
-from paceline.collectives.buffers import NATIVE_REDUCTIONS, Buffers, is_ready, overlap
+from paceline.collectives.buffers import NATIVE_REDUCTIONS, CallBuffers, is_ready, overlap
 from paceline.collectives.call import NO_OP, NO_ROOT, CallFields, CollectiveCall
 from paceline.collectives.call_queue import CallQueue
 from paceline.collectives.multihost.transport import MultiHostTransport
@@ -42,24 +42,29 @@ class Group:
     Calls are described by plain tuples here, for speed: see `CallFields`.
 
     Attributes:
+        rendezvous: How the ranks met. It holds the group's store and its timeout.
         rank: This process's rank within the group.
         size: The number of ranks.
-        names: Each rank's global rank, which is what errors show.
-        neighbours: The ranks that share memory with this one, and this one.
-        has_memory: Whether this rank can use shared memory at all.
+        global_ranks: Each rank's global rank, which is what errors show.
+        local_ranks: The ranks that share memory with this one, and this one.
+        has_shm: Whether this rank can use shared memory at all.
         shares_memory: Whether all the ranks share memory with each other.
     """
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self.meeting = rendezvous
+        self.rendezvous = rendezvous
         self.rank = rendezvous.rank
         self.size = rendezvous.size
-        self.names = rendezvous.names
+        self.global_ranks = rendezvous.names
 
         local_peers, hosts = LocalPeers.connect(rendezvous)
-        self.neighbours = next(ranks for ranks in hosts if self.rank in ranks)
-        self.has_memory = local_peers is not None
-        self.shares_memory = self.has_memory and len(hosts) == 1
+        self.local_ranks = next(ranks for ranks in hosts if self.rank in ranks)
+        self.has_shm = local_peers is not None
+        self.shares_memory = self.has_shm and len(hosts) == 1
+        # Former names, until the executor has moved to those above.
+        self.names = self.global_ranks
+        self.neighbours = self.local_ranks
+        self.has_memory = self.has_shm
         self.transport: Transport
         if local_peers and self.shares_memory:
             self.transport = ShmTransport(rendezvous, local_peers)
@@ -70,7 +75,7 @@ class Group:
         self.queue = CallQueue(self.transport)
         self.gpus = GpuCollectives(self)
         self._submit_to_cpu = self.queue.submit
-        self._submit = {False: self.queue.submit, True: self.gpus.submit}  # By `Buffers.is_on_gpu`.
+        self._submit = {False: self.queue.submit, True: self.gpus.submit}  # By `CallBuffers.is_on_gpu`.
         _queues.add(self.queue)
         if multiprocessing.parent_process():
             # Such a process may end without `atexit`. Unlike an `ExitHook`, this also runs if the group is
@@ -91,7 +96,7 @@ class Group:
                 raise ValueError(f"all_reduce can only sum sparse tensors, not take their {op}.")
             task = partial(sparse.all_reduce_sparse, tensor, self.transport, self.size)
             return self.queue.enqueue(task, async_op, tensors)
-        buffers = Buffers(name, dtype, op)
+        buffers = CallBuffers(name, dtype, op)
         buffer = buffers.output(tensor)
         call = (name, buffers.dtype, buffer.numel(), buffers.op, root)
         return self._submit[buffers.is_on_gpu](call, [buffer], async_op, tensors, buffers.finish)
@@ -115,14 +120,14 @@ class Group:
         tensors = [tensor]
         if is_ready(tensor):
             return self._submit_to_cpu(call, tensors, async_op, tensors)
-        buffers = Buffers("broadcast", tensor.dtype)
+        buffers = CallBuffers("broadcast", tensor.dtype)
         buffer = buffers.input(tensor) if root == self.rank else buffers.output(tensor)
         return self._submit[buffers.is_on_gpu](call, [buffer], async_op, tensors, buffers.finish)
 
     def all_gather(self, outputs: Parts, tensor: Tensor, async_op: bool = False, root: int = NO_ROOT) -> Work:
         """Put each rank's `tensor` in its part of `outputs`. With a `root`, only that rank has outputs."""
         name = "all_gather" if root < 0 else "gather"
-        buffers = Buffers(name, tensor.dtype)
+        buffers = CallBuffers(name, tensor.dtype)
         source = buffers.input(tensor)
         call: CallFields
         if root not in (NO_ROOT, self.rank):
@@ -142,7 +147,7 @@ class Group:
 
     def reduce_scatter(self, output: Tensor, inputs: Parts, op: str = "sum", async_op: bool = False) -> Work:
         """Reduce the ranks' `inputs`, and leave each rank its own part of the result."""
-        buffers = Buffers("reduce_scatter", output.dtype, op)
+        buffers = CallBuffers("reduce_scatter", output.dtype, op)
         target = buffers.output(output)
         sources, sizes = self._part_buffers("reduce_scatter", buffers, inputs, buffers.input, target)
         is_list = not isinstance(inputs, Tensor)
@@ -153,7 +158,7 @@ class Group:
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, async_op: bool = False) -> Work:
         """Give each rank its part of the root's `inputs`."""
-        buffers = Buffers("scatter", output.dtype)
+        buffers = CallBuffers("scatter", output.dtype)
         target = buffers.output(output)
         sources: list[Tensor] = []
         if self.check_rank(root) == self.rank:
@@ -164,7 +169,7 @@ class Group:
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], async_op: bool = False) -> Work:
         """Send `inputs[r]` to rank r, and receive `outputs[r]` from it."""
-        buffers = Buffers("all_to_all", inputs[0].dtype if inputs else torch.uint8)
+        buffers = CallBuffers("all_to_all", inputs[0].dtype if inputs else torch.uint8)
         sources = buffers.per_rank(inputs, self.size, buffers.input)
         targets = buffers.per_rank(outputs, self.size, buffers.output)
         send_sizes = tuple([part.numel() for part in sources])
@@ -182,7 +187,7 @@ class Group:
         async_op: bool = False,
     ) -> Work:
         """An all-to-all of parts of dimension 0. Where no counts of rows are given, the parts are equal."""
-        buffers = Buffers("all_to_all", tensor.dtype)
+        buffers = CallBuffers("all_to_all", tensor.dtype)
         source = buffers.input(tensor)
         target = buffers.output(output)
         send_sizes = self._row_sizes("input", source, send_rows)
@@ -200,14 +205,14 @@ class Group:
 
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
         """Start sending a message. One from a GPU goes through host memory."""
-        source = tensor if is_ready(tensor) else plain(Buffers("send", tensor.dtype).input(tensor))
+        source = tensor if is_ready(tensor) else plain(CallBuffers("send", tensor.dtype).input(tensor))
         return self.transport.p2p.send(source, peer, tag)
 
     def receive(self, tensor: Tensor, peer: int, tag: int = 0) -> Work:
         """Start receiving a message from `peer`, or from `ANY_RANK`."""
         if is_ready(tensor):
             return self.transport.p2p.receive(tensor, peer, tag, None)
-        buffers = Buffers("recv", tensor.dtype)
+        buffers = CallBuffers("recv", tensor.dtype)
         target = buffers.output(tensor)
         finish = buffers.finish
         if buffers.is_on_gpu:
@@ -225,16 +230,16 @@ class Group:
         """A tensor of this rank's own, which the other ranks can read and write during collectives."""
         meta = torch.empty(shape, dtype=dtype, device="meta")
         purpose = f"shared_empty({list(meta.shape)}, {dtype})"
-        if not self.has_memory:
+        if not self.has_shm:
             self.barrier(purpose)
             return torch.empty(shape, dtype=dtype)
         segment = self.allocate(purpose, meta.nbytes, per_rank=True)
-        spacing = len(segment) // len(self.neighbours)
-        return segment.tensor(self.neighbours.index(self.rank) * spacing, meta.shape, dtype)
+        spacing = len(segment) // len(self.local_ranks)
+        return segment.tensor(self.local_ranks.index(self.rank) * spacing, meta.shape, dtype)
 
     def find_failure(self, global_ranks: Iterable[int], call: str) -> PeerError | None:
         """The error for a wait in `call` on these ranks, if one of them is known to be gone."""
-        return self.transport.find_failure(map(self.names.index, global_ranks), call)
+        return self.transport.find_failure(map(self.global_ranks.index, global_ranks), call)
 
     def check_rank(self, rank: int) -> int:
         """Return `rank`, or raise `ValueError` if the group has no such rank."""
@@ -249,7 +254,7 @@ class Group:
     def _part_buffers(
         self,
         name: str,
-        buffers: Buffers,
+        buffers: CallBuffers,
         parts: Parts,
         convert: Callable[[Tensor], Tensor],
         own: Tensor,

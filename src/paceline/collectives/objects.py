@@ -12,7 +12,7 @@ from paceline.collectives.group import Group
 from paceline.errors import MismatchError
 
 
-class Marks:
+class IntAllGather:
     """An all-gather of one integer, with buffers that are kept, so that it is cheap enough for each batch.
 
     Args:
@@ -32,6 +32,9 @@ class Marks:
         self._own_array[0] = value
         self._group.exchange(self._purpose, self._all, self._own)
         return self._all.tolist()
+
+
+Marks = IntAllGather  # Its former name, until the executor has moved.
 
 
 def gather_json(group: Group, value: Any) -> list[Any]:
@@ -63,7 +66,7 @@ def agree_on_items(group: Group, items: Mapping[str, str], advice: str) -> None:
     for subject in subjects:
         values = [rank_items.get(subject, "absent") for rank_items in by_rank]
         if len(set(values)) > 1:
-            raise MismatchError.between(subject, dict(zip(group.names, values, strict=True)), advice)
+            raise MismatchError.between(subject, dict(zip(group.global_ranks, values, strict=True)), advice)
 
 
 def broadcast_object(value: Any, root: int = 0) -> Any:

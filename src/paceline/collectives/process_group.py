@@ -88,7 +88,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Change how long later waits may take."""
-        self.group.meeting.timeout = timeout.total_seconds()
+        self.group.rendezvous.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
         """Leave the group once its pending collectives have ended."""

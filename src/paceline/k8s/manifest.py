@@ -11,7 +11,7 @@ import yaml
 from paceline.cluster.address import RENDEZVOUS_PORT
 from paceline.cluster.identity import SERVERS_VARIABLE
 from paceline.k8s import names
-from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
+from paceline.wire.secret import TOKEN_VARIABLE
 
 SERVER_PORT = 7000
 _INDEX_VARIABLE = "PACELINE_K8S_INDEX"

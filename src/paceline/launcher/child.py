@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.util.threads import start_daemon
-from paceline.wire.stream import private
+from paceline.wire.stream import close_on_fork
 
 _LENGTH_BYTES = 8
 # It binds no name in `__main__`, where the user's script will run.
@@ -29,7 +29,7 @@ class ControlChannel:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         end.set_inheritable(False)
-        self._socket = private(end)
+        self._socket = close_on_fork(end)
 
     def send(self, message: object) -> None:
         """Send one picklable message."""

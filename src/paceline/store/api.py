@@ -31,7 +31,7 @@ from paceline.store.client.transfers import PushCompressor, RequestBuilder
 from paceline.store.protocol import NO_OPTIMIZER, Barrier, Key, Rule, TensorSpec
 from paceline.store.rules import is_built_in
 from paceline.values.memory import new_tensor
-from paceline.wire.keyed import checked_key
+from paceline.wire.keys import checked_key
 
 IN_PROCESS_TYPES = ("local", "device", "nccl")
 DISTRIBUTED_TYPES = ("dist_sync", "dist_device_sync", "dist_async")

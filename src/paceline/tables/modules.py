@@ -19,7 +19,7 @@ from paceline.tables.autograd import spread
 from paceline.tables.inputs import Inputs
 from paceline.tables.saving import SavableTable
 from paceline.tables.table import Table, checked_rule, step
-from paceline.wire.keyed import checked_key
+from paceline.wire.keys import checked_key
 
 
 def _eagerly(method: Callable[..., Any]) -> Any:

@@ -8,5 +8,5 @@ From the bottom up:
 - `connection`: frames on a stream.
 - `loop`, `driver`: the event loop that serves connections, and the choice of the thread that runs it.
 - `rpc/`: the client and the server that the store, channels, services, launchers and collectives build on.
-- `endpoint/`: `paceline.Endpoint`, which sends values by key. `keyed` says what a key may be.
+- `endpoint/`: `paceline.Endpoint`, which sends values by key. `keys` says what a key may be.
 """

@@ -65,16 +65,16 @@ class Driver:
     def stop(self) -> None:
         """Stop the background thread, once all work has ended. Afterwards no thread is inside the loop."""
         self._is_running = False
-        self._loop.kick()
+        self._loop.wake()
         with self._leader_lock:
             self.progress.stop()
 
     def _lead(self, work: Work, deadline: float) -> None:
         if self._is_in_background:
-            self._loop.kick()
+            self._loop.wake()
         with self.progress.turn:
             while not work.done:
-                self._loop.turn(max(deadline - time.monotonic(), 0))
+                self._loop.run_once(max(deadline - time.monotonic(), 0))
                 self._last_led_at = time.monotonic()
                 if self._last_led_at >= deadline:
                     break
@@ -101,7 +101,7 @@ class Driver:
         return False
 
     def _run_in_background(self) -> None:
-        self._loop.turn(None)
+        self._loop.run_once(None)
 
 
 class DrivenWork(Work):

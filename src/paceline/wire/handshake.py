@@ -14,11 +14,11 @@ import select
 import time
 
 from paceline.errors import PeerError
-from paceline.wire.secret import VARIABLE
+from paceline.wire.secret import TOKEN_VARIABLE
 from paceline.wire.stream import READABLE, WRITABLE, Stream
 
 MAGIC = b"PACELINE\x01"  # The last byte is the protocol's version.
-SECONDS = 10.0  # For the whole handshake.
+TIMEOUT_SECONDS = 10.0  # For the whole handshake.
 
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
@@ -41,7 +41,7 @@ def challenge(stream: Stream, secret: bytes, service: str, shm_socket: str = "")
         OSError: The client hung up, or took too long.
         Refused: The client has another secret or protocol.
     """
-    client = _BlockingStream(stream, SECONDS)
+    client = _BlockingStream(stream, TIMEOUT_SECONDS)
     nonce = secrets.token_bytes(_NONCE_BYTES)
     client.write(MAGIC + nonce)
     nonces = nonce + _read_nonce(client)
@@ -65,7 +65,7 @@ def respond(stream: Stream, secret: bytes, service: str, seconds: float) -> str:
     server.write(MAGIC + nonce + _proof(secret, _CLIENT_ROLE, nonces))
     expected = _proof(secret, _SERVER_ROLE, nonces)
     if server.read(1) != _ACCEPTED or not hmac.compare_digest(server.read(_PROOF_BYTES), expected):
-        raise Refused(f"its secret is not ours. Give both the same {VARIABLE}")
+        raise Refused(f"its secret is not ours. Give both the same {TOKEN_VARIABLE}")
     offered = _read_name(server, _SERVICE_BYTES)
     shm_socket = _read_name(server, _SOCKET_NAME_BYTES)
     if offered != service:

@@ -17,7 +17,7 @@ import numpy as np
 from paceline.errors import PacelineError
 from paceline.shm.wait import AWAKE_NS
 from paceline.wire.connection import Connection
-from paceline.wire.stream import READABLE, private
+from paceline.wire.stream import READABLE, close_on_fork
 from paceline.wire.transports.shm import RingWatcher
 
 LIVENESS_SECONDS = 1.0  # At most this long passes between checks of the TCP connections.
@@ -27,11 +27,11 @@ _MAX_POLL_SECONDS = 3600
 
 
 class Loop:
-    """A set of connections and a queue of tasks. One thread at a time drives it, by calling `turn`.
+    """A set of connections and a queue of tasks. One thread at a time drives it, by calling `run_once`.
 
     Attributes:
         lock: Guards the connections and all that their handlers touch. The driver sleeps without it. Another
-            thread may use a connection while it holds the lock, and must then call `kick`.
+            thread may use a connection while it holds the lock, and must then call `wake`.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Loop:
         self._wakeup_array = np.zeros(1, np.int64)
         self._wakeups = self._wakeup_array.data  # A memoryview is quicker to index.
         self._wakeups_seen = 0
-        self._wakeup_reader, self._wakeup_writer = map(private, socket.socketpair())
+        self._wakeup_reader, self._wakeup_writer = map(close_on_fork, socket.socketpair())
         self._wakeup_writer.setblocking(False)
         self._is_polling = False
         self._poller = select.poll()
@@ -74,7 +74,7 @@ class Loop:
         if self.is_forked():
             raise PacelineError(f"This {owner} was made before a fork. Make a new one in this process.")
 
-    def turn(self, timeout: float | None) -> bool:
+    def run_once(self, timeout: float | None) -> bool:
         """Run one iteration: wait at most `timeout` seconds for something to do, and do it.
 
         It may return early, since TCP connections are checked between iterations.
@@ -95,17 +95,17 @@ class Loop:
                 self._tasks.popleft()()
         return was_woken or bool(ready)
 
-    def kick(self) -> None:
+    def wake(self) -> None:
         """End the wait of the current or the next iteration, from any thread."""
         self._wakeups[0] += 1
         if self._is_polling:
             with contextlib.suppress(OSError):
                 self._wakeup_writer.send(b".")
 
-    def soon(self, task: Callable[[], object]) -> None:
+    def call_soon(self, task: Callable[[], object]) -> None:
         """Have the driver run `task` under the lock. Any thread may call this."""
         self._tasks.append(task)
-        self.kick()
+        self.wake()
 
     def close(self) -> None:
         """Close all connections, without telling their handlers. No thread may be driving the loop."""
@@ -131,7 +131,7 @@ class Loop:
     def _classify_connections(self) -> None:
         """Note which transports are in use, since that decides how to wait."""
         connections = self._connections.values()
-        transports = {connection.stream.carrier for connection in connections}
+        transports = {connection.stream.transport for connection in connections}
         self._has_tcp = "tcp" in transports
         self._is_all_tcp = transports == {"tcp"}
         in_shm = [connection for connection in connections if connection.stream.rings]
@@ -184,7 +184,7 @@ class Loop:
             os.sched_yield()
 
     def _poll(self, timeout: float | None) -> list[Connection]:
-        self._is_polling = timeout != 0  # Set before the count is read. `kick` does the reverse.
+        self._is_polling = timeout != 0  # Set before the count is read. `wake` does the reverse.
         if self._wakeups[0] != self._wakeups_seen:
             timeout = 0
         milliseconds = None if timeout is None else 1000 * min(max(timeout, 0), _MAX_POLL_SECONDS)

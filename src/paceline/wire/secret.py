@@ -13,7 +13,7 @@ from paceline.errors import PacelineError
 
 logger = logging.getLogger(__name__)
 
-VARIABLE = "PACELINE_TOKEN"
+TOKEN_VARIABLE = "PACELINE_TOKEN"
 
 
 def secret() -> bytes:
@@ -22,7 +22,7 @@ def secret() -> bytes:
     Raises:
         PacelineError: The file cannot be made or read, is empty, or is open to other users.
     """
-    if token := os.environ.get(VARIABLE, "").strip():
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return os.fsencode(token)
     path = platformdirs.user_config_path("paceline") / "token"
     try:
@@ -31,7 +31,7 @@ def secret() -> bytes:
         is_exposed = path.stat().st_mode & 0o077
         stored = path.read_text("utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
-        raise PacelineError(f"The secret cannot be kept in {path} ({error}). Set {VARIABLE}.") from None
+        raise PacelineError(f"The secret cannot be kept in {path} ({error}). Set {TOKEN_VARIABLE}.") from None
     if is_exposed:
         raise PacelineError(f"Other users can open the secret in {path}. Give it mode 600.")
     if not stored:

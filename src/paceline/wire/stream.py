@@ -21,12 +21,12 @@ class Stream:
     """A stream of bytes each way that never blocks, and a file descriptor to sleep on.
 
     Attributes:
-        carrier: The transport's name: "shm", "tcp" or "grpc".
+        transport: The transport's name: "shm", "tcp" or "grpc".
         rings: The addresses of its inbound and outbound rings, if it lies in shared memory. The loop can
             watch those without a system call.
     """
 
-    carrier: str
+    transport: str
     rings: tuple[int, ...] = ()
 
     def read(self, into: memoryview) -> int:
@@ -56,7 +56,7 @@ class Stream:
         raise NotImplementedError
 
 
-def private(sock: Socket) -> Socket:
+def close_on_fork(sock: Socket) -> Socket:
     """Have forked children close `sock`, and return it.
 
     A child that held it, such as a DataLoader's worker, would hide this process's death from its peer.

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from support.endpoints import CARRIERS, child
+from support.endpoints import TRANSPORTS, child
 from support.waiting import eventually
 
 from paceline import Channel, Endpoint, PeerError, RemoteError, call, go, listen_and_do, parallel_for
@@ -20,7 +20,7 @@ from paceline.csp.services import client, protocol
 from paceline.values import codec
 from paceline.wire.address import Address
 
-transports = pytest.mark.parametrize("transport", CARRIERS)
+transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def client_of(service):
@@ -37,11 +37,11 @@ def test_many_callers_share_one_connection_and_each_gets_its_own_answer(transpor
         barrier.wait()
         return {"twice": value * 2}
 
-    with listen_and_do(double, CARRIERS[transport]) as service:
+    with listen_and_do(double, TRANSPORTS[transport]) as service:
         sent = [torch.randn(1 << size) for size in range(20)]
         answers = parallel_for(sent, lambda tensor: call(service.address, tensor))
         assert all(torch.equal(got["twice"], 2 * own) for got, own in zip(answers, sent, strict=True))
-        assert client_of(service).connection.stream.carrier == transport
+        assert client_of(service).connection.stream.transport == transport
         eventually(lambda: len(service._loop.connections) == 1)
 
 
@@ -52,7 +52,7 @@ def test_a_failure_reaches_its_caller_and_the_service_lives_on(transport):
             raise SystemExit("\udc80")
         return {"unsendable": print, "fine": None}[request]
 
-    with listen_and_do(fragile, CARRIERS[transport]) as service:
+    with listen_and_do(fragile, TRANSPORTS[transport]) as service:
         with pytest.raises(
             KeyError, match=rf"(?s){service.address} failed with KeyError: 7\n.*in fragile"
         ) as got:
@@ -77,7 +77,7 @@ def test_a_dead_service_is_named_and_its_successor_is_reached(transport):
     news = SimpleQueue()
     with (
         listen_and_do(news.put) as parent,
-        child(die_on_request, parent.address, CARRIERS[transport]) as process,
+        child(die_on_request, parent.address, TRANSPORTS[transport]) as process,
     ):
         address = news.get(timeout=60)
         assert call(address, False) is False

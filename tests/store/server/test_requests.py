@@ -18,7 +18,7 @@ from paceline.store import protocol
 from paceline.wire import handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
-from paceline.wire.tcp import SocketStream
+from paceline.wire.transports.tcp import SocketStream
 
 VALUE = noise((10, 4), 0)
 HELLO = protocol.Hello("raw", "", None, 0, 1, True, None, 0, 1)
@@ -202,7 +202,7 @@ def test_a_wrong_secret_stray_bytes_and_a_silent_client(address, monkeypatch):
         patch.setenv("PACELINE_TOKEN", "not the server's")
         with pytest.raises(PeerError, match="its secret is not ours"):
             connect([address])
-        patch.setattr(handshake, "SECONDS", 0.05)
+        patch.setattr(handshake, "TIMEOUT_SECONDS", 0.05)
         with RawClient(address, proves=False) as silent:
             assert silent.read_to_the_end().startswith(handshake.MAGIC)
 

@@ -21,9 +21,9 @@ from paceline.wire.handshake import Refused
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.connector import Connector
 from paceline.wire.rpc.server import RpcServer, RpcSession
-from paceline.wire.secret import VARIABLE
+from paceline.wire.secret import TOKEN_VARIABLE
 from paceline.wire.stream import Stream
-from paceline.wire.tcp import is_silence
+from paceline.wire.transports.tcp import is_silence
 
 _SERVICE = "group"
 _MAX_FRAME_BYTES = 64 << 20
@@ -59,7 +59,7 @@ class PeerConnections:
         self._drive_lock = threading.RLock()
         # The group's store is all that its ranks have in common, unless they have been given a secret.
         group_key = rendezvous.exchange(secrets.token_hex(16))[0]
-        key = os.fsencode(group_key + os.environ.get(VARIABLE, "").strip())
+        key = os.fsencode(group_key + os.environ.get(TOKEN_VARIABLE, "").strip())
         self._loop = Loop()
         server = RpcServer(_SERVICE, lambda stream: _PeerSession(stream, self._loop, self), self._loop)
         try:
@@ -116,7 +116,7 @@ class PeerConnections:
         """Take in what has come, unless another thread is doing so."""
         if self._drive_lock.acquire(blocking=False):
             try:
-                while self._sessions and self._loop.turn(0):
+                while self._sessions and self._loop.run_once(0):
                     pass
             finally:
                 self._drive_lock.release()
@@ -150,7 +150,7 @@ class PeerConnections:
         deadline = rendezvous.patience(SET_UP)
         while missing := [partner for partner in partners if partner not in self._sessions]:
             deadline.check(rendezvous.names[partner] for partner in missing)
-            self._loop.turn(_STALL_SECONDS)
+            self._loop.run_once(_STALL_SECONDS)
 
     def _connect(self, rendezvous: Rendezvous, partner: int, port: int, key: bytes) -> None:
         _, host = rendezvous.places[partner]
@@ -169,7 +169,7 @@ class PeerConnections:
         """Run the loop until no peer is late."""
         with self._drive_lock:
             while late := find_late():
-                if any(peer in self.exits for peer in late) or not self._loop.turn(_STALL_SECONDS):
+                if any(peer in self.exits for peer in late) or not self._loop.run_once(_STALL_SECONDS):
                     on_stall(late)
 
     def _send_to_all(self, message: _Message) -> None:

@@ -25,7 +25,7 @@ from paceline.errors import PeerError, WaitTimeout
 from paceline.shm.peers import LocalPeers
 from paceline.shm.segment import Segment
 from paceline.util.threads import start_daemon
-from paceline.wire.tcp import SILENT_SECONDS
+from paceline.wire.transports.tcp import SILENT_SECONDS
 
 # A piece up to this size takes the connection to its peer, if there is one. One that comes early is buffered.
 _MAX_SMALL_PIECE_BYTES = 4 << 20

@@ -42,8 +42,8 @@ class CpuGroup(Protocol):
 
     rank: int
     size: int
-    names: Sequence[int]
-    meeting: Rendezvous
+    global_ranks: Sequence[int]
+    rendezvous: Rendezvous
     transport: Transport
     queue: CallQueue
 
@@ -133,8 +133,10 @@ class GpuCollectives:
         self._refuse_shared_gpus(device)
         self._device: torch.device = device
         self._stream = gpu.new_stream(device)
-        store = dist.PrefixStore("nccl", group.meeting.store)
-        self._nccl = gpu.connect(store, group.rank, group.names, group.meeting.timeout + _NCCL_EXTRA_SECONDS)
+        store = dist.PrefixStore("nccl", group.rendezvous.store)
+        self._nccl = gpu.connect(
+            store, group.rank, group.global_ranks, group.rendezvous.timeout + _NCCL_EXTRA_SECONDS
+        )
         group.queue.before_leaving = self._leave
         if group.size > 1:
             start_daemon(self._watch, "nccl")
@@ -146,7 +148,7 @@ class GpuCollectives:
         gather = CollectiveCall("all_gather", sizes=TEXT_BYTES)
         group.queue.submit(gather, [pack_text(gpu.identity(device)), rows], False, [])
         users: dict[str, list[int]] = {}
-        for global_rank, identity in zip(group.names, unpack_texts(rows), strict=True):
+        for global_rank, identity in zip(group.global_ranks, unpack_texts(rows), strict=True):
             users.setdefault(identity, []).append(global_rank)
         for identity, ranks in users.items():
             if len(ranks) > 1:
@@ -188,7 +190,7 @@ class GpuCollectives:
     def _watch(self) -> None:
         """The watchdog. A rank that dies after its call was compared leaves the others' kernels spinning."""
         group = self._group
-        others = [rank for rank in group.names if rank != group.names[group.rank]]
+        others = [rank for rank in group.global_ranks if rank != group.global_ranks[group.rank]]
         with contextlib.suppress(ReferenceError):  # The group was dropped without being closed.
             while not self._ended.wait(_WATCH_SECONDS):
                 if not self._latest:

@@ -71,14 +71,14 @@ class ShmTransport:
     Their segment holds the liveness records, two slots for each rank, and the rings for send and recv.
 
     Attributes:
-        routes: The `BoundPlan`s, by a call's fields followed by its buffers' addresses.
+        bound_plans: The `BoundPlan`s, by a call's fields followed by its buffers' addresses.
         calls: How many collectives have started.
         outer_call: The call across hosts that this host's calls are part of. Errors show it in their place.
         on_stall: Told the global ranks that a stalled call is waiting for, whenever they change.
     """
 
     def __init__(self, rendezvous: Rendezvous, local_peers: LocalPeers) -> None:
-        self.routes: dict[tuple, BoundPlan] = {}
+        self.bound_plans: dict[tuple, BoundPlan] = {}
         self.calls = 0
         self.outer_call: CollectiveCall | None = None
         self.on_stall: Callable[[list[int]], None] | None = None
@@ -94,7 +94,9 @@ class ShmTransport:
         self._segment = self._share_segment(p2p_offset + ShmPointToPoint.nbytes(size))
         slots = slots._replace(address=self._segment.address + slots_offset)
         # With no bound plans left, every call reaches `_bind`, which refuses it.
-        self.liveness = LivenessMonitor(self._segment, local_peers, rendezvous, on_leave=self.routes.clear)
+        self.liveness = LivenessMonitor(
+            self._segment, local_peers, rendezvous, on_leave=self.bound_plans.clear
+        )
         self.p2p = ShmPointToPoint(self._segment, p2p_offset, rendezvous, self.liveness)
         slot_words = np.frombuffer(self._segment, np.int64, count=slots_bytes // 8, offset=slots_offset)
         self._stamps = slot_words.reshape(size, 2, -1)[:, :, rounds.STAMP]  # By rank and parity of the round.
@@ -118,7 +120,7 @@ class ShmTransport:
     def run(self, call: CallFields, buffers: Sequence[Tensor], timeout: float | None = None) -> None:
         """Run a collective. See `Transport.run`."""
         key = (*call, *map(_address_of, buffers))
-        self.execute(self.routes.get(key) or self._bind(key, call, buffers), timeout)
+        self.execute(self.bound_plans.get(key) or self._bind(key, call, buffers), timeout)
 
     def execute(self, bound: BoundPlan, timeout: float | None = None) -> None:
         """Run a collective whose plan has been looked up."""
@@ -147,8 +149,8 @@ class ShmTransport:
         segment = self._share_segment(nbytes * self._size, barrier)
         self._allocations[next(self._allocation_numbers) % _MAX_ALLOCATIONS + 1] = segment
         # Bound plans know whether an address is shared. These were private, and may be so again.
-        self.routes.clear()
-        segment.on_unmap = self.routes.clear
+        self.bound_plans.clear()
+        segment.on_unmap = self.bound_plans.clear
         return segment
 
     def find_failure(self, ranks: Iterable[int], call: str) -> PeerError | None:
@@ -174,9 +176,9 @@ class ShmTransport:
         if buffers and buffers[0].nbytes >= _MIN_DIRECT_BYTES and self._allocations:
             placement = self._find_placement(call, addresses[0])
         bound = self._make_bound_plan(call, np.array([0, *addresses], np.int64), placement)
-        if len(self.routes) >= MAX_PLANS:
-            self.routes.clear()
-        self.routes[key] = bound
+        if len(self.bound_plans) >= MAX_PLANS:
+            self.bound_plans.clear()
+        self.bound_plans[key] = bound
         return bound
 
     def _make_bound_plan(

@@ -39,7 +39,7 @@ from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame
 from paceline.wire.rpc.server import RpcServer, RpcSession
 from paceline.wire.stream import Stream
-from paceline.wire.tcp import SILENT_SECONDS
+from paceline.wire.transports.tcp import SILENT_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class ChannelServer:
     def close(self) -> None:
         """Have the thread end and close the connections."""
         self.is_open = False
-        self.loop.kick()
+        self.loop.wake()
 
     def hand_over(self) -> None:
         """As the process exits: cancel the selects, and give the clients what would be lost with it."""
@@ -94,7 +94,7 @@ class ChannelServer:
             if self._send_leftovers(ref):
                 closed.append(ref.name)
         for session in sessions:
-            self.loop.soon(partial(session.connection.send, ServerExit(closed)))
+            self.loop.call_soon(partial(session.connection.send, ServerExit(closed)))
         deadline = time.monotonic() + SILENT_SECONDS
         while self.sessions.intersection(sessions) and time.monotonic() < deadline:  # They hang up on that.
             time.sleep(_POLL_SECONDS)
@@ -111,14 +111,14 @@ class ChannelServer:
                 return False
             if slot[ITEM] is CLOSED:
                 return True
-            self.loop.soon(partial(last_receiver.send_leftover, ref.name, encode(slot[ITEM])))
+            self.loop.call_soon(partial(last_receiver.send_leftover, ref.name, encode(slot[ITEM])))
 
     def _accept(self, stream: Stream) -> None:
         self.sessions.add(ClientSession(stream, self))
 
     def _run(self) -> None:
         while self.is_open:
-            self.loop.turn(None)
+            self.loop.run_once(None)
         self._rpc.close()
 
 
@@ -237,7 +237,7 @@ class ClientSession(RpcSession):
         except Exception as error:  # The caller must hear of it, whatever it is.
             reply.status = ReplyStatus.FAILED
             reply.failure = str(error) or repr(error)
-        self._server.loop.soon(partial(self._finish_select, reply, chosen, received))
+        self._server.loop.call_soon(partial(self._finish_select, reply, chosen, received))
 
     def _finish_select(
         self, reply: ChannelReply, chosen: SelectCase | None, received: EncodedValue | None

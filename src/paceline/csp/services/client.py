@@ -97,7 +97,7 @@ class ConnectionPool:
                 client = self.clients[address] = ServiceClient(address, self)
             client.submit(pending)
             if client.connection and client.connection.outbox:
-                self.loop.kick()
+                self.loop.wake()
 
     def abandon(self, address: Address, pending: PendingCall) -> None:
         """Stop borrowing the memory of a call that timed out or was interrupted."""

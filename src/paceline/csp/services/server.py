@@ -187,7 +187,7 @@ class Service:
             self._running_handlers -= 1
             caller.reply(reply, parts)
             if caller.connection.outbox:
-                self._loop.kick()
+                self._loop.wake()
 
     def _shut_down(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

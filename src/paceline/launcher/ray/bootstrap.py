@@ -23,8 +23,7 @@ from paceline.errors import PacelineError
 from paceline.register import NAME, register
 from paceline.util.generators import seed_all
 from paceline.wire.address import Address
-from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
-from paceline.wire.secret import secret
+from paceline.wire.secret import TOKEN_VARIABLE, secret
 
 logger = logging.getLogger(__name__)
 

@@ -31,9 +31,8 @@ from paceline.wire.address import Address, bind
 from paceline.wire.handshake import Refused
 from paceline.wire.rpc.client import PollingClient
 from paceline.wire.rpc.connector import Connector
-from paceline.wire.secret import VARIABLE as TOKEN_VARIABLE
-from paceline.wire.secret import secret
-from paceline.wire.tcp import is_silence
+from paceline.wire.secret import TOKEN_VARIABLE, secret
+from paceline.wire.transports.tcp import is_silence
 
 logger = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ from paceline.wire.address import Address
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.server import RpcServer, RpcSession
 from paceline.wire.stream import Stream
-from paceline.wire.tcp import SocketStream, is_silence
+from paceline.wire.transports.tcp import SocketStream, is_silence
 
 logger = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ class _LauncherSession(RpcSession):
     request: JoinRequest
 
     def __init__(self, stream: SocketStream, loop: Loop) -> None:
-        self.local_address: str = stream.line.getsockname()[0]
-        self.peer_address: str = stream.line.getpeername()[0]
+        self.local_address: str = stream.socket.getsockname()[0]
+        self.peer_address: str = stream.socket.getpeername()[0]
         self.has_request = False
         self.attempt: Attempt | None = None
         self.servers: list[str] | None = None
@@ -185,7 +185,7 @@ class RendezvousServer:
         loop = self._rpc.loop
         try:
             while self._rpc.is_accepting:
-                loop.turn(POLL_SECONDS)
+                loop.run_once(POLL_SECONDS)
                 with loop.lock:
                     self._admit_launchers()
                     if self._running:
@@ -194,7 +194,7 @@ class RendezvousServer:
                         self._start_if_ready()
             deadline = time.monotonic() + _LINGER_SECONDS
             while loop.has_unsent() and time.monotonic() < deadline:
-                loop.turn(POLL_SECONDS)
+                loop.run_once(POLL_SECONDS)
         finally:
             self._rpc.close()
             self._running = None

@@ -106,7 +106,7 @@ class StoreClient:
         self.embedded = ServerState(self.block_bytes, {})
         if not self._loop:
             return ""
-        on_replies = functools.partial(self._loop.soon, self._flush_embedded)
+        on_replies = functools.partial(self._loop.call_soon, self._flush_embedded)
         self._embedded_service = StoreService(self._loop, self.embedded, Address.own(), on_replies)
         return self._embedded_service.address
 
@@ -123,7 +123,7 @@ class StoreClient:
 
     def _open_stub(self, address: str, rank: int | None, connect_seconds: float) -> ServerStub:
         if self.embedded and rank == self.worker.rank:
-            defer = self._loop.soon if self._loop else self._deferred.append
+            defer = self._loop.call_soon if self._loop else self._deferred.append
             return LocalStub(self._scheduler, defer, self.embedded)
         assert self._loop
         stub = RemoteStub(Address.parse(address), rank, self._scheduler, self._loop, self.timeout)

@@ -42,7 +42,7 @@ class DeferSigint:
         if is_second or not self._lock._is_owned():
             self._deliver(frame)
         elif self._loop:
-            self._loop.soon(self._deliver)
+            self._loop.call_soon(self._deliver)
 
     def _deliver(self, frame: FrameType | None = None) -> None:
         """Pass a pending signal on to the original handler, which usually raises `KeyboardInterrupt`."""
@@ -53,7 +53,7 @@ class DeferSigint:
         self._is_pending = False
         _signal.signal(_signal.SIGINT, handler)  # Now, as the exception may come before `__exit__` can.
         if self._loop:
-            self._loop.kick()  # For the tasks that this iteration of the loop will not reach.
+            self._loop.wake()  # For the tasks that this iteration of the loop will not reach.
         handler(_signal.SIGINT, frame)
 
 

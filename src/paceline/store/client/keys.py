@@ -14,7 +14,7 @@ from paceline.store.client.operations import RULES, PendingRequest, StoreCall
 from paceline.store.layout import ShardLayout
 from paceline.store.protocol import Key, Rule, RuleList, TensorSpec
 from paceline.values.memory import bytes_of, plain
-from paceline.wire.keyed import checked_key
+from paceline.wire.keys import checked_key
 
 # Keys are declared this many at a time, which is one frame. A server takes a frame whole, so two jobs cannot
 # each be creating a key that the other waits for.

@@ -52,7 +52,7 @@ class RemoteStub(ServerStub, RpcClient):
         self, address: Address, rank: int | None, scheduler: CallScheduler, loop: Loop, timeout: float
     ) -> None:
         name = f"the server at {address}" if rank is None else f"rank {rank}, which holds part of the store"
-        ServerStub.__init__(self, name, scheduler, loop.soon)
+        ServerStub.__init__(self, name, scheduler, loop.call_soon)
         RpcClient.__init__(self, loop, protocol.ReplyFrame)
         self._address = address
         self._rank = rank
@@ -206,4 +206,4 @@ class RemoteStub(ServerStub, RpcClient):
             return False
         waits_for_others = hello.size > 1 and (hello.is_sync or hello.staleness is not None)
         assert self.connection
-        return not waits_for_others and self.connection.stream.carrier == "tcp"
+        return not waits_for_others and self.connection.stream.transport == "tcp"

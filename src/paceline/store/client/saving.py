@@ -26,7 +26,7 @@ from paceline.store.layout import UNLIMITED_BLOCK_BYTES, ShardLayout, dtype_of
 from paceline.store.persistence.records import read_records, write_records
 from paceline.store.protocol import Key, Rule, RuleList, TensorSpec
 from paceline.store.rules import make_rule
-from paceline.wire.keyed import checked_key
+from paceline.wire.keys import checked_key
 
 _FILE_KIND = "optimizer states"
 

@@ -60,7 +60,7 @@ class StoreServer:
         """
         with self._resources:
             while self._is_running:
-                self._loop.turn(0 if self._has_replies else None)
+                self._loop.run_once(0 if self._has_replies else None)
                 if self._has_replies:
                     self._commit_and_reply()
         logger.info("The server at %s has stopped.", self.address)
@@ -68,7 +68,7 @@ class StoreServer:
     def stop(self) -> None:
         """Make `serve` return. Any thread, or a signal handler, may call it."""
         self._is_running = False
-        self._loop.kick()
+        self._loop.wake()
 
     def _on_replies(self) -> None:
         self._has_replies = True
@@ -86,6 +86,6 @@ class StoreServer:
     def _gather_requests(self) -> None:
         """Take in requests for as long as they keep coming, so that one commit serves them all."""
         deadline = time.monotonic() + _MAX_COMMIT_DELAY_SECONDS
-        while self._loop.turn(_NEXT_PART_SECONDS if self._state.is_mid_push else 0):
+        while self._loop.run_once(_NEXT_PART_SECONDS if self._state.is_mid_push else 0):
             if time.monotonic() >= deadline:
                 break

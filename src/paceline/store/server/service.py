@@ -101,11 +101,11 @@ class StoreService:
             start_daemon(self._check_after_delay, "reconnect-timer")
         except RuntimeError:  # Python is exiting. No thread could start to accept the workers either.
             self._reconnect_deadlines = dict.fromkeys(self._reconnect_deadlines, 0.0)
-            self.loop.soon(self._check_deadlines)
+            self.loop.call_soon(self._check_deadlines)
 
     def _check_after_delay(self) -> None:
         time.sleep(_CHECK_SECONDS)
-        self.loop.soon(self._check_deadlines)
+        self.loop.call_soon(self._check_deadlines)
 
     def _check_deadlines(self) -> None:
         self._is_check_scheduled = False

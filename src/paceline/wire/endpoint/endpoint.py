@@ -12,7 +12,7 @@ from paceline.wire.driver import DrivenWork, Driver, check_timeout
 from paceline.wire.endpoint.protocol import SERVICE, Goodbye, Hello
 from paceline.wire.endpoint.receiver import Inbox, Receiver, RecvWork
 from paceline.wire.endpoint.sender import Sender, SendWork
-from paceline.wire.keyed import Key, checked_key
+from paceline.wire.keys import Key, checked_key
 from paceline.wire.rpc.server import RpcServer
 from paceline.wire.stream import Stream
 from paceline.work import Work
@@ -118,7 +118,7 @@ class Endpoint:
         except BaseException:
             with lock:
                 self._inbox.withdraw(receive)
-            self._loop.kick()
+            self._loop.wake()
             raise
         return receive.result()
 
@@ -182,7 +182,7 @@ class Endpoint:
                 self._senders[where] = sender
             sender.post(send)
         if not send.done:
-            self._loop.kick()
+            self._loop.wake()
 
     def _post_receive(self, lock: AbstractContextManager, receive: RecvWork) -> None:
         with lock:
@@ -224,7 +224,7 @@ class Endpoint:
             self._flushed = DrivenWork(self._driver)
             self._inbox.close(self._closed_error())
             self._say_goodbye(goodbye)
-        self._loop.kick()
+        self._loop.wake()
         try:
             self._flush(self._flushed)
         finally:

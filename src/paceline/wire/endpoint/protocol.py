@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from paceline.wire.keyed import Key
+from paceline.wire.keys import Key
 
 SERVICE = "endpoint"
 WINDOW = 16 << 20

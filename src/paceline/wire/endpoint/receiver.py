@@ -9,7 +9,7 @@ from paceline.values import codec
 from paceline.wire.connection import BadFrame
 from paceline.wire.driver import DrivenWork, Driver
 from paceline.wire.endpoint.protocol import WINDOW, Credit, Goodbye, Hello, Value, cost_of, repay
-from paceline.wire.keyed import Key
+from paceline.wire.keys import Key
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.server import RpcSession
 from paceline.wire.stream import Stream
@@ -220,4 +220,4 @@ class Receiver(RpcSession):
                 repay(self._outstanding, repaid_key, cost)
             self.connection.send(Credit(costs))
             if self.connection.outbox:
-                self._loop.kick()
+                self._loop.wake()

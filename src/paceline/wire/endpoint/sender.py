@@ -10,7 +10,7 @@ from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.driver import DrivenWork, Driver
 from paceline.wire.endpoint.protocol import SERVICE, WINDOW, Credit, Goodbye, Hello, Value, cost_of, repay
-from paceline.wire.keyed import Key
+from paceline.wire.keys import Key
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.client import RpcClient
 from paceline.wire.rpc.connector import Connector

@@ -87,7 +87,7 @@ class RpcClient:
             self.connection.close()
         logger.debug("%s has ended: %r", type(self).__name__, error)
         self.fail_pending(error)
-        self.loop.kick()  # Its driver may be waiting for one of those requests.
+        self.loop.wake()  # Its driver may be waiting for one of those requests.
 
     # The hooks.
 
@@ -123,7 +123,7 @@ class RpcClient:
         except Exception as error:  # Those who wait must hear of it, whatever it is.
             with self.loop.lock:
                 self.connect_failed(error)
-            self.loop.kick()
+            self.loop.wake()
         else:
             self._attach(stream)
 
@@ -135,7 +135,7 @@ class RpcClient:
             self.connection = Connection(stream, self.loop, self, self._message_type)
             self.connected()
             self.flush()
-        self.loop.kick()
+        self.loop.wake()
 
 
 class PendingRequests(dict[int, Request]):
@@ -191,7 +191,7 @@ class PollingClient(RpcClient):
 
     def poll(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for something to happen, and put what has come in `inbox`."""
-        self.loop.turn(timeout)
+        self.loop.run_once(timeout)
 
     def recv(self, timeout: float) -> Any:
         """The next message. Raises `TimeoutError` after `timeout` seconds, or `loss` if none can come."""

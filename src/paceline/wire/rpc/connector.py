@@ -13,9 +13,9 @@ from paceline.wire import handshake
 from paceline.wire.address import Address
 from paceline.wire.secret import secret
 from paceline.wire.stream import Stream
-from paceline.wire.tcp import SocketStream
 from paceline.wire.transports.grpc import calls as grpc_calls
 from paceline.wire.transports.shm import ShmStream
+from paceline.wire.transports.tcp import SocketStream
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Connector:
     service: str
     _: KW_ONLY
     key: bytes = field(default=b"", repr=False)
-    timeout: float = handshake.SECONDS
+    timeout: float = handshake.TIMEOUT_SECONDS
     retry_seconds: float = 0.0
     retry_refused: bool = True
     before_attempt: Callable[[], object] | None = None
@@ -70,7 +70,9 @@ class Connector:
         if self.before_attempt:
             self.before_attempt()
         stream = self._connect(self.key or secret())
-        logger.debug("Connected to the %s server at %s over %s.", self.service, self.address, stream.carrier)
+        logger.debug(
+            "Connected to the %s server at %s over %s.", self.service, self.address, stream.transport
+        )
         return stream
 
     def _connect(self, key: bytes) -> Stream:

@@ -15,10 +15,10 @@ from paceline.util.threads import start_daemon
 from paceline.wire import handshake
 from paceline.wire.address import Address, bind
 from paceline.wire.secret import secret
-from paceline.wire.stream import Stream, private
-from paceline.wire.tcp import SocketStream
+from paceline.wire.stream import Stream, close_on_fork
 from paceline.wire.transports.grpc.calls import GrpcListener
 from paceline.wire.transports.shm import ShmStream
+from paceline.wire.transports.tcp import SocketStream
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +63,13 @@ class Listener:
             self._grpc = GrpcListener(address, bound, self._start_handshake)
             _, host, port = self._grpc.address
         else:
-            tcp_socket = private(bound or bind(address))
+            tcp_socket = close_on_fork(bound or bind(address))
             self._sockets.append(tcp_socket)
             host, port, *_ = tcp_socket.getsockname()
         is_wildcard = ipaddress.ip_address(host).is_unspecified
         self.address = Address(address.scheme, socket.getfqdn() if is_wildcard else address.host, port)
         if self._shm_socket:
-            self._sockets.append(private(fd_passing.listen(self._shm_socket, socket.SOCK_STREAM)))
+            self._sockets.append(close_on_fork(fd_passing.listen(self._shm_socket, socket.SOCK_STREAM)))
         for sock in self._sockets:
             start_daemon(partial(self._accept_all, sock), "listener")
 
@@ -101,8 +101,8 @@ class Listener:
     def _authenticate(self, stream: Stream) -> None:
         try:
             handshake.challenge(stream, self._secret, self._service, self._shm_socket)
-            if isinstance(stream, SocketStream) and stream.line.family == socket.AF_UNIX:
-                stream = ShmStream.offer(stream.line)
+            if isinstance(stream, SocketStream) and stream.socket.family == socket.AF_UNIX:
+                stream = ShmStream.offer(stream.socket)
         except (OSError, handshake.Refused) as error:
             logger.debug("The %s server hung up on a client: %s.", self._service, error)
             stream.close()

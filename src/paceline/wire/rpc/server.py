@@ -63,7 +63,7 @@ class RpcServer:
         if self.is_accepting:
             self.is_accepting = False
             self._listener.close()
-            self.loop.kick()
+            self.loop.wake()
             logger.debug("The %s server on %s has stopped listening.", self._service, self.address)
 
     def close(self) -> None:
@@ -81,7 +81,7 @@ class RpcServer:
                 self._accept(stream)
             except OSError:
                 stream.close()
-        self.loop.kick()
+        self.loop.wake()
 
 
 class RpcSession:

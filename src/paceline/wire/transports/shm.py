@@ -41,7 +41,7 @@ _STREAMS, _WAKEUPS, _CONDITIONS, _LAST_FOUND, _RINGS = range(5)
 class ShmStream(Stream):
     """One end of a pair of rings. The server makes it with `offer`, and the client with `accept`."""
 
-    carrier = "shm"
+    transport = "shm"
 
     def __init__(self, sock: socket.socket, memory: Segment, half: int) -> None:
         self._socket = sock

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from paceline.shm import notification
 from paceline.shm.wait import AWAKE_NS
-from paceline.wire.stream import private
+from paceline.wire.stream import close_on_fork
 
 CHECK_SECONDS = 0.1  # How often a blocked call looks for holders that have died.
 _MAX_CHECK_SECONDS = 5.0
@@ -149,7 +149,7 @@ class Waiter:
             entry.seen = entry.counter[0]
 
     def _open_socket(self) -> socket.socket:
-        self._socket = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self._socket = close_on_fork(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket_name = notification.bind(self._socket)
         return self._socket
 

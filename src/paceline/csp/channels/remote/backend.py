@@ -133,7 +133,7 @@ class RemoteSelect(ReplyFuture):
                 values.append(value)
                 cases.append(RemoteCase(backend.handle, value.header, len(value.parts)))
         request = SelectRequest(self.number, cases, self._timeout)
-        self.client.loop.soon(partial(self.client.send_request, self, request, list(parts_of(*values))))
+        self.client.loop.call_soon(partial(self.client.send_request, self, request, list(parts_of(*values))))
 
     def wait(self) -> None:
         """Block until the reply has come, or the waiter is cancelled."""
@@ -146,7 +146,7 @@ class RemoteSelect(ReplyFuture):
     def withdraw(self) -> None:
         """Cancel the request, and wait for the reply that tells whether it was done all the same."""
         if not self.reply:
-            self.client.loop.soon(partial(self.client.cancel, self))
+            self.client.loop.call_soon(partial(self.client.cancel, self))
             self.wait_for_reply(time.monotonic())
             self.waiter.wake()  # In place of any wake-up that this wait took from the caller.
 

@@ -35,7 +35,7 @@ from paceline.wire.address import Address
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.client import PendingRequests, RpcClient
 from paceline.wire.rpc.connector import Connector
-from paceline.wire.tcp import SILENT_SECONDS
+from paceline.wire.transports.tcp import SILENT_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class ReplyFuture:
         while not (self.reply or (is_cancellable and self.waiter.is_cancelled)):
             seconds_left = max(due, self.client.transferring_at) + SILENT_SECONDS - time.monotonic()
             if seconds_left <= 0:
-                self.client.loop.soon(self.client.give_up)
+                self.client.loop.call_soon(self.client.give_up)
             self.waiter.sleep(max(seconds_left, 1))
 
     def checked_reply(self) -> ChannelReply:
@@ -82,7 +82,7 @@ class ChannelClient(RpcClient):
     """The connection to one `ChannelServer`, and the thread that serves it.
 
     Any thread may call `command`, `post`, `close` and `finish`. The rest runs on the client's thread, through
-    `loop.soon`.
+    `loop.call_soon`.
 
     Attributes:
         joined: The names of the channels that this process holds through it.
@@ -113,18 +113,18 @@ class ChannelClient(RpcClient):
         """Send a command, and wait until it is done. Raises `ChannelMoved` or `PeerError`."""
         future = ReplyFuture(self, Waiter())
         message = ChannelCommand(future.number, op, handle, value.header if value else None)
-        self.loop.soon(partial(self.send_request, future, message, list(parts_of(value))))
+        self.loop.call_soon(partial(self.send_request, future, message, list(parts_of(value))))
         future.wait_for_reply(time.monotonic())
         future.checked_reply()
 
     def post(self, op: ChannelOp, handle: ChannelHandle) -> None:
         """Send a command without waiting."""
-        self.loop.soon(partial(self._send_command, ChannelCommand(NO_REPLY, op, handle)))
+        self.loop.call_soon(partial(self._send_command, ChannelCommand(NO_REPLY, op, handle)))
 
     def close(self) -> None:
         """Have the thread end, once it has sent what was posted."""
         self._is_leased = False
-        self.loop.soon(self._stop)
+        self.loop.call_soon(self._stop)
 
     def finish(self) -> None:
         """As the process exits cleanly: see to it that the server does not take that for a death."""
@@ -193,7 +193,9 @@ class ChannelClient(RpcClient):
         except Exception as error:  # The callers must hear of it, whatever it is.
             self._fail_with(f"Its server does not answer ({error}). All of its holders may have ended.")
         while self._is_running:
-            if self.loop.turn(None) and (self._is_reading or (self.connection and self.connection.outbox)):
+            if self.loop.run_once(None) and (
+                self._is_reading or (self.connection and self.connection.outbox)
+            ):
                 self.transferring_at = time.monotonic()
         self.loop.close()
         running_clients.discard(self)

@@ -21,7 +21,7 @@ from paceline.csp.channels.shm.attachment import reopen
 from paceline.csp.channels.shm.backend import ShmBackend
 from paceline.shm import fd_passing
 from paceline.util.threads import start_daemon
-from paceline.wire.stream import private
+from paceline.wire.stream import close_on_fork
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class FdServer:
     def __init__(self) -> None:
         self.name = secrets.randbits(62) + 1  # A number, so that it fits a holder's record.
         self.is_open = True
-        self._listener = private(fd_passing.listen(_socket_name(self.name)))
+        self._listener = close_on_fork(fd_passing.listen(_socket_name(self.name)))
         start_daemon(self._serve, "channel-fd-server")
 
     def close(self) -> None:
@@ -49,7 +49,7 @@ class FdServer:
         with self._listener:
             while self.is_open:
                 try:
-                    connection = private(fd_passing.accept(self._listener))
+                    connection = close_on_fork(fd_passing.accept(self._listener))
                 except OSError:
                     if self.is_open:  # Out of descriptors, for now.
                         time.sleep(_RETRY_SECONDS)
@@ -85,7 +85,7 @@ def _socket_name(server: int) -> str:
 @contextlib.contextmanager
 def _request(server: int, handle: ChannelHandle, descriptor: int | None) -> Iterator[int | None]:
     """Yield the descriptor in a server's answer. The server keeps the handle pinned until the block ends."""
-    with private(fd_passing.connect(_socket_name(server), timeout=_TIMEOUT_SECONDS)) as connection:
+    with close_on_fork(fd_passing.connect(_socket_name(server), timeout=_TIMEOUT_SECONDS)) as connection:
         fd_passing.send(connection, descriptor, msgspec.msgpack.encode(handle))
         answer, received = fd_passing.receive(connection)
         if not answer:

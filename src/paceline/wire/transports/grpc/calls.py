@@ -99,7 +99,7 @@ class GrpcListener:
         credentials = None
         if tls.is_needed(address):
             credentials = grpc.ssl_server_credentials([tls.server_identity(address)])
-        options = _SERVER_OPTIONS | dict.fromkeys(_IDLE_OPTIONS, int(1000 * handshake.SECONDS))
+        options = _SERVER_OPTIONS | dict.fromkeys(_IDLE_OPTIONS, int(1000 * handshake.TIMEOUT_SECONDS))
         self._server = grpc.server(_DaemonExecutor(), [_Servicer(on_stream)], options=list(options.items()))
         with bound or bind(address) as placeholder:
             host, port, *_ = placeholder.getsockname()

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from paceline.wire.stream import READABLE, WRITABLE, Bytes, Stream, private
+from paceline.wire.stream import READABLE, WRITABLE, Bytes, Stream, close_on_fork
 
 MAX_CHUNK_BYTES = 2 << 20
 MAX_PREFIX_BYTES = 5  # A chunk's tag and length.
@@ -35,7 +35,7 @@ class GrpcStream(Stream):
         failure: Why nothing more will come, once that is so.
     """
 
-    carrier = "grpc"
+    transport = "grpc"
 
     def __init__(self, cancel: Callable[[], object]) -> None:
         self.failure: OSError | None = None
@@ -53,7 +53,7 @@ class GrpcStream(Stream):
         self._has_outgoing = threading.Condition(self._lock)
 
         self._interest = 0
-        self._wakeup_reader, self._wakeup_writer = map(private, socket.socketpair())
+        self._wakeup_reader, self._wakeup_writer = map(close_on_fork, socket.socketpair())
         self._is_signalled = False
         _unfinished.add(self)
 

@@ -7,7 +7,7 @@ import struct
 import sys
 from collections.abc import Sequence
 
-from paceline.wire.stream import Bytes, Stream, private
+from paceline.wire.stream import Bytes, Stream, close_on_fork
 
 # A host that answers nothing, not even from its kernel, is given up after about ten seconds. Keepalive does
 # that only while nothing waits to be acknowledged; then Linux tries for a quarter of an hour. Its remedy,
@@ -30,10 +30,10 @@ def is_silence(cause: BaseException) -> bool:
 class SocketStream(Stream):
     """A stream on a connected socket: TCP, or a Unix socket for the handshake before shared memory."""
 
-    carrier = "tcp"
+    transport = "tcp"
 
     def __init__(self, sock: socket.socket) -> None:
-        self.line = private(sock)
+        self.socket = close_on_fork(sock)
         self._has_vanished = False
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
@@ -42,7 +42,7 @@ class SocketStream(Stream):
     def read(self, into: memoryview) -> int:
         """Receive what has come."""
         try:
-            nbytes = self.line.recv_into(into)
+            nbytes = self.socket.recv_into(into)
         except BlockingIOError:
             return 0
         if not nbytes:
@@ -54,30 +54,30 @@ class SocketStream(Stream):
     def write(self, views: Sequence[Bytes]) -> int:
         """Send what fits, in one system call."""
         try:
-            return self.line.sendmsg(views)
+            return self.socket.sendmsg(views)
         except BlockingIOError:
             return 0
 
     def fileno(self) -> int:
         """The socket's descriptor."""
-        return self.line.fileno()
+        return self.socket.fileno()
 
     def check_liveness(self) -> None:
         """Shut the socket down if the kernel's probes or retransmissions have long had no answer."""
         if sys.platform != "linux":
             return
         with contextlib.suppress(OSError):  # It has ended already, and a poll shows that.
-            info = self.line.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
             retransmits, probes, ms_since_sent, ms_since_data, ms_since_ack = _TCP_INFO.unpack(info)
             ms_since_answer = min(ms_since_data, ms_since_ack)
             is_ignored = probes >= _MIN_PROBES or (retransmits and ms_since_sent < ms_since_answer)
             if is_ignored and ms_since_answer >= 1000 * SILENT_SECONDS:
                 self._has_vanished = True
-                self.line.shutdown(socket.SHUT_RDWR)
+                self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Close the socket."""
-        self.line.close()
+        self.socket.close()
 
 
 def _configure(sock: socket.socket) -> None:
