@@ -19,7 +19,7 @@ from support.waiting import eventually
 from paceline import Endpoint, PacelineError, PeerError
 from paceline.wire import handshake
 from paceline.wire.address import Address
-from paceline.wire.endpoint.protocol import SERVICE, WINDOW, Hello, Value
+from paceline.wire.endpoint.protocol import SERVICE, WINDOW, EndpointHello, Value
 from paceline.wire.rpc.connector import Connector
 
 
@@ -213,14 +213,14 @@ def frame(lengths, message):
         (b"\x03\0\0\0abc", "malformed header"),
         (frame([1 << 60], Value("k", msgpack.encode(["bytes", 1 << 60]))), "the limit is"),
         (frame([1 << 60], Value("k", b"\x01")), "0 parts, not 1"),
-        (frame([], Hello("again")), "out of turn"),
+        (frame([], EndpointHello("again")), "out of turn"),
         (frame([], Value("flood", b"\x01")) * 1100, "without credit"),
     ],
     ids=range(6),
 )
 def test_a_peer_that_breaks_the_protocol_is_dropped(a, data, words):
     stream = Connector(Address.parse(a.address), SERVICE).open()
-    data = frame([], Hello("culprit")) + data
+    data = frame([], EndpointHello("culprit")) + data
     while data := data[stream.write([data]) :]:
         time.sleep(0.001)
     with pytest.raises(PeerError, match=f"culprit was lost.*{words}"):

@@ -28,10 +28,10 @@ class Rendezvous:
     Args:
         store: A store that all the ranks can reach.
         rank: This process's rank in the group.
-        names: Each rank's rank in the whole job, which is what messages show.
+        global_ranks: Each rank's rank in the whole job, which is what messages show.
         timeout: The seconds after which a wait for other ranks fails.
-        lost: Given the global ranks that are waited for and the call, the error to raise if another group
-            knows that one of them is gone.
+        find_failure: Given the global ranks that are waited for and the call, the error to raise if another
+            group knows that one of them is gone.
 
     Attributes:
         store: From the first exchange on, the part of the store that is this group's alone.
@@ -43,30 +43,30 @@ class Rendezvous:
         self,
         store: dist.Store,
         rank: int,
-        names: Sequence[int],
+        global_ranks: Sequence[int],
         timeout: float,
-        lost: Callable[[Iterable[int], str], Exception | None] | None = None,
+        find_failure: Callable[[Iterable[int], str], Exception | None] | None = None,
     ) -> None:
         self.rank = rank
-        self.size = len(names)
-        self.names = names
+        self.size = len(global_ranks)
+        self.global_ranks = global_ranks
         self.timeout = timeout
         self.places: list[tuple[str, str]] = []
         self.remote: dict[int, str] = {}
-        self._peer_failure = lost
+        self._find_failure = find_failure
         self._root_store = store
-        self._bootstrap_store = dist.PrefixStore(f"paceline/{zlib.crc32(repr(names).encode())}", store)
+        self._bootstrap_store = dist.PrefixStore(f"paceline/{zlib.crc32(repr(global_ranks).encode())}", store)
         self.store = self._bootstrap_store
         self._exchange_count = 0
         self._prefix = ""
         self._answered_requests: set[str] = set()
 
-    def among(self, ranks: Sequence[int]) -> "Rendezvous":
+    def subgroup(self, ranks: Sequence[int]) -> "Rendezvous":
         """The view of some of these ranks as a group. They have met already, and exchange nothing more."""
         subgroup = copy.copy(self)
         subgroup.rank = ranks.index(self.rank)
         subgroup.size = len(ranks)
-        subgroup.names = [self.names[rank] for rank in ranks]
+        subgroup.global_ranks = [self.global_ranks[rank] for rank in ranks]
         return subgroup
 
     def locate(self) -> str:
@@ -79,18 +79,18 @@ class Rendezvous:
         self.places = self.exchange((socket.gethostname(), own))
         self.remote = {
             global_rank: f" on {hostname} ({ip})"
-            for global_rank, (hostname, ip) in zip(self.names, self.places, strict=True)
+            for global_rank, (hostname, ip) in zip(self.global_ranks, self.places, strict=True)
             if ip != own
         }
         return own
 
-    def patience(self, call: str, timeout: float | None = None) -> Deadline:
+    def deadline(self, call: str, timeout: float | None = None) -> Deadline:
         """The deadline of a wait in `call` that starts now. By default it has the group's timeout."""
-        return Deadline(self.names[self.rank], call, self.timeout if timeout is None else timeout)
+        return Deadline(self.global_ranks[self.rank], call, self.timeout if timeout is None else timeout)
 
     def exchange(self, value: Any) -> list[Any]:
         """Called by all ranks: all-gather a value that JSON can hold, and return the values by rank."""
-        deadline = self.patience(SET_UP)
+        deadline = self.deadline(SET_UP)
         is_first = self._exchange_count == 0
         if is_first:
             self._prefix = secrets.token_hex(8) if self.rank == 0 else self._request_prefix(deadline)
@@ -126,8 +126,8 @@ class Rendezvous:
             time.sleep(next(delays))
             # Asked before the store is: a rank that set its key and then left has not failed this wait.
             failure = None
-            if self._peer_failure:
-                failure = self._peer_failure([self.names[rank] for rank in missing], SET_UP)
+            if self._find_failure:
+                failure = self._find_failure([self.global_ranks[rank] for rank in missing], SET_UP)
             missing = {rank: key for rank, key in missing.items() if not self.store.check([key])}
             if not missing:
                 return
@@ -135,4 +135,4 @@ class Rendezvous:
                 raise failure
             if assigns_prefix:
                 self._assign_prefix(missing)
-            deadline.check(self.names[rank] for rank in missing)
+            deadline.check(self.global_ranks[rank] for rank in missing)

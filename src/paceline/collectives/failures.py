@@ -68,7 +68,7 @@ def blame(exits: Mapping[int, RankExit], rendezvous: Rendezvous, call: str) -> P
     culprit, reason = (deaths or causes)[0]
     where = rendezvous.remote.get(culprit, "")
     happened = _PHRASES.get(reason, "failed")
-    own = rendezvous.names[rendezvous.rank]
+    own = rendezvous.global_ranks[rendezvous.rank]
     error = PeerError(f"rank {culprit}{where} {happened} while rank {own} waited in {call}.", culprit)
     vars(error)[_CULPRIT_REASON] = int(reason)
     return error

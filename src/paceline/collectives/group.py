@@ -55,7 +55,7 @@ class Group:
         self.rendezvous = rendezvous
         self.rank = rendezvous.rank
         self.size = rendezvous.size
-        self.global_ranks = rendezvous.names
+        self.global_ranks = rendezvous.global_ranks
 
         local_peers, hosts = LocalPeers.connect(rendezvous)
         self.local_ranks = next(ranks for ranks in hosts if self.rank in ranks)
@@ -63,8 +63,6 @@ class Group:
         self.shares_memory = self.has_shm and len(hosts) == 1
         # Former names, until the executor has moved to those above.
         self.names = self.global_ranks
-        self.neighbours = self.local_ranks
-        self.has_memory = self.has_shm
         self.transport: Transport
         if local_peers and self.shares_memory:
             self.transport = ShmTransport(rendezvous, local_peers)

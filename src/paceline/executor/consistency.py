@@ -115,7 +115,9 @@ class ConsistencyChecker:
         self._versions = tensors.versions(self._parameters) if has_updated else None
 
     def _batch_mismatch(self, batches: Sequence[float]) -> MismatchError:
-        views = {rank: f"batch {batch:.0f}" for rank, batch in zip(self._group.names, batches, strict=True)}
+        views = {
+            rank: f"batch {batch:.0f}" for rank, batch in zip(self._group.global_ranks, batches, strict=True)
+        }
         advice = (
             "All ranks must skip the same batches. A share with no labels has a loss of NaN, which is "
             "safe to pass to step: test the joint loss that it returns."

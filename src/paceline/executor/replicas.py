@@ -66,7 +66,7 @@ def require_equal(parameters: Sequence[Tensor], group: Group) -> None:
     if differs.any():
         index = int(differs.nonzero()[0])
         totals = sums[:, index].tolist()
-        views = {rank: f"sum {total:.6g}" for rank, total in zip(group.names, totals, strict=True)}
+        views = {rank: f"sum {total:.6g}" for rank, total in zip(group.global_ranks, totals, strict=True)}
         advice = "Change parameters alike on all ranks. Draw random values outside the loop over batches."
         raise MismatchError.between(f"The parameter of shape {list(parameters[index].shape)}", views, advice)
 

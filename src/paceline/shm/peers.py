@@ -75,7 +75,7 @@ class LocalPeers:
             ranks = next(ranks for ranks in hosts if rank in ranks)
             if leader == rank:
                 return cls._accept_all(listener, ranks, os.dup(pidfd)), hosts
-            processes = [_receive(connection, rendezvous.names[leader]) for _ in ranks]
+            processes = [_receive(connection, rendezvous.global_ranks[leader]) for _ in ranks]
             with contextlib.suppress(ConnectionError):
                 connection.send(b".")
             return cls([connection.dup()], processes), hosts

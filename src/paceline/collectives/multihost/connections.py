@@ -147,9 +147,9 @@ class PeerConnections:
         # Every rank hears of a failure, or the one that was not reached would wait on.
         if failures := list(filter(None, rendezvous.exchange(failure))):
             raise PeerError(*failures[0])
-        deadline = rendezvous.patience(SET_UP)
+        deadline = rendezvous.deadline(SET_UP)
         while missing := [partner for partner in partners if partner not in self._sessions]:
-            deadline.check(rendezvous.names[partner] for partner in missing)
+            deadline.check(rendezvous.global_ranks[partner] for partner in missing)
             self._loop.run_once(_STALL_SECONDS)
 
     def _connect(self, rendezvous: Rendezvous, partner: int, port: int, key: bytes) -> None:
@@ -157,8 +157,8 @@ class PeerConnections:
         try:
             stream = Connector(Address("tcp", host, port), _SERVICE, key=key).open()
         except (OSError, Refused) as error:
-            own = rendezvous.names[rendezvous.rank]
-            other = rendezvous.names[partner]
+            own = rendezvous.global_ranks[rendezvous.rank]
+            other = rendezvous.global_ranks[partner]
             cause = str(error).rstrip(".")
             raise PeerError(f"rank {own} cannot reach rank {other} at {host}: {cause}.", other) from None
         with self._loop.lock:

@@ -62,7 +62,7 @@ class MultiHostTransport:
         self._connections = PeerConnections(rendezvous, address, topology.partners())
         self._local: ShmTransport | None = None
         if local_peers:
-            self._local = ShmTransport(rendezvous.among(topology.local_ranks), local_peers)
+            self._local = ShmTransport(rendezvous.subgroup(topology.local_ranks), local_peers)
             if self._other_leaders:
                 self._local.on_stall = self._connections.announce_awaited
         # Two backends, so that a program's messages never pair up with a collective's pieces.
@@ -104,7 +104,7 @@ class MultiHostTransport:
             self.leave(ExitReason.after(error), error)
             raise error from None
         if differing_calls:
-            raise mismatch_error(self.calls, self._rendezvous.names, differing_calls)
+            raise mismatch_error(self.calls, self._rendezvous.global_ranks, differing_calls)
 
     def allocate(self, purpose: str, nbytes: int, per_rank: bool) -> Segment:
         """Make memory that this host's ranks map. See `Transport.allocate`."""
@@ -197,11 +197,11 @@ class MultiHostTransport:
             raise failure
         stragglers = []
         for rank in late:
-            stragglers += self._connections.awaited_by.get(rank) or [self._rendezvous.names[rank]]
+            stragglers += self._connections.awaited_by.get(rank) or [self._rendezvous.global_ranks[rank]]
         if self._local:
             self._local.liveness.set_awaited(stragglers[0])
         if self._stall_deadline is None:
-            self._stall_deadline = self._rendezvous.patience(call, self._timeout)
+            self._stall_deadline = self._rendezvous.deadline(call, self._timeout)
         self._stall_deadline.check(stragglers)
 
     def _end_stall(self) -> None:
@@ -223,7 +223,7 @@ class MultiHostTransport:
     def _blame(self, exits: dict[int, RankExit], call: str) -> PeerError | None:
         if not exits:
             return None
-        by_global_rank = {self._rendezvous.names[rank]: rank_exit for rank, rank_exit in exits.items()}
+        by_global_rank = {self._rendezvous.global_ranks[rank]: rank_exit for rank, rank_exit in exits.items()}
         return blame(by_global_rank, self._rendezvous, call)
 
     def _explain(self, failure: GlooError, call: str) -> Exception:
@@ -231,8 +231,8 @@ class MultiHostTransport:
 
         The reason is known here already, or is on its way.
         """
-        own = self._rendezvous.names[self._rendezvous.rank]
-        peer = None if failure.peer == ANY_RANK else self._rendezvous.names[failure.peer]
+        own = self._rendezvous.global_ranks[self._rendezvous.rank]
+        peer = None if failure.peer == ANY_RANK else self._rendezvous.global_ranks[failure.peer]
         other = "any rank" if peer is None else f"rank {peer}"
         deadline = time.monotonic() + _EXPLAIN_SECONDS
         while self._error is None:

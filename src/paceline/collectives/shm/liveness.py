@@ -81,7 +81,7 @@ class LivenessMonitor:
 
     def blame(self, gone: Sequence[int], call: str) -> PeerError:
         """The error for a wait in `call` on these ranks, which are gone."""
-        exits = {self._rendezvous.names[rank]: self.exit_of(rank) for rank in gone}
+        exits = {self._rendezvous.global_ranks[rank]: self.exit_of(rank) for rank in gone}
         return blame(exits, self._rendezvous, call)
 
     def set_awaited(self, global_rank: int | None) -> None:
@@ -93,5 +93,5 @@ class LivenessMonitor:
         global_ranks = []
         for rank in late:
             awaited = int(self._records[rank, _AWAITED])
-            global_ranks.append(awaited - 1 if awaited else self._rendezvous.names[rank])
+            global_ranks.append(awaited - 1 if awaited else self._rendezvous.global_ranks[rank])
         return global_ranks

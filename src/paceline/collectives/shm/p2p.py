@@ -266,7 +266,7 @@ class ShmPointToPoint:
                 ctypes.memmove(target.data_ptr(), message.tensor.data_ptr(), message.nbytes)
             else:
                 send = _Request("send", message.tensor, self._rank, receive.tag, DONE)
-                global_ranks = self._rendezvous.names
+                global_ranks = self._rendezvous.global_ranks
                 failure = MismatchError(
                     f"rank {global_ranks[message.source]}'s {self._describe(send)} does not fit "
                     f"rank {global_ranks[self._rank]}'s {self._describe(receive)}."
@@ -311,8 +311,8 @@ class ShmPointToPoint:
             raise self._liveness.blame(lost, self._describe(request))
         if request.work.is_awaited:  # A receive may be posted long before it is needed.
             if request.deadline is None:
-                request.deadline = self._rendezvous.patience(self._describe(request))
-            request.deadline.check(self._rendezvous.names[rank] for rank in awaited)
+                request.deadline = self._rendezvous.deadline(self._describe(request))
+            request.deadline.check(self._rendezvous.global_ranks[rank] for rank in awaited)
 
     def _fail(self, request: _Request, source: int | None, failure: PacelineError) -> None:
         """End a request with `failure`. `source` is the rank whose message it has begun to read, if any."""
@@ -331,7 +331,9 @@ class ShmPointToPoint:
 
     def _describe(self, request: _Request) -> str:
         tensor = f"{dtype_name(request.tensor.dtype)}[{request.tensor.numel()}]"
-        peer = "any rank" if request.peer == ANY_RANK else f"rank {self._rendezvous.names[request.peer]}"
+        peer = (
+            "any rank" if request.peer == ANY_RANK else f"rank {self._rendezvous.global_ranks[request.peer]}"
+        )
         direction = "to" if request.verb == "send" else "from"
         return f"{request.verb}({tensor}, {direction} {peer}, tag={request.tag})"
 

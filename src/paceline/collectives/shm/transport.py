@@ -207,7 +207,7 @@ class ShmTransport:
         while status == rounds.STALLED:
             if stalled_round != self._state[rounds.ROUND]:
                 stalled_round = self._state[rounds.ROUND]
-                deadline = self._rendezvous.patience(call, timeout)
+                deadline = self._rendezvous.deadline(call, timeout)
                 reported: list[int] = []
             if stragglers := self._find_stragglers(call):
                 if self.on_stall and stragglers != reported:
@@ -237,7 +237,7 @@ class ShmTransport:
         texts = torch.empty(self._size, TEXT_BYTES, dtype=torch.uint8, device="cpu")
         self.run(CollectiveCall("all_gather", sizes=TEXT_BYTES), [pack_text(str(call)), texts])
         self.calls -= 1
-        return mismatch_error(self.calls, self._rendezvous.names, unpack_texts(texts))
+        return mismatch_error(self.calls, self._rendezvous.global_ranks, unpack_texts(texts))
 
     def _share_segment(self, nbytes: int, barrier: CollectiveCall | None = None) -> Segment:
         """Rank 0 makes memory and sends it. Waiting in a `barrier` first, the others see if it dies."""
@@ -248,7 +248,7 @@ class ShmTransport:
         if barrier:
             self.run(barrier, ())
         if self._rank != 0:
-            segment = Segment.take(self._local_peers.receive(self._rendezvous.names[0]))
+            segment = Segment.take(self._local_peers.receive(self._rendezvous.global_ranks[0]))
         return segment
 
 

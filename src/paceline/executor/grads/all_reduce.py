@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch.tensors import sparse_parts
 from paceline.collectives.group import Group
-from paceline.collectives.objects import gather_rows
+from paceline.collectives.sparse import sparse_zeros
 from paceline.executor.grads.buckets import Bucket
 from paceline.executor.grads.local import ASIDE, IN_SLOT, SPARSE_DIMS_SHIFT, LocalGradients
 from paceline.kernels import compress
@@ -75,22 +74,12 @@ class GradientAllReduce:
         parameter = gradients.parameters[index]
         own = gradients.aside.get(index)
         if len(sparse_dims) == 1 and 0 not in sparse_dims:
-            total = self._gather_sparse(own, parameter, sparse_dims.pop())
+            # Not coalesced, as one process's backward pass would leave it.
+            total = self._group.sum_sparse(sparse_zeros(parameter, sparse_dims.pop()) if own is None else own)
         else:
             total = torch.zeros_like(parameter) if own is None else own.to_dense()
             self._group.all_reduce(total)
         return total if slot is None else slot.add_(total)
-
-    def _gather_sparse(self, own: Tensor | None, parameter: Tensor, sparse_dims: int) -> Tensor:
-        """All ranks' entries, not yet coalesced, as one process's backward pass would leave them."""
-        if own is None:
-            indices = parameter.new_empty(sparse_dims, 0, dtype=torch.int64)
-            values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
-        else:
-            indices, values = sparse_parts(own)
-        all_indices, _ = gather_rows(self._group, indices.t())
-        all_values, _ = gather_rows(self._group, values)
-        return torch.sparse_coo_tensor(all_indices.t(), all_values, parameter.shape, check_invariants=False)
 
     def _reduce_two_bit(self, bucket: Bucket, flat: Tensor, compression: Compression) -> None:
         """A rank with no gradient for a parameter sends nothing for it, and keeps its residual."""

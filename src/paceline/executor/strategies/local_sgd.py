@@ -137,7 +137,7 @@ class LocalSgdStrategy(AutoStrategy):
         options = self._options
         replicas.require_equal(self._outer, world)
         deltas = [outer - parameter for outer, parameter in zip(self._outer, self._parameters, strict=True)]
-        for work in [world.all_reduce(delta, later=True) for delta in deltas]:
+        for work in [world.all_reduce(delta, async_op=True) for delta in deltas]:
             work.wait()
         rows = zip(self._parameters, self._outer, self._momenta.values(), deltas, strict=True)
         for parameter, outer, momentum, delta in rows:

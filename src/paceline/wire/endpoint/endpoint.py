@@ -9,7 +9,7 @@ from paceline.errors import PacelineError, WaitTimeout
 from paceline.util.lifecycle import ExitHook
 from paceline.wire.address import Address, parsed_address
 from paceline.wire.driver import DrivenWork, Driver, check_timeout
-from paceline.wire.endpoint.protocol import SERVICE, Goodbye, Hello
+from paceline.wire.endpoint.protocol import SERVICE, EndpointHello, Goodbye
 from paceline.wire.endpoint.receiver import Inbox, Receiver, RecvWork
 from paceline.wire.endpoint.sender import Sender, SendWork
 from paceline.wire.keys import Key, checked_key
@@ -190,8 +190,8 @@ class Endpoint:
                 raise self._closed_error()
             self._inbox.post(receive)
 
-    def _hello(self) -> Hello:
-        return Hello(str(self._server.address))
+    def _hello(self) -> EndpointHello:
+        return EndpointHello(str(self._server.address))
 
     def _accept(self, stream: Stream) -> None:
         if self._is_open:

@@ -1,9 +1,9 @@
 """The messages between endpoints. A connection carries values one way, from the end that connected.
 
-Each end starts with `Hello` and ends with `Goodbye`. Flow control is by credit, for each key. A `Value` costs
-its bytes plus `OVERHEAD`, and may be sent while its key has less than `WINDOW` outstanding: so one value of
-any size passes, and the receiver never has to stop reading. The receiver returns the cost as `Credit` once
-its user has taken the value.
+Each end starts with `EndpointHello` and ends with `Goodbye`. Flow control is by credit, for each key. A
+`Value` costs its bytes plus `OVERHEAD`, and may be sent while its key has less than `WINDOW` outstanding: so
+one value of any size passes, and the receiver never has to stop reading. The receiver returns the cost as
+`Credit` once its user has taken the value.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ WINDOW = 16 << 20
 OVERHEAD = 16 << 10
 
 
-class Hello(Struct, array_like=True, tag=0):
+class EndpointHello(Struct, array_like=True, tag=0):
     """Each end's first message: the address at which it listens, which names it in errors."""
 
     address: str

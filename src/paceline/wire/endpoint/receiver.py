@@ -8,7 +8,7 @@ from paceline.errors import PacelineError, PeerError
 from paceline.values import codec
 from paceline.wire.connection import BadFrame
 from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.endpoint.protocol import WINDOW, Credit, Goodbye, Hello, Value, cost_of, repay
+from paceline.wire.endpoint.protocol import WINDOW, Credit, EndpointHello, Goodbye, Value, cost_of, repay
 from paceline.wire.keys import Key
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.server import RpcSession
@@ -49,7 +49,7 @@ class RecvWork(DrivenWork):
 
 
 class PeerTracker:
-    """Which peers could still send to an endpoint, and which died. A peer is known by its `Hello` address.
+    """Which peers could still send to an endpoint, and which died. A peer is known by its own address.
 
     Attributes:
         inbound: The connections that peers have made to this endpoint.
@@ -162,10 +162,10 @@ def _deliver(arrival: Arrival, receive: RecvWork) -> None:
 
 
 class Receiver(RpcSession):
-    """The connection from one other endpoint. That counts as a peer from its `Hello` on."""
+    """The connection from one other endpoint. That counts as a peer once it has said hello."""
 
-    def __init__(self, stream: Stream, loop: Loop, inbox: Inbox, hello: Hello) -> None:
-        super().__init__(stream, loop, Hello | Value | Goodbye)
+    def __init__(self, stream: Stream, loop: Loop, inbox: Inbox, hello: EndpointHello) -> None:
+        super().__init__(stream, loop, EndpointHello | Value | Goodbye)
         self._loop = loop
         self._inbox = inbox
         self._peer = ""
@@ -174,7 +174,7 @@ class Receiver(RpcSession):
         self._unsent_credit_total = 0
         self.connection.send(hello)
 
-    def receive(self, message: Hello | Value | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
+    def receive(self, message: EndpointHello | Value | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
         """Read a value into the inbox, or act on the peer's greeting or goodbye."""
         if isinstance(message, Value) and self._peer:
             key = message.key
@@ -190,7 +190,7 @@ class Receiver(RpcSession):
             outstanding[key] = outstanding.get(key, 0) + cost
             self._inbox.put(key, Arrival(decode, self, cost))
             self._send_credit_if_due(key)
-        elif isinstance(message, Hello) and not (lengths or self._peer):
+        elif isinstance(message, EndpointHello) and not (lengths or self._peer):
             self._peer = message.address
             self._inbox.peers.inbound.add(self)
             self._inbox.peers.note_alive(self._peer)

@@ -9,7 +9,16 @@ from paceline.values import codec
 from paceline.wire.address import Address
 from paceline.wire.connection import BadFrame, Connection
 from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.endpoint.protocol import SERVICE, WINDOW, Credit, Goodbye, Hello, Value, cost_of, repay
+from paceline.wire.endpoint.protocol import (
+    SERVICE,
+    WINDOW,
+    Credit,
+    EndpointHello,
+    Goodbye,
+    Value,
+    cost_of,
+    repay,
+)
 from paceline.wire.keys import Key
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.client import RpcClient
@@ -57,12 +66,12 @@ class Sender(RpcClient):
     def __init__(
         self,
         address: Address,
-        hello: Hello,
+        hello: EndpointHello,
         loop: Loop,
         on_greeting: Callable[["Sender"], None],
         on_end: Callable[["Sender", str | None], None],
     ) -> None:
-        super().__init__(loop, Hello | Credit | Goodbye)
+        super().__init__(loop, EndpointHello | Credit | Goodbye)
         self.address = address
         self.peer = str(address)
         self._hello = hello
@@ -141,7 +150,7 @@ class Sender(RpcClient):
             self._writing = None
         return bool(self._ready) or self._goodbye is not None
 
-    def receive(self, message: Hello | Credit | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
+    def receive(self, message: EndpointHello | Credit | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
         """Act on the peer's greeting, credit or goodbye."""
         if lengths:
             raise BadFrame("it sent parts where none belong")
@@ -150,7 +159,7 @@ class Sender(RpcClient):
                 repay(self._outstanding, key, cost)
                 self._update_ready(key)
             self.flush()
-        elif isinstance(message, Hello):
+        elif isinstance(message, EndpointHello):
             self.peer = message.address
             self._on_greeting(self)
         else:

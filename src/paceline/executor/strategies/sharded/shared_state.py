@@ -41,10 +41,10 @@ class SharedState:
         self._group = group
         nbytes = sum(bucket.nbytes for bucket in layout.buckets if bucket.is_fused)
         self.replicas = group.allocate(f"replicas of {nbytes} bytes", nbytes, per_rank=True)
-        self.replica_stride = len(self.replicas) // len(group.neighbours)
+        self.replica_stride = len(self.replicas) // len(group.local_ranks)
         self.buffer_stride = aligned(nbytes, 4096) + _BUFFER_SKEW
         self.buffers = group.allocate("optimizer state", MAX_STATE_BUFFERS * self.buffer_stride)
-        own_start = group.neighbours.index(group.rank) * self.replica_stride
+        own_start = group.local_ranks.index(group.rank) * self.replica_stride
         owners = {p: optimizer for optimizer in optimizers for p in parameters_of([optimizer])}
         self.parameters: list[FusedParameter] = []
         for index in layout.fused:

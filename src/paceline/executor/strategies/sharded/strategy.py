@@ -30,7 +30,7 @@ class AutoStrategy(AllReduceStrategy):
     def __init__(self, context: ExecutorContext) -> None:
         super().__init__(context)
         group = context.group
-        is_able = group.has_memory and can_share(parameters_of(context.config.optimizers))
+        is_able = group.has_shm and can_share(parameters_of(context.config.optimizers))
         self._fuses = all(gather_json(group, is_able)) and not (context.gpu or context.scaler)
         # In shared memory the kernel reads all ranks' gradients, and sums them itself.
         self._kernel_sums = group.shares_memory and context.config.compression is None

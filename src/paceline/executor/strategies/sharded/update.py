@@ -100,7 +100,7 @@ class FusedUpdate:
     def sum_of_squares(self, metadata: StepMetadata) -> float:
         """Sum this rank's slice in place, and return the whole gradient's squared norm. All ranks call it."""
         total = torch.zeros((), dtype=torch.float64)
-        if 0 in self._group.neighbours:  # Other hosts hold the same sums.
+        if 0 in self._group.local_ranks:  # Other hosts hold the same sums.
             for part in self._slices:
                 self._squares[:] = 0
                 self._run(part, self._squares.ctypes.data)
@@ -145,11 +145,11 @@ class FusedUpdate:
 
     def _make_header(self, gradients: LocalGradients) -> np.ndarray:
         group = self._group
-        local_rank = group.neighbours.index(group.rank)
+        local_rank = group.local_ranks.index(group.rank)
         gradient_stride = aligned(gradients.layout.nbytes, mmap.PAGESIZE)
         header = np.zeros(kernel.HEADER_WORDS, np.int64)
         header[kernel.LOCAL_RANK] = local_rank
-        header[kernel.LOCAL_SIZE] = len(group.neighbours)
+        header[kernel.LOCAL_SIZE] = len(group.local_ranks)
         header[kernel.GROUP_SIZE] = group.size
         header[kernel.GRADIENTS] = gradients.memory.data_ptr() - local_rank * gradient_stride
         header[kernel.GRADIENT_STRIDE] = gradient_stride
