@@ -229,3 +229,9 @@ def test_memory_does_not_grow_with_the_state(tmp_path):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
     assert ranks.run(growth, ranks=1)[0] < 12 << 20
+
+
+def test_the_names_that_the_manual_gives_can_be_imported():
+    from paceline.checkpoint.streamed import Streamed, SupportsValidation, Wary, is_streaming
+
+    assert Wary is SupportsValidation and hasattr(Streamed, "state_pieces") and not is_streaming()

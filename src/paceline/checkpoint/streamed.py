@@ -66,6 +66,9 @@ class SupportsValidation(Protocol):
         """Raise unless `load_own_state` can take `state`."""
 
 
+Wary = SupportsValidation  # The manual gives both names.
+
+
 def is_streamed(value: Any) -> TypeGuard[Streamed]:
     """Whether `value` implements `Streamed`."""
     return hasattr(type(value), "state_pieces")  # Not of the instance: `torch.compile` forwards attributes.
