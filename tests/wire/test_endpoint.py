@@ -1,6 +1,5 @@
 """What `Endpoint` promises while its peers live, on every transport."""
 
-import os
 import pickle
 import random
 import threading
@@ -201,7 +200,7 @@ def test_waiting_uses_no_core(listen, a):
         assert a.recv("seconds", 30) < 0.1
 
 
-@pytest.mark.skipif(not os.environ.get("PACELINE_TEST_HUGE"), reason="slow: set PACELINE_TEST_HUGE=1")
+@pytest.mark.slow
 def test_a_value_just_over_2_gib(a, b):
     count = (1 << 28) + 1
     tensor = torch.empty(count, dtype=torch.int64)  # Pages that are never written cost nothing to read.

@@ -19,7 +19,7 @@ from support.waiting import eventually
 from paceline import Endpoint, PacelineError, PeerError
 from paceline.wire import handshake
 from paceline.wire.address import Address
-from paceline.wire.endpoint.protocol import SERVICE, WINDOW, EndpointHello, Value
+from paceline.wire.endpoint.protocol import SERVICE, WINDOW, EndpointHello, KeyedValue
 from paceline.wire.rpc.connector import Connector
 
 
@@ -211,10 +211,10 @@ def frame(lengths, message):
     [
         (b"\xff\xff\xff\xff", "the limit is"),
         (b"\x03\0\0\0abc", "malformed header"),
-        (frame([1 << 60], Value("k", msgpack.encode(["bytes", 1 << 60]))), "the limit is"),
-        (frame([1 << 60], Value("k", b"\x01")), "0 parts, not 1"),
+        (frame([1 << 60], KeyedValue("k", msgpack.encode(["bytes", 1 << 60]))), "the limit is"),
+        (frame([1 << 60], KeyedValue("k", b"\x01")), "0 parts, not 1"),
         (frame([], EndpointHello("again")), "out of turn"),
-        (frame([], Value("flood", b"\x01")) * 1100, "without credit"),
+        (frame([], KeyedValue("flood", b"\x01")) * 1100, "without credit"),
     ],
     ids=range(6),
 )

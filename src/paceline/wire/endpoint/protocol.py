@@ -1,9 +1,9 @@
 """The messages between endpoints. A connection carries values one way, from the end that connected.
 
 Each end starts with `EndpointHello` and ends with `Goodbye`. Flow control is by credit, for each key. A
-`Value` costs its bytes plus `OVERHEAD`, and may be sent while its key has less than `WINDOW` outstanding: so
-one value of any size passes, and the receiver never has to stop reading. The receiver returns the cost as
-`Credit` once its user has taken the value.
+`KeyedValue` costs its bytes plus `OVERHEAD`, and may be sent while its key has less than `WINDOW`
+outstanding: so one value of any size passes, and the receiver never has to stop reading. The receiver returns
+the cost as `Credit` once its user has taken the value.
 """
 
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ class EndpointHello(Struct, array_like=True, tag=0):
     address: str
 
 
-class Value(Struct, array_like=True, tag=1):
+class KeyedValue(Struct, array_like=True, tag=1):
     """A value for a key. `header` and the frame's parts are those of `values.codec`."""
 
     key: Key

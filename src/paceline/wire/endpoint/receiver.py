@@ -8,7 +8,7 @@ from paceline.errors import PacelineError, PeerError
 from paceline.values import codec
 from paceline.wire.connection import BadFrame
 from paceline.wire.driver import DrivenWork, Driver
-from paceline.wire.endpoint.protocol import WINDOW, Credit, EndpointHello, Goodbye, Value, cost_of, repay
+from paceline.wire.endpoint.protocol import WINDOW, Credit, EndpointHello, Goodbye, KeyedValue, cost_of, repay
 from paceline.wire.keys import Key
 from paceline.wire.loop import Loop
 from paceline.wire.rpc.server import RpcSession
@@ -165,7 +165,7 @@ class Receiver(RpcSession):
     """The connection from one other endpoint. That counts as a peer once it has said hello."""
 
     def __init__(self, stream: Stream, loop: Loop, inbox: Inbox, hello: EndpointHello) -> None:
-        super().__init__(stream, loop, EndpointHello | Value | Goodbye)
+        super().__init__(stream, loop, EndpointHello | KeyedValue | Goodbye)
         self._loop = loop
         self._inbox = inbox
         self._peer = ""
@@ -174,9 +174,11 @@ class Receiver(RpcSession):
         self._unsent_credit_total = 0
         self.connection.send(hello)
 
-    def receive(self, message: EndpointHello | Value | Goodbye, lengths: list[int]) -> Iterator[memoryview]:
+    def receive(
+        self, message: EndpointHello | KeyedValue | Goodbye, lengths: list[int]
+    ) -> Iterator[memoryview]:
         """Read a value into the inbox, or act on the peer's greeting or goodbye."""
-        if isinstance(message, Value) and self._peer:
+        if isinstance(message, KeyedValue) and self._peer:
             key = message.key
             outstanding = self._outstanding
             if outstanding.get(key, 0) >= WINDOW:

@@ -15,7 +15,7 @@ from paceline.wire.endpoint.protocol import (
     Credit,
     EndpointHello,
     Goodbye,
-    Value,
+    KeyedValue,
     cost_of,
     repay,
 )
@@ -144,7 +144,7 @@ class Sender(RpcClient):
         del self._queues[key][0]
         self._outstanding[key] = self._outstanding.get(key, 0) + cost_of(send.header, map(len, send.parts))
         self._update_ready(key)
-        connection.send(Value(key, send.header), send.parts)
+        connection.send(KeyedValue(key, send.header), send.parts)
         if not connection.outbox and not send.done:
             send.complete()
             self._writing = None
