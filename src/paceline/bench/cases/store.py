@@ -58,7 +58,7 @@ def store(
     skip: Sequence[str],
     folder: str,
 ) -> list[Row]:
-    """Time a parameter server on each carrier beside MXNet's, and measure its memory."""
+    """Time a parameter server on each transport beside MXNet's, and measure its memory."""
     cases = cases or CASES
     over_data = {}
     with scratch_folder(folder) as scratch, runner.start(without(_candidates(mxnet, scratch), skip)) as pools:

@@ -66,7 +66,7 @@ _RATIOS = {
 @options.skip
 @click.option("--ray", is_flag=True, help="Add Ray, which listens on all interfaces while it runs.")
 def wire(runner: Runner, sizes: Sequence[int], skip: Sequence[str], ray: bool) -> list[Row]:
-    """Time a round trip on each carrier beside a bare socket, bare gRPC and other libraries."""
+    """Time a round trip on each transport beside a bare socket, bare gRPC and other libraries."""
     skipped = _whole_words(" ".join(skip))
     if not ray:
         skipped.add("ray")
