@@ -9,7 +9,7 @@ import pytest
 from support.manual import PAGES, ROOT, resolve, split_command
 
 import paceline
-from paceline.checkpoint.streamed import Streamed, SupportsValidation
+from paceline.checkpoint.streamed import Streamed, Wary
 from paceline.cli import main
 
 ENTRIES = PAGES["reference.md"].entries()
@@ -27,7 +27,7 @@ HOMES = {
 }
 # Without an underscore, but for PyTorch or the rest of Paceline to call.
 INTERNAL = {"between", "extra_repr", "named_weights", "state_is_per_rank", "train"}.union(
-    vars(Streamed), vars(SupportsValidation)
+    vars(Streamed), vars(Wary)
 )
 UNCALLED = ("Program", "kvstore.KVStore", "ray.PacelineConfig")
 

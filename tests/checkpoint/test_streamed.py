@@ -232,6 +232,6 @@ def test_memory_does_not_grow_with_the_state(tmp_path):
 
 
 def test_the_names_that_the_manual_gives_can_be_imported():
-    from paceline.checkpoint.streamed import Streamed, SupportsValidation, Wary, is_streaming
+    from paceline.checkpoint.streamed import Streamed, Wary, is_streaming
 
-    assert Wary is SupportsValidation and hasattr(Streamed, "state_pieces") and not is_streaming()
+    assert hasattr(Wary, "check_pieces") and hasattr(Streamed, "state_pieces") and not is_streaming()

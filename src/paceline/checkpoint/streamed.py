@@ -53,8 +53,12 @@ class Streamed(Protocol):
 
 
 @runtime_checkable
-class SupportsValidation(Protocol):
-    """What a streamed object may add, to refuse malformed contents before anything changes."""
+class Wary(Protocol):
+    """Optional validation methods of a `Streamed` object, which let it refuse a malformed checkpoint.
+
+    If the object has both, `load` calls them after `check_outline` and before any `load_outline`. If one
+    raises, so does `load`, and nothing has changed. Neither may change the object.
+    """
 
     def check_pieces(self, outline: Any, pieces: Iterable[Any]) -> None:
         """Raise unless these are all the pieces of that outline.
@@ -64,9 +68,6 @@ class SupportsValidation(Protocol):
 
     def check_own_state(self, outline: Any, state: Any) -> None:
         """Raise unless `load_own_state` can take `state`."""
-
-
-Wary = SupportsValidation  # The manual gives both names.
 
 
 def is_streamed(value: Any) -> TypeGuard[Streamed]:

@@ -8,7 +8,7 @@ from paceline.checkpoint.collective_call import CheckpointCall
 from paceline.checkpoint.objects import label_of
 from paceline.checkpoint.storage import manifest, piece_files, tensor_files
 from paceline.checkpoint.storage.manifest import PieceFileEntry, StreamedIndex
-from paceline.checkpoint.streamed import Streamed, SupportsValidation
+from paceline.checkpoint.streamed import Streamed, Wary
 
 
 class _StreamedTarget(NamedTuple):
@@ -106,12 +106,12 @@ class StreamedLoader:
         path = self._call.path
         for number, (_, streamed, label) in enumerate(self._targets):
             with manifest.reporting_corruption(path, f"what it holds of {label}"):
-                if isinstance(streamed, SupportsValidation):
+                if isinstance(streamed, Wary):
                     streamed.check_own_state(self._outlines[label], self._own_states.get(label))
                 if number % group.size != group.rank:
                     continue
                 pieces = piece_files.read(path, self._files, label, skip_floats=True)
-                if isinstance(streamed, SupportsValidation):
+                if isinstance(streamed, Wary):
                     streamed.check_pieces(self._outlines[label], pieces)
                 deque(pieces, maxlen=0)  # Decodes those that are left.
 
