@@ -36,7 +36,8 @@ def test_what_the_library_wrote_is_mapped_and_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "offsets"), [([3], [0, 8]), ([2], [4, 12]), ([2], [-8, 0]), ([-2], [8, 0])]
+    ("shape", "offsets"),
+    [([3], [0, 8]), ([2], [0, 0]), ([2], [4, 12]), ([2], [-8, 0]), ([-2], [8, 0]), ([1 << 62], [0, 1 << 64])],
 )
 def test_an_entry_that_does_not_fit_the_file_is_refused(tmp_path, shape, offsets):
     header = safetensors.encode_header({"x": {"dtype": "F32", "shape": shape, "data_offsets": offsets}})

@@ -148,36 +148,41 @@ class SafetensorsReader:
 
     def map_tensors(self, mapping: mmap.mmap) -> dict[str, Tensor]:
         """Every tensor, as a view of `mapping`, which is the result of `map_file` for this file."""
+        data_start = self.data_start
+        data_bytes = self.file_bytes - data_start
         tensors = {}
         for name, entry in self.entries.items():
-            dtype, count, offset = self._locate(entry)
-            if count:
-                flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=offset)
+            dtype = DTYPES[entry["dtype"]]
+            begin, end = entry["data_offsets"]
+            if not 0 <= begin <= end <= data_bytes:  # The check in `frombuffer` overflows.
+                raise self._no_room(entry)
+            if count := (end - begin) // dtype.itemsize:
+                tensor = torch.frombuffer(mapping, dtype=dtype, count=count, offset=data_start + begin)
             else:
-                flat = torch.empty(0, dtype=dtype)
-            tensors[name] = flat if len(entry["shape"]) == 1 else flat.view(entry["shape"])
+                tensor = torch.empty(0, dtype=dtype)
+            try:
+                tensors[name] = tensor if entry["shape"] == [count] else tensor.view(entry["shape"])
+            except RuntimeError as error:  # The shape has another number of elements.
+                raise self._no_room(entry) from error
         return tensors
 
     def read_tensor(self, name: str, skip_floats: bool = False) -> Tensor:
         """One tensor, in new memory. With `skip_floats`, a floating-point one is left uninitialised."""
         entry = self.entries[name]
-        dtype, count, offset = self._locate(entry)
+        dtype = DTYPES[entry["dtype"]]
+        begin, end = entry["data_offsets"]
+        nbytes = math.prod(map(int, entry["shape"])) * dtype.itemsize
+        if not 0 <= begin <= end <= self.file_bytes - self.data_start or end - begin != nbytes:
+            raise self._no_room(entry)
         tensor = torch.empty(entry["shape"], dtype=dtype, device="cpu")
-        if count and not (skip_floats and dtype.is_floating_point):
-            self._file.seek(offset)
-            if self._file.readinto(_bytes_view(tensor).data) != tensor.nbytes:
+        if nbytes and not (skip_floats and dtype.is_floating_point):
+            self._file.seek(self.data_start + begin)
+            if self._file.readinto(_bytes_view(tensor).data) != nbytes:
                 raise ValueError(f"{self._name} was truncated during the load")
         return tensor
 
-    def _locate(self, entry: HeaderEntry) -> tuple[torch.dtype, int, int]:
-        """An entry's dtype, number of elements and offset in the file, which are checked to agree."""
-        dtype = DTYPES[entry["dtype"]]
-        count = math.prod(map(int, entry["shape"]))
-        begin, end = entry["data_offsets"]
-        is_inside = 0 <= begin <= end <= self.file_bytes - self.data_start
-        if not is_inside or end - begin != count * dtype.itemsize:
-            raise ValueError(f"{self._name} has no room for the tensor {entry}")
-        return dtype, count, self.data_start + begin
+    def _no_room(self, entry: HeaderEntry) -> ValueError:
+        return ValueError(f"{self._name} has no room for the tensor {entry}")
 
 
 def read_data_start(file: io.BufferedReader) -> int:
