@@ -15,7 +15,7 @@ from paceline.program.ir.nodes import NUMBER, Block, ProgramStep
 from paceline.program.ir.operators import base_name, is_in_group, name_set
 from paceline.program.ir.trees import referenced_names
 
-# Variables that are no value's. Steps that write one are never dropped, and keep their order.
+# Variables that stand for global state, not for a value. Steps that write one are kept, and in order.
 RANDOM_STATE = "random state"  # So a seed gives what it gives eagerly.
 ASSERTIONS = "checks"
 

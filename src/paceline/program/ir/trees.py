@@ -1,14 +1,12 @@
 """The arguments and results of steps and blocks.
 
-Each is a *tree* of lists, tuples and dicts, whose leaves are constants and `ValueRef`s. `substitute` and
-`match` run in every call of a program, and so do their own walking, which is quicker than `util.tree`'s.
+Each is a *tree* of lists, tuples and dicts, whose leaves are constants and `ValueRef`s. The functions
+here do their own walking: `util.tree` also looks for dataclasses, and would slow down loading and calling.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from paceline.util.tree import leaves
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,16 @@ class AttributeDict(dict):
 
 def referenced_names(tree: Any) -> list[str]:
     """The name of each `ValueRef` in `tree`, in order and with repetitions."""
-    return [leaf.name for leaf in leaves(tree, is_leaf=_is_ref) if isinstance(leaf, ValueRef)]
+    if isinstance(tree, ValueRef):
+        return [tree.name]
+    if isinstance(tree, dict):
+        tree = tree.values()
+    elif not isinstance(tree, (list, tuple)):
+        return []
+    names = []
+    for item in tree:
+        names += referenced_names(item)
+    return names
 
 
 def substitute(tree: Any, value_of: Callable[[str], Any]) -> Any:
@@ -70,7 +77,3 @@ def match(tree: Any, given: Any, path: str) -> Iterator[Any]:
             yield from match(item, given[index], f"{path}[{index}]")
     elif type(given) is not type(tree) or given != tree:
         raise ValueError(f"{path} was fixed at {tree!r} by the capture, and cannot be {given!r:.80}.")
-
-
-def _is_ref(node: Any) -> bool:
-    return isinstance(node, ValueRef)
