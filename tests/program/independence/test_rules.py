@@ -7,6 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from paceline import Program, transpile
+from paceline.program.independence.rules import BatchScalar, dependence_of
+from paceline.program.ir.nodes import NUMBER, ProgramStep, ValueType
+from paceline.program.ir.trees import ValueRef
 
 F = nn.functional
 TABLE = torch.arange(400.0).view(100, 4)
@@ -80,3 +83,10 @@ def test_an_lstm_that_runs_along_the_batch_is_refused():
     module = Function(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(4, 4))
     with pytest.raises(ValueError, match=r"not known to treat rows independently"):
         transpile(Program.capture(module.eval(), torch.randn(3, 2, 4)))
+
+
+def test_the_size_of_a_tensor_that_depends_on_the_batch_and_has_no_rows_does_so_too():
+    """Such are the results that `embedding_bag` gives for its backward pass."""
+    step = ProgramStep("size", "aten.sym_size.int", [ValueRef("bags"), 0], types=[ValueType(NUMBER, [])])
+    types = {"bags": [ValueType("int64", ["batch"])]}
+    assert dependence_of(step, {"bags": BatchScalar.SIZE}, types) is BatchScalar.SIZE

@@ -135,8 +135,8 @@ class _OperatorRules:
         }
 
     def reads_batch_size(self) -> bool:
-        """For `sym_size`: whether the dimension that it measures holds the rows."""
-        return not self._avoids_rows(self._arguments["dim"])
+        """For `sym_size`: whether the dimension that it measures may depend on the batch."""
+        return not self._has_rows(self._input) or not self._avoids_rows(self._arguments["dim"])
 
     def layout_of(self, result: ValueType) -> RowLayout | None:
         """Where the rows lie in one of the step's results, or None if that does not depend on the batch."""
