@@ -49,7 +49,8 @@ EXPORT = PrivateApi(
 _ALIAS = torch.ops.aten.alias.default
 _CONTIGUOUS = torch.ops.aten.contiguous.default
 
-_override_lock = threading.RLock()
+# A trace overrides methods of classes and puts fake tensors in its module, so it excludes other captures.
+CAPTURE_LOCK = threading.RLock()
 
 
 def input_tensors(inputs: Any) -> list[Tensor]:
@@ -148,7 +149,7 @@ def _runs_the_model(frame: FrameType) -> bool:
 @contextlib.contextmanager
 def _overriding_in_this_thread(owner: type, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """Replace methods of a class, for this thread only. One thread at a time may be inside."""
-    with _override_lock, contextlib.ExitStack() as restore:
+    with CAPTURE_LOCK, contextlib.ExitStack() as restore:
         for name, replacement in methods.items():
             original = inspect.getattr_static(owner, name)
             is_inherited = name not in vars(owner)

@@ -1,6 +1,8 @@
 """A program takes only the sizes at which it gives the module's result."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,3 +80,28 @@ def test_sizes_of_zero_and_one_give_the_modules_result_or_are_refused(fn, accept
         else:
             with pytest.raises(ValueError, match="holds only while"):
                 program(x)
+
+
+def test_a_capture_in_another_thread_does_not_spoil_the_trial_of_a_batch_of_one():
+    other_is_tracing, trial_is_over = threading.Event(), threading.Event()
+    main = threading.current_thread()
+    others = []
+
+    def forward(self, x):
+        if threading.current_thread() is not main:
+            other_is_tracing.set()
+            trial_is_over.wait(60)
+        elif type(x) is torch.Tensor and not others:  # The trial, on real tensors.
+            others.append(pool.submit(Program.capture, module, rows))
+            other_is_tracing.wait(1)
+        return x * self.scale if x.shape[0] == 1 else self.scale * x
+
+    module = Function(forward, scale=torch.full((3,), 2.0))
+    rows = torch.ones(4, 3)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            program = Program.capture(module, rows)
+        finally:
+            trial_is_over.set()
+    for each in (program, others[0].result()):
+        assert_close(each(rows[:1]), 2 * rows[:1])

@@ -41,6 +41,13 @@ def capture(
     if not all(type(dim) is int and dim >= 0 for dim in free_dims):
         raise ValueError(f"free_dims counts dimensions from 0, and cannot be {free_dims!r}.")
     export.EXPORT.require()
+    with export.CAPTURE_LOCK:  # Not only for the traces: `small_sizes` runs the module after them.
+        return _capture(module, example, free_dims, instantiate)
+
+
+def _capture(
+    module: nn.Module, example: Any, free_dims: Sequence[int], instantiate: Callable[..., nn.Module]
+) -> Capture:
     args, kwargs = _as_arguments(module, example)
 
     def trace(double_batch: bool) -> Capture:
