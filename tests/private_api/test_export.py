@@ -95,7 +95,7 @@ def test_other_threads_see_pytorchs_own_methods_during_a_capture():
     program = captured(fn, torch.zeros(3))
     assert seen["other"] == originals == methods()
     assert not set(seen["capturing"]) & set(originals)
-    assert program.ir.guards == []
+    assert program.captured_ir.guards == []
 
 
 def test_the_methods_are_restored_after_a_capture_that_fails():
@@ -107,7 +107,7 @@ def test_the_methods_are_restored_after_a_capture_that_fails():
 
 def test_threads_may_capture_at_once():
     def guards(threshold):
-        return captured(lambda x: x + 1 if x.shape[0] > threshold else x, torch.zeros(3)).ir.guards
+        return captured(lambda x: x + 1 if x.shape[0] > threshold else x, torch.zeros(3)).captured_ir.guards
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(guards, [-1, 0, -1, 0])) == [[], [["Unequality", "batch", 0]]] * 2

@@ -87,3 +87,14 @@ def test_inputs_that_do_not_fit_are_named(assorted):
     with pytest.raises(ValueError, match="dtypes are fixed"):
         program.double()
     assert program(extras=extras, x=x)["rest"][3] == 4
+
+
+@pytest.mark.parametrize("name", ["ir", "signature", "description", "planner"])
+def test_the_programs_own_attributes_do_not_hide_a_submodule(name):
+    module = nn.Sequential()
+    module.add_module(name, nn.Linear(2, 2))
+    x = torch.randn(3, 2)
+    program = Program.capture(module, x)
+    assert program.get_parameter(f"{name}.weight") is module[0].weight
+    zeros = {path: torch.zeros_like(each) for path, each in program.named_parameters()}
+    assert not torch.func.functional_call(program, zeros, x).any()

@@ -39,15 +39,16 @@ class Program(ConversionCheckedModule):
 
     def __init__(self, ir: ProgramIR, weights: Mapping[str, ProgramWeight], threads: int | None) -> None:
         super().__init__()
-        self.ir = ir
-        self.signature = InputSignature(ir)
+        # An attribute here would hide a submodule of the same name, so these names are unlikely ones.
+        self.captured_ir = ir
+        self.input_signature = InputSignature(ir)
         self.threads = threads
         self.training = ir.training
         self._core_count = cores.usable()
         self._runners: dict[tuple, Runner] = {}
         self._is_persistent = {path: weight.is_persistent for path, weight in weights.items()}
         slots = {path: attach_tensor(self, path, *weight) for path, weight in weights.items()}
-        self._planner = Planner(ir, self.signature, slots)
+        self._planner = Planner(ir, self.input_signature, slots)
         self._has_parameters = any(True for _ in self.parameters())
         self._thread_count()  # Refuses a bad `threads` now, and not at the first call.
 
@@ -110,7 +111,7 @@ class Program(ConversionCheckedModule):
             ValueError: The program has something that a file may not hold, such as a custom operator.
             OSError: The file cannot be written.
         """
-        files.write(Path(path), self.ir, self.named_weights())
+        files.write(Path(path), self.captured_ir, self.named_weights())
 
     def forward(self, *args: Any, fetch: str | Sequence[str] | None = None, **kwargs: Any) -> Any:
         """Run the program.
@@ -129,7 +130,7 @@ class Program(ConversionCheckedModule):
             ValueError: A dtype, a size or an argument that the capture fixed is different.
             KeyError: `fetch` names no value of the program.
         """
-        inputs = self.signature.flatten(args, kwargs)
+        inputs = self.input_signature.flatten(args, kwargs)
         if fetch is not None and not isinstance(fetch, str):
             fetch = tuple(fetch)
         records_grad = torch.is_grad_enabled() and (self._has_parameters or any_requires_grad(inputs))
@@ -160,17 +161,17 @@ class Program(ConversionCheckedModule):
             ValueError: An input is not on a GPU; or the program changes an input, returns a number, or has
                 a step that the host must wait for.
         """
-        return CudaGraph(self, self._planner, self.signature.flatten(args, kwargs))
+        return CudaGraph(self, self._planner, self.input_signature.flatten(args, kwargs))
 
     @property
     def names(self) -> list[str]:
         """What can be fetched: each value, and each submodule that gave one tensor."""
-        return fetchable_names(self.ir)
+        return fetchable_names(self.captured_ir)
 
     @property
     def graph(self) -> Graph:
         """The steps in SSA form, with the edges that order them."""
-        return dependency_graph(AliasAnalysis(self.ir.block, self._planner.input_aliases()).accesses)
+        return dependency_graph(AliasAnalysis(self.captured_ir.block, self._planner.input_aliases()).accesses)
 
     def named_weights(self) -> dict[str, ProgramWeight]:
         """The current parameters, buffers and constants, by path."""
@@ -181,18 +182,20 @@ class Program(ConversionCheckedModule):
 
     def train(self, mode: bool = True) -> Self:
         """Change nothing, since the capture fixed the mode. Warns if the other mode would differ."""
-        if mode != self.ir.training and any(map(_depends_on_mode, self.ir.block.all_steps())):
-            captured = "train" if self.ir.training else "eval"
+        ir = self.captured_ir
+        if mode != ir.training and any(map(_depends_on_mode, ir.block.all_steps())):
+            captured = "train" if ir.training else "eval"
             message = f"This program stays in {captured} mode, in which it was captured. Capture it again."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return self
 
     def __str__(self) -> str:
-        module_paths = {name: path for path, name in reversed(self.ir.module_outputs.items())}
-        return "\n    ".join([f"program({self.signature}):", *self.ir.block.lines(module_paths)])
+        module_paths = {name: path for path, name in reversed(self.captured_ir.module_outputs.items())}
+        lines = self.captured_ir.block.lines(module_paths)
+        return "\n    ".join([f"program({self.input_signature}):", *lines])
 
     def __repr__(self) -> str:
-        return f"<Program({self.signature}) of {len(self.ir.block.steps)} steps>"
+        return f"<Program({self.input_signature}) of {len(self.captured_ir.block.steps)} steps>"
 
     def _repr_svg_(self) -> str | None:
         return self.graph._repr_svg_()

@@ -45,7 +45,7 @@ def transpile(program: Program) -> tuple["Master", "Worker"]:
     """
     if not isinstance(program, Program):
         raise TypeError(f"transpile takes a Program, not {type(program).__name__}. See Program.capture.")
-    row_dims = find_row_dims(program.ir)
+    row_dims = find_row_dims(program.captured_ir)
     fingerprint = _fingerprint(program)
     logger.debug("Transpiled the program %s, whose rows lie along %s.", fingerprint, row_dims)
     return Master(program, fingerprint, row_dims), Worker(program, fingerprint)
@@ -55,12 +55,12 @@ class Master:
     """Splits a batch among workers, and joins their results. It has no weights, so it is small to pickle."""
 
     def __init__(self, program: Program, fingerprint: str, row_dims: RowDims) -> None:
-        self._signature = program.signature
-        self._results = program.ir.block.results
+        self._signature = program.input_signature
+        self._results = program.captured_ir.block.results
         self._fingerprint = fingerprint
         self._row_dims = row_dims
         # From a share of one row, `squeeze` might remove the batch's dimension.
-        has_squeeze = any(base_name(step.op) == "squeeze" for step in program.ir.block.all_steps())
+        has_squeeze = any(base_name(step.op) == "squeeze" for step in program.captured_ir.block.all_steps())
         self._min_share_rows = 2 if has_squeeze else 1
 
     def __call__(
@@ -183,7 +183,7 @@ class Worker:
     def __init__(self, program: Program, fingerprint: str) -> None:
         self.program = program
         self._fingerprint = fingerprint
-        self._result_names = referenced_names(program.ir.block.results)
+        self._result_names = referenced_names(program.captured_ir.block.results)
 
     def serve(self, address: str | None = None) -> Service:
         """Start a service in this process.
@@ -232,8 +232,8 @@ class Worker:
                 "This worker has another program, or other weights, than its master. Transpile both "
                 "from the same."
             )
-        ir = self.program.ir
-        inputs_by_name = dict(zip(self.program.signature.input_types, inputs, strict=True))
+        ir = self.program.captured_ir
+        inputs_by_name = dict(zip(self.program.input_signature.input_types, inputs, strict=True))
         result = self.program(**substitute(ir.arguments, inputs_by_name.__getitem__))
         return dict(zip(self._result_names, match(ir.block.results, result, "The result"), strict=True))
 
@@ -259,7 +259,7 @@ def _fingerprint(program: Program) -> str:
     encoder = TreeEncoder()
     for path, weight in sorted(program.named_weights().items()):
         encoder.encode(weight.tensor, path)
-    steps = "\n".join(map(str, program.ir.block.all_steps()))
+    steps = "\n".join(map(str, program.captured_ir.block.all_steps()))
     return xxhash.xxh3_64_hexdigest(f"{safetensors.checksum(encoder.blobs)}{steps}".encode())
 
 

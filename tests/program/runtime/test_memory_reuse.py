@@ -17,7 +17,7 @@ def test_memory_is_reused_only_where_nothing_else_sees_it():
 
     module, x = Function(fn, layer=nn.Linear(4, 4)), torch.randn(3, 4)
     program = Program.capture(module, x)
-    reused = [step.name for step in with_memory_reuse(program.ir.block).steps if "_." in step.op]
+    reused = [step.name for step in with_memory_reuse(program.captured_ir.block).steps if "_." in step.op]
     assert reused == ["add", "tanh", "mul", "div"]
     for mode in (torch.enable_grad(), torch.no_grad(), torch.autocast("cpu")):
         with mode:
@@ -33,4 +33,4 @@ def test_memory_is_not_reused_after_a_squeeze_that_may_drop_the_batch(dims, reus
 
     program, x = captured(fn, torch.randn(4, 1)), torch.randn(1, 1)
     assert_close(program(x), fn(x))
-    assert (with_memory_reuse(program.ir.block) != program.ir.block) == reuses
+    assert (with_memory_reuse(program.captured_ir.block) != program.captured_ir.block) == reuses

@@ -54,14 +54,17 @@ def random_function(generator):
 
 def in_a_random_order(program, generator, inputs):
     """Of all that the graph's edges allow."""
-    values, left = dict(zip(program.signature.input_types, inputs, strict=True)), list(program.graph.nodes)
+    values, left = (
+        dict(zip(program.input_signature.input_types, inputs, strict=True)),
+        list(program.graph.nodes),
+    )
     while left:
         pending = {outcome for node in left for outcome in (node, *node.outputs)}
         ready = [node for node in left if pending.isdisjoint([*node.inputs, *node.replaced, *node.readers])]
         left.remove(node := generator.choice([ready[-1], generator.choice(ready)]))
         (result,) = node.operation.results
         values[result] = node.operation.run(*map(values.get, node.operation.arguments))
-    return substitute(program.ir.block.results, values.get)
+    return substitute(program.captured_ir.block.results, values.get)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -85,7 +88,7 @@ def test_any_schedule_gives_the_eager_values(seed, always_threads):
 def test_a_scheduler_runs_a_programs_graph_and_passes_values_along_its_edges():
     program = captured(lambda x: (x * x).relu_() + x.cos(), torch.randn(3), threads=1)
     x = torch.randn(5)
-    values = dict.fromkeys(program.signature.input_types, x)
+    values = dict.fromkeys(program.input_signature.input_types, x)
     with contextlib.closing(Scheduler(program.graph, threads=2)) as scheduler:
         scheduler.run(values)
     assert_close(values["add"], x * x + x.cos())
