@@ -75,3 +75,12 @@ dist.init_process_group("cpu:paceline", store=dist.HashStore(), rank=0, world_si
 print(dist.group.WORLD.name(), vars(dist.Backend)["PACELINE"])
 """
     assert run_together(program, [{}]) == ["paceline paceline\n"]
+
+
+def test_what_registration_imports_under_slurm_does_not_itself_import_torch():
+    """Or a program that reaches torch through one of those modules would meet it half imported."""
+    programs = [
+        "import sys, paceline.register, paceline.cluster.seeding; print('torch' in sys.modules)",
+        "import paceline.util.generators; print('imported')",
+    ]
+    assert [run_together(program, slurm_step(1)) for program in programs] == [["False\n"], ["imported\n"]]

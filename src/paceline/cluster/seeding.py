@@ -2,15 +2,17 @@
 
 When they join a job, all tasks go on from rank 0's state of torch, NumPy and `random`. A generator that the
 program has seeded is left alone. Nothing is seeded earlier: the tasks of other programs must draw apart.
+
+`import torch` imports this module, so it must not import, at its top, any module that imports torch.
 """
 
 import random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from paceline.util.generators import RngState
+if TYPE_CHECKING:
+    from paceline.util.generators import RngState
 
 # What the generators held when torch was imported, before the program could seed them.
 _initial_torch_seed: int | None = None
@@ -19,13 +21,19 @@ _initial_python_state: object = None
 
 def record_initial_states() -> None:
     """Note the generators' states, to tell later which ones the program has seeded."""
+    import torch
+
     global _initial_torch_seed, _initial_python_state
     _initial_torch_seed = torch.initial_seed()
     _initial_python_state = random.getstate()
 
 
-def install_where_untouched(common: RngState) -> None:
+def install_where_untouched(common: "RngState") -> None:
     """Give `common`'s state to each generator that the program has not made its own."""
+    import torch
+
+    from paceline.util.generators import RngState
+
     own = RngState.capture()
     RngState(
         torch_state=common.torch_state if torch.initial_seed() == _initial_torch_seed else own.torch_state,
