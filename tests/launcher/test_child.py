@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support.waiting import eventually
 
-from paceline.launcher.child import ChildProcess
+from paceline.launcher.child import ChildProcess, ControlChannel
 
 
 class Echo(ChildProcess):
@@ -89,3 +89,16 @@ def test_a_default_timeout_for_sockets_does_not_end_the_channel(start):
     finally:
         socket.setdefaulttimeout(None)
     assert eventually(lambda: child.received) == ["late"]
+
+
+def test_a_send_to_a_process_that_has_gone_raises_no_sigpipe():
+    own_end, other_end = socket.socketpair()
+    other_end.close()
+    received = []
+    usual = signal.signal(signal.SIGPIPE, lambda *_: received.append(True))  # By default it would be fatal.
+    try:
+        with own_end, pytest.raises(OSError):
+            ControlChannel(own_end).send("start")
+    finally:
+        signal.signal(signal.SIGPIPE, usual)
+    assert not received

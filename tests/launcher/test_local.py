@@ -20,6 +20,7 @@ import paceline
 from paceline.cluster import cores
 from paceline.launcher.servers import Servers
 from paceline.store.client.status import status
+from paceline.util.threads import start_daemon
 from paceline.wire.address import Address
 
 TRAINING = """
@@ -347,3 +348,24 @@ def test_a_second_ctrl_c_terminates_workers_that_ignore_the_first(start):
         assert job.stdout.readline() == expected
         job.send_signal(signal.SIGINT)
     assert job.wait(20) == 1
+
+
+def test_a_worker_whose_start_is_interrupted_never_runs_its_task(monkeypatch, tmp_path):
+    before = set(psutil.Process().children())
+    workers = []
+
+    def start_and_interrupt(*args):
+        start_daemon(*args)
+        workers.extend(set(psutil.Process().children()) - before)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("paceline.launcher.child.start_daemon", start_and_interrupt)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            paceline.launch((tmp_path / "ran").touch, workers=1)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    (worker,) = workers
+    psutil.wait_procs([worker], 120)
+    assert not worker.is_running() and not (tmp_path / "ran").exists()

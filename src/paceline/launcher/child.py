@@ -19,6 +19,7 @@ from paceline.util.threads import start_daemon
 from paceline.wire.stream import close_on_fork
 
 _LENGTH_BYTES = 8
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have made that signal fatal.
 # It binds no name in `__main__`, where the user's script will run.
 _ENTRY_POINT = "__import__('importlib').import_module({module!r}).main()"
 
@@ -34,8 +35,8 @@ class ControlChannel:
     def send(self, message: object) -> None:
         """Send one picklable message."""
         pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._socket.sendall(len(pickled).to_bytes(_LENGTH_BYTES, "little"))
-        self._socket.sendall(pickled)
+        self._socket.sendall(len(pickled).to_bytes(_LENGTH_BYTES, "little"), _NO_SIGPIPE)
+        self._socket.sendall(pickled, _NO_SIGPIPE)
 
     def recv(self) -> Any:
         """The next message."""

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import NoReturn
 
 from paceline.cluster import cores, identity
@@ -51,7 +52,7 @@ class LocalWorkers:
         self._servers = servers
         self._shows_all_output = shows_all_output
         self._workers: dict[int, _WorkerProcess] = {}
-        self._may_start = threading.Event()
+        self._may_start: Future[bool] = Future()  # False if the attempt ends before the task can start.
 
     @property
     def reports(self) -> dict[int, TaskReport | None]:
@@ -115,10 +116,10 @@ class LocalWorkers:
 
     def _monitor(self, must_stop: Callable[[], bool]) -> bool:
         while True:
-            if self._may_start.is_set():
+            if self._may_start.done():
                 time.sleep(_POLL_SECONDS)
             elif self._servers.wait_until_ready(_POLL_SECONDS):
-                self._may_start.set()
+                self._may_start.set_result(True)
             codes = {rank: worker.process.poll() for rank, worker in self._workers.items()}
             self.failed_exits = {rank: code for rank, code in codes.items() if code}
             if self.failed_exits or self._is_failure_overdue() or self._servers.have_failed() or must_stop():
@@ -149,7 +150,8 @@ class LocalWorkers:
                     worker.process.wait(max(deadline - time.monotonic(), 0))
 
     def _disconnect(self) -> None:
-        self._may_start.set()  # Frees the threads of workers that ended before they were told to start.
+        if not self._may_start.done():
+            self._may_start.set_result(False)
         for worker in self._workers.values():
             worker.disconnect()
 
@@ -162,7 +164,7 @@ class _WorkerProcess(ChildProcess):
         config: WorkerConfig,
         environment: Mapping[str, str],
         shows_output: bool,
-        may_start: threading.Event,
+        may_start: Future[bool],
     ) -> None:
         self.report: TaskReport | None = None
         self._config = config
@@ -173,9 +175,11 @@ class _WorkerProcess(ChildProcess):
     def communicate(self, channel: ControlChannel) -> None:
         """Send the configuration and the word to start, and wait for the report."""
         channel.send(self._config)
-        self._may_start.wait()
-        channel.send("start")
-        self.report = channel.recv()
+        if self._may_start.result():
+            channel.send("start")
+            self.report = channel.recv()
+        else:  # If a signal interrupted this worker's start, nobody else knows of it to end it.
+            channel.shutdown()
 
 
 def _torchrun_variables(rank: int, attempt: Attempt, spec: JobSpec) -> dict[str, str]:
