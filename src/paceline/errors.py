@@ -5,7 +5,7 @@ from itertools import groupby
 
 
 class PacelineError(RuntimeError):
-    """The base of every error that Paceline defines."""
+    """The base of every error of Paceline's own that its public functions raise."""
 
 
 class MismatchError(PacelineError):
