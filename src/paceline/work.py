@@ -24,12 +24,12 @@ class Progress:
     Args:
         name: That of the background threads.
         is_pending: Whether any operation is pending.
-        advance: Does some of what is pending, and may block. It runs in the one thread that holds `turn`.
+        advance: Does some of what is pending, and may block. It runs in the one thread that holds `lock`.
     """
 
     def __init__(self, name: str, is_pending: Callable[[], bool], advance: Callable[[], None]) -> None:
-        self.turn = threading.RLock()
-        self.has_turn: Callable[[], bool] = self.turn._is_owned  # type: ignore[attr-defined]
+        self.lock = threading.RLock()
+        self.is_driving: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self._callbacks = ThreadPoolExecutor(_CALLBACK_THREADS, name)
         self._is_pending = is_pending
         self._advance = advance
@@ -59,7 +59,7 @@ class Progress:
 
     def refuse_nesting(self) -> None:
         """Raise a `PacelineError` if this thread is already driving, as in a signal handler."""
-        if self.has_turn():
+        if self.is_driving():
             raise PacelineError(
                 "A signal handler cannot communicate while the call that it interrupted is under way. Set a "
                 "flag in the handler, and act on it in the training loop."
@@ -68,12 +68,12 @@ class Progress:
     def drive(self, work: "Work") -> None:
         """Complete `work` in this thread, unless another thread is driving."""
         self.refuse_nesting()
-        if self.turn.acquire(blocking=False):
+        if self.lock.acquire(blocking=False):
             try:
                 while not work.done:
                     self._advance()
             finally:
-                self.turn.release()
+                self.lock.release()
 
     def stop(self) -> None:
         """End the background thread, once nothing is pending."""
@@ -90,12 +90,12 @@ class Progress:
             self._posted.clear()
             self._hurried.wait(_GRACE_SECONDS)
             self._hurried.clear()
-            if self._is_pending() and self.turn.acquire(blocking=not self._posted.is_set()):
+            if self._is_pending() and self.lock.acquire(blocking=not self._posted.is_set()):
                 try:
                     while self._is_pending():
                         self._advance()
                 finally:
-                    self.turn.release()
+                    self.lock.release()
 
 
 class Work(PythonWork):

@@ -89,7 +89,7 @@ def test_keys_launch_by_priority_in_batches_with_one_wait_for_each_gpu(stand_in,
     sizes = {"low": 1, "late": 2, "high": 60, "higher": 30, "middle": 20}
     with kvstore.create("nccl") as store:
         store.init(list(sizes), [torch.zeros(size) for size in sizes.values()])
-        with store._queue.progress.turn:  # As while an earlier launch is under way.
+        with store._queue.progress.lock:  # As while an earlier launch is under way.
             store._queue.progress.refuse_nesting = lambda: None
             for key, priority in {"low": 0, "high": 5, "higher": 9, "middle": 3, "late": 0}.items():
                 store.push(key, _ones(sizes[key]), priority, async_op=True)

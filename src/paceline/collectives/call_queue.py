@@ -37,8 +37,8 @@ class CallQueue:
         self._transport = transport
         self._tasks: deque[tuple[Callable[[], object], Work]] = deque()
         self._progress = Progress("paceline-collectives", lambda: bool(self._tasks), self._run_next)
-        self._lock = self._progress.turn  # Held by the thread that is using the transport.
-        self._holds_lock = self._progress.has_turn
+        self._lock = self._progress.lock  # Held by the thread that is using the transport.
+        self._holds_lock = self._progress.is_driving
         self._closed_by: BaseException | None = None
 
     def submit(

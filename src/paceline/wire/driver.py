@@ -72,7 +72,7 @@ class Driver:
     def _lead(self, work: Work, deadline: float) -> None:
         if self._is_in_background:
             self._loop.wake()
-        with self.progress.turn:
+        with self.progress.lock:
             while not work.done:
                 self._loop.run_once(max(deadline - time.monotonic(), 0))
                 self._last_led_at = time.monotonic()

@@ -79,7 +79,7 @@ class LaunchQueue:
     def wait_all(self) -> None:
         """Run all that is pending. Failures stay with their calls."""
         self.progress.refuse_nesting()
-        with self.progress.turn:
+        with self.progress.lock:
             while self._pending:
                 self._launch_ready()
 
