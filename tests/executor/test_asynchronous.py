@@ -44,11 +44,11 @@ def test_a_rank_that_stands_still_holds_nobody_up(tmp_path, servers):
             ([0] * (7, 2)[paceline.rank()], True, 9),
         ]
         for number, (data, sharded, steps) in enumerate(loops):
-            for turn, _ in enumerate(batches := executor.batches(data, sharded=sharded), 1):
+            for iteration, _ in enumerate(batches := executor.batches(data, sharded=sharded), 1):
                 if paceline.rank() == 1:
                     wait_for(tmp_path / str(number))
                 executor.step(model.weight.sum())
-                if paceline.rank() == 0 and turn == len(batches):
+                if paceline.rank() == 0 and iteration == len(batches):
                     (tmp_path / str(number)).touch()
             total += steps
             assert model.weight.item() == pytest.approx(-0.1 * total)
@@ -94,13 +94,13 @@ def test_staleness_bounds_the_lead_but_not_over_a_rank_that_has_finished(tmp_pat
         rank, (model, _, executor) = paceline.rank(), summing(staleness=2)
         for epoch in range(2):
             start = round(-10 * model.weight.item())
-            for turn, _ in enumerate(executor.batches([0] * (12, 4)[rank], sharded=True), 1):
+            for iteration, _ in enumerate(executor.batches([0] * (12, 4)[rank], sharded=True), 1):
                 if rank:
-                    wait_for(tmp_path / f"{epoch} {turn + 1}")  # The fast rank is allowed this far.
+                    wait_for(tmp_path / f"{epoch} {iteration + 1}")  # The fast rank is allowed this far.
                 executor.step(model.weight.sum())
                 if not rank:
-                    assert round(-10 * model.weight.item()) - start - turn >= min(turn - 2, 4)
-                    (tmp_path / f"{epoch} {turn}").touch()
+                    assert round(-10 * model.weight.item()) - start - iteration >= min(iteration - 2, 4)
+                    (tmp_path / f"{epoch} {iteration}").touch()
         return round(-10 * model.weight.item())
 
     assert ranks.run(main) == [32, 32]
@@ -109,9 +109,9 @@ def test_staleness_bounds_the_lead_but_not_over_a_rank_that_has_finished(tmp_pat
 def test_all_agree_after_a_break_a_load_and_a_close(tmp_path):
     def main():
         rank, (model, optimizer, executor) = paceline.rank(), summing()
-        for turn, _ in enumerate(executor.batches([torch.zeros(2)] * 9), 1):
+        for iteration, _ in enumerate(executor.batches([torch.zeros(2)] * 9), 1):
             executor.step(model.weight.sum())
-            if turn == 2 + rank:
+            if iteration == 2 + rank:
                 break
         seen = [model.weight.item()]
         paceline.save(tmp_path, model=model, optimizer=optimizer)

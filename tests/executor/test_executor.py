@@ -30,9 +30,9 @@ def test_uneven_shards(sizes, strategy):
             list(torch.arange(8).roll(-3 * r)[: sum(own)].split(own)) if own else []
             for r, own in enumerate(sizes)
         ]
-        for turn, rows in enumerate(executor.batches(shards[rank], sharded=True)):
-            joint = torch.cat([shard[turn] for shard in shards if turn < len(shard)])
-            poison = math.nan if turn >= len(shards[rank]) else 1
+        for index, rows in enumerate(executor.batches(shards[rank], sharded=True)):
+            joint = torch.cat([shard[index] for shard in shards if index < len(shard)])
+            poison = math.nan if index >= len(shards[rank]) else 1
             loss = executor.step(F.cross_entropy(model(X[rows] * poison), Y[rows]))
             assert loss == pytest.approx(
                 plain_step(optimizer, F.cross_entropy(alone(X[joint]), Y[joint])), abs=1e-5
@@ -200,13 +200,15 @@ def test_bfloat16_autocast(strategy):
 def test_parameters_that_one_pass_cannot_take_go_to_the_users_optimizer():
     def build():
         model = network()
-        model.turn = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+        model.rotation = nn.Parameter(torch.ones(2, dtype=torch.complex64))
         model.gaps, model.empty = nn.Parameter(torch.ones(2, 2)[:, 0]), nn.Parameter(torch.ones(0))
         model.twin = nn.Parameter(model[2].bias.data)
         return model
 
     def loss_of(model, x, y):
-        return F.cross_entropy(model(x) * model.gaps * model.turn.real + model.twin + model.empty.sum(), y)
+        return F.cross_entropy(
+            model(x) * model.gaps * model.rotation.real + model.twin + model.empty.sum(), y
+        )
 
     ranks.run(lambda: assert_as_one_process(build, [(X, Y)] * 3, loss_of, tolerance=0.01, strategy="reduce"))
 
@@ -368,7 +370,8 @@ def test_memory_and_objects_are_flat_over_many_steps():
         for _ in range(2):
             for x, y in executor.batches([(X[:rows], Y[:rows]) for rows in range(1, 9)] * 625):
                 executor.step(F.cross_entropy(model(x), y))
-            getattr(paceline.job.group().transport, "routes", {}).clear()  # Bounded, but filled by chance.
+            plans = getattr(paceline.job.group().transport, "bound_plans", {})
+            plans.clear()  # Bounded, but filled by chance.
             gc.collect()
             held.append((len(gc.get_objects()), process.memory_info().rss, process.num_fds()))
         return [after - before for before, after in zip(*held, strict=True)]

@@ -68,8 +68,8 @@ def test_views_of_parameters_stay_views_from_before_the_executor_until_after_it(
 def test_ranks_that_skip_different_batches_are_told():
     def main():
         model, _, executor = made()
-        for turn, x in enumerate(executor.batches(torch.utils.data.DataLoader(X, 4))):
-            if turn != paceline.rank():
+        for iteration, x in enumerate(executor.batches(torch.utils.data.DataLoader(X, 4))):
+            if iteration != paceline.rank():
                 executor.step(model(x).mean())
 
     for error in ranks.outcomes(main):

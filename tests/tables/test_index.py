@@ -17,12 +17,14 @@ def test_the_index_is_a_dict_through_growth_and_removal(seed):
     random, index, expected = np.random.default_rng(seed), Index(), {}
     patterns = np.arange(1, 3000) * 1024, np.arange(1, 3000) << 32, random.integers(LEAST, MOST, 3000)
     universe = np.unique(np.concatenate([[LEAST, MOST, -1, 0], *patterns]))
-    for turn in range(40):
+    for iteration in range(40):
         ids = random.choice(universe, random.integers(1500), replace=False)
-        rows, fresh = index.enter(ids, None, 1, np.array([turn], np.uint32), True)
+        rows, fresh = index.enter(ids, None, 1, np.array([iteration], np.uint32), True)
         assert ids[fresh].tolist() == [each for each in ids.tolist() if each not in expected]
         assert [expected.setdefault(*pair) for pair in zip(ids.tolist(), rows, strict=True)] == rows.tolist()
-        victims = random.permutation(list(expected))[: random.integers(len(expected) // (1 + turn % 9) + 1)]
+        victims = random.permutation(list(expected))[
+            : random.integers(len(expected) // (1 + iteration % 9) + 1)
+        ]
         index.remove(index.find(victims.astype(np.int64)), len(victims))
         for each in victims.tolist():
             del expected[each]

@@ -6,18 +6,18 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support.stores import noise, same, solo
+from support.stores import noise, same, single_worker
 from support.tables import IDS, LEAST, MOST, contents, first_rows, learn, peek, some_ids, table
 from torch import nn, tensor
 
 import paceline
 from paceline import Embedding, EmbeddingBag, EmbeddingDict, Ragged
-from paceline.store.client.remote_link import RemoteLink
+from paceline.store.client.remote import RemoteStub
 
 
 @pytest.fixture(scope="module", params=[0, 2])
 def shared(request):
-    with solo(request.param) as store:
+    with single_worker(request.param) as store:
         yield store
 
 
@@ -75,8 +75,8 @@ def test_gradients_add_up_until_a_step_or_zero_grad(make):
     module = make(1, lr=1.0, init_scale=0)
     module(tensor([3])).sum().backward()
     module.zero_grad()
-    for turn in range(70):
-        module(tensor([1, 2])).backward(tensor([[1.0], [(-1) ** turn]]))
+    for iteration in range(70):
+        module(tensor([1, 2])).backward(tensor([[1.0], [(-1) ** iteration]]))
     module.step()
     module.step()
     assert peek(module, [1, 2, 3]).tolist() == [[-1], [0], [0]]
@@ -152,10 +152,10 @@ def test_ragged_ids_of_one_and_two_levels(make):
 
 
 def test_a_dict_of_tables_travels_in_one_request(monkeypatch):
-    with solo(2) as store:
+    with single_worker(2) as store:
         tables = EmbeddingDict({name: table(3, EmbeddingBag, name, store, seed=ord(name)) for name in "abc"})
-        tables["d"], posts, post = tables["a"], [], RemoteLink.post
-        monkeypatch.setattr(RemoteLink, "post", lambda link, *rest: (posts.append(link), post(link, *rest)))
+        tables["d"], posts, post = tables["a"], [], RemoteStub.post
+        monkeypatch.setattr(RemoteStub, "post", lambda link, *rest: (posts.append(link), post(link, *rest)))
         output = tables(
             {"c": IDS[:, None], "b": (IDS, torch.arange(40)), "a": IDS[:, None], "d": IDS[:, None]}
         )

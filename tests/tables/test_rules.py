@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.stores import noise, same, solo
+from support.stores import noise, same, single_worker
 from support.tables import IDS, first_rows, learn, peek, some_ids, table
 from torch.optim import lr_scheduler
 
@@ -82,7 +82,7 @@ def test_only_touched_rows_follow_the_rule(name, settings, dim, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dim", [3, 64])
 def test_half_width_rows_round_once_an_update(dtype, dim):
-    with solo(2) as store:
+    with single_worker(2) as store:
         module = table(dim, store=store, dtype=dtype, lr=0.1)
         rows = rows_of(IDS, first_rows(IDS, dim).to(dtype).float(), "adagrad", {"lr": 0.1})
         for step in range(1, 5):
@@ -104,7 +104,7 @@ def test_rowwise_adagrad_in_the_kvstore(servers):
     settings, height = {"lr": 0.1, "initial_accumulator_value": 0.2}, 40
     first = noise((height, 5000), 0)
     rows = rows_of(torch.arange(height), first, "rowwise_adagrad", settings)
-    with solo(servers) as store, solo(2 - servers) as other:
+    with single_worker(servers) as store, single_worker(2 - servers) as other:
         store.init("w", first)
         store.set_optimizer("rowwise_adagrad", **settings)
         for step in range(1, 5):
@@ -140,7 +140,7 @@ def test_other_settings_keep_the_state_and_another_optimizer_drops_it():
 
 
 def test_modules_of_one_name_each_step_with_their_own_settings():
-    with solo(0) as store:
+    with single_worker(0) as store:
         slow, fast = (table(1, store=store, optimizer="sgd", lr=lr, init_scale=0) for lr in (1.0, 10.0))
         for module in (slow, fast, slow):
             learn(module, [5])

@@ -9,35 +9,44 @@ import numpy as np
 import pytest
 import torch
 from support.killable import Killable
-from support.stores import connect, crew, figures, same, servers, solo, together, whole
+from support.stores import (
+    connect,
+    run_workers,
+    same,
+    server_status,
+    servers,
+    single_worker,
+    small_integers,
+    worker_group,
+)
 from support.tables import IDS, LEAST, MOST, contents, first_rows, learn, peek, some_ids, table
 
 from paceline import Embedding, EmbeddingBag, PacelineError
 from paceline.kernels.embedding.hash_index import CELL
 from paceline.store import protocol
 from paceline.store.client.operations import PendingRequest, StoreCall
-from paceline.tables.contents import heads
+from paceline.tables.contents import read_headers
 
 COUNTER = {"optimizer": "sgd", "lr": 1.0, "maximize": True, "init_scale": 0}
 
 
 def test_multiples_of_1024_fill_the_servers_evenly():
-    with solo(3) as store:
+    with single_worker(3) as store:
         module, ids = table(64, store=store, **COUNTER), torch.arange(12_000) * 1024
         learn(module, ids, ids[:, None].expand(-1, 64).float())
-        assert [head.rows for head in heads(module._table)] == pytest.approx([4000] * 3, rel=0.05)
+        assert [header.rows for header in read_headers(module._table)] == pytest.approx([4000] * 3, rel=0.05)
         same(peek(module, ids.flip(0))[:, 63], ids.flip(0).float())
 
 
 def test_max_rows_bounds_all_servers_together():
-    with solo(3) as store:
+    with single_worker(3) as store:
         for limit in (2, 10):
             learn(module := table(name=str(limit), store=store, max_rows=limit), range(100))
             assert len(module) == limit
 
 
 def test_a_prefetched_row_is_read_again_once_changed_or_evicted():
-    with solo(1) as store:
+    with single_worker(1) as store:
         module = table(1, store=store, max_rows=2, **COUNTER)
         for change, expected in [
             (lambda: learn(module, [1, 2]), [1, 1]),
@@ -56,16 +65,16 @@ def test_a_prefetch_spares_the_pull():
         module.prefetch(ids)
         ids[0] = 5
         same(module(ids), first_rows(ids))
-        pulls = figures(addresses[0])["pulls"]
+        pulls = server_status(addresses[0])["pulls"]
         same(module(IDS), first_rows(IDS))
-        assert figures(addresses[0])["pulls"] == pulls == 2
+        assert server_status(addresses[0])["pulls"] == pulls == 2
 
 
 def test_batches_of_many_blocks_are_summed_and_refreshed():
     def batch(rank, step):
-        return whole(900, rank, step, dtype=torch.int64) * 300 + torch.arange(900) % 300, whole(
-            (900, 700), step
-        )
+        return small_integers(900, rank, step, dtype=torch.int64) * 300 + torch.arange(
+            900
+        ) % 300, small_integers((900, 700), step)
 
     def work(store):
         module, expected = table(700, store=store, **COUNTER), torch.zeros(2700, 700)
@@ -78,8 +87,8 @@ def test_batches_of_many_blocks_are_summed_and_refreshed():
             for rank in range(3):
                 expected.index_add_(0, *batch(rank, step))
 
-    with crew(3, count=2) as stores:
-        together(work, stores)
+    with worker_group(3, count=2) as stores:
+        run_workers(work, stores)
 
 
 @pytest.mark.parametrize("staleness", [None, 1])
@@ -91,8 +100,8 @@ def test_asynchronous_workers_lose_no_push(staleness):
         store.barrier()
         return module.export()[1].flatten().tolist()
 
-    with crew(3, "dist_async", count=2, staleness=staleness) as stores:
-        assert together(work, stores) == [[60, 120]] * 3
+    with worker_group(3, "dist_async", count=2, staleness=staleness) as stores:
+        assert run_workers(work, stores) == [[60, 120]] * 3
 
 
 @pytest.mark.parametrize("kind", ["dist_sync", "dist_async"])
@@ -108,17 +117,17 @@ def test_a_reader_sees_whole_steps_and_disturbs_nothing(kind):
         return contents(module)
 
     is_training, workers = threading.Event(), 2 if kind == "dist_sync" else 1
-    with crew(workers, kind) as stores:
-        alone = together(work, stores)
+    with worker_group(workers, kind) as stores:
+        alone = run_workers(work, stores)
     is_training.clear()
     with servers(1) as addresses:
         stores, watched = [connect(addresses, kind, rank, workers) for rank in range(workers)], []
-        (trainers := threading.Thread(target=lambda: watched.extend(together(work, stores)))).start()
+        (trainers := threading.Thread(target=lambda: watched.extend(run_workers(work, stores)))).start()
         assert is_training.wait(60)
         with connect(addresses, kind) as store:
             reader, seen = Embedding.open("t", store).train(), [0.0]
-            for turn in range(4, 40):
-                rows = reader(torch.tensor([1, 2, 3, turn, turn]))
+            for iteration in range(4, 40):
+                rows = reader(torch.tensor([1, 2, 3, iteration, iteration]))
                 assert not rows[3:].any() and len(rows[:3].unique()) == 1 and rows[0, 0] <= seen[-1]
                 seen.append(rows[0, 0])
             trainers.join()
@@ -137,8 +146,8 @@ def test_a_killed_server_returns_with_its_tables(tmp_path):
             for step, how in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGKILL]):
                 for module in both:
                     module.import_rows([step], torch.ones(1, 3))
-                    for turn in range(5):
-                        learn(module, some_ids(20, step, turn))
+                    for iteration in range(5):
+                        learn(module, some_ids(20, step, iteration))
                 both[0].prefetch(IDS)
                 server.end(how)
                 server.start(tmp_path)
@@ -177,7 +186,7 @@ def send(store, request, ids=b"", data=b""):
 
 def test_requests_that_do_not_fit_a_table_are_refused():
     key, cell, growth = ("t",), np.array([(8, 1, 0)], CELL).tobytes(), protocol.TableOptions(0, 1.0, None, 1)
-    with solo(1) as store:
+    with single_worker(1) as store:
         store.init("w", torch.zeros(2, 3))
         learn(module := table(store=store), [1, 2])
         before = contents(module)
@@ -218,7 +227,7 @@ def test_requests_that_do_not_fit_a_table_are_refused():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_random_requests_leave_a_table_working():
     rng, key = random.Random(0), ("t",)
-    with solo(1) as store:
+    with single_worker(1) as store:
         module = table(store=store, max_rows=9, min_count=2)
         for _ in range(600):
             name = rng.choice([None, "sgd", "adam", "adagrad", "rowwise_adagrad", "other"])
@@ -253,7 +262,7 @@ def test_random_requests_leave_a_table_working():
 
 
 def test_a_table_of_a_closed_store_says_so():
-    with solo(1) as store:
+    with single_worker(1) as store:
         module = table(store=store)
     for call in (lambda: module(IDS), lambda: module.prefetch(IDS), module.export, module.state_dict):
         with pytest.raises(PacelineError, match="closed"):

@@ -16,7 +16,6 @@ from torch import nn, tensor
 
 import paceline
 from paceline import ParallelExecutor, Ragged
-from paceline.executor.data import batch_context
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.SparseAdam}
 SIZES = 7, 1, 9, 2, 5, 8  # Some leave ranks with a filler.
@@ -168,7 +167,7 @@ def test_fillers_and_ranks_of_weight_zero_add_no_id_and_no_nan():
                 poison = math.nan if rank else 1.0
                 executor.step(table(tensor([rank, rank])).mean() * poison, weight=1 - rank)
                 for _ in executor.batches([tensor([0])]):
-                    executor.step((table(tensor([5 + batch_context.is_filler()] * 2)) * poison).mean())
+                    executor.step((table(tensor([5 + bool(rank)] * 2)) * poison).mean())
                 for _ in executor.batches([tensor([0])]):
                     executor.step(table(tensor([9])).mean())
             tables.append([each.flatten().tolist() for each in table.export()])

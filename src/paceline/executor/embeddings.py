@@ -15,7 +15,7 @@ from paceline.graph.ssa import Operation
 from paceline.kernels.embedding.row_moves import merge_repeats, sum_rows
 from paceline.store.client.operations import StoreCall
 from paceline.tables import autograd
-from paceline.tables.routing import Route
+from paceline.tables.routing import RoutedIds
 from paceline.tables.table import Table, push_calls
 
 
@@ -134,7 +134,7 @@ class EmbeddingTables:
         own, rows, _ = table.gradient()
         if group.size == 1:
             return rows
-        route = Route.of(own.ids, group.size)
+        route = RoutedIds.of(own.ids, group.size)
         send_counts = torch.from_numpy(np.diff(route.bounds))
         receive_counts = torch.empty(group.size, dtype=torch.int64)
         group.all_to_all(receive_counts.split(1), send_counts.split(1))
@@ -142,7 +142,7 @@ class EmbeddingTables:
         received_ids = receive_counts.new_empty(int(receive_counts.sum()))
         received_rows = rows.new_empty(len(received_ids), table.width)
         group.all_to_all_rows(received_ids, torch.from_numpy(route.ids), *splits)
-        group.all_to_all_rows(received_rows, sum_rows(rows, route.places, len(rows)), *splits)
+        group.all_to_all_rows(received_rows, sum_rows(rows, route.inverse, len(rows)), *splits)
         _, merged = merge_repeats(received_ids.numpy(), received_rows)
         return merged
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import job
+from paceline._torch.batch_norm import is_batch_norm
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import PacelineError
 from paceline.executor import gather, profiling, replicas
@@ -458,10 +459,6 @@ class ParallelExecutor:
         self._strategy.synchronize(occasion)
         replicas.BufferBroadcaster(context.config.model, context.world).broadcast(0)
         self._prepare(has_synchronized=True)
-
-
-def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def _add_to_grads(earlier: Mapping[Tensor, Tensor]) -> None:

@@ -1,156 +1,189 @@
-"""The joint batch's tensors, from the ranks' shares of them."""
+"""`fetch` and `gather`: the joint batch's tensors, from the ranks' shares of them."""
 
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from paceline import job
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks, gather_rows
 from paceline.errors import MismatchError, PacelineError
-from paceline.executor.data import batch_context, row_order
+from paceline.executor.data import batch_context
+from paceline.executor.data.by_length import row_order
+from paceline.executor.data.loop import Use
+from paceline.executor.data.share import ShareContext
+from paceline.executor.data.tracked_tensor import tracked_like, untracked
+from paceline.rng import STREAMS
+
+GATHER_ADVICE = (
+    "Ranks have shares by length, so a rank's own rows do not start at rank * len(x) among the gathered "
+    "ones. Gather all that the loss compares, queries too, and use executor.fetch for metrics. Or pass "
+    "cost=False to executor.batches."
+)
 
 _IGNORE_INDEX = -100
 _MIN_COSINE = 0.99  # Between gradients that differ only by a factor and by rounding.
 
+# The columns of what each rank tells of its tensor. The shape beyond dimension 0 comes last.
+_ROWS, _SAMPLES, _IS_FILLER, _SHAPE = range(4)
 
-def fetch(group: Group, tensor: torch.Tensor, padding_value: float | None) -> torch.Tensor:
+
+def fetch(group: Group, tensor: Tensor, padding_value: float | None) -> Tensor:
+    """The ranks' tensors joined along dimension 0, with no gradient: see `ParallelExecutor.fetch`."""
     if not isinstance(padding_value, int | float | None):
         raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}.")
-    padded, rows = _pad_alike(group, _checked("fetch", tensor).detach(), padding_value)
-    return _in_joint_order(group, gather_rows(group, padded[: rows[group.rank]])[0], rows)
+    _check_has_rows("fetch", tensor)
+    share = batch_context.context_of(tensor, Use.ROWS)
+    STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
+    padded, rows = _pad_alike(group, untracked(tensor).detach(), share, padding_value)
+    joined, _ = gather_rows(group, padded[: rows[group.rank]])
+    return _in_joint_order(group, joined, share, rows)
 
 
-def gather(tensor: torch.Tensor) -> torch.Tensor:
+def gather(tensor: Tensor) -> Tensor:
     """Join the ranks' tensors as `executor.fetch` does, so that gradients flow back to each.
 
-    For losses that compare the samples of a batch with each other. Called by all ranks.
+    It is for losses that compare the samples of a batch with each other. Called by all ranks.
+
+    Args:
+        tensor: This rank's rows, in dimension 0. Other dimensions are padded as `fetch` pads by default.
+
+    Returns:
+        All ranks' rows in the joint batch's order, without those of fillers. In a job of one, `tensor`.
+
+    Raises:
+        MismatchError: If the ranks' shapes differ, and dimension 0 is not that of the samples.
+        PacelineError: If it is not known which batch, or with shares by length which sample, a row is from.
     """
+    _check_has_rows("gather", tensor)
     group = job.group()
     if group.size == 1:
-        return _checked("gather", tensor)
-    padded, rows = _pad_alike(group, _checked("gather", tensor), None)
-    if tensor.is_floating_point():
-        batch_context.note_gather(tensor.requires_grad and torch.is_grad_enabled())
-    return _in_joint_order(group, _Gather.apply(padded, group, rows[group.rank]), rows)
-
-
-def joint_sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """The sum of the ranks' tensors, which can be differentiated any number of times."""
-    return _Sum.apply(tensor, group)
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, group: Group) -> torch.Tensor:
-        context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        group.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return joint_sum(gradient, context.group), None
+        return tensor
+    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+    share = batch_context.context_of(tensor, Use.FORWARD if needs_grad else Use.ROWS)
+    padded, rows = _pad_alike(group, untracked(tensor), share, None)
+    if needs_grad:
+        share.gathered_with_grad = True
+        batch_context.note_cross_rank_grad()
+    elif tensor.is_floating_point():
+        share.gathered_without_grad = True
+    joined = _Gather.apply(padded, group, rows[group.rank], share)
+    return tracked_like(_in_joint_order(group, joined, share, rows), tensor)
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather of the ranks' first rows, whose backward pass is a reduce-scatter."""
+
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, group: Group, rows: int) -> torch.Tensor:
-        joined, context.rows = gather_rows(group, tensor[:rows])
-        context.group, context.shape, context.is_filler = group, tensor.shape, batch_context.is_filler()
-        context.is_by_length = batch_context.is_open() and batch_context.placement() is not None
-        batch_context.entangled |= context.needs_input_grad[0]
+    def forward(ctx: Any, tensor: Tensor, group: Group, own_rows: int, share: ShareContext) -> Tensor:
+        """The ranks' rows in the order of the ranks."""
+        joined, ctx.rows = gather_rows(group, tensor[:own_rows])
+        ctx.group = group
+        ctx.shape = tensor.shape
+        ctx.is_filler = share.is_filler
+        ctx.is_by_length = share.placement is not None and not share.may_span_batches
         return joined
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        own = gradient.new_zeros(context.shape)
-        given = torch.zeros_like(gradient) if context.is_filler else gradient
-        parts, rank = given.split(context.rows), context.group.rank
-        context.group.reduce_scatter(own[: context.rows[rank]], parts)
-        if context.is_by_length:
-            _require_one_loss(context.group, parts[rank], own)
-        return own, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        """The sum of all ranks' gradients for this rank's rows. A filler's loss adds none."""
+        rank = ctx.group.rank
+        gradient = torch.zeros_like(gradient) if ctx.is_filler else gradient
+        parts = untracked(gradient).split(ctx.rows)
+        own = parts[rank].new_zeros(ctx.shape)
+        ctx.group.reduce_scatter(own[: ctx.rows[rank]], parts)
+        if ctx.is_by_length:
+            _require_one_loss(ctx.group, parts[rank], own)
+        return own, None, None, None
 
 
-def _require_one_loss(group: Group, local: torch.Tensor, total: torch.Tensor) -> None:
+def _require_one_loss(group: Group, local: Tensor, total: Tensor) -> None:
     """Refuse a loss that differs between ranks in its use of gathered rows: it may locate them by rank.
 
     If all ranks compute the same, this rank's gradient for its rows is parallel to the sum of all ranks'.
     """
-    local, total = local.flatten().double(), total.flatten().double()
+    local = local.flatten().double()
+    total = total.flatten().double()
     differs = bool(local @ total < _MIN_COSINE * local.norm() * total.norm())
     if any(Marks(group, "the gradient of gathered rows").exchange(differs)):
-        raise PacelineError(
-            f"Ranks compute different losses from paceline.gather. {batch_context.GATHER_ADVICE}"
-        )
+        raise PacelineError(f"Ranks compute different losses from paceline.gather. {GATHER_ADVICE}")
 
 
-def _pad_alike(group: Group, tensor: torch.Tensor, value: float | None) -> tuple[torch.Tensor, list[int]]:
+def _pad_alike(
+    group: Group, tensor: Tensor, share: ShareContext, value: float | None
+) -> tuple[Tensor, list[int]]:
     """This rank's tensor, as large as any rank's beyond dimension 0, and how many rows of each rank count."""
-    is_filler = batch_context.use_for_rows()
-    own = np.array(
-        [0 if is_filler else len(tensor), batch_context.samples() or 0, is_filler, *tensor.shape[1:]]
-    )
-    everyones = np.empty((group.size, len(own)), own.dtype)
+    own_rows = 0 if share.is_filler else len(tensor)
+    own = np.array([own_rows, share.samples or 0, share.is_filler, *tensor.shape[1:]])
+    by_rank = np.empty((group.size, len(own)), own.dtype)
     purpose = f"the joining of tensors of {tensor.dim()} dimensions"
-    group.exchange(purpose, torch.from_numpy(everyones), torch.from_numpy(own))
-    found = everyones.tolist()
-    rows, shapes = [each[0] for each in found], [each[3:] for each in found]
+    group.exchange(purpose, torch.from_numpy(by_rank), torch.from_numpy(own))
+    listed = by_rank.tolist()
+    rows = [each[_ROWS] for each in listed]
+    shapes = [each[_SHAPE:] for each in listed]
     if shapes.count(shapes[0]) == group.size:
         return tensor, rows
-    real = everyones[everyones[:, 2] == everyones[:, 2].min()]  # A filler may be the largest, and is cut.
+    real = by_rank[by_rank[:, _IS_FILLER] == by_rank[:, _IS_FILLER].min()]  # A larger filler is cut.
     if value is None:
-        counts, samples = real[:, 0], real[:, 1]
-        if not samples.all() or (counts != counts[0] // samples[0] * samples).any():
+        if not _are_rows_of_samples(real[:, _ROWS], real[:, _SAMPLES]):
             views = {name: f"rows of shape {shape}" for name, shape in zip(group.names, shapes, strict=True)}
             advice = (
                 "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
             )
             raise MismatchError.between("The tensor to be joined", views, advice)
         value = _default_padding(group, tensor)
-    shape = real[:, 3:].max(0).tolist()
-    missing = [wanted - size for wanted, size in zip(shape, tensor.shape[1:], strict=True)]
+    largest = real[:, _SHAPE:].max(0).tolist()
+    missing = [wanted - size for wanted, size in zip(largest, tensor.shape[1:], strict=True)]
     return F.pad(tensor, [side for count in reversed(missing) for side in (0, count)], value=value), rows
 
 
-def _default_padding(group: Group, tensor: torch.Tensor) -> int:
+def _are_rows_of_samples(rows: np.ndarray, samples: np.ndarray) -> bool:
+    """Whether all ranks have the same whole number of rows for each of their samples."""
+    return bool(samples.all() and (rows == rows[0] // samples[0] * samples).all())
+
+
+def _default_padding(group: Group, tensor: Tensor) -> int:
     """Zero, but for integers that are no attention mask: there a zero would pass for a label or a token."""
     if tensor.is_floating_point() or tensor.is_complex() or not tensor.dtype.is_signed:
         return 0
     ones = (tensor == 1).sum(-1, keepdim=True)
-    is_mask = tensor.equal((torch.arange(tensor.shape[-1], device=tensor.device) < ones).to(tensor.dtype))
-    return (
-        0 if all(Marks(group, "the padding value").exchange(is_mask and bool(ones.all()))) else _IGNORE_INDEX
-    )
+    leading_ones = torch.arange(tensor.shape[-1], device=tensor.device) < ones
+    is_mask = tensor.equal(leading_ones.to(tensor.dtype)) and bool(ones.all())
+    return 0 if all(Marks(group, "the padding value").exchange(is_mask)) else _IGNORE_INDEX
 
 
-def _in_joint_order(group: Group, joined: torch.Tensor, rows: list[int]) -> torch.Tensor:
+def _in_joint_order(group: Group, joined: Tensor, share: ShareContext, rows: list[int]) -> Tensor:
     """Sort the ranks' joined rows by their samples' positions in the joint batch."""
-    placement = batch_context.placement()
-    if placement is None or set(rows) == {1}:
+    if not (share.placement or share.has_unknown_order) or set(rows) == {1}:
         return joined
-    order = row_order.joint_order(group, placement, rows)
+    if share.placement is None:
+        raise PacelineError(
+            "Cannot join these rows in the joint batch's order: ranks have shares by length, and it is not "
+            f"known which one batch the rows are from. {batch_context.UNTRACKED_ADVICE}, or pass "
+            "cost=False to executor.batches."
+        )
+    order = row_order.joint_order(group, share.placement, rows)
     if order is not None:
         return joined.index_select(0, order.to(joined.device))
-    if len(set(rows)) == 1 or not batch_context.is_open():  # Each rank's totals, or its rows of many batches.
+    if len(set(rows)) == 1 or share.may_span_batches:  # Each rank's totals, or its rows of many batches.
         return joined
     raise PacelineError(
         f"Cannot join these rows in the joint batch's order: ranks have shares by length, of "
-        f"{list(map(len, placement.shares))} samples, and it is not known which sample each of their {rows} "
+        f"{list(share.sizes)} samples, and it is not known which sample each of their {rows} "
         "rows belongs to. Join a row for each sample and select afterwards, as in fetch(x)[fetch(mask)], or "
         "pass cost=False to executor.batches."
     )
 
 
-def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} joins tensors, not {type(tensor).__name__}.")
+def _check_has_rows(call: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{call} joins tensors, not {type(tensor).__name__}.")
     if tensor.dim() == 0:
         raise ValueError(
-            f"{name} joins tensors along dimension 0, which a scalar lacks: pass a value for each sample."
+            f"{call} joins tensors along dimension 0, which a scalar lacks: pass a value for each sample."
         )
-    return tensor

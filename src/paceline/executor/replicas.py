@@ -110,7 +110,7 @@ class BufferBroadcaster:
         _broadcast(list(filter(_is_strided, buffers)), self._group, source)
 
     def _broadcast_in_step(self, weights: LossWeights) -> None:
-        self.broadcast(weights.source)
+        self.broadcast(weights.buffer_source)
 
 
 def _refuse_max_norm(model: nn.Module) -> None:

@@ -196,29 +196,29 @@ class Step:
     ) -> tuple[LossNormalizer, LocalGradients]:
         """The joint count is not known yet, so the pass is seeded with the micro-batch's own."""
         seeds = counts.accumulate(loss)
-        contributes = loss.matters()
+        contributes = loss.contributes()
         with self._tables.collecting(contributes):
             gradients.collect(partial(loss.backward, seeds), contributes)
         return counts, gradients
 
     def _compute_loss_weights(self, loss: Loss | None, counts: LossNormalizer, call: str) -> LossWeights:
         """All-gather the ranks' counts. The consistency check's summaries travel with them."""
-        weights = counts.weigh(loss, self._checker.summarize(call))
-        self._checker.check(call, weights.notes)
+        weights = counts.compute_weights(loss, self._checker.summarize(call))
+        self._checker.check(call, weights.summaries)
         return weights
 
     def _backward(
         self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
     ) -> LocalGradients | tuple[LocalGradients | Bucket, ...]:
         """Backpropagate the loss times its weight, so that the ranks' gradients need only be summed."""
-        if counts.is_accumulating and weights.unit != 1:
-            gradients.scale(weights.unit)
-            self._tables.scale(weights.unit)
+        if counts.is_accumulating and weights.accumulated_scale != 1:
+            gradients.scale(weights.accumulated_scale)
+            self._tables.scale(weights.accumulated_scale)
         if loss:
-            contributes = loss.matters(weights.is_empty)
+            contributes = loss.contributes(weights.is_empty)
             overlaps = self._reducer.can_overlap(batch_context.has_cross_rank_grad())
             with self._tables.collecting(contributes):
-                backward = partial(loss.backward, weights.shares)
+                backward = partial(loss.backward, weights.seeds)
                 gradients.collect(backward, contributes, self._listener if overlaps else None)
         return (gradients, *self.layout.buckets) if self.layout.buckets else gradients
 
@@ -229,9 +229,9 @@ class Step:
     def _gather_metadata(
         self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
     ) -> StepMetadata:
-        own_loss = counts.accumulated_loss * weights.unit
+        own_loss = counts.accumulated_loss * weights.accumulated_scale
         if loss:
-            own_loss += loss.part(weights.shares)
+            own_loss += loss.joint_part(weights.seeds)
         waited = profiling.seconds_waited(self._timeline)
         self.metadata.all_gather(own_loss, waited, gradients.flags, self._tables.have_gradients())
         return self.metadata

@@ -1,8 +1,9 @@
-"""From a batch's distinct rows to a table's output, and from the output's gradient back to them."""
+"""Makes a table's output from a batch's distinct rows, and their gradient from the output's."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.kernels.embedding.row_moves import sum_rows, take_rows
 from paceline.tables import contents
-from paceline.tables.gradients import Gradient
-from paceline.tables.inputs import Inputs
-from paceline.tables.lookup import Reading
-from paceline.tables.routing import Route
+from paceline.tables.gradients import RowGradient, can_borrow
+from paceline.tables.inputs import LookupInput
+from paceline.tables.lookup import Lookup
+from paceline.tables.routing import RoutedIds
 from paceline.tables.table import Table
 from paceline.values.memory import is_plain, new_tensor, plain
 from paceline.values.ragged import Ragged
@@ -24,80 +25,133 @@ from paceline.values.ragged import Ragged
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # Stands for the rows in autograd's graph.
 
-
-_passes: list[tuple[Sequence[Table], bool]] = []
+# The arguments of the open `collect_grads` blocks.
+_collecting: list[tuple[Sequence[Table], bool]] = []
 
 
 @contextlib.contextmanager
-def only(tables: Sequence[Table], matters: bool) -> Iterator[None]:
-    """Around an executor's backward pass, which gives these tables a gradient if it `matters`."""
-    _passes.append((tables, matters))
+def collect_grads(tables: Sequence[Table], contributes: bool) -> Iterator[None]:
+    """Around an executor's backward pass: only these tables take gradients, and only if it `contributes`."""
+    _collecting.append((tables, contributes))
     try:
         yield
     finally:
-        _passes.pop()
+        _collecting.pop()
 
 
-collect_grads = only
+def make_output(table: Table, lookup: Lookup, given: LookupInput, learns: bool, grows: bool) -> Any:
+    """A module's output, as a tensor or a `Ragged`.
+
+    Args:
+        learns: Whether a backward pass gives the table a gradient.
+        grows: Whether that includes the ids that have no row.
+    """
+    call = _Call(table, lookup.route, given, grows)
+    output = _Embed.apply(_ANCHOR if learns else None, given.scales, lookup, call)
+    if given.tracked is not None:
+        given.tracked.track_output(output)
+    return Ragged(output, list(given.levels)) if given.levels else output
 
 
-def _is_heard(table: Table) -> bool:
-    tables, matters = _passes[-1] if _passes else ((table,), True)
-    if table not in tables and not table.managers:
-        raise PacelineError(
-            f"The loss depends on table {table.key[0]!r}, which was not in the model that the executor was "
-            "given. Make it a submodule, or freeze it with requires_grad_(False)."
-        )
-    return matters and table in tables
+@dataclass(slots=True)
+class _Call:
+    """What the backward pass needs to know of a module's call."""
+
+    table: Table
+    route: RoutedIds
+    given: LookupInput
+    grows: bool
+    scales: Tensor | None = None  # A copy of the given ones, on the CPU.
+    rows: Tensor | None = None  # Kept only for the gradient of the scales.
 
 
-def spread(table: Table, reading: Reading, inputs: Inputs, learns: bool, grows: bool) -> Any:
-    """If the table `learns`, a backward pass gives it a gradient: for ids with no row only if it `grows`."""
-    output = _Spread.apply(_ANCHOR if learns else None, inputs.scales, (table, reading, inputs, grows))
-    return Ragged(output, list(inputs.levels)) if inputs.levels else output
+class _Embed(Function):
+    """Gathers or pools the rows that were looked up. Their gradient goes to the table, not to autograd."""
 
-
-class _Spread(Function):
     @staticmethod
-    def forward(context: Any, _anchor: Tensor | None, scales: Tensor | None, lookup: Any) -> Tensor:
-        table, reading, inputs, grows = lookup
-        route, rows, count = reading.route, reading.rows, math.prod(inputs.shape)
+    def forward(
+        ctx: Any, _anchor: Tensor | None, scales: Tensor | None, lookup: Lookup, call: _Call
+    ) -> Tensor:
+        """The output's values, on the device of the ids."""
+        table = call.table
+        given = call.given
+        rows = lookup.rows
+        ctx.call = call
         if scales is not None:
-            scales = scales.detach().to("cpu", table.working, copy=True).contiguous()
-        context.given = table, route, inputs, grows, scales, rows if context.needs_input_grad[1] else None
-        if inputs.bags is not None:
-            rows = sum_rows(rows.to(table.working), inputs.bags, count, route.places, scales).to(table.dtype)
-        elif not route.is_identity:
-            distinct, rows, nbytes = (
-                rows,
-                new_tensor((count, table.width), rows.dtype),
-                table.width * rows.itemsize,
+            call.scales = scales.detach().to("cpu", table.working_dtype, copy=True).contiguous()
+            call.rows = rows if ctx.needs_input_grad[1] else None
+        count = math.prod(given.shape)
+        if given.bags is not None:
+            pooled = sum_rows(
+                rows.to(table.working_dtype), given.bags, count, call.route.inverse, call.scales
             )
-            take_rows(rows.data_ptr(), distinct.data_ptr(), nbytes, nbytes, route.places)
-        rows = rows.view(*inputs.shape, table.width).detach()
-        return gpu.upload(rows, inputs.device) if inputs.device.type == "cuda" else rows.to(inputs.device)
+            output = pooled.to(table.dtype)
+        elif call.route.is_identity:
+            output = rows
+        else:
+            output = new_tensor((count, table.width), rows.dtype)
+            take_rows(
+                output.data_ptr(), rows.data_ptr(), table.row_bytes, table.row_bytes, call.route.inverse
+            )
+        output = output.view(*given.shape, table.width).detach()
+        return gpu.upload(output, given.device) if given.device.type == "cuda" else output.to(given.device)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
-        table, route, inputs, grows, scales, rows = context.given
-        is_simple = grows and inputs.bags is None and not route.is_merged and gradient.dtype is table.working
-        if is_simple and not table.gradients and is_plain(gradient):
-            if _is_heard(table):
-                table.gradients.borrow(route, gradient)
-            return None, None, None
-        gradient = gradient.to(table.working).reshape(-1, table.width)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None, None]:
+        """Give the table its gradient, and return that of the scales."""
+        call: _Call = ctx.call
+        table = call.table
+        if type(gradient) is not Tensor:
+            gradient = gradient.as_subclass(Tensor)
+        if _is_usable_as_it_is(call, gradient):
+            if _takes_gradient(call):
+                table.gradients.borrow(call.route, gradient)
+            return None, None, None, None
+        gradient = gradient.to(table.working_dtype).reshape(-1, table.width)
         if not is_plain(gradient[:1]):  # That of `cat` or `stack` has only gaps between its rows.
             gradient = plain(gradient)
-        if context.needs_input_grad[0] and _is_heard(table):
-            route = route if route.is_merged else Route.of(route.ids, table.servers)
-            summed = sum_rows(gradient, route.places, len(route.ids), inputs.bags, scales)
-            counts = grows and table.growth.min_count > 1 and table.admits_late
-            if not grows:
-                held = contents.have_rows(table, route)
-                route, summed = Route.of(route.ids[held], table.servers), summed[held]
-            table.gradients.add(Gradient(route, summed, route.counts() if counts else None))
-        if rows is None:
-            return None, None, None
-        products = (gradient[inputs.bags] * rows[context.given[1].places]).sum(1)
-        return None, products.to(inputs.scales.device, inputs.scales.dtype), None
+        if ctx.needs_input_grad[0] and _takes_gradient(call):
+            table.gradients.add(_row_gradient(call, gradient))
+        scales = call.given.scales
+        if call.rows is None or scales is None:
+            return None, None, None, None
+        products = (gradient[call.given.bags] * call.rows[call.route.inverse]).sum(1)
+        return None, products.to(scales.device, scales.dtype), None, None
+
+
+def _is_usable_as_it_is(call: _Call, gradient: Tensor) -> bool:
+    """Whether the output's gradient can be pushed without a copy, to a server that merges repeated ids."""
+    table = call.table
+    has_row_per_id = call.grows and call.given.bags is None and not call.route.is_unique
+    if not has_row_per_id or table.gradients:
+        return False
+    return gradient.dtype is table.working_dtype and is_plain(gradient) and can_borrow()
+
+
+def _takes_gradient(call: _Call) -> bool:
+    """Whether the backward pass under way trains the table by this call's ids."""
+    table = call.table
+    if _collecting:
+        tables, contributes = _collecting[-1]
+        if table not in tables and not table.is_managed:
+            raise PacelineError(
+                f"The loss depends on table {table.name!r}, which was not in the model that the executor was "
+                "given. Make it a submodule, or freeze it with requires_grad_(False)."
+            )
+        if not contributes or table not in tables:
+            return False
+    tracked = call.given.tracked
+    return tracked is None or not tracked.is_filler
+
+
+def _row_gradient(call: _Call, gradient: Tensor) -> RowGradient:
+    """The gradient of each distinct row, from that of the output."""
+    table = call.table
+    route = call.route if call.route.is_unique else RoutedIds.of(call.route.ids, table.num_servers)
+    rows = sum_rows(gradient, route.inverse, len(route.ids), call.given.bags, call.scales)
+    if not call.grows:
+        has_row = contents.have_rows(table, route)
+        return RowGradient(RoutedIds.of(route.ids[has_row], table.num_servers), rows[has_row], None)
+    is_counted_now = table.options.min_count > 1 and table.admits_at_step
+    return RowGradient(route, rows, route.counts() if is_counted_now else None)

@@ -1,11 +1,15 @@
 """Reads and writes all of a table, in pieces that fit any number of servers.
 
-A piece has `ids`, and for each its `counts`, which is 0 for one with a row, and its `ages`. The rows among
-them have their `weight`, and their optimizer `state` unless that is fresh.
+A piece is a dict of tensors, which checkpoints store under these names:
+
+    ids      Those that have a row, and the candidates, which have been seen too rarely for one.
+    counts   For each id, how often a candidate has been seen. It is 0 for an id with a row.
+    ages     For each id, how long ago it was used, for eviction.
+    weight   The rows.
+    state    The rows' optimizer state. It is left out if that is fresh.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,153 +24,179 @@ from paceline.store.client.operations import PendingRequest
 from paceline.store.layout import BLOCK_BYTES
 from paceline.store.protocol import TableHeader
 from paceline.tables import lookup
-from paceline.tables.routing import Route
+from paceline.tables.routing import RoutedIds
 from paceline.tables.table import Table
 from paceline.values.memory import bytes_of, plain
 
 Piece = dict[str, Tensor]
 
-_PIECE_BYTES, _CENSUS_IDS, _JOINED_IDS = 2 * BLOCK_BYTES, 1 << 20, 1 << 14
+_PER_ID = ("ids", "counts", "ages")
+_PER_ROW = ("weight", "state")
+
+_PIECE_BYTES = 2 * BLOCK_BYTES
+_MAX_LISTED_IDS = 1 << 20  # A larger segment of a server's index is listed in parts.
+_MIN_LISTED_IDS = 1 << 14  # Smaller segments are listed together, in one call.
 
 
-def heads(table: Table) -> list[TableHeader]:
-    """Each server's, after the rounds that this worker has pushed to."""
-    answers = table.query("description of a table", table.client.to_all(protocol.Describe(table.key)))
-    return [msgspec.convert(msgspec.to_builtins(answer.result), TableHeader) for answer in answers]
+def read_headers(table: Table) -> list[TableHeader]:
+    """Each server's header, after the rounds that this worker has pushed to."""
+    answered = table.query("description of a table", table.client.to_all(protocol.Describe(table.key)))
+    return [msgspec.convert(msgspec.to_builtins(request.result), TableHeader) for request in answered]
 
 
-def whole(each: list[TableHeader]) -> TableHeader:
-    leader = max(each, key=lambda head: (head.step, head.states))
-    rows, candidates = sum(head.rows for head in each), sum(head.candidates for head in each)
-    return msgspec.structs.replace(leader, rows=rows, candidates=candidates)
+def merge_headers(headers: list[TableHeader]) -> TableHeader:
+    """The whole table's header: that of the server which is furthest on, with the sizes of all."""
+    latest = max(headers, key=lambda header: (header.step, header.states))
+    rows = sum(header.rows for header in headers)
+    candidates = sum(header.candidates for header in headers)
+    return msgspec.structs.replace(latest, rows=rows, candidates=candidates)
 
 
-def read(table: Table, each: list[TableHeader], rank: int = 0, size: int = 1) -> Iterator[Piece]:
-    """Every `size`-th segment."""
-    leader = whole(each)
-    for server, ids in _listed(table, each, rank, size):
-        head = each[server]
-        count = max(1, _PIECE_BYTES // (table.row_bytes + 8 * head.states + CELL.itemsize))
-        for start in range(0, len(ids), count):
-            wanted = ids[start : start + count]
-            (dump,) = table.query(
-                "read", [PendingRequest(server, protocol.Dump(table.key), ids=wanted.view(np.uint8).data)]
-            )
-            piece = _piece(table, np.asarray(dump.into), len(wanted), head.states)
-            if (head.optimizer, head.states) != (leader.optimizer, leader.states):  # It has had no push.
+def read_pieces(table: Table, headers: list[TableHeader], rank: int = 0, size: int = 1) -> Iterator[Piece]:
+    """The pieces that fall to one of `size` readers: every `size`-th segment of the servers' indexes."""
+    merged = merge_headers(headers)
+    for server, ids in _list_ids(table, headers, rank, size):
+        header = headers[server]
+        ids_per_piece = max(1, _PIECE_BYTES // (table.row_bytes + 8 * header.states + CELL.itemsize))
+        for start in range(0, len(ids), ids_per_piece):
+            wanted = ids[start : start + ids_per_piece]
+            dump = PendingRequest(server, protocol.Dump(table.key), ids=wanted.view(np.uint8).data)
+            table.query("read", [dump])
+            piece = _parse_dump(table, np.asarray(dump.into), len(wanted), header.states)
+            if (header.optimizer, header.states) != (merged.optimizer, merged.states):  # It has had no push.
                 del piece["state"]
             yield piece
 
 
-def _listed(table: Table, each: list[TableHeader], rank: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Servers and runs of their ids. Small segments come together, and large ones in parts."""
-    for server, head in enumerate(each):
-        if total := head.rows + head.candidates:
-            parts, count = total // (SEGMENTS * _CENSUS_IDS) + 1, _JOINED_IDS * SEGMENTS // total + 1
-            segments = range((rank - server * SEGMENTS) % size, SEGMENTS, size)
-            requests = [
-                protocol.ListIds(table.key, s, part, parts) for s in segments for part in range(parts)
-            ]
-            for start in range(0, len(requests), count):
-                answers = table.query(
-                    "read", [PendingRequest(server, one) for one in requests[start : start + count]]
-                )
-                yield server, np.frombuffer(bytearray().join(one.into or b"" for one in answers), np.int64)
+def read_whole(table: Table, headers: list[TableHeader], with_state: bool) -> Piece:
+    """All of a table as one piece, in the order of the ids."""
+    header = merge_headers(headers)
+    states = header.states if with_state else 0
+    pieces = [_parse_dump(table, np.zeros(0, np.uint8), 0, states)]
+    for piece in read_pieces(table, headers):
+        if not with_state or "state" not in piece:
+            shape = (len(piece["weight"]), states)
+            piece["state"] = torch.full(shape, header.initial, dtype=table.working_dtype)
+        pieces.append(piece)
+    # Each `pop` frees a tensor as soon as it has been copied.
+    whole = {name: torch.cat([piece.pop(name) for piece in pieces]) for name in (*_PER_ID, *_PER_ROW)}
+    has_row = whole["counts"].numpy() == 0
+    id_order = whole["ids"].numpy().argsort()
+    row_order = (has_row.cumsum() - 1)[id_order[has_row[id_order]]]
+    orders = dict.fromkeys(_PER_ID, id_order) | dict.fromkeys(_PER_ROW, row_order)
+    return {name: whole.pop(name).index_select(0, torch.from_numpy(order)) for name, order in orders.items()}
 
 
-def exported(table: Table) -> tuple[Tensor, Tensor]:
+def export(table: Table) -> tuple[Tensor, Tensor]:
     """The ids that have a row, in ascending order, and those rows."""
-    each = heads(table)
-    if table.is_choosy or whole(each).candidates:
-        total = joined(table, each, with_state=False)
-        return total["ids"][total["counts"] == 0], total["weight"]
-    ids = np.sort(np.concatenate([np.zeros(0, np.int64), *(ids for _, ids in _listed(table, each, 0, 1))]))
+    headers = read_headers(table)
+    if table.has_admission_policy or merge_headers(headers).candidates:
+        whole = read_whole(table, headers, with_state=False)
+        return whole["ids"][whole["counts"] == 0], whole["weight"]
+    listed = [ids for _, ids in _list_ids(table, headers, 0, 1)]
+    ids = np.sort(np.concatenate([np.zeros(0, np.int64), *listed]))
+    del listed
     rows = torch.empty(len(ids), table.width, dtype=table.dtype, device="cpu")
     count = max(1, _PIECE_BYTES // table.row_bytes)
     for start in range(0, len(ids), count):
-        (reading,) = lookup.read([(table, ids[start : start + count], False)])
-        torch.index_select(reading.rows, 0, torch.from_numpy(reading.route.places), out=rows[start:][:count])
+        part = slice(start, start + count)
+        (found,) = lookup.read([(table, ids[part], False)])
+        torch.index_select(found.rows, 0, torch.from_numpy(found.route.inverse), out=rows[part])
     return torch.from_numpy(ids), rows
 
 
-def have_rows(table: Table, route: Route) -> np.ndarray:
-    asks = [
-        PendingRequest(s, protocol.Dump(table.key), ids=route.raw(start, stop))
-        for s, start, stop in route.chunks(table.chunk)
+def have_rows(table: Table, route: RoutedIds) -> np.ndarray:
+    """For each of the route's ids, whether it has a row."""
+    dumps = [
+        PendingRequest(server, protocol.Dump(table.key), ids=route.id_bytes(start, stop))
+        for server, start, stop in route.chunks(table.chunk_rows)
     ]
-    cells = [np.frombuffer(each.into or b"", CELL, len(each.ids) // 8) for each in table.query("read", asks)]
+    table.query("read", dumps)
+    cells = [np.frombuffer(dump.into or b"", CELL, len(dump.ids) // 8) for dump in dumps]
     return np.concatenate([np.zeros(0, CELL), *cells])["slot"] > 0
 
 
-def _piece(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
-    cells, row_bytes = data[: count * CELL.itemsize].view(CELL), table.row_bytes
-    cells, offset = cells.compress(cells["slot"] != 0), state_offset(table.width, table.dtype)
-    rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working.itemsize)
+def write_piece(table: Table, piece: Piece) -> None:
+    """Set a piece's rows and counts, on the servers that own its ids."""
+    ids = plain(piece["ids"]).numpy()
+    counts = plain(piece["counts"]).numpy()
+    cells = np.empty(len(ids), CELL)
+    cells["id"] = ids
+    cells["slot"] = np.where(counts, -counts, 1)
+    cells["stamp"] = plain(piece["ages"]).numpy()
+    has_state = "state" in piece
+    rows = _as_bytes(piece["weight"])
+    if has_state:
+        padding = np.zeros((len(rows), state_offset(table.width, table.dtype) - rows.shape[1]), np.uint8)
+        rows = np.concatenate([rows, padding, _as_bytes(piece["state"])], 1)
+    servers = owners(ids, table.num_servers)
+    fill = protocol.Fill(table.key, has_state)
+    requests = table.rule_requests()
+    for server in np.flatnonzero(np.bincount(servers)).tolist():
+        own_cells = cells
+        own_rows = rows
+        if table.num_servers > 1:
+            own_cells = cells.compress(servers == server)
+            own_rows = rows[servers[counts == 0] == server]
+        cell_bytes = own_cells.view(np.uint8).data
+        requests.append(PendingRequest(server, fill, own_rows.ravel().data, None, cell_bytes))
+    table.change("write", requests)
+
+
+def split_piece(whole: Piece) -> Iterator[Piece]:
+    """Cut a piece of any size into pieces that a request can carry."""
+    bytes_per_id = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in whole.values())
+    count = max(1, _PIECE_BYTES // bytes_per_id)
+    first_row = 0
+    for start in range(0, len(whole["ids"]), count):
+        piece = {name: whole[name][start : start + count] for name in _PER_ID}
+        end_row = first_row + int((piece["counts"] == 0).sum())
+        yield piece | {name: whole[name][first_row:end_row] for name in _PER_ROW if name in whole}
+        first_row = end_row
+
+
+def _list_ids(
+    table: Table, headers: list[TableHeader], rank: int, size: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Runs of the ids that fall to one of `size` readers, each with its server."""
+    for server, header in enumerate(headers):
+        total = header.rows + header.candidates
+        if not total:
+            continue
+        parts = total // (SEGMENTS * _MAX_LISTED_IDS) + 1
+        requests_per_call = _MIN_LISTED_IDS * SEGMENTS // total + 1
+        requests = [
+            protocol.ListIds(table.key, segment, part, parts)
+            for segment in range((rank - server * SEGMENTS) % size, SEGMENTS, size)
+            for part in range(parts)
+        ]
+        for start in range(0, len(requests), requests_per_call):
+            pending = [PendingRequest(server, each) for each in requests[start : start + requests_per_call]]
+            table.query("read", pending)
+            yield server, np.frombuffer(bytearray().join(each.into or b"" for each in pending), np.int64)
+
+
+def _parse_dump(table: Table, data: np.ndarray, count: int, states: int) -> Piece:
+    """The piece in the reply to a `Dump` of `count` ids: their index cells, and then their rows."""
+    cells = data[: count * CELL.itemsize].view(CELL)
+    cells = cells.compress(cells["slot"] != 0)  # Without the ids that were evicted meanwhile.
+    offset = state_offset(table.width, table.dtype)
+    rows = data[count * CELL.itemsize :].reshape(-1, offset + states * table.working_dtype.itemsize)
     return {
         "ids": torch.from_numpy(cells["id"].copy()),
         "counts": torch.from_numpy(np.maximum(-cells["slot"], 0)),
         "ages": torch.from_numpy(cells["stamp"].astype(np.int64)),
-        "weight": _typed(rows[:, :row_bytes], table.dtype),
-        "state": _typed(rows[:, offset:], table.working),
+        "weight": _from_bytes(rows[:, : table.row_bytes], table.dtype),
+        "state": _from_bytes(rows[:, offset:], table.working_dtype),
     }
 
 
-def write(table: Table, piece: Piece) -> None:
-    ids, counts = plain(piece["ids"]).numpy(), plain(piece["counts"]).numpy()
-    cells, has_state = np.empty(len(ids), CELL), "state" in piece
-    cells["id"], cells["slot"], cells["stamp"] = (
-        ids,
-        np.where(counts, -counts, 1),
-        plain(piece["ages"]).numpy(),
-    )
-    rows = _raw(piece["weight"])
-    if has_state:
-        padding = np.zeros((len(rows), state_offset(table.width, table.dtype) - rows.shape[1]), np.uint8)
-        rows = np.concatenate([rows, padding, _raw(piece["state"])], 1)
-    servers, asks, fill = owners(ids, table.servers), table.ruling(), protocol.Fill(table.key, has_state)
-    for server in np.flatnonzero(np.bincount(servers)).tolist():
-        own_cells, own_rows = cells, rows
-        if table.servers > 1:
-            own_cells, own_rows = cells.compress(servers == server), rows[servers[counts == 0] == server]
-        asks.append(PendingRequest(server, fill, own_rows.ravel().data, None, own_cells.view(np.uint8).data))
-    table.change("write", asks)
+def _from_bytes(rows: np.ndarray, dtype: torch.dtype) -> Tensor:
+    shape = (len(rows), rows.shape[1] // dtype.itemsize)
+    if not rows.size:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(rows.flatten()).view(dtype).view(shape)
 
 
-def split(whole: Piece) -> Iterator[Piece]:
-    nbytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in whole.values())
-    count, row = max(1, _PIECE_BYTES // nbytes), 0
-    for start in range(0, len(whole["ids"]), count):
-        ids, counts, ages = (whole[name][start : start + count] for name in ("ids", "counts", "ages"))
-        first, row = row, row + int((counts == 0).sum())
-        rows: Piece = {name: whole[name][first:row] for name in ("weight", "state") if name in whole}
-        yield {"ids": ids, "counts": counts, "ages": ages, **rows}
-
-
-def joined(table: Table, each: list[TableHeader], with_state: bool) -> Piece:
-    """All of it as one piece, in the order of the ids."""
-    head = whole(each)
-    states = head.states if with_state else 0
-    pieces = [_piece(table, np.zeros(0, np.uint8), 0, states)]
-    for piece in read(table, each):
-        if not with_state or "state" not in piece:
-            piece["state"] = torch.full((len(piece["weight"]), states), head.initial, dtype=table.working)
-        pieces.append(piece)
-    total = {name: torch.cat([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    ids, is_row = total["ids"].numpy(), total["counts"].numpy() == 0
-    order = ids.argsort()
-    row_order = (is_row.cumsum() - 1)[order[is_row[order]]]
-    orders = {name: row_order if name in ("weight", "state") else order for name in total}
-    return {name: total.pop(name).index_select(0, torch.from_numpy(each)) for name, each in orders.items()}
-
-
-def _typed(rows: np.ndarray, dtype: torch.dtype) -> Tensor:
-    shape = len(rows), rows.shape[1] // dtype.itemsize
-    return (
-        torch.from_numpy(rows.flatten()).view(dtype).view(shape)
-        if rows.size
-        else torch.empty(shape, dtype=dtype)
-    )
-
-
-def _raw(rows: Tensor) -> Any:
+def _as_bytes(rows: Tensor) -> np.ndarray:
     return np.asarray(bytes_of(plain(rows))).reshape(len(rows), rows.shape[1] * rows.itemsize)

@@ -1,109 +1,153 @@
-"""Fetches the rows of a batch: of several tables in one call, now or ahead of time."""
+"""Pulls the rows of a batch: those of several tables in one call, now or ahead of time."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from paceline.store import protocol
-from paceline.store.client.client import Client
+from paceline.store.client.client import StoreClient
 from paceline.store.client.operations import RULES, PendingRequest, StoreCall
-from paceline.tables.routing import Route
+from paceline.tables.routing import RoutedIds
 from paceline.tables.table import Table
 from paceline.values.memory import NOTHING, bytes_of, new_tensor, tensor_of
 
+_POSITION_BYTES = 8  # The reply to a `Refresh` has an int64 for each changed row, and then those rows.
 
-class Reading:
-    """`rows` has one for each of the route's ids, once its requests are answered."""
+
+class _Prefetch(NamedTuple):
+    """A pull that was begun ahead of its call."""
+
+    ids: np.ndarray  # As they were given.
+    call: StoreCall
+
+
+class _CallParts(NamedTuple):
+    """What the look-ups in one store add to their common call."""
+
+    requests: list[PendingRequest]
+    writes: list[str]
+    pulls: list[str]
+
+
+class Lookup:
+    """The reading of some ids' rows from one table.
+
+    It does not refer to the table, which keeps its prefetched look-ups and must not be in a cycle.
+
+    Attributes:
+        rows: One for each of the route's ids, once the requests are answered and `finish` is called.
+    """
 
     def __init__(self, table: Table, ids: np.ndarray) -> None:
-        merges = table.client.progress or table.growth.min_count > 1
-        self.route = Route.of(ids, table.servers) if merges else Route.unmerged(ids)
-        self.version = table.version
+        needs_unique = table.is_networked or table.options.min_count > 1
+        self.route = RoutedIds.of(ids, table.num_servers) if needs_unique else RoutedIds.with_repeats(ids)
         self.rows = new_tensor((len(self.route.ids), table.width), table.dtype)
-        self.prefetch: tuple[np.ndarray, StoreCall] | None = None
+        self.prefetch: _Prefetch | None = None
+        self._version = table.version
         self._pulls: list[PendingRequest] = []
-        self._refreshes: list[tuple[int, PendingRequest]] = []
+        self._refreshes: dict[int, PendingRequest] = {}  # By the first row of their chunk.
 
-    def pulling(self, table: Table) -> list[PendingRequest]:
-        memory, nbytes, pull = bytes_of(self.rows), table.row_bytes, protocol.PullRows(table.key)
-        self._pulls = [
-            PendingRequest(
-                server, pull, NOTHING, memory[start * nbytes : stop * nbytes], self.route.raw(start, stop)
-            )
-            for server, start, stop in self.route.chunks(table.chunk)
-        ]
+    def pull_requests(self, table: Table) -> list[PendingRequest]:
+        """The requests that read all the rows."""
+        memory = bytes_of(self.rows)
+        row_bytes = table.row_bytes
+        pull = protocol.PullRows(table.key)
+        self._pulls = []
+        for server, start, stop in self.route.chunks(table.chunk_rows):
+            into = memory[start * row_bytes : stop * row_bytes]
+            self._pulls.append(PendingRequest(server, pull, NOTHING, into, self.route.id_bytes(start, stop)))
         return self._pulls
 
-    def admitting(self, table: Table) -> list[PendingRequest]:
-        route, admit = self.route, protocol.Admit(table.key)
-        counts = route.counts() if table.growth.min_count > 1 else np.zeros(0, np.int64)
-        return table.ruling() + [
-            PendingRequest(
-                server, admit, counts[start:stop].view(np.uint8).data, None, route.raw(start, stop)
-            )
-            for server, start, stop in route.chunks(table.chunk)
-        ]
+    def remaining_requests(self, table: Table, admits: bool) -> list[PendingRequest]:
+        """The requests that are still to be sent. A table in this process may need none.
 
-    def asking(self, table: Table, admits: bool) -> list[PendingRequest]:
-        """What is still to be asked. In async mode without a bound, a prefetched row is fresh enough."""
-        if not table.client.progress and not table.is_choosy:  # Admission then changes nothing that is read.
-            is_whole = table.client.read_own(table.key, self.route.ids, self.rows.data_ptr())
-            return self.admitting(table) if admits and not is_whole else []
-        asks = self.admitting(table) if admits else []
+        Args:
+            admits: Whether the ids are to be counted, and given rows.
+        """
+        if not table.is_networked and not table.has_admission_policy:  # Admission changes no value then.
+            all_have_rows = table.client.read_local_rows(table.key, self.route.ids, self.rows.data_ptr())
+            return self._admit_requests(table) if admits and not all_have_rows else []
+        requests = self._admit_requests(table) if admits else []
         if not self.prefetch:
-            return asks + self.pulling(table)
-        self.prefetch[1].wait()
-        place = table.client.place
-        if table.version != self.version and (place.is_sync or place.staleness is not None):
-            self._refreshes = [
-                (start, PendingRequest(pull.server, protocol.Refresh(table.key, pull.result), ids=pull.ids))
-                for pull, (_, start, _) in zip(self._pulls, self.route.chunks(table.chunk), strict=True)
-            ]
-        return asks + [refresh for _, refresh in self._refreshes]
+            return requests + self.pull_requests(table)
+        self.prefetch.call.wait()
+        worker = table.client.worker
+        # In async mode without a staleness bound, a prefetched row is fresh enough.
+        if table.version != self._version and (worker.is_sync or worker.staleness is not None):
+            for pull, (_, start, _) in zip(self._pulls, self.route.chunks(table.chunk_rows), strict=True):
+                refresh = protocol.Refresh(table.key, since=pull.result)
+                self._refreshes[start] = PendingRequest(pull.server, refresh, ids=pull.ids)
+        return [*requests, *self._refreshes.values()]
 
     def finish(self) -> None:
+        """After the replies: overwrite the prefetched rows that have changed since."""
         rows = self.rows
-        for start, answer in self._refreshes:
-            if data := answer.into:
-                split = len(data) // (8 + rows[0].nbytes) * 8
+        for start, refresh in self._refreshes.items():
+            data = refresh.into
+            if data:
+                split = len(data) // (_POSITION_BYTES + rows[0].nbytes) * _POSITION_BYTES
                 changed = tensor_of(data[split:], rows.dtype).view(-1, rows.shape[1])
                 rows.index_copy_(0, tensor_of(data[:split], torch.int64) + start, changed)
 
+    def _admit_requests(self, table: Table) -> list[PendingRequest]:
+        route = self.route
+        admit = protocol.Admit(table.key)
+        counts = route.counts() if table.options.min_count > 1 else np.zeros(0, np.int64)
+        requests = table.rule_requests()
+        for server, start, stop in route.chunks(table.chunk_rows):
+            data = counts[start:stop].view(np.uint8).data
+            requests.append(PendingRequest(server, admit, data, None, route.id_bytes(start, stop)))
+        return requests
 
-def read(wanted: Sequence[tuple[Table, np.ndarray, bool]]) -> list[Reading]:
-    """For each table, these ids' rows; and whether the ids are to be admitted."""
-    readings = [_prefetched(table, ids) or Reading(table, ids) for table, ids, _ in wanted]
-    calls: dict[Client, tuple[list[PendingRequest], list[str], list[str]]] = {}
-    for reading, (table, _, admits) in zip(readings, wanted, strict=True):
-        table.version += admits and table.growth.max_rows is not None  # It may evict prefetched rows.
-        if asking := reading.asking(table, admits):
-            asks, writes, pulls = calls.setdefault(table.client, ([], [], []))
-            asks += asking
-            writes += [table.variable] * admits
-            pulls.append(table.variable)
-    for client, (asks, writes, pulls) in calls.items():
-        client.run(StoreCall(client, "look-up", asks, writes, RULES if writes else (), pulls))
-    for reading in readings:
-        reading.finish()
-    return readings
+
+def read(wanted: Sequence[tuple[Table, np.ndarray, bool]]) -> list[Lookup]:
+    """Look up rows, in one call to each store.
+
+    Args:
+        wanted: For each look-up its table, its ids, and whether those are to be admitted.
+    """
+    lookups = [_take_prefetched(table, ids) or Lookup(table, ids) for table, ids, _ in wanted]
+    calls: dict[StoreClient, _CallParts] = {}
+    for lookup, (table, _, admits) in zip(lookups, wanted, strict=True):
+        if admits and table.options.max_rows is not None:  # It may evict prefetched rows.
+            table.version += 1
+        requests = lookup.remaining_requests(table, admits)
+        if not requests:
+            continue
+        if table.client not in calls:
+            calls[table.client] = _CallParts([], [], [])
+        parts = calls[table.client]
+        parts.requests.extend(requests)
+        parts.pulls.append(table.variable)
+        if admits:
+            parts.writes.append(table.variable)
+    for client, (requests, writes, pulls) in calls.items():
+        client.run(StoreCall(client, "look-up", requests, writes, RULES if writes else (), pulls))
+    for lookup in lookups:
+        lookup.finish()
+    return lookups
 
 
 def prefetch(wanted: Sequence[tuple[Table, np.ndarray]]) -> None:
-    """Rows that are in this process take no time to come."""
-    remote = [(table, ids, Reading(table, ids)) for table, ids in wanted if table.client.progress]
-    for client in dict.fromkeys(table.client for table, _, _ in remote):
-        own = [each for each in remote if each[0].client is client]
-        asks = [pull for table, _, reading in own for pull in reading.pulling(table)]
-        call = client.post(StoreCall(client, "prefetch", asks, pulls=[table.variable for table, *_ in own]))
-        for table, ids, reading in own:
-            reading.prefetch = ids.copy(), call
-            table.prefetched.append(reading)
+    """Begin to pull these ids' rows from each table, for a later `read` of the same ids."""
+    by_client: dict[StoreClient, list[tuple[Table, np.ndarray, Lookup]]] = {}
+    for table, ids in wanted:
+        if table.is_networked:  # Rows that are in this process take no time to come.
+            by_client.setdefault(table.client, []).append((table, ids, Lookup(table, ids)))
+    for client, own in by_client.items():
+        requests = [pull for table, _, lookup in own for pull in lookup.pull_requests(table)]
+        variables = [table.variable for table, _, _ in own]
+        call = client.post(StoreCall(client, "prefetch", requests, pulls=variables))
+        for table, ids, lookup in own:
+            lookup.prefetch = _Prefetch(ids.copy(), call)
+            table.prefetched.append(lookup)
 
 
-def _prefetched(table: Table, ids: np.ndarray) -> Reading | None:
-    for reading in table.prefetched:
-        if reading.prefetch and np.array_equal(reading.prefetch[0], ids):
-            table.prefetched.remove(reading)
-            return reading
+def _take_prefetched(table: Table, ids: np.ndarray) -> Lookup | None:
+    for lookup in table.prefetched:
+        if lookup.prefetch and np.array_equal(lookup.prefetch.ids, ids):
+            table.prefetched.remove(lookup)
+            return lookup
     return None

@@ -4,46 +4,37 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
+from paceline._torch.optim import mark_stepped
 from paceline.kernels.dtypes import dtype_name
-from paceline.kvstore import KVStore
 from paceline.store import protocol
-from paceline.store.server.table_shard import check_form
+from paceline.store.api import KVStore, find_table
+from paceline.store.layout import check_table_spec
 from paceline.tables import default_store, inputs, lookup
-from paceline.tables.autograd import spread
-from paceline.tables.inputs import Inputs
+from paceline.tables.autograd import make_output
+from paceline.tables.inputs import LookupInput
 from paceline.tables.saving import SavableTable
 from paceline.tables.table import Table, checked_rule, step
 from paceline.wire.keys import checked_key
 
 
-def _eagerly(method: Callable[..., Any]) -> Any:
-    """Keep `torch.compile` out, without importing it."""
+def _never_compiled(method: Callable[..., Any]) -> Any:
+    """Like `torch.compiler.disable`, without importing the compiler."""
 
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
-        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
+        eager = torch.compiler.disable(method) if torch.compiler.is_compiling() else method
+        return eager(*args, **kwargs)
 
     return run
 
 
 class TableModule(SavableTable):
-    """Rows of `dim` values for any int64 ids, which live in a store and are updated there.
-
-    Args:
-        name: Modules of one name on one `store` have the same rows.
-        optimizer: "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw" or "rmsprop", with `torch.optim`'s
-            `hyperparameters`. Only rows that have a gradient are updated.
-        seed: A new row depends on this and its id alone. Its values are uniform within +-`init_scale`.
-        max_rows: Past this many, the rows that were used least recently are evicted.
-        min_count: An id gets a row once training has seen it this often.
-        store: By default a synchronous one of the job's, and then all ranks make the table together.
-    """
+    """What `Embedding` and `EmbeddingBag` have in common. The arguments are those of `Embedding`."""
 
     name: str
     dim: int
@@ -70,45 +61,68 @@ class TableModule(SavableTable):
             raise TypeError(f"store must come from paceline.kvstore.create, not be {store!r}.")
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
-        if not isinstance(init_scale, numbers.Real) or not 0 <= init_scale < math.inf:
-            raise ValueError(f"init_scale must be a number that is not negative, not {init_scale!r}.")
-        self.name, self.dim, self.dtype = (
-            str(checked_key(name)),
-            _whole("dim", dim, 1, protocol.MAX_WIDTH),
-            dtype,
-        )
-        limit = None if max_rows is None else _whole("max_rows", max_rows, 1, 2**63 - 1)
-        seed = (_whole("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-        growth = protocol.TableOptions(
-            seed, float(init_scale), limit, _whole("min_count", min_count, 1, protocol.MAX_COUNT)
-        )
-        check_form(form := protocol.TensorSpec(dtype_name(dtype), (self.dim,), growth))
-        place = default_store.at_home if store is None else functools.partial(default_store.declared, store)
-        self._table = place(self.name, form, checked_rule(optimizer, hyperparameters, None))
+        self.name = str(checked_key(name))
+        self.dim = _checked_int("dim", dim, 1, protocol.MAX_WIDTH)
+        self.dtype = dtype
         self.requires_grad = True
+        options = _checked_options(seed, init_scale, max_rows, min_count)
+        spec = protocol.TensorSpec(dtype_name(dtype), (self.dim,), options)
+        check_table_spec(spec)
+        rule = checked_rule(optimizer, hyperparameters, None)
+        if store is None:
+            self._table = default_store.make_table(self.name, spec, rule)
+        else:
+            self._table = Table(store, self.name, spec, rule)
 
     @classmethod
     def open(cls, name: str, store: KVStore, **options: Any) -> Self:
-        """Read a table that the store's servers hold, whoever trains it. Look-ups change nothing."""
-        form, rule = store._keys.table(name)
-        seed, scale, max_rows, min_count = msgspec.structs.astuple(cast(protocol.TableOptions, form.growth))
-        options |= {"seed": seed, "init_scale": scale, "max_rows": max_rows, "min_count": min_count}
+        """Read a table that the store's servers hold, whoever trains it.
+
+        Args:
+            name: The name that its trainers gave it.
+            store: A store on the same servers.
+            **options: Further arguments of the class, such as a bag's `mode`.
+
+        Returns:
+            A frozen module in eval mode, whose look-ups change nothing.
+
+        Raises:
+            KeyError: The servers hold no such table.
+        """
+        spec, rule = find_table(store, name)
+        stored = spec.table_options
+        assert stored is not None
+        options |= {
+            "seed": stored.seed,
+            "init_scale": stored.scale,
+            "max_rows": stored.max_rows,
+            "min_count": stored.min_count,
+        }
         if rule and "optimizer" not in options:  # A reader's checkpoint names the trainers' optimizer.
             options = {"optimizer": rule.name, **rule.settings, **options}
-        table = cls(name, form.shape[0], dtype=getattr(torch, form.dtype), store=store, **options)
-        return table.requires_grad_(False).eval()
+        module = cls(name, spec.shape[0], dtype=getattr(torch, spec.dtype), store=store, **options)
+        return module.requires_grad_(False).eval()
 
     @property
     def embedding_dim(self) -> int:
+        """`dim`, under the name that `torch.nn.Embedding` gives it."""
         return self.dim
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        """For `torch.optim.lr_scheduler`: its one group has this table's hyperparameters."""
+        """An optimizer for `torch.optim.lr_scheduler`, whose one group has this table's hyperparameters."""
         return TableOptimizer(self._table)
 
     def set_optimizer(self, name: str | None = None, **hyperparameters: Any) -> None:
-        """Change these hyperparameters. Another optimizer starts with its defaults and no state."""
+        """Change the optimizer or its hyperparameters.
+
+        Args:
+            name: Another optimizer, which starts with its defaults and no state. By default it stays.
+            **hyperparameters: Those that change.
+
+        Raises:
+            TypeError, ValueError: There is no such optimizer, or it takes no such hyperparameters.
+        """
         before = self._table.rule()
         self._table.set_rule(checked_rule(before.name if name is None else name, hyperparameters, before))
 
@@ -117,19 +131,21 @@ class TableModule(SavableTable):
         step([self._table])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradient. `set_to_none` makes no difference."""
         self._table.gradients.clear()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """A frozen table takes no gradient and no new row."""
+        """Freeze or unfreeze the table, and return it. A frozen one takes no gradient and no new row."""
         self.requires_grad = requires_grad
         return self
 
-    @_eagerly
+    @_never_compiled
     def prefetch(self, input: Any, *_: Any, **__: Any) -> None:
-        """Start to fetch the rows of a later call with the same ids."""
+        """Start to fetch the rows of a later call with the same ids. It takes that call's arguments."""
         lookup.prefetch([(self._table, inputs.of_ids(input).ids)])
 
     def extra_repr(self) -> str:
+        """What `print(model)` shows of the table."""
         return f"{self.name!r}, {self.dim}, optimizer={self._table.rule().name!r}"
 
     def __getstate__(self) -> Any:
@@ -138,24 +154,61 @@ class TableModule(SavableTable):
             "state_dict(), export() or paceline.save."
         )
 
-    def _inputs(self, *args: Any, **kwargs: Any) -> Inputs:
+    def _checked_input(self, *args: Any, **kwargs: Any) -> LookupInput:
+        """Takes the arguments of `forward`."""
         raise NotImplementedError
 
 
 class Embedding(TableModule):
-    __doc__ = TableModule.__doc__
+    """An embedding table for any int64 ids, whose rows live in a store and are updated there.
 
-    @_eagerly
+    Args:
+        name: Modules of one name on one `store` have the same rows.
+        dim: How many values a row has.
+        optimizer: "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw" or "rmsprop". Only rows that have a
+            gradient are updated.
+        seed: A new row depends on this and its id alone.
+        max_rows: Past this many, the rows that were used least recently are evicted.
+        min_count: An id gets a row once training has seen it this often.
+        dtype: That of the rows: float32, float64, float16 or bfloat16.
+        store: By default a synchronous one of the job's, and then all ranks make the table together.
+        init_scale: A new row's values are uniform within plus and minus this.
+        **hyperparameters: The optimizer's, as `torch.optim` names them.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong.
+        MismatchError: Another rank, or the store, has a different table.
+    """
+
+    @_never_compiled
     def forward(self, input: Any) -> Any:
-        """A row for each id of a tensor of any shape, or of a `Ragged`."""
-        return _look_up([(self, self._inputs(input))])[0]
+        """Look up a row for each id.
 
-    def _inputs(self, input: Any) -> Inputs:
+        Args:
+            input: Integer ids, as a tensor of any shape or a `Ragged`.
+
+        Returns:
+            The same with a last dimension of `dim`, on the device of the ids.
+
+        Raises:
+            TypeError: The ids are not of that kind.
+        """
+        return _look_up([(self, self._checked_input(input))])[0]
+
+    def _checked_input(self, input: Any) -> LookupInput:
         return inputs.of_ids(input)
 
 
 class EmbeddingBag(TableModule):
-    """The "sum" or "mean" of each bag's rows; zeros for an empty one. Other arguments are `Embedding`'s."""
+    """An `Embedding` that pools the rows of each bag of ids. An empty bag gives zeros.
+
+    Args:
+        name: As for `Embedding`.
+        dim: How many values a row has.
+        mode: "sum" or "mean".
+        include_last_offset: Whether `offsets` end with the number of ids.
+        **options: Those of `Embedding`.
+    """
 
     def __init__(
         self, name: str, dim: int, *, mode: str = "mean", include_last_offset: bool = False, **options: Any
@@ -163,89 +216,136 @@ class EmbeddingBag(TableModule):
         if mode not in ("sum", "mean"):
             raise ValueError(f'mode must be "sum" or "mean", not {mode!r}.')
         super().__init__(name, dim, **options)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
-    @_eagerly
+    @_never_compiled
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
-        """As `torch.nn.EmbeddingBag`. Of a `Ragged`, the innermost sequences are the bags."""
-        return _look_up([(self, self._inputs(input, offsets, per_sample_weights))])[0]
+        """Pool each bag's rows, as `torch.nn.EmbeddingBag` does.
 
-    def _inputs(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Inputs:
-        return inputs.of_bags(
-            input, offsets, per_sample_weights, self.mode == "mean", self.include_last_offset
-        )
+        Args:
+            input: A vector of ids with `offsets`, a matrix with a bag in each row, or a `Ragged` whose
+                innermost sequences are the bags.
+            offsets: Where each bag starts in a vector.
+            per_sample_weights: With mode "sum", a factor for each id.
+
+        Returns:
+            A row for each bag: a matrix, or a `Ragged` of the outer levels.
+
+        Raises:
+            TypeError, ValueError: The arguments do not make bags.
+        """
+        return _look_up([(self, self._checked_input(input, offsets, per_sample_weights))])[0]
+
+    def _checked_input(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> LookupInput:
+        is_mean = self.mode == "mean"
+        return inputs.of_bags(input, offsets, per_sample_weights, is_mean, self.include_last_offset)
 
 
 class EmbeddingDict(nn.ModuleDict):
-    """Tables by feature, which travel together. An input is its table's argument, or a tuple of them."""
+    """Tables by feature, whose requests travel together: one to each server for all of them."""
 
-    @_eagerly
+    @_never_compiled
     def forward(self, features: Mapping[str, Any]) -> dict[str, Any]:
-        wanted = [(table, table._inputs(*given)) for table, given in self._paired(features)]
+        """Call the tables of these features.
+
+        Args:
+            features: For each feature its table's argument, or a tuple of its arguments.
+
+        Returns:
+            Each feature's output.
+
+        Raises:
+            KeyError: A feature has no table.
+        """
+        wanted = [(module, module._checked_input(*given)) for module, given in self._arguments(features)]
         return dict(zip(features, _look_up(wanted), strict=True))
 
-    @_eagerly
+    @_never_compiled
     def prefetch(self, features: Mapping[str, Any]) -> None:
-        lookup.prefetch([(t._table, inputs.of_ids(given[0]).ids) for t, given in self._paired(features)])
+        """Start to fetch the rows of a later call with the same features."""
+        wanted = [(module._table, inputs.of_ids(given[0]).ids) for module, given in self._arguments(features)]
+        lookup.prefetch(wanted)
 
     def step(self) -> None:
+        """Each table's `step`, in one call to each store."""
         step(tables_in(self))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop each table's gradient."""
         for table in tables_in(self):
             table.gradients.clear()
 
-    def _paired(self, features: Mapping[str, Any]) -> list[tuple[TableModule, tuple]]:
+    def _arguments(self, features: Mapping[str, Any]) -> list[tuple[TableModule, tuple]]:
+        """Each feature's module, with the arguments for it."""
         if not isinstance(features, Mapping):
             raise TypeError(
                 f"An EmbeddingDict takes a dict of inputs by feature, not {type(features).__name__}."
             )
-        paired = []
+        pairs = []
         for name, given in features.items():
-            if not isinstance(table := self._modules.get(name), TableModule):
+            module = self[name] if name in self else None  # noqa: SIM401 (a `ModuleDict` has no `get`)
+            if not isinstance(module, TableModule):
                 raise KeyError(f"There is no table for feature {name!r}. There are {', '.join(self)}.")
-            paired.append((table, given if isinstance(given, tuple) else (given,)))
-        return paired
+            pairs.append((module, given if isinstance(given, tuple) else (given,)))
+        return pairs
 
 
 class TableOptimizer(torch.optim.Optimizer):
-    _opt_called = (
-        True  # A scheduler warns unless it sees a step, and an executor's does not come through here.
-    )
+    """Shows a table's hyperparameters as a `torch.optim` optimizer's, so that a scheduler can change them."""
 
     def __init__(self, table: Table) -> None:
-        table.group["params"] = [torch.empty(0)]
-        super().__init__([table.group], dict(table.rule().settings))
+        table.param_group["params"] = [torch.empty(0)]
+        super().__init__([table.param_group], dict(table.rule().settings))
         self._table = table
+        mark_stepped(self)  # A scheduler warns unless it sees a step, and an executor's does not come here.
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """The table's `step`."""
         step([self._table])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the table's gradient."""
         self._table.gradients.clear()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._table.group.update(state_dict["param_groups"][0], params=self._table.group["params"])
+        """Take the saved hyperparameters. The optimizer's state is saved with the table."""
+        group = self._table.param_group
+        group.update(state_dict["param_groups"][0], params=group["params"])
 
 
 def tables_in(model: nn.Module) -> list[Table]:
+    """The tables of a model and of all its submodules."""
     return [module._table for module in model.modules() if isinstance(module, TableModule)]
 
 
-def _look_up(wanted: Sequence[tuple[TableModule, Inputs]]) -> list[Tensor]:
-    asked = [
-        (module._table, given.ids, module.training and module.requires_grad and not module._table.admits_late)
-        for module, given in wanted
-    ]
+def _look_up(calls: Sequence[tuple[TableModule, LookupInput]]) -> list[Tensor]:
+    """The outputs of these modules' calls."""
+    wanted = []
+    for module, given in calls:
+        table = module._table
+        admits = module.training and module.requires_grad and not table.admits_at_step
+        wanted.append((table, given.ids, admits))
     return [
-        spread(module._table, reading, given, module.requires_grad, module.training)
-        for (module, given), reading in zip(wanted, lookup.read(asked), strict=True)
+        make_output(module._table, found, given, module.requires_grad, module.training)
+        for (module, given), found in zip(calls, lookup.read(wanted), strict=True)
     ]
 
 
-def _whole(name: str, value: Any, least: int, most: int) -> int:
+def _checked_options(seed: Any, init_scale: Any, max_rows: Any, min_count: Any) -> protocol.TableOptions:
+    if not isinstance(init_scale, numbers.Real) or not 0 <= float(init_scale) < math.inf:
+        raise ValueError(f"init_scale must be a number that is not negative, not {init_scale!r}.")
+    if max_rows is not None:
+        max_rows = _checked_int("max_rows", max_rows, 1, 2**63 - 1)
+    seed = _checked_int("seed", seed, -(2**63), 2**64 - 1)
+    signed_seed = (seed + 2**63) % 2**64 - 2**63
+    min_count = _checked_int("min_count", min_count, 1, protocol.MAX_COUNT)
+    return protocol.TableOptions(signed_seed, float(init_scale), max_rows, min_count)
+
+
+def _checked_int(name: str, value: Any, minimum: int, maximum: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, not {value!r}.")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}.")
+    if not minimum <= int(value) <= maximum:
+        raise ValueError(f"{name} must be from {minimum} to {maximum}, not {value}.")
     return int(value)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.streamed import is_streaming
 from paceline.kernels.embedding.ids import unique
+from paceline.kernels.optim.base import MAX_STATE_BUFFERS
 from paceline.store import protocol
 from paceline.store.protocol import TableHeader
 from paceline.tables import contents
@@ -18,148 +19,195 @@ from paceline.tables.table import Table, checked_rule
 from paceline.values.arguments import as_integers, require_dense
 from paceline.values.memory import plain
 
-_NAMES = ("ids", "counts", "ages", "weight", "state", "outline")
+_STATE_DICT_KEYS = ("ids", "counts", "ages", "weight", "state", "outline")
 
 
 class SavableTable(nn.Module):
-    """`paceline.save` takes the rows in pieces. `state_dict` has them all, as tensors."""
+    """The base of the table modules, with all that reads or writes a whole table.
+
+    `paceline.save` takes the rows in pieces, through the `Streamed` protocol. `state_dict` has them all.
+    """
 
     _table: Table
 
     def __len__(self) -> int:
-        return contents.whole(contents.heads(self._table)).rows
+        return contents.merge_headers(contents.read_headers(self._table)).rows
 
     def __bool__(self) -> bool:
         return True
 
     def export(self) -> tuple[Tensor, Tensor]:
-        """All ids that have a row, in ascending order, and those rows. One worker can do this alone."""
-        return contents.exported(self._table)
+        """Read the whole table. One worker can do this alone.
+
+        Returns:
+            All ids that have a row, in ascending order, and those rows.
+        """
+        return contents.export(self._table)
 
     def import_rows(self, ids: Any, weights: Tensor) -> None:
-        """Set these ids' rows, with fresh optimizer state. One worker can do this alone."""
-        table, ids = self._table, plain(as_integers(ids, "ids"))
+        """Set some rows, with fresh optimizer state. One worker can do this alone.
+
+        Args:
+            ids: Distinct integers.
+            weights: A row of floats for each id.
+
+        Raises:
+            TypeError: The ids are not integers, or the weights not floats.
+            ValueError: An id is repeated, the shapes do not fit, or there are more than `max_rows`.
+        """
+        table = self._table
+        ids = plain(as_integers(ids, "ids"))
         if not require_dense(weights, "weights").is_floating_point():
             raise TypeError(f"weights must be floats, not {weights.dtype}.")
         if weights.shape != (len(ids), table.width):
             raise ValueError(f"weights must have shape {[len(ids), table.width]}, not {list(weights.shape)}.")
-        if len(unique(ids.numpy())[0]) < len(ids):
+        distinct, _ = unique(ids.numpy())
+        if len(distinct) < len(ids):
             raise ValueError("An id is given twice, with no telling which of its rows is meant.")
         self._check_room(len(ids))
-        contents.heads(table)  # Earlier pushes come first.
+        self._wait_for_rounds()
         zeros = torch.zeros(1, dtype=torch.int32).expand(len(ids))
-        for piece in contents.split({"ids": ids, "counts": zeros, "ages": zeros, "weight": weights.detach()}):
-            contents.write(table, piece | {"weight": piece["weight"].to(table.dtype)})
+        whole = {"ids": ids, "counts": zeros, "ages": zeros, "weight": weights.detach()}
+        for piece in contents.split_piece(whole):
+            contents.write_piece(table, piece | {"weight": piece["weight"].to(table.dtype)})
+
+    # What `paceline.save` and `paceline.load` call: see `checkpoint.streamed`.
 
     @property
     def is_replicated(self) -> bool:
+        """Whether every rank has a whole table of its own."""
         return self._table.store.is_replicated
 
     def state_outline(self) -> dict[str, Any]:
-        return self._outline(contents.heads(self._table))
+        """All but the rows: their dtype and width, the optimizer and the header."""
+        return self._outline(contents.read_headers(self._table))
 
     def state_pieces(self, rank: int, size: int) -> Iterator[Piece]:
-        return contents.read(self._table, contents.heads(self._table), rank, size)
+        """The rows that this one of `size` ranks saves."""
+        return contents.read_pieces(self._table, contents.read_headers(self._table), rank, size)
 
     def own_state(self) -> None:
-        return None
+        """Nothing of a table belongs to one rank."""
 
     def check_outline(self, outline: Any) -> None:
-        table, form = self._table, self._table.form
+        """Raise `ValueError` unless this table can take what was saved."""
+        table = self._table
         if not isinstance(outline, dict) or "head" not in outline:
             raise ValueError("What was saved is not a table.")
-        if (outline["dtype"], outline["dim"]) != (form.dtype, table.width):
+        if (outline["dtype"], outline["dim"]) != (table.spec.dtype, table.width):
             saved = f"{outline['dim']} of {outline['dtype']}"
-            raise ValueError(f"The table's rows are {table.width} of {form.dtype}, but those saved {saved}.")
-        head = _head_of(outline)
-        if head.states > (protocol.MAX_PLANES * table.width if head.optimizer else 0):
-            raise ValueError(f"A row cannot have {head.states} numbers of state for {head.optimizer}.")
-        self._check_room(head.rows)
+            raise ValueError(
+                f"The table's rows are {table.width} of {table.spec.dtype}, but those saved {saved}."
+            )
+        header = _header_of(outline)
+        if header.states > (MAX_STATE_BUFFERS * table.width if header.optimizer else 0):
+            raise ValueError(f"A row cannot have {header.states} numbers of state for {header.optimizer}.")
+        self._check_room(header.rows)
         _rule_of(outline)
-        contents.heads(table)
+        self._wait_for_rounds()
 
     def check_pieces(self, outline: Any, pieces: Iterable[Piece]) -> None:
-        table, states = self._table, outline["head"]["states"]
+        """Raise `ValueError` if a piece's tensors do not fit each other or the outline."""
+        table = self._table
         for piece in pieces:
-            count, rows = len(piece["ids"]), int((piece["counts"] == 0).sum())
-            forms = {
-                "ids": ([count], torch.int64),
-                "counts": ([count], torch.int32),
-                "ages": ([count], torch.int64),
-                "weight": ([rows, table.width], table.dtype),
-            }
+            count = len(piece["ids"])
+            rows = int((piece["counts"] == 0).sum())
+            _check_tensor(piece, "ids", [count], torch.int64)
+            _check_tensor(piece, "counts", [count], torch.int32)
+            _check_tensor(piece, "ages", [count], torch.int64)
+            _check_tensor(piece, "weight", [rows, table.width], table.dtype)
             if "state" in piece:
-                forms["state"] = [rows, states], table.working
-            for name, form in forms.items():
-                if (found := (list(piece[name].shape), piece[name].dtype)) != form:
-                    raise ValueError(f"{name} must be {form[0]} of {form[1]}, not {found[0]} of {found[1]}.")
+                _check_tensor(piece, "state", [rows, outline["head"]["states"]], table.working_dtype)
             if (piece["counts"] < 0).any():
                 raise ValueError("counts must not be negative.")
 
     def check_own_state(self, outline: Any, state: Any) -> None:
-        pass
+        """There is none to check."""
 
     def load_outline(self, outline: Any) -> None:
+        """Empty the table, and take the saved optimizer and header."""
         table = self._table
         table.set_rule(_rule_of(outline))
         table.gradients.clear()
         table.prefetched.clear()
-        if not table.store.rank:
-            table.change("clear", table.client.to_all(protocol.Clear(table.key, _head_of(outline))))
+        if table.store.rank == 0:
+            table.change("clear", table.client.to_all(protocol.Clear(table.key, _header_of(outline))))
 
     def load_pieces(self, pieces: Iterable[Piece]) -> None:
+        """Write saved rows to the servers that now own them."""
         for piece in pieces:
-            contents.write(self._table, piece)
+            contents.write_piece(self._table, piece)
 
     def load_own_state(self, state: None) -> None:
-        pass
+        """There is none to load."""
 
-    def _outline(self, heads: list[TableHeader]) -> dict[str, Any]:
-        table, rule = self._table, self._table.rule()
-        form = {"dtype": table.form.dtype, "dim": table.width, "optimizer": rule.name}
-        return form | {
+    def _outline(self, headers: list[TableHeader]) -> dict[str, Any]:
+        table = self._table
+        rule = table.rule()
+        return {
+            "dtype": table.spec.dtype,
+            "dim": table.width,
+            "optimizer": rule.name,
             "hyperparameters": rule.settings,
-            "head": msgspec.structs.asdict(contents.whole(heads)),
+            "head": msgspec.structs.asdict(contents.merge_headers(headers)),
         }
 
     def _check_room(self, rows: int) -> None:
-        if rows > (limit := self._table.growth.max_rows or rows):
-            raise ValueError(f"{rows} rows do not fit a table of max_rows={limit}.")
+        max_rows = self._table.options.max_rows
+        if max_rows is not None and rows > max_rows:
+            raise ValueError(f"{rows} rows do not fit a table of max_rows={max_rows}.")
+
+    def _wait_for_rounds(self) -> None:
+        """Let this worker's earlier pushes take effect, which would otherwise change what it writes next."""
+        contents.read_headers(self._table)
+
+    # `nn.Module` documents these two as the methods to override.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not is_streaming():
-            heads = contents.heads(self._table)
-            state = contents.joined(self._table, heads, with_state=True)
-            state["outline"] = torch.tensor(
-                list(json.dumps(self._outline(heads)).encode()), dtype=torch.uint8
-            )
-            destination.update({prefix + name: tensor for name, tensor in state.items()})
+        if is_streaming():
+            return
+        headers = contents.read_headers(self._table)
+        state = contents.read_whole(self._table, headers, with_state=True)
+        outline = json.dumps(self._outline(headers)).encode()
+        state["outline"] = torch.tensor(list(outline), dtype=torch.uint8)
+        destination.update({prefix + name: tensor for name, tensor in state.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """Called by all of the store's workers, none of whom may see the table half filled."""
-        state = {name: state_dict.pop(prefix + name) for name in _NAMES if prefix + name in state_dict}
+        state = {
+            name: state_dict.pop(prefix + name) for name in _STATE_DICT_KEYS if prefix + name in state_dict
+        }
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        *_, missing, _, errors = rest
+        *_, missing_keys, _, error_messages = rest
         if is_streaming():
             return
-        if len(state) < len(_NAMES):
-            missing += [prefix + name for name in _NAMES if name not in state]
+        if len(state) < len(_STATE_DICT_KEYS):
+            missing_keys += [prefix + name for name in _STATE_DICT_KEYS if name not in state]
             return
         try:
-            self.check_outline(outline := json.loads(bytes(state.pop("outline").tolist())))
+            outline = json.loads(bytes(state.pop("outline").tolist()))
+            self.check_outline(outline)
             self.check_pieces(outline, [state])
         except ValueError as error:
-            errors.append(f"{prefix.rstrip('.') or 'The table'}: {error}")
+            error_messages.append(f"{prefix.rstrip('.') or 'The table'}: {error}")
             return
         store = self._table.store
         store.barrier()
         self.load_outline(outline)
-        self.load_pieces(() if store.rank else contents.split(state))
+        if store.rank == 0:
+            self.load_pieces(contents.split_piece(state))
         store.barrier()
 
 
-def _head_of(outline: Any) -> TableHeader:
+def _check_tensor(piece: Piece, name: str, shape: list[int], dtype: torch.dtype) -> None:
+    tensor = piece[name]
+    if list(tensor.shape) != shape or tensor.dtype != dtype:
+        raise ValueError(f"{name} must be {shape} of {dtype}, not {list(tensor.shape)} of {tensor.dtype}.")
+
+
+def _header_of(outline: Any) -> TableHeader:
+    """An outline's header. The conversion checks the fields' types and ranges."""
     return msgspec.convert(msgspec.structs.astuple(TableHeader(**outline["head"])), TableHeader)
 
 

@@ -56,6 +56,6 @@ def seed_from_text(text: str) -> None:
     """Give each of the three generators another part of a hash of `text`. Those of the GPUs stay."""
     seeds = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint32)
     torch.default_generator.manual_seed(int(seeds[0]))
-    takes_array = isinstance(np.random.get_bit_generator(), np.random.MT19937)
+    takes_array = np.random.get_state(legacy=False)["bit_generator"] == "MT19937"
     np.random.seed(seeds[1:3] if takes_array else int(seeds[1]))
     random.seed(seeds[3:].tobytes())

@@ -1,85 +1,120 @@
-"""Cuts a batch that is already collated into the ranks' shares."""
+"""Cuts a joint batch into the ranks' shares, in order: its indices, or a batch that is already collated."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from paceline.executor.data.share import ShareContext
+from paceline.util import tree
 from paceline.values.ragged import Ragged
 
-_PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
 MIN_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
+_PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
+_ADVICE = (
+    "Pass the DataLoader itself, whose indices can be split, or give each rank its own data with "
+    "sharded=True."
+)
 
-def share(samples: int, rank: int, ranks: int) -> tuple[slice, bool]:
-    """This rank's part of a batch, and whether that is a filler. Shares join up in the order of ranks."""
-    each, extra = divmod(samples, ranks)
-    start = rank * each + min(rank, extra)
-    stop = start + each + (rank < extra)
-    return (slice(start, stop), False) if stop > start else (slice(0, MIN_SAMPLES), True)
+
+class Split(NamedTuple):
+    """How a joint batch of some size is cut in order, as one rank sees it."""
+
+    part: slice  # This rank's samples. A filler repeats the first ones.
+    is_filler: bool
+    samples: int
+    filler_ranks: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def context(self) -> ShareContext:
+        """A new context for such a share."""
+        return ShareContext(self.is_filler, self.samples, self.filler_ranks, self.sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def split(samples: int, rank: int, ranks: int) -> Split:
+    """This rank's part of a joint batch of so many samples."""
+    shares = in_order(samples, ranks)
+    own = shares[rank]
+    part = slice(own.start, own.stop) if own else slice(0, MIN_SAMPLES)
+    return Split(
+        part=part,
+        is_filler=not own,
+        samples=len(range(samples)[part]),
+        filler_ranks=tuple(other for other, share in enumerate(shares) if not share),
+        sizes=tuple(map(len, shares)),
+    )
 
 
 def in_order(samples: int, ranks: int) -> list[range]:
-    """Every rank's positions in a batch that has a sample for each."""
-    return [range(samples)[share(samples, rank, ranks)[0]] for rank in range(ranks)]
+    """Every rank's positions in a joint batch. The first ranks take what does not divide evenly."""
+    each, extra = divmod(samples, ranks)
+    starts = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+    return [range(starts[rank], starts[rank + 1]) for rank in range(ranks)]
 
 
 def count_samples(batch: Any) -> int:
-    """The length of dimension 0, on which all of a batch's tensors must agree."""
+    """The length of dimension 0 of a batch's tensors.
+
+    Raises:
+        ValueError: If they disagree on it, if there are none, or if the batch holds what cannot be split.
+    """
+    if _is_flat(batch):
+        counts = {tensor.shape[0] for tensor in batch}
+        if len(counts) == 1:
+            return counts.pop()
     lengths: dict[str, int] = {}
-
-    def note(path: str, leaf: Any) -> Any:
-        if not isinstance(leaf, list | tuple):
+    for path, leaf in tree.leaves_with_paths(batch, "batch", _is_leaf):
+        if _has_rows(leaf):
             lengths[path] = len(leaf)
-        return leaf
-
-    _map(note, batch, "batch")
+        elif not isinstance(leaf, (torch.Tensor, np.ndarray, list, tuple, *_PLAIN)):
+            raise ValueError(f"Cannot split {path}, a {type(leaf).__name__}. {_ADVICE}")
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "it has no tensors"
-        raise ValueError(
-            f"Cannot split this batch along dimension 0: {found}. Pass the DataLoader itself, whose indices "
-            "can be split, or give each rank its own data with sharded=True."
-        )
+        raise ValueError(f"Cannot split this batch along dimension 0: {found}. {_ADVICE}")
     return next(iter(lengths.values()))
 
 
 def take(batch: Any, samples: int, part: slice) -> Any:
     """A part of a batch. A list of plain values with one for each sample, such as names, is cut as well."""
-    return _map(lambda _, leaf: leaf[part] if len(leaf) == samples else leaf, batch, "batch")
+    if _is_flat(batch):
+        return type(batch)([tensor[part] for tensor in batch])
+
+    def cut(leaf: Any) -> Any:
+        is_sequence = _has_rows(leaf) or isinstance(leaf, (list, tuple))
+        return leaf[part] if is_sequence and len(leaf) == samples else leaf
+
+    return tree.map_leaves(cut, batch, _is_leaf)
+
+
+def _is_flat(batch: Any) -> bool:
+    """Whether a batch is the usual list or tuple of tensors, which needs no walk."""
+    if type(batch) is not tuple and type(batch) is not list:
+        return False
+    for item in batch:  # noqa: SIM110 (`all` takes twice as long)
+        if type(item) is not torch.Tensor or not item.dim():
+            return False
+    return True
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return value.ndim > 0
+    return isinstance(value, Ragged)
+
+
+def _is_leaf(value: Any) -> bool:
+    """Whether a value is a tensor, or a list of plain values, which is cut or kept whole."""
+    if isinstance(value, (list, tuple)):
+        return not hasattr(value, "_fields") and _is_plain(value)
+    return isinstance(value, torch.Tensor)
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
     return isinstance(value, _PLAIN)
-
-
-def _map(change: Callable[[str, Any], Any], value: Any, path: str) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return change(path, value) if value.ndim else value
-    if isinstance(value, Ragged):
-        return change(path, value)
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, list | tuple):
-        if not hasattr(value, "_fields") and _is_plain(value):
-            return change(path, value)
-        items = [_map(change, item, f"{path}[{index}]") for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            changed[key] = _map(change, item, f"{path}[{key!r}]")
-        return changed
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(
-            value, **{n: _map(change, getattr(value, n), f"{path}.{n}") for n in names}
-        )
-    raise ValueError(
-        f"Cannot split {path}, a {type(value).__name__}. Pass the DataLoader itself, whose indices can be "
-        "split, or give each rank its own data with sharded=True."
-    )

@@ -2,31 +2,34 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from paceline._torch import autograd
+from paceline._torch.autograd import Edge, Node, kind_of, saved
 from paceline.executor.loss import nodes
-from paceline.executor.loss.nodes import Edge, inputs_of, kind_of, shape_of, size_of
+from paceline.executor.loss.nodes import inputs_of, shape_of, size_of
 
-_MEAN, _SUM = 1, 2  # ATen's reductions.
+# The values of ATen's `reduction` argument.
+_MEAN = 1
+_SUM = 2
 
 
 class Term(NamedTuple):
-    """The loss holds `factor * output / divisor`, where `output` is that of `edge`: a mean over `weight`.
-
-    A term with no weight depends on parameters alone, like a penalty, and so is the same on all ranks.
-    `summed` is set where the count is only a number in the program: it is how many values were added up.
-    """
+    """One mean in a loss, which holds `factor * output / divisor`, where `output` is the value of `edge`."""
 
     edge: Edge
-    weight: float | None
+    weight: float | None  # What it is a mean over. None for a function of parameters alone, like a penalty.
     factor: float = 1.0
     divisor: float = 1.0
-    summed: int = 0
+    summed: int = 0  # How many values were added up, where the count is only a number in the program.
+    label: Any = None  # See `read`.
 
 
-class Unreadable(ValueError):
+class UnreadableLossError(ValueError):
+    """A loss's graph does not show its counts."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"Cannot tell how many samples or tokens this loss is a mean over: {reason}. Pass that count as "
@@ -35,80 +38,120 @@ class Unreadable(ValueError):
         )
 
 
-def read(loss: torch.Tensor) -> list[Term]:
-    return list(_terms((loss.grad_fn, loss.output_nr)))
+def read(loss: torch.Tensor, label_key: str | None = None) -> list[Term]:
+    """The terms of a loss, from left to right.
+
+    Args:
+        label_key: A key of the nodes' `metadata`. A term's label is its last value on the way to the term.
+
+    Raises:
+        UnreadableLossError: If the loss is no sum of constant multiples of means.
+    """
+    if not autograd.NODE_STATE.is_available:
+        raise UnreadableLossError(str(autograd.NODE_STATE.problem))
+    return list(_terms((loss.grad_fn, loss.output_nr), label_key))
 
 
-def _terms(root: Edge) -> Iterator[Term]:
+def _terms(root: Edge, label_key: str | None) -> Iterator[Term]:
     """Walk down through sums and constant factors. A long sum is a deep graph, hence no recursion."""
-    pending: list[tuple[Edge, float, tuple]] = [(root, 1.0, ())]
+    pending: list[tuple[Edge, float, tuple, Any]] = [(root, 1.0, (), None)]
     while pending:
-        edge, factor, divisors = pending.pop()
-        node, kind = edge[0], kind_of(edge[0])
-        edges, live = node.next_functions, inputs_of(node)
+        edge, factor, divisors, label = pending.pop()
+        node, _ = edge
+        kind = kind_of(node)
+        edges = node.next_functions
+        with_gradient = inputs_of(node)
+        if label_key:
+            label = node.metadata.get(label_key, label)
         if kind in ("Add", "Sub", "Rsub"):
-            alpha = float(getattr(node, "_saved_alpha", 1))
-            signs = {"Add": (1, alpha), "Sub": (1, -alpha), "Rsub": (-alpha, 1)}[kind]
-            parts = [(part, factor * sign, divisors) for part, sign in zip(edges, signs, strict=False)]
-            pending += [part for part in reversed(parts) if part[0] in live]
-        elif kind in nodes.UNCHANGING or kind == "Neg":
-            pending.append((edges[0], -factor if kind == "Neg" else factor, divisors))
-        elif kind == "Mul" and len(live) == 1:
-            constant = node._saved_other if edges[0] in live else node._saved_self
-            pending.append((live[0], factor * float(constant), divisors))
-        elif kind == "Div" and live == [edges[0]] and getattr(node, "_saved_rounding_mode", None) is None:
-            pending.append((edges[0], factor, (*divisors, node._saved_other)))
+            for part, sign in reversed(list(zip(edges, _signs(node, kind), strict=False))):
+                if part in with_gradient:
+                    pending.append((part, factor * sign, divisors, label))
+        elif kind in nodes.IDENTITIES:
+            pending.append((edges[0], factor, divisors, label))
+        elif kind == "Neg":
+            pending.append((edges[0], -factor, divisors, label))
+        elif kind == "Mul" and len(with_gradient) == 1:
+            pending.append((with_gradient[0], factor * float(_constant_factor(node)), divisors, label))
+        elif kind == "Div" and with_gradient == [edges[0]] and saved(node, "rounding_mode") is None:
+            pending.append((edges[0], factor, (*divisors, saved(node, "other")), label))
         elif kind in nodes.REDUCTIONS and nodes.is_made_of_losses(edges[0]):
-            pending += [(part, factor, divisors) for part in reversed(_losses_in(kind, edges[0]))]
+            pending += [(part, factor, divisors, label) for part in reversed(_losses_in(kind, edges[0]))]
         else:
-            yield _term(edge, kind, factor, divisors)
+            term = _term(edge, kind, factor, divisors)
+            yield term if label is None else term._replace(label=label)
+
+
+def _signs(node: Node, kind: str) -> tuple[float, float]:
+    """The factors of the two operands of an addition or a subtraction."""
+    alpha = saved(node, "alpha")
+    alpha = 1.0 if alpha is None else float(alpha)
+    return {"Add": (1, alpha), "Sub": (1, -alpha), "Rsub": (-alpha, 1)}[kind]
+
+
+def _constant_factor(product: Node) -> Any:
+    """The operand of a product that has no gradient."""
+    first_input, _ = product.next_functions[0]
+    return saved(product, "self" if first_input is None else "other")
 
 
 def _losses_in(reduction: str, edge: Edge) -> list[Edge]:
     """The finished losses that a reduction only passes on, or adds up."""
-    if size_of(edge) == 1 and kind_of(edge[0]) not in ("Stack", "Cat"):
+    node, _ = edge
+    if size_of(edge) == 1 and kind_of(node) not in ("Stack", "Cat"):
         return [edge]
-    if reduction == "Sum" and kind_of(edge[0]) == "Stack":
-        return inputs_of(edge[0])
-    raise Unreadable("it reduces a stack of losses, which may be samples or parts of the loss")
+    if reduction == "Sum" and kind_of(node) == "Stack":
+        return inputs_of(node)
+    raise UnreadableLossError("it reduces a stack of losses, which may be samples or parts of the loss")
 
 
 def _term(edge: Edge, kind: str, factor: float, divisors: tuple) -> Term:
-    node, divisor = edge[0], math.prod(map(float, divisors))
-    count: float | None = None
+    """The term at the end of a walk, which has come through this factor and these divisors."""
+    node, _ = edge
+    divisor = math.prod(map(float, divisors))
     if kind in nodes.LOSSES:
-        shape = shape_of(inputs_of(node)[0])
-        classes = 1 if kind in nodes.ELEMENTWISE_LOSSES else shape[1 if len(shape) > 1 else 0]
-        summed = math.prod(shape) // max(classes, 1)
-        if node._saved_reduction == _MEAN:
-            count = float(node._saved_total_weight) if kind in nodes.LABEL_LOSSES else summed
-        elif node._saved_reduction != _SUM:
-            raise Unreadable("it is not reduced")
+        count, summed = _counts_of_loss(node, kind)
     elif nodes.is_of_parameters(node):
         return Term(edge, None, factor / divisor)
     elif kind in nodes.REDUCTIONS:
-        count, summed = _averaged(edge), size_of(node.next_functions[0])
+        count = _averaged(edge)
+        summed = size_of(node.next_functions[0])
     else:
-        raise Unreadable(f"it comes out of {type(node).__name__}, which is not a mean")
+        raise UnreadableLossError(f"it comes out of {type(node).__name__}, which is not a mean")
     if count is not None:
         return Term(edge, count, factor / divisor if divisor else math.nan)
     if not divisors:
-        raise Unreadable("it holds a sum that is not divided by a count")
-    if divisor <= 1 and _sums_nothing(edge, kind, summed):  # A count kept from zero, as by `clamp(min=1)`.
+        raise UnreadableLossError("it holds a sum that is not divided by a count")
+    if divisor <= 1 and _sums_nothing(node, kind, summed):  # A count kept from zero, as by `clamp(min=1)`.
         return Term(edge, 0, factor, divisor)
-    return Term(edge, divisor, factor, divisor, summed * all(map(nodes.is_python_number, divisors)))
+    is_number = all(map(nodes.is_python_number, divisors))
+    return Term(edge, divisor, factor, divisor, summed if is_number else 0)
+
+
+def _counts_of_loss(node: Node, kind: str) -> tuple[float | None, int]:
+    """What one of PyTorch's losses averages over (None if it sums), and how many values it reduces."""
+    shape = shape_of(inputs_of(node)[0])
+    classes = 1
+    if kind not in nodes.ELEMENTWISE_LOSSES:
+        classes = shape[1] if len(shape) > 1 else shape[0]
+    summed = math.prod(shape) // max(classes, 1)
+    reduction = saved(node, "reduction")
+    if reduction == _SUM:
+        return None, summed
+    if reduction != _MEAN:
+        raise UnreadableLossError("it is not reduced")
+    count = float(saved(node, "total_weight")) if kind in nodes.LABEL_LOSSES else summed
+    return count, summed
 
 
 def _averaged(edge: Edge) -> int | None:
     """How many values a chain of reductions averages over. None if it sums over dimension 0, the samples."""
-    count, averages_samples = 1, False
+    count = 1
+    averages_samples = False
     while (kind := kind_of(edge[0])) in nodes.REDUCTIONS:
-        below = edge[0].next_functions[0]
-        depth, dimensions = len(shape_of(below)), getattr(edge[0], "_saved_dim", None)
-        # Autograd shows a negative dimension as an unsigned one.
-        if not (dimensions and depth) or any(
-            dimension in (0, 2**64 - depth, -depth) for dimension in dimensions
-        ):
+        node, _ = edge
+        below = node.next_functions[0]
+        if autograd.reduces_first_dimension(node, len(shape_of(below))):
             averages_samples = kind == "Mean"
         if kind == "Mean":
             count = count * size_of(below) // max(1, size_of(edge))
@@ -116,11 +159,13 @@ def _averaged(edge: Edge) -> int | None:
     return count if averages_samples else None
 
 
-def _sums_nothing(edge: Edge, kind: str, summed: int) -> bool:
-    if not summed or kind in nodes.LOSSES:
-        return not summed or (kind in nodes.LABEL_LOSSES and not edge[0]._saved_total_weight)
-    below = edge[0].next_functions[0][0]
+def _sums_nothing(node: Node, kind: str, summed: int) -> bool:
+    """Whether a sum has no values, only ignored labels, or only values that a mask has made zero."""
+    if not summed:
+        return True
+    if kind in nodes.LOSSES:
+        return kind in nodes.LABEL_LOSSES and not saved(node, "total_weight")
+    below, _ = node.next_functions[0]
     if kind_of(below) != "Mul" or len(inputs_of(below)) != 1:
         return False
-    mask = below._saved_self if below.next_functions[0][0] is None else below._saved_other
-    return not torch.as_tensor(mask).any()
+    return not torch.as_tensor(_constant_factor(below)).any()

@@ -1,4 +1,4 @@
-"""Turns the counts of all ranks and micro-batches into each loss's share of the joint loss."""
+"""Converts the counts of all ranks and micro-batches into the seeds of each rank's backward pass."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,148 +8,208 @@ import torch
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
 from paceline.errors import MismatchError, PacelineError
-from paceline.executor.data import batch_context, row_order
-from paceline.executor.loss.autograd_terms import Unreadable
-from paceline.executor.loss.local_loss import Loss, are_equal
+from paceline.executor.data.by_length import row_order
+from paceline.executor.data.share import ShareContext
+from paceline.executor.loss.autograd_terms import UnreadableLossError
+from paceline.executor.loss.local_loss import CountEvidence, Loss, are_equal
 
-_ASK = "Pass the count that the whole loss is a mean over as weight=."
+_WEIGHT_ADVICE = "Pass the count that the whole loss is a mean over as weight=."
 _OUT_OF_PROPORTION = (
     "accumulate cannot weight this loss exactly: its terms have other factors, or counts in other "
     "proportions, in some micro-batches or on some ranks. Use step alone on larger batches, or pass "
-    f"cost=False to executor.batches if ranks have shares by length. Or: {_ASK}"
+    f"cost=False to executor.batches if ranks have shares by length. Or: {_WEIGHT_ADVICE}"
 )
-# What ranks tell each other before the backward pass. The step's own notes follow.
-_TERMS, _ACCUMULATED, _HAD_FILLER, _FITS, _COUNT, _FACTOR, _NOTES = range(7)
 
-Columns = list[tuple[float, ...]]  # For each field, every rank's value.
-Rows = dict[int, list[float]]  # For each rank that counted anything, a value for each term.
+Column = tuple[float, ...]  # Every rank's value of one field.
+Columns = list[Column]
+TermsByRank = dict[int, list[float]]  # For each rank that counted anything, a value for each term.
+
+
+class _Announced(NamedTuple):
+    """What ranks tell each other before the backward pass. The caller's summaries follow these fields."""
+
+    terms: Column
+    is_accumulating: Column
+    had_filler: Column
+    is_in_proportion: Column  # Whether the last loss fits the accumulated ones.
+    first_count: Column
+    first_factor: Column
+
+
+_FIELDS = len(_Announced._fields)
 
 
 class LossWeights(NamedTuple):
-    shares: list[float]  # Of the last loss's terms.
-    unit: float  # What turns accumulated gradients, which are seeded with their counts, into shares.
+    """How this rank's losses enter the joint loss."""
+
+    seeds: list[float]  # The seeds of the last loss's terms: this rank's fraction of each one's count.
+    accumulated_scale: float  # Multiplies accumulated gradients, which were seeded with their counts.
     is_empty: bool  # Whether no rank counted anything.
-    source: int  # The first rank whose buffers have seen no filler.
-    notes: Columns
+    buffer_source: int  # The first rank whose buffers have seen no filler.
+    summaries: Columns
 
 
 class LossNormalizer:
-    """The counts of the step under way. Accumulating needs no other rank: they may differ in how often."""
+    """The counts of the step under way. Accumulating needs no other rank: they may differ in how often.
 
-    def __init__(self, group: Group, is_sum: bool, notes: int) -> None:
-        self._group, self._is_sum, self._is_vetted = group, is_sum, group.size == 1
-        self._own = torch.zeros(_NOTES + notes, dtype=torch.float64)
-        self._all, self._own_fields = self._own.repeat(group.size, 1), self._own.numpy()
+    Args:
+        is_sum: Whether the ranks' losses are added up, and not averaged.
+        summaries: How many numbers of the caller's travel with the counts, which saves it an exchange.
+
+    Attributes:
+        is_accumulating: Whether a micro-batch has been accumulated since the last `reset`.
+        accumulated_loss: The sum of those micro-batches' losses, each times its count.
+    """
+
+    def __init__(self, group: Group, is_sum: bool, summaries: int) -> None:
+        self._group = group
+        self._is_sum = is_sum
+        self._counts_are_checked = group.size == 1
+        self._own = torch.zeros(_FIELDS + summaries, dtype=torch.float64)
+        self._own_array = self._own.numpy()
+        self._all = self._own.repeat(group.size, 1)
+        self._evidence = CountEvidence()
+        self._context = ShareContext()  # Of the loss that the evidence is from.
         self.reset()
 
     def reset(self) -> None:
-        self.is_accumulating, self._had_filler, self.accumulated_loss = False, False, 0.0
+        """Begin the next step."""
+        self.is_accumulating = False
+        self.accumulated_loss = 0.0
         self._counts: list[float] = []
         self._factors: list[float] = []
-        self._numbers = 0.0, 0, 0, False
-        self._placement: row_order.Placement | None = None
+        self._had_filler = False
         self._assumes_equal_shares = False
 
     def accumulate(self, loss: Loss) -> list[float]:
         """Count a micro-batch, and return its seeds."""
-        if not self._fits(loss):
+        if not self._is_in_proportion(loss):
             raise PacelineError(_OUT_OF_PROPORTION)
-        shares = [loss.counts[0]] * len(loss.counts)
+        seeds = [loss.counts[0]] * len(loss.counts)
         self._add(loss)
         self.is_accumulating = True
-        self.accumulated_loss += loss.part(shares)
-        return shares
+        self.accumulated_loss += loss.joint_part(seeds)
+        return seeds
 
-    def weigh(self, loss: Loss | None, notes: Sequence[float]) -> LossWeights:
-        """Called by all ranks. The `notes` ride along, and come back from every rank."""
-        fits = loss is None or not self.is_accumulating or self._fits(loss)
-        if loss and fits:
+    def compute_weights(self, loss: Loss | None, summaries: Sequence[float]) -> LossWeights:
+        """Called by all ranks with the step's last loss, if any. Every rank's `summaries` come back."""
+        is_in_proportion = loss is None or not self.is_accumulating or self._is_in_proportion(loss)
+        if loss and is_in_proportion:
             self._add(loss)
-        first = (self._counts[0], self._factors[0]) if self._counts else (0, 0)
-        self._own_fields[:] = len(self._counts), self.is_accumulating, self._had_filler, fits, *first, *notes
-        self._group.exchange("the start of a step", self._all, self._own)
-        fields = list(zip(*self._all.tolist(), strict=True))
-        counts, factors = self._terms(fields)
-        if self._assumes_equal_shares and len(set(fields[_COUNT])) == 1:
-            raise PacelineError(
-                "weight= is the size of an equal share on every rank, but ranks have shares by length, which "
-                'differ in size. Pass weight="samples", or cost=False to executor.batches.'
-            )
-        if not self._is_vetted and len(counts) > 1:
-            self._vet(list(counts))
-        if not all(fields[_FITS]) or (
-            any(fields[_ACCUMULATED]) and not _in_proportion(list(counts.values()))
-        ):
-            raise PacelineError(_OUT_OF_PROPORTION)
-        if not _are_alike(list(factors.values())):
-            names = self._group.names
-            views = {
-                names[r]: " + ".join(f"{factor:g} * mean" for factor in row) for r, row in factors.items()
-            }
-            raise MismatchError.between("The form of the loss", views, _ASK)
+        announced, all_summaries = self._announce(is_in_proportion, summaries)
+        counts, factors = self._gather_terms(announced)
+        self._check(announced, counts, factors)
         totals = [1.0] if self._is_sum else [sum(column) for column in zip(*counts.values(), strict=True)]
-        shares = loss.counts if loss else []
-        if any(shares):
-            shares = [count and count / total for count, total in zip(shares, totals, strict=True)]
-        unit = 1 / totals[0] if counts and totals[0] else 0.0
-        source = min(range(self._group.size), key=fields[_HAD_FILLER].__getitem__)
-        return LossWeights(shares, unit, not counts, source, fields[_NOTES:])
+        seeds = loss.counts if loss else []
+        if any(seeds):
+            seeds = [count / total if count else 0.0 for count, total in zip(seeds, totals, strict=True)]
+        return LossWeights(
+            seeds=seeds,
+            accumulated_scale=1 / totals[0] if counts and totals[0] else 0.0,
+            is_empty=not counts,
+            buffer_source=announced.had_filler.index(min(announced.had_filler)),
+            summaries=all_summaries,
+        )
 
-    def _fits(self, loss: Loss) -> bool:
+    def _is_in_proportion(self, loss: Loss) -> bool:
+        """Whether one factor can weight this loss together with the accumulated ones."""
         if not any(loss.counts):
             return True
         factors = [self._factors or loss.factors, loss.factors]
-        return _in_proportion([self._counts, loss.counts]) and _are_alike(factors)
+        return _are_in_proportion([self._counts, loss.counts]) and _are_alike(factors)
 
     def _add(self, loss: Loss) -> None:
-        self._had_filler |= loss.is_filler
+        self._had_filler |= loss.has_filler
         self._assumes_equal_shares |= loss.assumes_equal_shares
         if any(loss.counts):
             earlier = self._counts or [0.0] * len(loss.counts)
             self._counts = [old + new for old, new in zip(earlier, loss.counts, strict=True)]
             self._factors = loss.factors
-            if not self._is_vetted:
-                self._numbers = loss.numbers()
-                self._placement = batch_context.placement() if batch_context.is_open() else None
+            if not self._counts_are_checked:
+                self._evidence = loss.count_evidence()
+                self._context = loss.context
 
-    def _terms(self, fields: Columns) -> tuple[Rows, Rows]:
+    def _announce(self, is_in_proportion: bool, summaries: Sequence[float]) -> tuple[_Announced, Columns]:
+        """The step's first exchange, which is its only one for a loss of one term."""
+        first_term = (self._counts[0], self._factors[0]) if self._counts else (0, 0)
+        flags = (self.is_accumulating, self._had_filler, is_in_proportion)
+        self._own_array[:] = (len(self._counts), *flags, *first_term, *summaries)
+        self._group.exchange("the start of a step", self._all, self._own)
+        columns = list(zip(*self._all.tolist(), strict=True))
+        return _Announced(*columns[:_FIELDS]), columns[_FIELDS:]
+
+    def _gather_terms(self, announced: _Announced) -> tuple[TermsByRank, TermsByRank]:
         """The counts and the factors. A second term takes a second exchange."""
-        lengths = [int(length) for length in fields[_TERMS]]
-        rows: list[Sequence[float]] = list(zip(fields[_COUNT], fields[_FACTOR], strict=True))
+        lengths = [int(length) for length in announced.terms]
+        rows: list[Sequence[float]] = list(zip(announced.first_count, announced.first_factor, strict=True))
         if max(lengths) > 1:
             parts = self._own.new_empty(2 * sum(lengths)).split([2 * length for length in lengths])
             self._group.all_gather(parts, self._own.new_tensor(self._counts + self._factors))
             rows = [part.tolist() for part in parts]
-        counted = [(rank, length) for rank, length in enumerate(lengths) if length]
-        return {r: list(rows[r][:n]) for r, n in counted}, {r: list(rows[r][n:]) for r, n in counted}
+        counts = {}
+        factors = {}
+        for rank, length in enumerate(lengths):
+            if length:
+                counts[rank] = list(rows[rank][:length])
+                factors[rank] = list(rows[rank][length:])
+        return counts, factors
 
-    def _vet(self, ranks: list[int]) -> None:
-        """Refuse numbers in the program that only look like counts. Later steps could mislead by chance."""
-        everyones = self._own.new_empty(self._group.size, len(self._numbers))
-        self._group.all_gather(everyones, self._own.new_tensor(self._numbers))
-        divisors, summed, samples, is_loop = everyones[ranks].T.tolist()
+    def _check(self, announced: _Announced, counts: TermsByRank, factors: TermsByRank) -> None:
+        """Raise on all ranks if their losses cannot be weighted exactly."""
+        if self._assumes_equal_shares and len(set(announced.first_count)) == 1:
+            raise PacelineError(
+                "weight= is the size of an equal share on every rank, but ranks have shares by length, which "
+                'differ in size. Pass weight="samples", or cost=False to executor.batches.'
+            )
+        if not self._counts_are_checked and len(counts) > 1:
+            self._refuse_false_counts(list(counts))
+            self._counts_are_checked = True  # Later steps could mislead by chance.
+        if not all(announced.is_in_proportion):
+            raise PacelineError(_OUT_OF_PROPORTION)
+        if any(announced.is_accumulating) and not _are_in_proportion(list(counts.values())):
+            raise PacelineError(_OUT_OF_PROPORTION)
+        if not _are_alike(list(factors.values())):
+            views = {
+                self._group.names[rank]: " + ".join(f"{factor:g} * mean" for factor in row)
+                for rank, row in factors.items()
+            }
+            raise MismatchError.between("The form of the loss", views, _WEIGHT_ADVICE)
+
+    def _refuse_false_counts(self, ranks: list[int]) -> None:
+        """Refuse numbers in the program that only look like counts, judging by the ranks that counted any."""
+        gathered = self._own.new_empty(self._group.size, len(self._evidence))
+        self._group.all_gather(gathered, self._own.new_tensor(self._evidence))
+        evidence = [CountEvidence(*row) for row in gathered[ranks].tolist()]
         # A share of another size with the same terms shows that they are not one for each sample.
-        if any(is_loop) and all(loop or own < 2 for loop, own in zip(is_loop, samples, strict=True)):
-            raise Unreadable("it averages as many means as there are samples, which may or may not be theirs")
-        divisor = divisors[0]
-        if divisor and len(set(divisors)) == 1:
-            dimensions = gather_json(self._group, self._placement and self._placement.dimensions)
-            shares = [dimensions[rank] for rank in ranks]
-            if all(shares):  # Shares by length differ in size, but may well hold equally many tokens.
-                is_count = summed == divisors or row_order.is_total_length(shares, divisor)
-                if batch_context.has_gathered():  # All ranks may count the joint batch's pairs.
-                    is_count |= _may_be_count(divisor, summed[0], sum(samples), sum(samples))
-            else:
-                is_count = all(
-                    _may_be_count(divisor, values, own, sum(samples))
-                    for values, own in zip(summed, samples, strict=True)
-                )
-            if not is_count:
-                raise Unreadable(
-                    f"it divides a sum by {divisor:g} on every rank, which is not this rank's share of the "
-                    "batch. Divide by len(x), not by the loader's batch size"
-                )
-        self._is_vetted = True
+        may_be_per_sample = all(each.has_term_per_sample or each.samples < 2 for each in evidence)
+        if may_be_per_sample and any(each.has_term_per_sample for each in evidence):
+            raise UnreadableLossError(
+                "it averages as many means as there are samples, which may or may not be theirs"
+            )
+        divisor = evidence[0].divisor
+        is_common = divisor and all(each.divisor == divisor for each in evidence)
+        if is_common and not self._explains(divisor, evidence, ranks):
+            raise UnreadableLossError(
+                f"it divides a sum by {divisor:g} on every rank, which is not this rank's share of the "
+                "batch. Divide by len(x), not by the loader's batch size"
+            )
+
+    def _explains(self, divisor: float, evidence: list[CountEvidence], ranks: list[int]) -> bool:
+        """Whether the ranks' shares explain a divisor that all of them have. Called by all ranks."""
+        context = self._context
+        placement = None if context.may_span_batches else context.placement
+        dimensions = gather_json(self._group, placement and placement.dimensions)
+        shares = [dimensions[rank] for rank in ranks]
+        joint_samples = sum(each.samples for each in evidence)
+        if not all(shares):
+            return all(_may_be_count(divisor, each.summed, each.samples, joint_samples) for each in evidence)
+        # Shares by length differ in size, but may well hold equally many tokens.
+        if all(each.summed == divisor for each in evidence) or row_order.is_total_length(shares, divisor):
+            return True
+        # After `gather`, all ranks may count the joint batch's pairs.
+        return context.gathered_with_grad and _may_be_count(
+            divisor, evidence[0].summed, joint_samples, joint_samples
+        )
 
 
 def _may_be_count(divisor: float, summed: float, samples: float, joint_samples: float) -> bool:
@@ -160,17 +220,18 @@ def _may_be_count(divisor: float, summed: float, samples: float, joint_samples: 
 
 
 def _are_alike(rows: Sequence[Sequence[float]]) -> bool:
+    """Whether the rows are equal but for rounding."""
     if all(row == rows[0] for row in rows):
         return True
     return len(set(map(len, rows))) == 1 and all(map(are_equal, zip(*rows, strict=True)))
 
 
-def _in_proportion(rows: Sequence[Sequence[float]]) -> bool:
+def _are_in_proportion(rows: Sequence[Sequence[float]]) -> bool:
     """Whether the rows that count anything are multiples of each other, with no term left out."""
     rows = [row for row in rows if any(row)]
-    return all(
-        len(row) == len(rows[0])
-        and all(row)
-        and are_equal([a / b for a, b in zip(row, rows[0], strict=True)])
-        for row in rows
-    )
+    for row in rows:
+        if len(row) != len(rows[0]) or not all(row):
+            return False
+        if not are_equal([own / first for own, first in zip(row, rows[0], strict=True)]):
+            return False
+    return True

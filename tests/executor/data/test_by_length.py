@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline.executor.data import by_length
+from paceline._torch.dataloader import pin_memory
+from paceline.executor.data.by_length.shares import _LoadedShare
 
 LENGTHS = [30, 3, 4, 28, 5, 2, 6, 3, 9, 9, 9, 9, 2, 40, 3, 4, 7]
 TOKENS = [torch.arange(length) % 7 + 10 * index + 1 for index, length in enumerate(LENGTHS)]
@@ -526,4 +527,4 @@ def test_batches_are_pinned_wherever_they_are_collated():
         return [(len(batch.ids), batch.is_pinned) for batch in executor().batches(data)]
 
     assert ranks.run(main)[0][::2] == [(2, True), (1, True)]
-    assert by_length.pin_memory(by_length._Loaded(None, Pinnable(TOKENS), True)).content.is_pinned
+    assert pin_memory(_LoadedShare(None, Pinnable(TOKENS), is_collated=True)).content.is_pinned

@@ -5,21 +5,17 @@ The answer depends only on how many rows each rank has, so tensors with equal ro
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
+from paceline.executor.data.share import Placement
 
 _OFFSETS = (0, -1, 1, -2, 2)  # Shifted labels have a token less, and special tokens add one or two.
 
-
-class Placement(NamedTuple):
-    """Where the samples of shares by length stand in the joint batch."""
-
-    shares: list[list[int]]  # For each rank, its samples' positions.
-    dimensions: list[dict[str, int]]  # For each of this rank's samples, its lengths by name.
+Dimensions = list[list[dict[str, int]]]  # By rank and sample: the sample's lengths by name.
+RowCounts = list[list[int]]  # By rank and sample.
 
 
 def joint_order(group: Group, placement: Placement, rows: list[int]) -> torch.Tensor | None:
@@ -28,22 +24,22 @@ def joint_order(group: Group, placement: Placement, rows: list[int]) -> torch.Te
     Called by all ranks, with every rank's number of rows.
     """
     positions = list(itertools.chain(*placement.shares))
-    each = rows[0] // len(placement.shares[0])
-    counts: list[int] | None = [each] * len(positions)
-    if rows != [each * len(share) for share in placement.shares]:
+    rows_per_sample = rows[0] // len(placement.shares[0])
+    counts: list[int] | None = [rows_per_sample] * len(positions)
+    if rows != [rows_per_sample * len(share) for share in placement.shares]:
         counts = _by_dimension(gather_json(group, placement.dimensions), rows)
     if counts is None:
         return None
     return torch.tensor(positions).repeat_interleave(torch.tensor(counts)).argsort(stable=True)
 
 
-def is_total_length(shares: list[list[dict[str, int]]], count: float) -> bool:
+def is_total_length(shares: Dimensions, count: float) -> bool:
     """Whether one of the samples' lengths adds up to `count` in every share, as their tokens or nodes may."""
     candidates = itertools.chain.from_iterable(_row_counts(shares))
     return any(set(map(sum, counts)) == {count} for counts in candidates)
 
 
-def _by_dimension(shares: list[list[dict[str, int]]], rows: list[int]) -> list[int] | None:
+def _by_dimension(shares: Dimensions, rows: list[int]) -> list[int] | None:
     """Each sample's rows, unless none of its lengths explains the ranks' rows, or two do equally well."""
     for options in _row_counts(shares):
         fitting = {tuple(itertools.chain(*counts)) for counts in options if list(map(sum, counts)) == rows}
@@ -52,8 +48,8 @@ def _by_dimension(shares: list[list[dict[str, int]]], rows: list[int]) -> list[i
     return None
 
 
-def _row_counts(shares: list[list[dict[str, int]]]) -> Iterator[list[list[list[int]]]]:
-    """The rows that samples may have, by length's name, rank and sample. The likeliest kind comes first.
+def _row_counts(shares: Dimensions) -> Iterator[list[RowCounts]]:
+    """The rows that samples may have: for each kind of guess, likeliest first, one guess for each name.
 
     A sample has as many as one of its lengths, as it is or padded to the longest of its share.
     """

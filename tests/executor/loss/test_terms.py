@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline.executor.loss.autograd_terms import Unreadable, read
+from paceline.executor.loss.autograd_terms import UnreadableLossError, read
 
 LABELS = torch.tensor([0, -100, 2, 1, -100])
 MASK = LABELS >= 0
@@ -79,5 +79,5 @@ def test_counts_and_factors(name):
 @pytest.mark.parametrize("name", UNREADABLE)
 def test_what_cannot_be_read_is_never_guessed(name):
     loss_of, reason = UNREADABLE[name]
-    with pytest.raises(Unreadable, match=f"{reason}.*weight="):
+    with pytest.raises(UnreadableLossError, match=f"{reason}.*weight="):
         read(loss_of(torch.randn(5, 3, requires_grad=True) * 2))

@@ -14,11 +14,15 @@ from paceline.values.ragged import Ragged
 
 Cost = Callable[[Any], float]
 
+# The rows of the array that `sizes` returns.
+NUMBERS = 0
+CHARACTERS = 1
+
 _SEQUENCES = (list, tuple, str, bytes)
 _MAX_DEPTH = 6  # Objects may refer to each other.
 _MAX_FIELDS = 16  # A longer list is a sequence, not a record.
 _MAX_KEYS = 256  # A larger mapping is something that samples refer to, such as a vocabulary.
-_MAX_NAME = 256
+_MAX_NAME = 256  # A longer string is text.
 _MIN_LOADED = 1024  # Numbers in an array that may be a file's content.
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{1,4}")
 _NAME = re.compile(rf"(?=.*[\d/_])[!-~]+|{_FILE_NAME.pattern}")  # An id, a path or a file's name.
@@ -29,30 +33,31 @@ def sizes(values: Sequence[Any], depth: int = 0) -> np.ndarray:
 
     A name counts as one number. Values of one form are measured a field at a time, which is much faster.
     """
-    first, found = values[0], np.zeros((2, len(values)))
+    first = values[0]
+    found = np.zeros((2, len(values)))
     if len(set(map(type, values))) > 1:
         return _one_by_one(values, depth)
     if type(first) in (tuple, list, dict) and depth < _MAX_DEPTH:  # The usual ones, without further tests.
         return _of_containers(values, depth)
     if isinstance(first, torch.Tensor):
-        found[0] = np.fromiter(map(torch.Tensor.numel, values), np.int64, len(values))
+        found[NUMBERS] = np.fromiter(map(torch.Tensor.numel, values), np.int64, len(values))
     elif isinstance(first, Number):
-        found[0] = 1
+        found[NUMBERS] = 1
     elif isinstance(first, bytes):
-        found[0] = list(map(len, values))
+        found[NUMBERS] = list(map(len, values))
     elif isinstance(first, str):
         if all(len(text) <= _MAX_NAME and _NAME.fullmatch(text) for text in values):
-            found[0] = 1
+            found[NUMBERS] = 1
         else:
-            found[1] = list(map(len, values))
+            found[CHARACTERS] = list(map(len, values))
     elif shape_of(first) is not None:
-        found[0] = [math.prod(shape_of(value) or ()) for value in values]
+        found[NUMBERS] = [math.prod(shape_of(value) or ()) for value in values]
     elif depth < _MAX_DEPTH:
         return _of_containers(values, depth)
     return found
 
 
-def stated(cost: Cost, sample: Any) -> float:
+def checked_cost(cost: Cost, sample: Any) -> float:
     """The result of the program's `cost` function, checked."""
     result: Any = cost(sample)
     if isinstance(result, torch.Tensor | np.ndarray) and math.prod(result.shape) == 1:
@@ -68,7 +73,8 @@ def dimensions(sample: Any) -> dict[str, int]:
     """The length of every list and of every tensor's dimensions in a sample, by where it is."""
     found: dict[str, int] = {}
     for path, part in _parts(sample):
-        if (shape := shape_of(part)) is not None:
+        shape = shape_of(part)
+        if shape is not None:
             found |= {f"{path}:{axis}": length for axis, length in enumerate(shape)}
         elif isinstance(part, _SEQUENCES):
             found[path] = len(part)
@@ -78,9 +84,9 @@ def dimensions(sample: Any) -> dict[str, int]:
 def is_unloaded(sample: Any) -> bool:
     """Whether a sample names a file and holds no large array, so that the collate function may load it."""
     parts = [part for _, part in _parts(sample)]
-    return any(map(_is_file_name, parts)) and all(
-        math.prod(shape_of(part) or ()) < _MIN_LOADED for part in parts
-    )
+    if not any(map(_is_file_name, parts)):
+        return False
+    return all(math.prod(shape_of(part) or ()) < _MIN_LOADED for part in parts)
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
@@ -120,7 +126,9 @@ def _is_file_name(value: Any) -> bool:
 
 
 def _of_containers(values: Sequence[Any], depth: int) -> np.ndarray:
-    first, found = values[0], np.zeros((2, len(values)))
+    """The `sizes` of containers of one type: column by column if they are records of one form."""
+    first = values[0]
+    found = np.zeros((2, len(values)))
     columns: Any
     if not isinstance(first, list | tuple):
         records = list(map(fields, values))
@@ -133,7 +141,7 @@ def _of_containers(values: Sequence[Any], depth: int) -> np.ndarray:
     else:
         for index, value in enumerate(values):
             if len(value) > _MAX_FIELDS and isinstance(value[0], int | float):
-                found[0, index] = len(value)
+                found[NUMBERS, index] = len(value)
             elif value:
                 found[:, index] = sizes(value, depth + 1).sum(1)
         return found

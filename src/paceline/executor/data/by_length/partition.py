@@ -13,11 +13,15 @@ from paceline.executor.data.split_batch import MIN_SAMPLES, in_order
 PADDING_COST = 0.6
 MIN_GAIN = 1.02  # For less, samples are not worth moving.
 
-_TOLERANCE = 1.001
+_TOLERANCE = 1.001  # Costs within this factor count as equal.
 _MAX_REFINED = 16  # Samples in an average share. With more, contiguous shares are balanced well enough.
 _MAX_TRADES = 16
 
 Shares = list[list[int]]  # For each rank, positions in a list of samples.
+
+# These are plain tuples, since a batch makes thousands.
+_Summary = tuple[int, float, float]  # Of a share: its samples, their longest length and their total length.
+_Move = tuple[float, int | None, int | None]  # The cost after it, the sample given, and the sample taken.
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,12 @@ class _CostModel:
     max_padded: float
 
     def cost(self, samples: int, longest: float, total: float) -> float:
-        """Infinite for a share that takes too much memory."""
+        """What such a share costs: infinity if it takes too much memory."""
         padded = samples * longest
         return total + self.padding_cost * (padded - total) if padded <= self.max_padded else math.inf
 
     def cost_of(self, lengths: Sequence[float], share: Sequence[int]) -> float:
+        """The cost of the share that has the samples at these positions."""
         own = [lengths[position] for position in share]
         return self.cost(len(own), max(own), sum(own))
 
@@ -49,9 +54,9 @@ def by_length(lengths: Sequence[float], ranks: int, is_padded: bool = True) -> S
     if count <= ranks or are_alike(lengths):
         return None
     model = _CostModel(
-        PADDING_COST if is_padded else 0.0,
-        min(MIN_SAMPLES, count // ranks),
-        math.ceil(count / ranks) * max(lengths) if is_padded else math.inf,
+        padding_cost=PADDING_COST if is_padded else 0.0,
+        min_samples=min(MIN_SAMPLES, count // ranks),
+        max_padded=math.ceil(count / ranks) * max(lengths) if is_padded else math.inf,
     )
     positions = sorted(range(count), key=lengths.__getitem__, reverse=True)
     descending = [lengths[position] for position in positions]
@@ -80,15 +85,17 @@ def _are_of_one_size(shares: Shares) -> bool:
 
 def _contiguous(descending: list[float], ranks: int, model: _CostModel) -> Shares:
     """The best partition into runs of the sorted lengths, by bisection on the largest cost."""
-    count, totals = len(descending), [0.0, *accumulate(descending)]
+    count = len(descending)
+    totals = [0.0, *accumulate(descending)]
 
     def cost(start: int, stop: int) -> float:
         return model.cost(stop - start, descending[start], totals[stop] - totals[start])
 
     def edges_within(limit: float) -> list[int] | None:
+        """The bounds of runs that each cost at most `limit`, if there are any."""
         edges = [0]
-        for later in reversed(range(ranks)):
-            stops = range(edges[-1] + model.min_samples, count - later * model.min_samples + 1)
+        for later_ranks in reversed(range(ranks)):
+            stops = range(edges[-1] + model.min_samples, count - later_ranks * model.min_samples + 1)
             fitting = bisect_right(stops, limit, key=lambda stop: cost(edges[-1], stop))
             if not fitting:
                 return None
@@ -99,7 +106,8 @@ def _contiguous(descending: list[float], ranks: int, model: _CostModel) -> Share
     low = totals[-1] / ranks
     while (high := max(cost(*run) for run in pairwise(best))) > low * _TOLERANCE:
         middle = (low + high) / 2
-        if edges := edges_within(middle):
+        edges = edges_within(middle)
+        if edges:
             best = edges
         else:
             low = middle
@@ -128,10 +136,10 @@ def _refine(descending: list[float], shares: Shares, model: _CostModel) -> None:
 
 def _trades(
     descending: list[float], worst: list[int], other: list[int], model: _CostModel
-) -> Iterator[tuple[float, int | None, int | None]]:
+) -> Iterator[_Move]:
     """The larger of two shares' costs after each trade, with the sample that `worst` gives and takes."""
 
-    def cost(rest: tuple[int, float, float], added: int | None) -> float:
+    def cost(rest: _Summary, added: int | None) -> float:
         samples, longest, total = rest
         if added is None:
             return model.cost(*rest) if samples >= model.min_samples else math.inf
@@ -143,12 +151,12 @@ def _trades(
             yield max(cost(own_rest, taken), cost(their_rest, given)), given, taken
 
 
-def _removals(
-    descending: list[float], share: list[int]
-) -> Iterator[tuple[int | None, tuple[int, float, float]]]:
-    """No sample and then each one, with the count, the longest and the total of what is left without it."""
+def _removals(descending: list[float], share: list[int]) -> Iterator[tuple[int | None, _Summary]]:
+    """No sample and then each one, with the summary of what is left without it."""
     own = [descending[index] for index in share]
-    total, second = sum(own), max(own[1:], default=0.0)
-    yield None, (len(own), own[0], total)
+    total = sum(own)
+    longest = own[0]
+    second_longest = max(own[1:], default=0.0)
+    yield None, (len(own), longest, total)
     for index, length in zip(share, own, strict=True):
-        yield index, (len(own) - 1, second if index == share[0] else own[0], total - length)
+        yield index, (len(own) - 1, second_longest if index == share[0] else longest, total - length)

@@ -9,14 +9,14 @@ It gets copies of the samples, which it may change in place, and its own state i
 import enum
 from collections.abc import Callable, Iterator
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from paceline.executor.data import lengths, partition
-from paceline.executor.data.rollback import rolled_back
-from paceline.executor.data.transfer import pack, unpack
+from paceline.executor.data.by_length import lengths, partition
+from paceline.executor.data.by_length.rollback import rolled_back
+from paceline.executor.data.by_length.transfer import pack, unpack
 
 Collate = Callable[[list[Any]], Any]
 
@@ -41,15 +41,25 @@ class _Field(enum.Enum):
     CHANGED = enum.auto()  # In another way, as the indices of a batch of graphs are.
 
 
+class _Trials(NamedTuple):
+    """A batch, or one of its fields, from three calls of the collate function."""
+
+    first: Any
+    repeated: Any  # Of the same samples, which shows what is random.
+    rotated: Any
+
+
 def probe(collate: Collate, ascending: list[Any]) -> Collation:
     """Classify `collate` from samples sorted by length."""
     try:
         with rolled_back(collate):
-            if partition.are_alike([_collated_size(collate, ascending[end]) for end in (0, -1)]):
+            shortest = _collated_size(collate, ascending[0])
+            longest = _collated_size(collate, ascending[-1])
+            if partition.are_alike([shortest, longest]):
                 return Collation.OTHER
             rotated = ascending[1:] + ascending[:1]
-            batches = [collate(_copied(samples)) for samples in (ascending, ascending, rotated)]
-        found = set(_compare(batches, len(ascending), 0))
+            trials = _Trials(*(collate(_copied(samples)) for samples in (ascending, ascending, rotated)))
+        found = set(_compare(trials, len(ascending), depth=0))
     except Exception:  # The program's own code. If it is at fault, it raises again on a real share.
         return Collation.OTHER
     if _Field.POSITIONAL in found:
@@ -67,7 +77,7 @@ def collated_sizes(collate: Collate, samples: list[Any]) -> list[float]:
 
 def _collated_size(collate: Collate, sample: Any) -> float:
     numbers, characters = lengths.sizes([collate(_copied([sample]))])[:, 0]
-    is_tokenised = numbers > lengths.sizes([sample])[0, 0]
+    is_tokenised = numbers > lengths.sizes([sample])[lengths.NUMBERS, 0]
     return float(numbers if is_tokenised else numbers + characters)
 
 
@@ -75,30 +85,28 @@ def _copied(samples: list[Any]) -> list[Any]:
     return unpack(pack(samples))
 
 
-def _compare(versions: list[Any], samples: int, depth: int) -> Iterator[_Field]:
-    """Classify the fields of a batch, given with a repetition and with that of the rotated samples.
-
-    Fields that are random, or do not depend on the samples, tell nothing.
-    """
-    first, _, rotated = versions
-    arrays = [array for version in versions if (array := _as_array(version)) is not None]
-    if len(arrays) == len(versions):
-        if _are_equal(arrays[0], arrays[1]):
-            yield from _compare_arrays(arrays[0], arrays[2], samples)
+def _compare(trials: _Trials, samples: int, depth: int) -> Iterator[_Field]:
+    """Classify a batch's fields. Those that are random, or do not depend on the samples, tell nothing."""
+    first, _, rotated = trials
+    arrays = _Trials(*map(_as_array, trials))
+    if all(array is not None for array in arrays):
+        if _are_equal(arrays.first, arrays.repeated):
+            yield from _compare_arrays(arrays.first, arrays.rotated, samples)
     elif isinstance(first, list | tuple) and len(first) == samples and _is_rotated_list(first, rotated):
         yield _Field.ROWS
     elif depth < _MAX_DEPTH:
-        records = [lengths.fields(version) for version in versions]
-        for key in records[0]:
-            yield from _compare([record[key] for record in records], samples, depth + 1)
+        records = _Trials(*map(lengths.fields, trials))
+        for key in records.first:
+            yield from _compare(_Trials(*(record[key] for record in records)), samples, depth + 1)
 
 
 def _compare_arrays(first: np.ndarray, rotated: np.ndarray, samples: int) -> Iterator[_Field]:
+    """Classify one field, unless it tells nothing."""
     has_rows = first.shape[:1] == (samples,)
     if has_rows and _are_offsets(first) and _are_offsets(rotated):
         return
     if _are_equal(first, rotated):
-        if has_rows and not _is_rolled(first, rotated, 0, 1):
+        if has_rows and not _is_rolled(first, rotated, axis=0, shift=1):
             yield _Field.POSITIONAL
     elif any(_is_rolled(first, rotated, axis, size // samples) for axis, size in enumerate(first.shape)):
         yield _Field.ROWS
@@ -111,6 +119,7 @@ def _compare_arrays(first: np.ndarray, rotated: np.ndarray, samples: int) -> Ite
 
 
 def _as_array(value: Any) -> np.ndarray | None:
+    """A tensor, an array or plain values as an array. None for any other container."""
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense()
         return (dense.float() if dense.dtype is torch.bfloat16 else dense).numpy()
@@ -133,6 +142,7 @@ def _is_rolled(first: np.ndarray, rotated: np.ndarray, axis: int, shift: int) ->
 
 
 def _is_rotation(first: np.ndarray, rotated: np.ndarray, axis: int) -> bool:
+    """Whether the arrays differ by a rotation of any amount along an axis."""
     return np.moveaxis(rotated, axis, 0).tobytes() in np.moveaxis(first, axis, 0).tobytes() * 2
 
 

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from paceline.executor.data import partition
+from paceline.executor.data.by_length import partition
 from paceline.executor.data.split_batch import in_order
 
 

@@ -101,11 +101,12 @@ def test_each_rank_loads_only_its_share_in_rank_0s_order():
 @pytest.mark.parametrize("counts", [(3, 5), (0, 5), (2, 0, 1)])
 def test_uneven_shards_loop_equally_often(counts):
     def main():
-        own = [torch.tensor([10 * paceline.rank() + turn]) for turn in range(counts[paceline.rank()])]
+        own = [torch.tensor([10 * paceline.rank() + index]) for index in range(counts[paceline.rank()])]
         return len(executor().batches(own, sharded=True)), fetched(iter(own), sharded=True)
 
     expected = [
-        [10 * rank + turn for rank, count in enumerate(counts) if turn < count] for turn in range(max(counts))
+        [10 * rank + index for rank, count in enumerate(counts) if index < count]
+        for index in range(max(counts))
     ]
     assert ranks.run(main, ranks=len(counts)) == [(max(counts), expected)] * len(counts)
 
@@ -198,12 +199,16 @@ def test_the_body_and_the_loader_draw_by_rank_and_epoch_and_a_break_restores_the
     assert ranks.run(main)[1] == second
 
 
-def test_a_step_inside_two_loops_of_which_one_has_run_out_is_refused():
+def test_a_loss_that_cannot_be_split_between_two_loops_of_which_one_has_run_out_is_refused():
     def main():
         model = torch.nn.Linear(1, 1)
         made = paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1))
         for x, y in zip(made.batches([torch.ones(2, 1)]), made.batches([torch.ones(1, 1)]), strict=True):
-            made.step(model(x).mean() + model(y).mean())
+            with pytest.raises(PacelineError, match="two loops"):
+                made.step(model(torch.cat([x, y])).mean())
+            with pytest.raises(PacelineError, match="two loops"):
+                made.step(model(x).mean() + model(y).mean(), weight=1)
+            with pytest.raises(PacelineError, match="two loops"):
+                made.step(model.weight.sum())
 
-    error = ranks.outcomes(main)[1]
-    assert isinstance(error, PacelineError) and "two loops" in str(error)
+    ranks.run(main)

@@ -1,7 +1,14 @@
-"""Undoes what trial calls of a function do to its state: its counters, logs and random generators."""
+"""Undoes what trial calls of a function do to its state: its counters, logs and random generators.
+
+A collate function cannot be copied in general: it may be a closure, or hold a tokenizer. So the objects that
+it can reach are saved and restored in place. That is a best effort: it misses output, files, iterators, the
+contents of tensors and arrays, and whatever lies beyond the limits below.
+"""
 
 import contextlib
+import dis
 import functools
+import logging
 import operator
 import random
 import types
@@ -12,11 +19,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.rng import RngState
+from paceline.util.generators import RngState
 
 _MAX_OBJECTS = 128  # The nearest ones. A function may refer to a whole model or data set.
 _MAX_ITEMS = 256  # A larger dict is a lookup table, and a longer list can only be cut to its old length.
-_STATELESS = (str, bytes, int, float, type(None), type, types.ModuleType, torch.Tensor, np.ndarray)
+# Not entered. A logger leads to every other logger of the process, which other threads change.
+_SKIPPED = (
+    str,
+    bytes,
+    int,
+    float,
+    type(None),
+    type,
+    types.ModuleType,
+    logging.Logger,
+    torch.Tensor,
+    np.ndarray,
+)
 
 
 @contextlib.contextmanager
@@ -28,7 +47,7 @@ def rolled_back(function: Callable[..., Any]) -> Iterator[None]:
         seen: set[int] = set()
         while pending and len(seen) < _MAX_OBJECTS:
             value = pending.popleft()
-            if not isinstance(value, _STATELESS) and id(value) not in seen:
+            if not isinstance(value, _SKIPPED) and id(value) not in seen:
                 seen.add(id(value))
                 pending.extend(_save(value, undo))
         yield
@@ -47,7 +66,8 @@ def _save(value: Any, undo: contextlib.ExitStack) -> Iterable[Any]:
         case types.FunctionType():
             scope = value.__globals__
             used = {name: scope[name] for name in _global_names(value.__code__) if name in scope}
-            undo.callback(scope.update, used)
+            rebound = {name: used[name] for name in _assigned_globals(value.__code__) if name in used}
+            undo.callback(scope.update, rebound)
             return [*(value.__closure__ or ()), *used.values(), value.__defaults__, vars(value) or None]
         case types.CellType():
             with contextlib.suppress(ValueError):  # It is empty.
@@ -62,6 +82,8 @@ def _save(value: Any, undo: contextlib.ExitStack) -> Iterable[Any]:
         case list():
             undo.callback(value.__setitem__, slice(None), list(value))
             return value
+        case set() | deque() if len(value) <= _MAX_ITEMS:
+            undo.callback(_restore_members, value, list(value))
         case tuple() if len(value) <= _MAX_ITEMS:
             return value
         case dict() if len(value) <= _MAX_ITEMS:
@@ -76,6 +98,21 @@ def _global_names(code: types.CodeType) -> list[str]:
     """The global names and attributes that code uses, in its comprehensions and inner functions too."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for each in inner for name in _global_names(each))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_globals(code: types.CodeType) -> frozenset[str]:
+    """The global names that code assigns. Others are not restored, since another thread may change them."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"}
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(names.union(*map(_assigned_globals, inner)))
+
+
+def _restore_members(collection: Any, saved: list[Any]) -> None:
+    if len(collection) != len(saved) or not all(map(operator.is_, collection, saved)):
+        collection.clear()
+        add_all = collection.update if isinstance(collection, set) else collection.extend
+        add_all(saved)
 
 
 def _restore_items(mapping: dict[Any, Any], saved: dict[Any, Any]) -> None:

@@ -12,6 +12,8 @@ import torch
 from paceline.collectives.group import Group
 from paceline.collectives.objects import Marks
 
+_FAILED = -1  # In place of a payload's size.
+
 
 def move(
     group: Group, samples: Callable[[], list[Any]], held: Sequence[range], wanted: Sequence[Sequence[int]]
@@ -26,18 +28,19 @@ def move(
         loaded = dict(zip(own, samples(), strict=True))
         payloads = [pack([loaded[position] for position in share if position in own]) for share in wanted]
     sizes = torch.empty(group.size, group.size, dtype=torch.int64)
-    given = [len(payload) for payload in payloads] if payloads else [-1] * group.size
-    group.exchange("the sizes of the samples that move", sizes, torch.tensor(given))
-    if not payloads or sizes.min() < 0:
+    sent_sizes = [len(payload) for payload in payloads] if payloads else [_FAILED] * group.size
+    group.exchange("the sizes of the samples that move", sizes, torch.tensor(sent_sizes))
+    if not payloads or sizes.min() == _FAILED:
         return None
-    got = sizes[:, group.rank].tolist()
-    received = torch.empty(sum(got), dtype=torch.uint8)
-    group.all_to_all_rows(
-        received, torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8), got, given
-    )
+    received_sizes = sizes[:, group.rank].tolist()
+    received = torch.empty(sum(received_sizes), dtype=torch.uint8)
+    sent = torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8)
+    group.all_to_all_rows(received, sent, received_sizes, sent_sizes)
     moved = None
     with contextlib.suppress(Exception):
-        moved = [sample for payload in received.split(got) for sample in unpack(payload.numpy().data)]
+        moved = [
+            sample for payload in received.split(received_sizes) for sample in unpack(payload.numpy().data)
+        ]
     return moved if all(Marks(group, "the samples' arrival").exchange(moved is not None)) else None
 
 
@@ -52,7 +55,10 @@ unpack = pickle.loads
 
 
 class _Pickler(pickle.Pickler):
+    """PyTorch's own pickle of a view holds all of the storage, which may be the whole data set."""
+
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a tensor by its elements, and refuse one that cannot move."""
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if value.requires_grad or not value.is_cpu:

@@ -1,0 +1,57 @@
+"""A rank's share of a joint batch, and what a step, `fetch` or batch norm must know about it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Placement(NamedTuple):
+    """Where the samples of shares by length stand in the joint batch."""
+
+    shares: list[list[int]]  # For each rank, its samples' positions.
+    dimensions: list[dict[str, int]]  # For each of this rank's samples, its lengths by name.
+
+
+@dataclass(eq=False, slots=True)
+class ShareContext:
+    """The facts about one share. A filler stands in where a rank has no samples, and counts for nothing.
+
+    `filler_ranks`, `sizes` and whether there is a `placement` are the same on all synchronous ranks. What is
+    decided from them, such as an error, is therefore decided alike.
+    """
+
+    is_filler: bool = False
+    samples: int | None = None  # In this rank's share. None where the batch does not tell.
+    filler_ranks: tuple[int, ...] = ()
+    sizes: tuple[int | None, ...] = ()  # Every rank's number of samples.
+    placement: Placement | None = None  # None for shares in order.
+
+    # Where the context is that of a tensor which cannot be tied to one share:
+    has_unknown_order: bool = False  # It is from one of several batches with shares by length.
+    may_span_batches: bool = False  # Its rows may have been collected over a loop that has ended.
+
+    # Whether `gather` has joined floats of this share, which a loss may compare with this rank's own:
+    gathered_with_grad: bool = False
+    gathered_without_grad: bool = False
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether any rank has a filler, or shares are by length."""
+        return bool(self.filler_ranks or self.placement)
+
+    def is_like(self, other: "ShareContext") -> bool:
+        """Whether it would make no difference to take one of the two shares for the other."""
+        if self.placement or other.placement:
+            return False
+        return self.sizes == other.sizes and self.filler_ranks == other.filler_ranks
+
+
+class Share(NamedTuple):
+    """This rank's part of a joint batch."""
+
+    batch: Any  # Or its indices, before it is loaded.
+    context: ShareContext
+
+
+def local_share(batch: Any, samples: int | None, is_filler: bool = False) -> Share:
+    """A share of this rank's own data, with nothing known of the other ranks'."""
+    return Share(batch, ShareContext(is_filler, samples, (0,) if is_filler else (), (samples,)))

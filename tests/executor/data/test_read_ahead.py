@@ -1,0 +1,527 @@
+"""Batches that are read ahead, skipped, kept or zipped give one process's result, or an error."""
+
+import copy
+import itertools
+import pickle
+import queue
+import threading
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ranks
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import paceline
+from paceline import MismatchError, PacelineError
+from paceline.executor.data import batch_context
+
+LENGTHS = [30, 3, 4, 28, 5, 2, 6, 3, 9, 9, 9, 9, 2, 40, 3, 4, 7, 25, 2, 3, 4, 31, 2, 5, 6]
+SAMPLES = [(torch.arange(length) % 7 + 3 * index + 1, index % 4) for index, length in enumerate(LENGTHS)]
+
+
+def collate(samples):
+    ids, labels = zip(*samples, strict=True)
+    return pad_sequence(ids, batch_first=True), torch.tensor(labels)
+
+
+def by_length():
+    """Three batches of eight, and one of a single sample, which leaves all other ranks a filler."""
+    return DataLoader(SAMPLES, 8, collate_fn=collate)
+
+
+def ready_made():
+    """Equal shares, unequal ones, and fillers in the middle and at the end."""
+    bounds = [0, 6, 12, 13, 20, 24, 25]
+    return [collate(SAMPLES[start:stop]) for start, stop in itertools.pairwise(bounds)]
+
+
+class Model(nn.Module):
+    def __init__(self, has_table=False):
+        super().__init__()
+        self.words = nn.Embedding(100, 4, padding_idx=0)
+        self.norm = nn.BatchNorm1d(2)
+        self.head = nn.Linear(4, 4)
+        self.table = None
+        if has_table:
+            options = {"optimizer": "adam", "lr": 0.1, "min_count": 2, "dtype": torch.float64}
+            store = None if paceline.world_size() > 1 else paceline.kvstore.create()
+            self.table = paceline.Embedding("first words", 4, store=store, **options)
+
+    def forward(self, ids):
+        x = self.words(ids).sum(1) / 9
+        if self.table:
+            x = x + self.table(ids[:, 0] % 5)
+        return self.head(self.norm(x.view(-1, 2, 2)).flatten(1))
+
+
+class OneProcess:
+    """The oracle: plain PyTorch behind the executor's methods."""
+
+    def __init__(self, model, optimizer):
+        self.model = model
+        self.optimizer = optimizer
+        self.pending = []
+
+    def batches(self, data):
+        return data
+
+    def fetch(self, tensor):
+        return tensor.detach()
+
+    def gather(self, tensor):
+        return tensor
+
+    def accumulate(self, loss, samples):
+        self.pending.append((loss, samples))
+
+    def step(self, loss=None, weight=None):
+        if loss is None:
+            loss = sum(each * count for each, count in self.pending) / sum(count for _, count in self.pending)
+            self.pending = []
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.model.table:
+            self.model.table.step()
+        return loss.item()
+
+
+class OnRanks(paceline.ParallelExecutor):
+    gather = staticmethod(paceline.gather)
+
+    def accumulate(self, loss, samples):
+        super().accumulate(loss, "samples")
+
+
+def moved(batch):
+    """As `to(device)` does: new tensors with other memory."""
+    return tuple(tensor.to(torch.int32).long() for tensor in batch)
+
+
+def prefetched(batches):
+    """As Lightning does."""
+    iterator = iter(batches)
+    batch = next(iterator)
+    for following in iterator:
+        yield batch
+        batch = following
+    yield batch
+
+
+def chunks(batches, size):
+    """As Hugging Face's Trainer does."""
+    iterator = iter(batches)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def in_a_thread(batches):
+    """A prefetch thread, which is further ahead on some ranks than on others."""
+    ready = queue.Queue(1 + 2 * paceline.rank())
+
+    def load():
+        try:
+            for batch in batches:
+                ready.put(moved(batch))
+        finally:
+            ready.put(None)
+
+    threading.Thread(target=load, daemon=True).start()
+    while (batch := ready.get()) is not None:
+        yield batch
+
+
+def twice(batches):
+    return batches + batches
+
+
+ORDERS = {
+    "in its own iteration": lambda batches: batches,
+    "prefetched": prefetched,
+    "moved, then prefetched": lambda batches: prefetched(map(moved, batches)),
+    "in chunks": lambda batches: itertools.chain.from_iterable(chunks(batches, 3)),
+    "moved, then in chunks": lambda batches: itertools.chain.from_iterable(chunks(map(moved, batches), 3)),
+    "in a thread": in_a_thread,
+    "listed": lambda batches: twice(list(batches)),
+    "reversed": lambda batches: reversed(list(batches)),
+    "copied": lambda batches: copy.deepcopy(list(batches)),
+    "moved, then listed": lambda batches: list(map(moved, batches)),
+    "cycled": lambda batches: itertools.islice(itertools.cycle(batches), 2 * len(batches)),
+    "every other": lambda batches: itertools.islice(batches, 1, None, 2),
+    "all but the second": lambda batches: (batch for index, batch in enumerate(batches) if index != 1),
+    "resumed and prefetched": lambda batches: prefetched(itertools.islice(batches, 1, None)),
+    "prefetched and left early": lambda batches: itertools.islice(prefetched(batches), 3),
+}
+
+
+def classify(trainer, model, batch):
+    ids, labels = moved(batch)
+    logits = model(ids)
+    loss = trainer.step(F.cross_entropy(logits, labels))
+    return loss, trainer.fetch(logits), trainer.fetch(labels)
+
+
+def contrast(trainer, model, batch):
+    ids, _ = moved(batch)
+    outputs = trainer.gather(checkpoint(model, ids, use_reentrant=False))
+    weights = torch.arange(1, len(outputs) + 1)[:, None]  # So that the rows' order matters.
+    return trainer.step((weights * (outputs @ outputs.T).tanh()).mean())
+
+
+def result_of(program, is_plain, has_table=False):
+    torch.manual_seed(0)
+    model = Model(has_table).double()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if is_plain:
+        outputs = program(OneProcess(model, optimizer), model)
+    else:
+        with OnRanks(model, optimizer, kernels=False) as executor:
+            outputs = program(executor, model)
+    dense = {name: value for name, value in model.state_dict().items() if not name.startswith("table")}
+    return outputs, dense, model.table.export() if has_table else ()
+
+
+def assert_as_one_process(programs, size, **options):
+    def main():
+        results = {}
+        for name, program in programs.items():
+            try:
+                results[name] = result_of(program, is_plain=False, **options)
+            except Exception as error:
+                raise AssertionError(name) from error
+        return results
+
+    expected = {name: result_of(program, is_plain=True, **options) for name, program in programs.items()}
+    for results in ranks.run(main, ranks=size):
+        torch.testing.assert_close(results, expected)
+
+
+def in_every_order(body, sources=(by_length, ready_made)):
+    def program(order, source):
+        return lambda trainer, model: [
+            body(trainer, model, batch) for batch in order(trainer.batches(source()))
+        ]
+
+    return {
+        f"{source.__name__}, {name}": program(order, source)
+        for name, order in ORDERS.items()
+        for source in sources
+    }
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("body", [classify, contrast])
+def test_batches_may_be_used_in_any_order(body, size):
+    assert_as_one_process(in_every_order(body), size)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_table_learns_from_batches_in_any_order(size):
+    def body(trainer, model, batch):
+        ids, labels = moved(batch)
+        return trainer.step(F.cross_entropy(model(ids), labels))
+
+    assert_as_one_process(in_every_order(body, [ready_made]), size, has_table=True)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_micro_batches_may_be_read_and_computed_ahead(size):
+    def program(source, move):
+        def run(trainer, model):
+            results = []
+            for chunk in chunks(map(move, trainer.batches(source())), 4):
+                losses = [
+                    (F.cross_entropy(model(ids), labels), len(ids)) for ids, labels in map(moved, chunk)
+                ]
+                for loss, samples in losses:
+                    trainer.accumulate(loss, samples)
+                results.append(trainer.step())
+            return results
+
+        return run
+
+    cases = itertools.product([by_length, ready_made], [tuple, moved])
+    assert_as_one_process(
+        {f"{source.__name__}, {move.__name__}": program(source, move) for source, move in cases}, size
+    )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_each_term_of_zipped_loops_counts_its_own_samples(size):
+    def program(pair):
+        def run(trainer, model):
+            losses = []
+            for first, second in pair(trainer.batches(ready_made()), trainer.batches):
+                (ids, labels), (other_ids, _) = moved(first), moved(second)
+                supervised = F.cross_entropy(model(ids), labels, label_smoothing=0.1)
+                losses.append(trainer.step(supervised + 0.5 * model(other_ids).square().mean()))
+            return losses
+
+        return run
+
+    pairs = {
+        "zip": lambda first, batches: zip(first, batches(ready_made()[::-1]), strict=True),
+        "cycle": lambda first, batches: zip(first, itertools.cycle(batches(ready_made()[1:3])), strict=False),
+        "list": lambda first, batches: zip(first, list(batches(ready_made()[::-1])), strict=True),
+    }
+    assert_as_one_process({name: program(pair) for name, pair in pairs.items()}, size, has_table=True)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_evaluation_may_be_nested_in_training(size):
+    def program(order, is_listed):
+        def run(trainer, model):
+            results = []
+            held_out = trainer.batches(ready_made())
+            held_out = list(held_out) if is_listed else held_out
+            for batch in order(trainer.batches(by_length())):
+                model.eval()
+                with torch.no_grad():
+                    results += [trainer.fetch(model(moved(each)[0])) for each in held_out]
+                model.train()
+                results.append(classify(trainer, model, batch))
+            return results
+
+        return run
+
+    cases = itertools.product([iter, prefetched, in_a_thread], [False, True])
+    assert_as_one_process(
+        {f"{order.__name__}, {listed}": program(order, listed) for order, listed in cases}, size
+    )
+
+
+def test_state_that_is_carried_between_steps_does_not_tie_a_loss_to_an_earlier_batch():
+    def program(order):
+        def run(trainer, model):
+            losses = []
+            state = torch.zeros(4, dtype=torch.float64)
+            for ids, labels in order(trainer.batches(ready_made())):
+                logits = model(ids) + state
+                losses.append(trainer.step(F.cross_entropy(logits, labels)))
+                state = 0 * logits.detach().mean(0)
+            return losses
+
+        return run
+
+    assert_as_one_process({name: program(ORDERS[name]) for name in ("prefetched", "all but the second")}, 2)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_follows_its_batches_without_compiling_for_each():
+    def program(trainer, model):
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        forward = torch.compile(model, backend=backend, dynamic=True) if paceline.world_size() > 1 else model
+        losses = []
+        compiled = []
+        for _ in range(2):
+            for ids, _ in prefetched(trainer.batches(ready_made())):
+                losses.append(trainer.step(forward(ids).square().mean(), weight="samples"))
+            compiled.append(len(graphs))
+        assert compiled[0] == compiled[1]
+        return losses
+
+    assert_as_one_process({"compiled": program}, 2)
+
+
+def test_a_prefetch_thread_shuffles_as_one_process_does_in_each_epoch():
+    def program(trainer, model):
+        batches = trainer.batches(DataLoader(SAMPLES, 4, shuffle=True, collate_fn=collate))
+        return [classify(trainer, model, batch) for _ in range(3) for batch in in_a_thread(batches)]
+
+    assert_as_one_process({"shuffled": program}, 2)
+
+
+def test_a_thread_is_warned_of_where_its_loop_needs_the_other_ranks():
+    def main():
+        batches = executor_of(nn.Linear(1, 1)).batches(ready_made(), sharded=True)
+        with pytest.warns(UserWarning, match="put the thread inside"):
+            assert len(list(in_a_thread(batches))) == 6
+
+    ranks.run(main)
+
+
+def executor_of(model):
+    return paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1), kernels=False)
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+
+
+FORMS = {
+    "tensor": (lambda x: x, lambda batch: batch),
+    "dict": (lambda x: {"x": x, "names": ["a"] * len(x)}, lambda batch: batch["x"]),
+    "dataclass": (Record, lambda batch: batch.x),
+    "object": (lambda x: SimpleNamespace(inner=[SimpleNamespace(x=x)]), lambda batch: batch.inner[0].x),
+    "ragged": (lambda x: paceline.Ragged.from_lengths(x, [1] * len(x)), lambda batch: batch.values),
+}
+
+
+def test_a_ranks_own_batches_of_any_form_may_be_listed():
+    def main():
+        executor = executor_of(nn.Linear(1, 1))
+        rank = paceline.rank()
+        for name, (wrap, unwrap) in FORMS.items():
+            own = [wrap(torch.tensor([10 * rank + index])) for index in range(1 + 2 * rank)]
+            for _ in range(2):
+                listed = list(executor.batches(own, sharded=True))
+                assert [executor.fetch(unwrap(batch) + 0).tolist() for batch in listed] == [
+                    [0, 10],
+                    [11],
+                    [12],
+                ], name
+            assert name not in ("tensor", "dict") or type(unwrap(own[0])) is torch.Tensor
+
+    ranks.run(main)
+
+
+def test_an_ordinary_loop_gets_plain_tensors_and_gets_them_again_after_a_skip():
+    def main():
+        model = Model()
+        executor = executor_of(model)
+        kept = []
+        for ids, labels in executor.batches(by_length()):
+            assert type(ids) is torch.Tensor
+            executor.step(F.cross_entropy(model(ids), labels))
+            kept.append(labels)
+        assert {type(tensor) for tensor in (ids, *kept)} == {torch.Tensor}
+        is_plain = []
+        for index, (ids, labels) in enumerate(executor.batches(ready_made())):
+            is_plain.append(type(ids) is torch.Tensor)
+            if index != 1:
+                executor.step(F.cross_entropy(model(ids), labels))
+        assert is_plain == [True, True, False, True, True, True]
+        assert {type(tensor) for tensor in (*model.parameters(), *model.buffers())} <= {
+            nn.Parameter,
+            torch.Tensor,
+        }
+
+    ranks.run(main)
+
+
+def test_a_tracked_tensor_prints_pickles_and_saves_as_a_plain_one(tmp_path):
+    def main():
+        x, _ = list(executor_of(nn.Linear(1, 1)).batches([torch.ones(2), torch.ones(4)]))
+        assert type(x) is not torch.Tensor
+        assert (repr(x), f"{x.sum():.2f}") == ("tensor([1.])", "1.00")
+        assert type(pickle.loads(pickle.dumps(x))) is torch.Tensor
+        paceline.save(tmp_path, x=x)
+        assert paceline.load(tmp_path)["x"].tolist() == [1]
+
+    ranks.run(main)
+
+
+def through_numpy(tensor):
+    return torch.from_numpy(tensor.numpy())
+
+
+def test_all_ranks_raise_where_a_filler_cannot_be_told():
+    def main():
+        model = Model()
+        executor = executor_of(model)
+        for order in ("prefetched", "listed", "cycled", "in chunks"):
+            with pytest.raises(PacelineError, match="Cannot tell which one batch"):
+                for batch in ORDERS[order](executor.batches(by_length(), cost=False)):
+                    ids, labels = map(through_numpy, batch)
+                    executor.step(F.cross_entropy(model(ids), labels))
+        with pytest.raises(PacelineError, match="Cannot tell which one batch"):
+            for ids, _ in prefetched(executor.batches(ready_made())):
+                executor.fetch(ids)
+                executor.fetch(torch.tensor([len(ids)]))
+        for count in (2, 3):  # Results that are joined before they are fetched.
+            outputs = [model.words(ids[:, 0]) for ids, _ in executor.batches(ready_made()[3 - count : 3])]
+            with pytest.raises(PacelineError, match="Cannot tell which one batch"):
+                executor.fetch(torch.cat(outputs))
+        with pytest.raises(PacelineError, match="not known which one batch the rows are from"):
+            for _, labels in prefetched(executor.batches(DataLoader(SAMPLES[:24], 8, collate_fn=collate))):
+                executor.fetch(through_numpy(labels))
+
+    ranks.run(main)
+
+
+def test_untracked_data_is_accepted_where_the_batch_makes_no_difference():
+    def program(order, data):
+        def run(trainer, model):
+            return [
+                classify(trainer, model, tuple(map(through_numpy, each)))
+                for each in order(trainer.batches(data))
+            ]
+
+        return run
+
+    programs = {
+        "no filler": program(prefetched, ready_made()[:2] + ready_made()[3:5]),
+        "skipped long before the filler": program(
+            ORDERS["all but the second"], ready_made()[:2] * 3 + ready_made()[5:]
+        ),
+    }
+    assert_as_one_process(programs, 2)
+
+
+def test_a_step_on_other_data_may_follow_a_kept_filler_if_it_has_a_weight():
+    def main():
+        model = nn.Linear(1, 1)
+        executor = executor_of(model)
+        (kept,) = executor.batches([torch.ones(1, 1)])
+        assert len(executor.fetch(kept)) == 1
+        executor.step(model(kept).mean())
+        with pytest.raises(PacelineError, match="in its own iteration"):
+            executor.step(model(torch.ones(8, 1)).mean())
+        executor.step(model(torch.ones(8, 1)).mean(), weight=8)
+
+    ranks.run(main)
+
+
+def test_ranks_that_step_on_different_listed_batches_are_told():
+    def main():
+        model = nn.Linear(1, 1)
+        executor = executor_of(model)
+        listed = list(executor.batches([torch.ones(4, 1)] * 2))
+        with pytest.raises(MismatchError, match="The batch of this step"):
+            executor.step(model(listed[paceline.rank()]).mean())
+
+    ranks.run(main)
+
+
+def test_an_adapter_may_name_each_batchs_context():
+    def program(trainer, model):
+        if isinstance(trainer, OneProcess):
+            return [classify(trainer, model, batch) for batch in reversed(list(by_length()))]
+        results = []
+        for batch, context in reversed(list(trainer.batches(by_length()).with_contexts())):
+            assert type(batch[0]) is torch.Tensor
+            with batch_context.using(context):
+                results.append(classify(trainer, model, tuple(map(through_numpy, batch))))
+        return results
+
+    assert_as_one_process({"named": program}, 3)
+
+
+def test_a_kept_batchs_forward_pass_draws_by_rank_and_leaves_the_common_streams_alone():
+    def main():
+        model = nn.Sequential(nn.Linear(1, 64), nn.Dropout())
+        executor = executor_of(model)
+        listed = list(executor.batches([torch.ones(3, 1)] * 2))
+        common = torch.get_rng_state()
+        masks = []
+        for x in listed:
+            output = model(x)
+            masks.append(tuple((output[0] == 0).tolist()))
+            executor.step(output.mean())
+            assert torch.equal(torch.get_rng_state(), common)
+        return masks
+
+    first, second = ranks.run(main)
+    assert len({*first, *second}) == 4

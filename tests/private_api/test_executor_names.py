@@ -1,0 +1,153 @@
+"""What the loss, batch norm and loaders need of PyTorch's private API, and the executor without each name."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ranks
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import paceline
+from paceline._torch import autograd, batch_norm, dataloader, subclasses, tensors
+from paceline._torch.probe import PrivateApi
+
+
+def declared():
+    modules = (autograd, batch_norm, dataloader, subclasses, tensors)
+    return [api for module in modules for api in vars(module).values() if isinstance(api, PrivateApi)]
+
+
+@contextlib.contextmanager
+def missing(*apis):
+    with pytest.MonkeyPatch.context() as patch:
+        for api in apis:
+            patch.setitem(vars(api), "is_available", False)
+            patch.setitem(vars(api), "problem", "a name is missing")
+        yield
+
+
+@pytest.fixture(params=[True, False], ids=["private", "fall-back"])
+def is_private(request):
+    with missing(*([] if request.param else declared())):
+        yield request.param
+
+
+def test_a_node_shows_its_operator_its_arguments_and_its_output():
+    x = torch.ones(3, 2, requires_grad=True)
+    node = (x.sum(-2) / 4).grad_fn
+    assert (autograd.kind_of(node), float(autograd.saved(node, "other"))) == ("Div", 4)
+    below = node.next_functions[0]
+    output = autograd.output_of(below)
+    assert (list(output.shape), output.dtype, output.device) == ([2], torch.float32, x.device)
+    assert autograd.reduces_first_dimension(below[0], 2)
+    assert not autograd.reduces_first_dimension(x.sum(-1).grad_fn, 2)
+    loss = F.nll_loss(x, torch.tensor([0, -100, 1])).grad_fn
+    assert (autograd.kind_of(loss), float(autograd.saved(loss, "total_weight"))) == ("NllLoss", 2)
+
+
+def test_the_latest_sequence_number_is_the_newest_nodes():
+    node = torch.ones(2, requires_grad=True).sum().grad_fn
+    assert autograd.latest_sequence_number() == autograd.sequence_number(node)
+
+
+def test_a_backward_pass_starts_from_tensors_and_edges(is_private):
+    x = torch.ones((), requires_grad=True)
+    roots = [2 * x, torch.autograd.graph.get_gradient_edge(3 * x)]
+    autograd.run_backward(roots, [torch.tensor(1.0), torch.tensor(10.0)])
+    assert x.grad == 32
+
+
+def test_a_callback_runs_at_the_end_of_the_backward_pass():
+    x = torch.ones((), requires_grad=True)
+    y = 2 * x
+    seen = []
+    y.register_hook(lambda _: autograd.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+def test_batch_norm_layers_are_recognised_and_found(is_private):
+    layers = [nn.BatchNorm1d(2), nn.BatchNorm2d(2, affine=False), nn.SyncBatchNorm(2)]
+    assert all(map(batch_norm.is_batch_norm, [*layers, nn.LazyBatchNorm3d()]))
+    assert not any(map(batch_norm.is_batch_norm, [nn.InstanceNorm1d(2), nn.LayerNorm(2)]))
+    assert [batch_norm.index_of_layer(layers, each.weight, each.running_mean) for each in layers] == [0, 1, 2]
+    assert batch_norm.index_of_layer(layers, torch.ones(2), None) == -1
+
+
+def test_a_loaders_copy_has_another_sampler(is_private):
+    loader = DataLoader(range(6), 2, timeout=0)
+    copied = dataloader.copy_loader(loader, batch_sampler=[[5, 0]], collate_fn=tuple, generator=None)
+    assert list(copied) == [(5, 0)]
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_pinning_walks_a_batch(is_private):
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert (dataloader.pin_memory({"x": Batch()})["x"] == "pinned") == is_private
+
+
+def test_a_subclass_behaves_as_a_plain_tensor_while_dispatch_is_disabled():
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.ones(1).as_subclass(Subclass)
+    with subclasses.dispatch_disabled():
+        assert type(x + 1) is torch.Tensor
+    assert type(x + 1) is Subclass
+
+
+def test_the_executor_trains_as_one_process_without_any_of_these_names():
+    def train(is_plain, weight=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Linear(3, 4), nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten()
+        ).double()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = DataLoader(
+            TensorDataset(torch.randn(11, 3).double(), torch.randint(4, (11,))), 5, shuffle=True
+        )
+        if is_plain:
+            for x, y in loader:
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        else:
+            with paceline.ParallelExecutor(model, optimizer, kernels=False) as executor:
+                for x, y in executor.batches(loader):
+                    executor.step(F.cross_entropy(model(x), y), weight)
+        return copy.deepcopy(model.state_dict())
+
+    def main():
+        with missing(*(api for api in declared() if api is not autograd.NODE_STATE)):
+            results = [train(is_plain=False)]
+        with missing(*declared()):
+            with pytest.raises(ValueError, match=r"a name is missing\. Pass that count as weight="):
+                train(is_plain=False)
+            return [*results, train(is_plain=False, weight="samples")]
+
+    for results in ranks.run(main):
+        torch.testing.assert_close(results, [train(is_plain=True)] * 2)
+
+
+def test_a_table_copies_its_gradient_without_these_names(is_private):
+    table = paceline.Embedding("t", 1, optimizer="sgd", lr=1.0, init_scale=0, store=paceline.kvstore.create())
+    table(torch.tensor([7, 7, 9])).backward(torch.tensor([[1.0], [2.0], [4.0]]))
+    table.step()
+    assert table.export()[1].tolist() == [[-3], [-4]]
+
+
+def test_a_listed_filler_is_refused_where_tensors_cannot_be_tracked():
+    def main():
+        model = nn.Linear(1, 1)
+        executor = paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1), kernels=False)
+        with missing(subclasses.SUBCLASS_DISPATCH), pytest.raises(paceline.PacelineError, match="filler"):
+            for x in list(executor.batches([torch.ones(2, 1), torch.ones(1, 1)])):
+                executor.step(model(x).mean())
+
+    ranks.run(main)
