@@ -1,6 +1,6 @@
 """Train a small GPT, character by character, on Python's language reference or on a text of your own.
 
-    paceline run examples/gpt.py [--text FILE] [--steps N]
+    paceline run examples/gpt.py [--text FILE] [--steps N] [--strategy NAME]
 
 This is a one-process training script but for the lines marked "Paceline", and plain `python` runs it too.
 """
@@ -85,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT, character by character.")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file (default: Python's language reference)")
     parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
+    parser.add_argument("--strategy", default="auto", help="the executor's (default: %(default)s)")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"--steps must be at least 1, not {args.steps}.")
@@ -103,7 +104,8 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 40, 1, 2 - 2 * step / args.steps)
     )
-    executor = paceline.ParallelExecutor(model, optimizer)  # Paceline: every worker gets the same model.
+    # Paceline: every worker gets the same model.
+    executor = paceline.ParallelExecutor(model, optimizer, strategy=args.strategy)
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"{len(text):,} characters, {size:,} parameters, workers: {paceline.world_size()}")
 
