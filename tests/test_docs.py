@@ -197,10 +197,10 @@ def test_a_wrong_command_is_noticed(line):
         check_paceline(line.split())
 
 
-def test_the_picture_and_its_table_have_the_floors_that_lint_enforces():
-    layers = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
-    floors = [re.findall(r"\w+", layer) for layer in layers]
-    drawn = ElementTree.parse(ROOT / "docs/architecture.svg").findall(".//{*}g[@class='floor']")
-    assert [[text.text for text in floor.findall("{*}text")] for floor in drawn] == floors
+def test_the_picture_and_its_table_have_the_layers_that_lint_enforces():
+    contract = PROJECT["tool"]["importlinter"]["contracts"][0]
+    layers = [re.findall(r"\w+", layer) for layer in contract["layers"]]
+    drawn = ElementTree.parse(ROOT / "docs/architecture.svg").findall(".//{*}g[@class='layer']")
+    assert [[text.text for text in row.findall("{*}text")] for row in drawn] == layers
     listed = {entry.removesuffix("/").removesuffix(".py") for entry in PAGES["architecture.md"].entries()}
-    assert listed >= {name for floor in floors for name in floor}
+    assert listed >= {name for layer in layers for name in layer}
