@@ -61,8 +61,6 @@ class Group:
         self.local_ranks = next(ranks for ranks in hosts if self.rank in ranks)
         self.has_shm = local_peers is not None
         self.shares_memory = self.has_shm and len(hosts) == 1
-        # Former names, until the executor has moved to those above.
-        self.names = self.global_ranks
         self.transport: Transport
         if local_peers and self.shares_memory:
             self.transport = ShmTransport(rendezvous, local_peers)

@@ -34,9 +34,6 @@ class IntAllGather:
         return self._all.tolist()
 
 
-Marks = IntAllGather  # Its former name, until the executor has moved.
-
-
 def gather_json(group: Group, value: Any) -> list[Any]:
     """Every rank's JSON value, by rank."""
     encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from paceline import job
 from paceline.collectives.group import Group
-from paceline.collectives.objects import Marks, gather_rows
+from paceline.collectives.objects import IntAllGather, gather_rows
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor.data import batch_context
 from paceline.executor.data.by_length import row_order
@@ -110,7 +110,7 @@ def _require_one_loss(group: Group, local: Tensor, total: Tensor) -> None:
     local = local.flatten().double()
     total = total.flatten().double()
     differs = bool(local @ total < _MIN_COSINE * local.norm() * total.norm())
-    if any(Marks(group, "the gradient of gathered rows").exchange(differs)):
+    if any(IntAllGather(group, "the gradient of gathered rows").exchange(differs)):
         raise PacelineError(f"Ranks compute different losses from paceline.gather. {GATHER_ADVICE}")
 
 
@@ -131,7 +131,9 @@ def _pad_alike(
     real = by_rank[by_rank[:, _IS_FILLER] == by_rank[:, _IS_FILLER].min()]  # A larger filler is cut.
     if value is None:
         if not _are_rows_of_samples(real[:, _ROWS], real[:, _SAMPLES]):
-            views = {name: f"rows of shape {shape}" for name, shape in zip(group.names, shapes, strict=True)}
+            views = {
+                name: f"rows of shape {shape}" for name, shape in zip(group.global_ranks, shapes, strict=True)
+            }
             advice = (
                 "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
             )
@@ -154,7 +156,7 @@ def _default_padding(group: Group, tensor: Tensor) -> int:
     ones = (tensor == 1).sum(-1, keepdim=True)
     leading_ones = torch.arange(tensor.shape[-1], device=tensor.device) < ones
     is_mask = tensor.equal(leading_ones.to(tensor.dtype)) and bool(ones.all())
-    return 0 if all(Marks(group, "the padding value").exchange(is_mask)) else _IGNORE_INDEX
+    return 0 if all(IntAllGather(group, "the padding value").exchange(is_mask)) else _IGNORE_INDEX
 
 
 def _in_joint_order(group: Group, joined: Tensor, share: ShareContext, rows: list[int]) -> Tensor:

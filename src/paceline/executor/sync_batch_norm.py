@@ -175,7 +175,7 @@ def _joint_moments(group: Group, x: Tensor, own_count: int, layer: int, dtype: t
     counts = by_rank[:, 0, :1]
     layers = by_rank[:, 1, 0]
     if (layers != layer).any():
-        views = {name: f"layer {theirs:.0f}" for name, theirs in zip(group.names, layers, strict=True)}
+        views = {name: f"layer {theirs:.0f}" for name, theirs in zip(group.global_ranks, layers, strict=True)}
         advice = 'Every rank must run the same layers in the same order, or pass batch_norm="local".'
         raise MismatchError.between("The batch norm that runs now", views, advice)
     total = int(counts.sum())

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from paceline.collectives.group import Group
-from paceline.collectives.objects import Marks, agree_on_items, broadcast_object, gather_json
+from paceline.collectives.objects import IntAllGather, agree_on_items, broadcast_object, gather_json
 from paceline.errors import MismatchError
 from paceline.executor.data import batch_context, loaders, split_batch
 from paceline.executor.data.by_length import shares as by_length
@@ -78,7 +78,7 @@ class Batches:
                 "a map-style data set, with no DistributedSampler.",
                 stacklevel=3,
             )
-        self._next_sizes = Marks(group, "the next batch")
+        self._next_sizes = IntAllGather(group, "the next batch")
         self._longest_shard = None
         if self._is_sharded:  # Asked now, so that `len` needs no other rank.
             lengths = gather_json(group, _length(data))
@@ -194,7 +194,7 @@ class Batches:
         if sizes.count(samples) < len(sizes):
             views = ("no more batches" if size == _NO_BATCH else f"a batch of {size}" for size in sizes)
             raise MismatchError.between(
-                "The data", dict(zip(self._group.names, views, strict=True)), _SAME_DATA_ADVICE
+                "The data", dict(zip(self._group.global_ranks, views, strict=True)), _SAME_DATA_ADVICE
             )
 
     def _with_fillers(self, own: Iterator[Share]) -> Iterator[Share]:

@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from paceline._torch.dataloader import copy_loader
 from paceline.collectives.group import Group
-from paceline.collectives.objects import Marks, agree_on_items, broadcast_object
+from paceline.collectives.objects import IntAllGather, agree_on_items, broadcast_object
 from paceline.executor.data import split_batch
 from paceline.executor.data.share import Share, ShareContext, local_share
 from paceline.rng import STREAMS
@@ -116,7 +116,7 @@ def own_shares(loader: DataLoader, is_alone: bool) -> Iterator[Share]:
 
 def _joint_indices(batches: Iterator[Any], group: Group, ahead: int, is_async: bool) -> Iterator[Any]:
     """Rank 0's lists of indices. Each rank draws its own, and they are sent only where those differ."""
-    digests = Marks(group, "the next batches' indices")
+    digests = IntAllGather(group, "the next batches' indices")
     compares = True
     while True:
         with STREAMS.common():

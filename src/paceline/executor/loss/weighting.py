@@ -170,7 +170,7 @@ class LossNormalizer:
             raise PacelineError(_OUT_OF_PROPORTION)
         if not _are_alike(list(factors.values())):
             views = {
-                self._group.names[rank]: " + ".join(f"{factor:g} * mean" for factor in row)
+                self._group.global_ranks[rank]: " + ".join(f"{factor:g} * mean" for factor in row)
                 for rank, row in factors.items()
             }
             raise MismatchError.between("The form of the loss", views, _WEIGHT_ADVICE)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from paceline._torch.dataloader import pin_memory
 from paceline.collectives.group import Group
-from paceline.collectives.objects import Marks
+from paceline.collectives.objects import IntAllGather
 from paceline.executor.data import batch_context, loaders
 from paceline.executor.data.by_length import collation, lengths, partition, transfer
 from paceline.executor.data.by_length.collation import Collate, Collation
@@ -191,7 +191,7 @@ class SharesByLength:
         if samples:
             by_position = dict(zip(positions, samples, strict=True))
             verdict = collation.probe(self._loader.collate_fn, [by_position[position] for position in chosen])
-        return Collation(Marks(self._group, "the kind of collate function").exchange(verdict)[0])
+        return Collation(IntAllGather(self._group, "the kind of collate function").exchange(verdict)[0])
 
 
 def _best_known(sizes: np.ndarray) -> list[float] | None:

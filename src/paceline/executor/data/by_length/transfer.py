@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline.collectives.group import Group
-from paceline.collectives.objects import Marks
+from paceline.collectives.objects import IntAllGather
 
 _FAILED = -1  # In place of a payload's size.
 
@@ -41,7 +41,7 @@ def move(
         moved = [
             sample for payload in received.split(received_sizes) for sample in unpack(payload.numpy().data)
         ]
-    return moved if all(Marks(group, "the samples' arrival").exchange(moved is not None)) else None
+    return moved if all(IntAllGather(group, "the samples' arrival").exchange(moved is not None)) else None
 
 
 def pack(value: Any) -> bytes:
