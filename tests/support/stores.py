@@ -138,7 +138,3 @@ class NaiveStore:
         sent = np.select([left >= threshold, left <= -threshold], [threshold, -threshold]).astype(np.float32)
         self._residuals[sender] = left - sent
         return sent
-
-
-# Former names.
-crew, figures, solo, together, whole = worker_group, server_status, single_worker, run_workers, small_integers

@@ -105,9 +105,6 @@ def reduce_sum(emit: Emitter, value: ir.Value) -> ir.Value:
     return emit.builder.extract_element(value, INT32(0))
 
 
-total = reduce_sum
-
-
 @vector_intrinsic(types.float32, vector)
 def reduce_max(emit: Emitter, value: ir.Value) -> ir.Value:
     """The greatest lane that is not a NaN."""

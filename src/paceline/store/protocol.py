@@ -18,7 +18,6 @@ SERVICE = "server"
 MAX_WORKERS = 1 << 16
 MAX_DIMENSIONS = 64
 MAX_STATE_BUFFERS = 3  # Tensors of optimizer state for one value, such as Adam's two moments.
-MAX_PLANES = MAX_STATE_BUFFERS
 MAX_WIDTH = 1 << 16  # Of a table's row.
 MAX_COUNT = 1 << 24  # Of a table's `min_count`.
 MAX_REQUESTS = 512  # In a frame.
@@ -78,11 +77,6 @@ class TensorSpec(_ArrayStruct):
     dtype: str
     shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
     table_options: TableOptions | None = None
-
-    @property
-    def growth(self) -> TableOptions | None:
-        """The former name of `table_options`."""
-        return self.table_options
 
     def __str__(self) -> str:
         options = f" with {self.table_options}" if self.table_options else ""

@@ -17,8 +17,6 @@ from paceline.kernels.optim.row_updates import run_updater
 from paceline.kernels.optim.settings import plain_setting, plain_settings
 from paceline.store.protocol import Key, Rule, RuleList
 
-TORCH_OPTIMIZERS = RULES_BY_NAME
-
 CustomRule = Callable[..., object]  # Called as `rule(key, summed, stored, **settings)`, to change `stored`.
 
 

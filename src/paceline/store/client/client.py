@@ -204,8 +204,6 @@ class StoreClient:
             assert type(stub) is LocalStub and stub.worker
             return table_of(stub.worker, key).table.read(ids, target)
 
-    read_own = read_local_rows
-
     def dispatch(self, call: StoreCall) -> None:
         """Hand a call's requests to their stubs. The call does this when the scheduler starts it."""
         if not call.requests:
@@ -372,6 +370,3 @@ class StoreClient:
         error = exits.uncaught()
         self.close(error)
         self._stopped.wait(None if exits.is_clean(error) else _LEAVE_SECONDS)
-
-
-Client = StoreClient

@@ -137,8 +137,6 @@ class KeyCatalog:
             raise KeyError(f"The store has no table {name!r}.")
         return dict(specs)[key], dict(rules).get(key)
 
-    table = fetch_table
-
     def declare(self, specs: Mapping[Key, TensorSpec], values: Mapping[Key, Tensor]) -> None:
         """Make sure that these keys exist with these specs. All workers call it.
 

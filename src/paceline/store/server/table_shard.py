@@ -21,8 +21,6 @@ from paceline.store.server.shard import Shard
 from paceline.values.memory import NOTHING
 from paceline.values.recycling import fresh
 
-check_form = check_table_spec
-
 
 class TableShard(Shard):
     """The rows of a table whose ids hash to this server. In rounds it counts as one block.
