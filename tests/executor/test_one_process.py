@@ -161,7 +161,7 @@ def test_each_rank_may_run_the_steps_graph_in_any_order_that_its_edges_allow(env
 
 def test_with_none_of_pytorchs_private_api():
     def lose_private_api():
-        for found in pkgutil.iter_modules(_torch.__path__, "paceline._torch."):
+        for found in pkgutil.walk_packages(_torch.__path__, "paceline._torch."):
             for api in vars(importlib.import_module(found.name)).values():
                 if isinstance(api, PrivateApi):
                     vars(api).update(problem="it is gone", is_available=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from paceline._torch import active_modes
+from paceline._torch.operators import active_modes
 
 
 def inside_vmap(question):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline._torch import aten_operators
+from paceline._torch.operators import aten_operators
 from paceline._torch.probe import PrivateApi
 from paceline.kernels.overrides import replaced
 

@@ -86,7 +86,7 @@ def test_the_source_does_not_use_mock():
 
 
 def declared():
-    for found in pkgutil.iter_modules(_torch.__path__, "paceline._torch."):
+    for found in pkgutil.walk_packages(_torch.__path__, "paceline._torch."):
         yield from (
             each for each in vars(importlib.import_module(found.name)).values() if type(each) is PrivateApi
         )

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from paceline._torch import dispatch
+from paceline._torch.operators import dispatch
 from paceline.kernels import overrides
 
 ONE = torch.ones(1, 1)

@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
-from paceline._torch import autograd, batch_norm, dataloader, subclasses, tensors
+from paceline._torch import tensors
 from paceline._torch.probe import PrivateApi
+from paceline._torch.training import autograd, batch_norm, dataloader, subclasses
 
 
 def declared():

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from paceline import PacelineError, Program
-from paceline._torch import op_schemas
+from paceline._torch.operators import op_schemas
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from paceline._torch.running_node import accumulated_weight, is_engine_frame
+from paceline._torch.operators.running_node import accumulated_weight, is_engine_frame
 from paceline.kernels.overrides import replaced
 
 

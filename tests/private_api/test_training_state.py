@@ -8,8 +8,9 @@ import torch
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from paceline._torch import buffers, grad_hooks, tensors
-from paceline._torch.optim import has_own_step, mark_stepped, step_hooks
+from paceline._torch import tensors
+from paceline._torch.training import buffers, grad_hooks
+from paceline._torch.training.optim import has_own_step, mark_stepped, step_hooks
 
 
 def test_gradient_hooks_are_listed_and_can_be_suspended():

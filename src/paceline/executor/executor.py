@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import job
-from paceline._torch.batch_norm import is_batch_norm
+from paceline._torch.training.batch_norm import is_batch_norm
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import PacelineError
 from paceline.executor import gather, profiling, replicas

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline._torch.optim import has_own_step, step_hooks
+from paceline._torch.training.optim import has_own_step, step_hooks
 from paceline.kernels.optim.registry import why_no_rule
 
 _PLAIN_TYPES = frozenset([float, int, bool, str, type(None)])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from paceline import gpu
-from paceline._torch.buffers import buffer_reader
 from paceline._torch.tensors import copy_all
+from paceline._torch.training.buffers import buffer_reader
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.errors import MismatchError

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline import gpu, job
-from paceline._torch.batch_norm import freeze_compiler_rules, index_of_layer, is_batch_norm
+from paceline._torch.training.batch_norm import freeze_compiler_rules, index_of_layer, is_batch_norm
 from paceline.collectives.group import Group
 from paceline.errors import MismatchError
 from paceline.executor.data import batch_context

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from paceline._torch import dispatch
+from paceline._torch.operators import dispatch
 
 Kernel = Callable[..., Any]
 ContextFactory = Callable[[], contextlib.AbstractContextManager[None]]

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from paceline._torch.active_modes import any_requires_grad, is_autocast_or_functorch_active
 from paceline._torch.module_state import ConversionCheckedModule, attach_tensor
+from paceline._torch.operators.active_modes import any_requires_grad, is_autocast_or_functorch_active
 from paceline.cluster import cores
 from paceline.graph.ssa import Graph
 from paceline.program.ir import operators

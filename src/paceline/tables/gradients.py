@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch import autograd, tensors
+from paceline._torch import tensors
+from paceline._torch.training import autograd
 from paceline.errors import PacelineError
 from paceline.kernels.embedding.row_moves import sum_rows
 from paceline.tables.routing import RoutedIds

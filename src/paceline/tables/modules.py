@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from paceline._torch.optim import mark_stepped
+from paceline._torch.training.optim import mark_stepped
 from paceline.kernels.dtypes import dtype_name
 from paceline.store import protocol
 from paceline.store.api import KVStore, find_table

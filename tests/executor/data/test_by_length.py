@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 import paceline
-from paceline._torch.dataloader import pin_memory
+from paceline._torch.training.dataloader import pin_memory
 from paceline.executor.data.by_length.shares import _LoadedShare
 
 LENGTHS = [30, 3, 4, 28, 5, 2, 6, 3, 9, 9, 9, 9, 2, 40, 3, 4, 7]

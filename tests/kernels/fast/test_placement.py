@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from paceline._torch.running_node import RUNNING_NODE
+from paceline._torch.operators.running_node import RUNNING_NODE
 from paceline.kernels.fast import routes
 from paceline.kernels.fast.placement import gradients_into
 from paceline.kernels.overrides import replaced

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline import fast_kernels
-from paceline._torch import aten_operators, dispatch
+from paceline._torch.operators import aten_operators, dispatch
 from paceline.kernels.fast import routes
 
 

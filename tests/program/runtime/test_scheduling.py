@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from paceline import Program, parallel_for
-from paceline._torch import active_modes, op_schemas
+from paceline._torch.operators import active_modes, op_schemas
 from paceline.graph.scheduler import Scheduler
 from paceline.program.ir.trees import substitute
 from paceline.program.runtime import dispatch

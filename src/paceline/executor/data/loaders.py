@@ -14,7 +14,7 @@ import xxhash
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from paceline._torch.dataloader import copy_loader
+from paceline._torch.training.dataloader import copy_loader
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather, agree_on_items, broadcast_object
 from paceline.executor.data import split_batch

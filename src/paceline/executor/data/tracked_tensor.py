@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline._torch import subclasses
+from paceline._torch.training import subclasses
 from paceline.executor.data.share import ShareContext
 from paceline.values.ragged import Ragged
 

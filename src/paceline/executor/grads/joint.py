@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from paceline._torch import grad_hooks
+from paceline._torch.training import grad_hooks
 from paceline.executor.grads.metadata import StepMetadata
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch import grad_hooks
 from paceline._torch.tensors import copy_all
+from paceline._torch.training import grad_hooks
 from paceline.collectives.group import Group
 from paceline.executor.grads.buckets import Bucket, BucketLayout, shaped_like
 from paceline.kernels.fast.placement import gradients_into

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline._torch import autograd
-from paceline._torch.autograd import Edge, Node, kind_of, saved
+from paceline._torch.training import autograd
+from paceline._torch.training.autograd import Edge, Node, kind_of, saved
 from paceline.executor.loss import nodes
 from paceline.executor.loss.nodes import inputs_of, shape_of, size_of
 

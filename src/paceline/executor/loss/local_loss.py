@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from paceline import gpu
-from paceline._torch import autograd
+from paceline._torch.training import autograd
 from paceline.errors import PacelineError
 from paceline.executor.data import batch_context
 from paceline.executor.data.share import ShareContext

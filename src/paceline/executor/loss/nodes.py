@@ -1,11 +1,11 @@
-"""Classifies the nodes of a loss's autograd graph. Kinds are those of `_torch.autograd.kind_of`."""
+"""Classifies the nodes of a loss's autograd graph. Kinds are those of `_torch.training.autograd.kind_of`."""
 
 import math
 from typing import Any
 
 import torch
 
-from paceline._torch.autograd import Edge, Node, kind_of, output_of
+from paceline._torch.training.autograd import Edge, Node, kind_of, output_of
 
 REDUCTIONS = {"Mean", "Sum"}
 ELEMENTWISE_LOSSES = {

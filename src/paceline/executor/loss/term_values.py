@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from paceline._torch import autograd
+from paceline._torch.training import autograd
 from paceline.kernels.overrides import counted, replaced
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from paceline._torch.running_node import RUNNING_NODE, accumulated_weight, is_engine_frame
+from paceline._torch.operators.running_node import RUNNING_NODE, accumulated_weight, is_engine_frame
 
 _OWN_MODULES = "paceline.kernels."  # The frames between the dispatcher and a kernel are all in these.
 

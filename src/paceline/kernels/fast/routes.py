@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from paceline._torch.aten_operators import is_as_expected
+from paceline._torch.operators.aten_operators import is_as_expected
 from paceline.kernels import overrides
 from paceline.kernels.fast import cpu, widening
 from paceline.kernels.fast.allocator import tuned_allocator

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline._torch.aten_operators import ATTENTION, ATTENTION_BACKWARD
+from paceline._torch.operators.aten_operators import ATTENTION, ATTENTION_BACKWARD
 from paceline.kernels.fast import cpu
 from paceline.kernels.overrides import Kernel
 

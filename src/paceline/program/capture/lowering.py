@@ -10,7 +10,8 @@ from torch import SymInt, Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from paceline._torch import export, op_schemas
+from paceline._torch import export
+from paceline._torch.operators import op_schemas
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import NUMBER, Block, ProgramIR, ProgramStep, ValueType
 from paceline.program.ir.sizes import BATCH, UNKNOWN, Expression, from_sympy, symbols_in

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline._torch import op_schemas
+from paceline._torch.operators import op_schemas
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import NUMBER, Block, ProgramStep
 from paceline.program.ir.operators import base_name, is_in_group, name_set

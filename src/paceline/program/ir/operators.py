@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline._torch import op_schemas
-from paceline._torch.op_schemas import OperatorSchema
+from paceline._torch.operators import op_schemas
+from paceline._torch.operators.op_schemas import OperatorSchema
 from paceline.program.ir.nodes import ProgramStep
 
 

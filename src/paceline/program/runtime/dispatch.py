@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline._torch import op_schemas
+from paceline._torch.operators import op_schemas
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import ProgramStep
 

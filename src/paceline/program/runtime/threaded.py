@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from paceline._torch.active_modes import are_operations_intercepted
 from paceline._torch.module_state import TensorSlot
+from paceline._torch.operators.active_modes import are_operations_intercepted
 from paceline.csp.thread_state import Modes
 from paceline.graph.chains import Chain
 from paceline.graph.scheduler import Scheduler

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from paceline._torch.dataloader import pin_memory
+from paceline._torch.training.dataloader import pin_memory
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather
 from paceline.executor.data import batch_context, loaders

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline import kvstore
-from paceline._torch.optim import mark_stepped
+from paceline._torch.training.optim import mark_stepped
 from paceline.collectives.objects import gather_rows
 from paceline.errors import PacelineError
 from paceline.executor.context import ExecutorContext

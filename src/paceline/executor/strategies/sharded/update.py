@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from paceline._torch.optim import mark_stepped
+from paceline._torch.training.optim import mark_stepped
 from paceline.collectives.group import Group
 from paceline.executor.grads.local import LocalGradients
 from paceline.executor.grads.metadata import StepMetadata

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch.aten_operators import ATTENTION, ATTENTION_BACKWARD
+from paceline._torch.operators.aten_operators import ATTENTION, ATTENTION_BACKWARD
 from paceline.jit.compile import helper
 from paceline.jit.pointers import at
 from paceline.jit.target import LANES

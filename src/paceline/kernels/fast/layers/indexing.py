@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch.aten_operators import INDEX_PUT
+from paceline._torch.operators.aten_operators import INDEX_PUT
 from paceline.jit.pointers import at
 from paceline.jit.prefetch import prefetch
 from paceline.jit.target import LANES

@@ -11,7 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._torch.aten_operators import LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD, SAFE_SOFTMAX, SOFTMAX_BACKWARD
+from paceline._torch.operators.aten_operators import (
+    LOG_SOFTMAX,
+    LOG_SOFTMAX_BACKWARD,
+    SAFE_SOFTMAX,
+    SOFTMAX_BACKWARD,
+)
 from paceline.jit.compile import helper, variant
 from paceline.jit.prefetch import prefetch
 from paceline.jit.target import LANES

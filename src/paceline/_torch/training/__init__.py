@@ -1,0 +1,1 @@
+"""What a training loop involves: the autograd graph, hooks, optimizers, loaders, buffers and batch norm."""
