@@ -334,6 +334,18 @@ def test_a_compiled_model_follows_its_batches_without_compiling_for_each():
     assert_as_one_process({"compiled": program}, 2)
 
 
+def test_a_loss_is_followed_through_a_table_alone():
+    def program(order):
+        def run(trainer, model):
+            batches = order(trainer.batches(ready_made()))
+            return [trainer.step(F.cross_entropy(model.table(ids[:, 0] % 5), y)) for ids, y in batches]
+
+        return run
+
+    names = ("prefetched", "reversed", "in a thread")
+    assert_as_one_process({name: program(ORDERS[name]) for name in names}, 2, has_table=True)
+
+
 def test_a_prefetch_thread_shuffles_as_one_process_does_in_each_epoch():
     def program(trainer, model):
         batches = trainer.batches(DataLoader(SAMPLES, 4, shuffle=True, collate_fn=collate))
@@ -419,6 +431,24 @@ def test_a_tracked_tensor_prints_pickles_and_saves_as_a_plain_one(tmp_path):
         assert type(pickle.loads(pickle.dumps(x))) is torch.Tensor
         paceline.save(tmp_path, x=x)
         assert paceline.load(tmp_path)["x"].tolist() == [1]
+
+    ranks.run(main)
+
+
+def test_the_totals_of_a_loop_with_no_step_and_no_fetch_can_be_reduced_and_sent():
+    def main():
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
+        executor = paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1))
+        total = 0
+        with torch.no_grad():
+            for x in executor.batches([torch.ones(rows, 2) for rows in (4, 4, 6, 2)]):
+                total = total + model(x).isfinite().sum()
+        assert executor.fetch(total[None]).tolist() == [16, 16]
+        channel = paceline.Channel(1)
+        channel.send(total)
+        assert channel.recv().item() == 16
+        torch.distributed.all_reduce(total)
+        assert total.item() == 32
 
     ranks.run(main)
 

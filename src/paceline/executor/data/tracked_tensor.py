@@ -113,7 +113,7 @@ class Origin:
 class TrackedTensor(Tensor):
     """A tensor that knows which shares it was computed from. It prints and pickles as a plain one."""
 
-    saves_as_plain = True  # For `paceline.save`.
+    saves_as_plain = True  # For checkpoints, and for the codec of messages.
     origins: tuple[Origin, ...] = ()
 
     @property
