@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -38,6 +38,7 @@ class Scheduler:
         self._is_serial = all(operation.inline and not operation.priority for operation in self._operations)
         self._pool = ThreadPoolExecutor(threads, "paceline-graph")
         self._start = start or self._pool.submit
+        self._is_profiled = False  # Whether this run's operations are shown to PyTorch's profiler.
         self._changed = threading.Condition()
         # The state of a run that is not serial. `_changed` guards it.
         self._values: Values = {}
@@ -51,9 +52,10 @@ class Scheduler:
 
         After a failure no operation starts, and the first failure is raised once the others have ended.
         """
+        self._is_profiled = self._timeline is not None and profiler.may_be_running()
         if self._is_serial:
             for operation in self._operations:
-                values.update(self._perform(operation, values))
+                self._perform(operation, values, values)
             return
         with self._changed:
             self._values = values
@@ -87,23 +89,22 @@ class Scheduler:
         """Let the pool's threads end."""
         self._pool.shutdown(wait=False)
 
-    def _perform(self, operation: Operation, values: Values) -> Iterable[tuple[str, Any]]:
-        """Run an operation, and return its results as pairs of a variable and a value."""
+    def _perform(self, operation: Operation, values: Values, results: Values) -> None:
+        """Run an operation on its arguments in `values`, and put what it returns in `results`."""
         arguments = map(values.__getitem__, operation.arguments)
-        if self._timeline is None:
-            returned: Any = operation.run(*arguments)
+        start = time.perf_counter()
+        if self._is_profiled:
+            with record_function(f"paceline::{operation.name}"):
+                returned: Any = operation.run(*arguments)
         else:
-            start = time.perf_counter()
-            if profiler.may_be_running():
-                with record_function(f"paceline::{operation.name}"):
-                    returned = operation.run(*arguments)
-            else:
-                returned = operation.run(*arguments)
+            returned = operation.run(*arguments)
+        if self._timeline is not None:
             self._timeline.record(operation.name, start, time.perf_counter())
-        results = operation.results
-        if len(results) > 1:
-            return zip(results, returned, strict=True)
-        return [(results[0], returned)] if results else ()
+        names = operation.results
+        if len(names) == 1:
+            results[names[0]] = returned
+        elif names:
+            results.update(zip(names, returned, strict=True))
 
     def _next_inline(self) -> Node | None:
         """Wait for an inline operation to be ready. None once nothing is running or can start."""
@@ -131,8 +132,9 @@ class Scheduler:
         return node
 
     def _attempt(self, node: Node) -> None:
+        results: Values = {}
         try:
-            results = dict(self._perform(node.operation, self._values))
+            self._perform(node.operation, self._values, results)
         except BaseException as failure:
             with self._changed:
                 del self._running[node]
