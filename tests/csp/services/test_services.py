@@ -108,6 +108,31 @@ def test_a_child_process_answers_the_requests_under_way_before_it_exits():
         assert process.exitcode == 0
 
 
+def serve_while_a_thread_runs(parent):
+    began = threading.Event()
+
+    def answer_slowly(_):
+        began.set()
+        time.sleep(0.1)
+        return "answered"
+
+    def outlive_the_main_thread():
+        threading.main_thread().join()
+        call(parent, services[0].address)
+        began.wait(10)
+
+    services = [listen_and_do(answer_slowly) for _ in range(2)]  # Neither may wait for the other's end.
+    threading.Thread(target=outlive_the_main_thread).start()
+
+
+def test_a_child_process_serves_until_its_last_thread_has_ended():
+    addresses = SimpleQueue()
+    with listen_and_do(addresses.put) as parent, child(serve_while_a_thread_runs, parent.address) as process:
+        assert call(addresses.get(timeout=60), None) == "answered"
+        process.join(60)
+        assert process.exitcode == 0
+
+
 def test_a_channel_in_a_request_that_was_not_sent_is_let_go():
     with listen_and_do(abs) as service:
         pass

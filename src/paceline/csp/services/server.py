@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 LINGER_SECONDS = 10.0
 _EXIT_LINGER_SECONDS = 1.0
 _POLL_SECONDS = 0.002
+_EXIT_THREAD_NAME = "paceline-service-exit"
 
 # The service whose handler this code runs in, if any.
 _current_service: contextvars.ContextVar["Service"] = contextvars.ContextVar("current_service")
@@ -89,7 +90,7 @@ class Service:
         self.address = str(self._rpc.address)
         self._driver = Driver(self._loop, "paceline-service")
         # In a child of `multiprocessing`, after its own children have ended: they may be callers.
-        self._exit_hook = ExitHook(partial(self.close, _EXIT_LINGER_SECONDS), priority=-1)
+        self._exit_hook = ExitHook(self._close_at_exit, priority=-1)
         thread_pool.start(self._run_leader)
 
     def close(self, timeout: float = LINGER_SECONDS) -> None:
@@ -203,9 +204,33 @@ class Service:
             self._closed.set()
             logger.debug("The service at %s has closed.", self.address)
 
+    def _close_at_exit(self) -> None:
+        """A child of `multiprocessing` may run this before it joins its threads. It serves until they end."""
+        if threading.main_thread().is_alive() and _program_threads():
+            threading.Thread(target=self._close_after_threads, name=_EXIT_THREAD_NAME, daemon=False).start()
+        else:
+            self.close(_EXIT_LINGER_SECONDS)
+
+    def _close_after_threads(self) -> None:
+        while threads := _program_threads():
+            threads[0].join()
+        self.close(_EXIT_LINGER_SECONDS)
+
     def _owes_replies(self) -> bool:
         with self._loop.lock:
             return bool(self._running_handlers) or self._loop.has_unsent()
+
+
+def _program_threads() -> list[threading.Thread]:
+    """The threads that keep this process running once its main thread has ended."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.main_thread()
+        and thread.is_alive()
+        and not thread.daemon
+        and thread.name != _EXIT_THREAD_NAME
+    ]
 
 
 class CallerSession(RpcSession):
