@@ -137,7 +137,7 @@ def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
             except _Unsendable as unsendable:
                 unsendable.path.append((value, ""))
                 raise
-    if getattr(kind, "saves_as_plain", False):  # As what is computed from batches that are read ahead.
+    if getattr(kind, "saves_as_plain", False):  # A tensor subclass that asks to travel as a plain tensor.
         return _node(value.as_subclass(Tensor), parts, depth)
     raise _Unsendable(f"of type {kind.__qualname__}")
 
