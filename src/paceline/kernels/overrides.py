@@ -96,7 +96,7 @@ class _OverriddenOperator:
         self._replacements: dict[object, Kernel] = {}  # By owner, the earliest first.
         self._without_torch_function = dispatch.torch_function_guard()
         # A thread that has entered a registration may still be waiting for the GIL when that is removed.
-        self._kept_alive: deque[Kernel] = deque(maxlen=_KEPT_REGISTRATIONS)
+        self._kept_alive: deque[object] = deque(maxlen=_KEPT_REGISTRATIONS)
         # Dynamo would otherwise trace a replacement that the eager part of a compiled function reaches.
         dispatch.hide_from_dynamo(self.run.__code__)
 
@@ -112,7 +112,7 @@ class _OverriddenOperator:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._library.impl(self._name, self.run, self._device)
-            self._kept_alive.append(dispatch.registered_kernel(self._name, self._device))
+            self._kept_alive.append(dispatch.registration(self._name, self._device))
         self._replacements[owner] = replacement
         self._rebuild_chain()
 

@@ -19,10 +19,15 @@ KERNEL_OVERRIDES = PrivateApi(
 )
 
 
+def registration(name: str, device: str) -> Any:
+    """A handle that keeps the kernel that an ATen overload has for a device now alive."""
+    return torch.library.get_kernel(f"aten::{name}", device)
+
+
 def registered_kernel(name: str, device: str) -> Callable[..., Any]:
     """The kernel that an ATen overload has for a device now. It stays callable after it is replaced."""
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device))
-    return functools.partial(torch.library.get_kernel(f"aten::{name}", device).call_boxed, keys)
+    return functools.partial(registration(name, device).call_boxed, keys)
 
 
 def unregister(library: torch.library.Library) -> None:
