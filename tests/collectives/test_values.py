@@ -5,6 +5,7 @@ import random
 import warnings
 from functools import reduce
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -348,6 +349,20 @@ def test_a_known_address_with_other_strides_or_sign_is_not_mistaken():
                 (view(memory) if dist.get_rank() else memory).resolve_neg(),
                 torch.arange(4.0).view(2, 2) + other,
             )
+
+    ranks.run(main)
+
+
+def test_split_sizes_may_be_numpy_integers():
+    def main():
+        rank = dist.get_rank()
+        for extra, convert in enumerate([np.array, lambda sizes: list(np.array(sizes))]):
+            sent = [11 + extra, 13 + extra]
+            output = torch.empty(2 * sent[rank])
+            dist.all_to_all_single(
+                output, torch.full([sum(sent)], 1.0 * rank), [sent[rank]] * 2, convert(sent)
+            )
+            same(output, torch.arange(2.0).repeat_interleave(sent[rank]))
 
     ranks.run(main)
 

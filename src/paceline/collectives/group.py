@@ -3,6 +3,7 @@
 import functools
 import logging
 import multiprocessing.util
+import operator
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -280,10 +281,11 @@ class Group:
     def _row_sizes(self, side: str, tensor: Tensor, rows: Sequence[int]) -> tuple[int, ...]:
         """The number of elements in each rank's part, given its number of rows."""
         total = tensor.shape[0] if tensor.dim() else 1
-        if not rows and total % self.size == 0:
+        if len(rows) == 0 and total % self.size == 0:
             return (tensor.numel() // self.size,) * self.size
+        rows = list(map(operator.index, rows))  # Ranks compare sizes as text, in which NumPy's ints differ.
         if len(rows) != self.size or sum(rows) != total or min(rows) < 0:
-            how = f"as {list(rows)}" if rows else "equally"
+            how = f"as {rows}" if rows else "equally"
             raise ValueError(
                 f"all_to_all cannot split the {total} rows of its {side} among {self.size} ranks {how}."
             )
