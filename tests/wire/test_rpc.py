@@ -52,7 +52,8 @@ class EchoClient(RpcClient):
     def send_next(self, connection):
         if self.queue:
             text = self.queue.popleft()
-            number = self.pending.add(text)
+            number = next(self.pending.numbers)
+            self.pending[number] = text
             if text == "interrupt":
                 raise KeyboardInterrupt
             connection.send((number, text))
@@ -138,6 +139,24 @@ def test_an_interruption_in_mid_send_ends_the_connection(server, client):
         client.post("ignore", "interrupt", "queued")
     assert not client.is_connected
     assert client.failed == ["ignore", "interrupt", "queued"]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_an_interruption_while_the_connection_closes_still_fails_the_requests(server, client, is_lost):
+    client.connect(Connector(server.address, SERVICE))
+    client.post("ignore")
+    stream = client.connection.stream
+    close = stream.close
+
+    def close_and_interrupt():
+        close()
+        raise KeyboardInterrupt
+
+    stream.close = close_and_interrupt
+    end = client.connection.abort if is_lost else client.fail
+    with client.loop.lock, pytest.raises(KeyboardInterrupt):
+        end(ConnectionResetError())
+    assert client.failed == ["ignore"]
 
 
 def test_a_failure_to_connect_fails_the_queue(client, silent_socket):

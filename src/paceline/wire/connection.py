@@ -158,8 +158,11 @@ class Connection:
         """Close the connection, and tell the handler that it was lost."""
         if self.is_open:
             handler = self._handler
-            self.close()
-            handler.lost(cause)
+            try:
+                self.close()
+            finally:
+                if not self.is_open:  # Even after Ctrl-C, since no later call would tell the handler.
+                    handler.lost(cause)
 
     def _set_interest(self, interest: int) -> None:
         if interest != self._interest:

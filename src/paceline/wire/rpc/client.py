@@ -83,11 +83,13 @@ class RpcClient:
         if self.failure is not None:
             return
         self.failure = error
-        if self.connection:
-            self.connection.close()
+        try:
+            if self.connection:
+                self.connection.close()
+        finally:  # Even after Ctrl-C, since no later call would end the requests.
+            self.fail_pending(error)
+            self.loop.wake()  # Its driver may be waiting for one of them.
         logger.debug("%s has ended: %r", type(self).__name__, error)
-        self.fail_pending(error)
-        self.loop.wake()  # Its driver may be waiting for one of those requests.
 
     # The hooks.
 
@@ -142,7 +144,7 @@ class PendingRequests(dict[int, Request]):
     """The requests that have been sent and not answered, by number, oldest first.
 
     `pending[number]` finds an answer's request, and raises `BadFrame` if there is none. It is a dict so that
-    per-message code pays for no Python call; such code may also inline `add`.
+    per-message code pays for no Python call. A client takes a number from `numbers` for each request.
 
     Attributes:
         numbers: The numbers still to be given out. They start at 1, so that a protocol may reserve 0.
@@ -151,12 +153,6 @@ class PendingRequests(dict[int, Request]):
     def __init__(self) -> None:
         super().__init__()
         self.numbers = itertools.count(1)
-
-    def add(self, request: Request) -> int:
-        """Record a request that is about to be sent, and return its number."""
-        number = next(self.numbers)
-        self[number] = request
-        return number
 
     def pop_all(self) -> list[Request]:
         """Remove all the requests and return them, oldest first."""
