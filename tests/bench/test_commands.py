@@ -1,6 +1,9 @@
 """The benchmarks run and report. How fast anything is, is not for a test to say."""
 
+from paceline import gpu
 from paceline.bench.cases import checkpoint, collectives
+from paceline.bench.harness.timing import Timing
+from paceline.bench.workers import gpu as gpu_worker
 
 
 def test_collectives(report, monkeypatch):
@@ -23,3 +26,14 @@ def test_checkpoint(report, tmp_path, monkeypatch):
 def test_program(report):
     output, rows = report("program", "chain", "--seconds", "0")
     assert len(rows) == 3 and all(row["speed"]["eager"] > 0 and row["model"] in output for row in rows)
+
+
+def test_gpu_reports_each_case_against_its_peer(report, monkeypatch):
+    timings = {"Paceline": Timing([0.001, 0.001]), "the peer": Timing([0.003, 0.003])}
+    monkeypatch.setattr(gpu, "count", lambda: 1)
+    monkeypatch.setattr(gpu_worker, "describe_machine", lambda: "a stand-in")
+    for name in ("time_training", "time_cuda_graph", "time_pushes", "time_compression"):
+        monkeypatch.setattr(gpu_worker, name, lambda *_: timings)
+    output, rows = report("gpu", "gpt")
+    assert [row["target"] for row in rows] == [1, 2, 2, 3] and output.count("3.00x") == 4
+    assert rows[0]["comparisons"] == [{"case": "a step of gpt", "peer": "the peer", "speed": 3.0}]
