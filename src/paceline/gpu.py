@@ -107,15 +107,15 @@ def read_later(scalar: Tensor) -> Callable[[], float]:
     return read
 
 
-def connect(store: dist.Store, rank: int, names: Sequence[int], seconds: float) -> Any:
+def connect(store: dist.Store, rank: int, global_ranks: Sequence[int], seconds: float) -> Any:
     """An NCCL backend between processes. It makes its communicator in the first collective."""
     if not dist.is_nccl_available():
         raise PacelineError("Collectives on CUDA tensors need NCCL, and this PyTorch was built without it.")
     backend: Any = dist.ProcessGroupNCCL
     options = backend.Options()
-    options.global_ranks_in_group = list(names)
+    options.global_ranks_in_group = list(global_ranks)
     set_backend_timeout(options, timedelta(seconds=seconds))
-    return backend(store, rank, len(names), options)
+    return backend(store, rank, len(global_ranks), options)
 
 
 def reduce_to_first(flats: Sequence[Tensor]) -> None:

@@ -57,8 +57,8 @@ class Nccl:
 
     is_deaf = False
 
-    def __init__(self, store, rank, names, _seconds):
-        self._gloo = dist.ProcessGroupGloo(store, rank, len(names))
+    def __init__(self, store, rank, global_ranks, _seconds):
+        self._gloo = dist.ProcessGroupGloo(store, rank, len(global_ranks))
         self.size = self._gloo.size
         LOG.append("connect")
 

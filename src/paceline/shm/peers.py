@@ -156,9 +156,3 @@ def _receive(connection: socket.socket, leader: int) -> int:
     if descriptor is None:
         raise OSError("Shared memory could not be received: this process has too many open files.")
     return descriptor
-
-
-def receive_with_descriptor(connection: socket.socket, nbytes: int) -> tuple[bytes, list[int]]:
-    """`fd_passing.receive`, with its descriptor in a list."""
-    message, descriptor = fd_passing.receive(connection, nbytes)
-    return message, [] if descriptor is None else [descriptor]

@@ -68,7 +68,7 @@ def wait(conditions: int, count: int, futex: int) -> bool:
 
 
 @helper
-def ring(futex: int) -> None:
+def wake(futex: int) -> None:
     """Wake all who sleep on `futex`."""
     if load(futex + _SLEEPERS):
         add(futex, 1)

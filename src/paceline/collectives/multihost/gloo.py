@@ -149,7 +149,7 @@ class GlooConnections:
         for on_end in list(self.waiters):
             peer = self.waiters.pop(on_end, None)  # Its helper thread may have been first.
             if peer is not None:
-                error = GlooError(peer, RuntimeError("the group was broken off"))
+                error = GlooError(peer, RuntimeError("the group was aborted"))
                 start_daemon(partial(on_end, error), "gloo")
 
 

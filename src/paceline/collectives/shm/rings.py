@@ -10,7 +10,7 @@ from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import at
 from paceline.shm.atomics import add, load, swap
 from paceline.shm.ring import READ, WRITTEN, enter_condition, move_piece
-from paceline.shm.wait import ring, wait
+from paceline.shm.wait import wait, wake
 
 UNSENT = -1  # The progress of a message whose envelope is still to be written.
 NO_MESSAGE = -1  # In place of a length.
@@ -28,7 +28,7 @@ def _copy(control: int, data: int, capacity: int, futex: int, address: int, left
         if nbytes == 0:
             break
         moved += nbytes
-        ring(futex)
+        wake(futex)
     return moved
 
 
@@ -54,7 +54,7 @@ def write(
         envelope[_NBYTES] = nbytes
         envelope[_DTYPE_CODE] = dtype_code
         swap(control + WRITTEN, position + _ENVELOPE_BYTES)
-        ring(futex)
+        wake(futex)
         done = 0
     return done + _copy(control, data, capacity, futex, address + done, nbytes - done, True)
 
@@ -68,7 +68,7 @@ def read_envelope(control: int, data: int, capacity: int, futex: int) -> tuple[i
     envelope = at(data + position % capacity, np.int64)
     fields = (envelope[_TAG], envelope[_NBYTES], envelope[_DTYPE_CODE])
     swap(control + READ, position + _ENVELOPE_BYTES)
-    ring(futex)
+    wake(futex)
     return fields
 
 
@@ -94,4 +94,4 @@ def sleep(conditions: int, count: int, futex: int) -> bool:
 def notify(counter: int, futex: int) -> None:
     """Advance a counter, and wake whoever sleeps on it."""
     add(counter, 1)
-    ring(futex)
+    wake(futex)

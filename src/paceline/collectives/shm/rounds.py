@@ -14,7 +14,7 @@ import numpy as np
 from paceline.jit.compile import helper, kernel
 from paceline.jit.pointers import address_of, at, call, copy, scratch
 from paceline.shm.atomics import swap
-from paceline.shm.wait import ring, wait
+from paceline.shm.wait import wait, wake
 
 # A slot's header, which is one cache line. All but the first two fields are for the ranks to compare.
 STAMP = 0  # One more than the last round whose data is in the slot.
@@ -134,7 +134,7 @@ def run(state: int, plan: int, location: int, buffers: int) -> int:
             mine[ROUNDS] = words[PLAN_ROUNDS]
             mine[CHECKSUM] = words[PLAN_CHECKSUM]
             swap(header + 8 * STAMP, own[ROUND] + 1)
-            ring(header + 8 * FUTEX)
+            wake(header + 8 * FUTEX)
         for rank in range(own[SIZE]):
             theirs = _header_address(state, rank)
             condition[0] = theirs + 8 * STAMP
