@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ranks
+from support.plain import X, Y, assert_as_one_process, network
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline._torch import tensors
 from paceline._torch.probe import PrivateApi
-from paceline._torch.training import autograd, batch_norm, dataloader, subclasses
+from paceline._torch.training import autograd, batch_norm, dataloader, grad_hooks, subclasses
 
 
 def declared():
@@ -134,6 +135,28 @@ def test_the_executor_trains_as_one_process_without_any_of_these_names():
 
     for results in ranks.run(main):
         torch.testing.assert_close(results, [train(is_plain=True)] * 2)
+
+
+def test_a_hook_sees_the_joint_gradient_without_its_private_name_or_else_the_step_raises():
+    def build():
+        model = network()
+        model[0].bias.requires_grad_(False)
+        model[2].weight.register_hook(torch.sign)
+        return model
+
+    def main():
+        with missing(grad_hooks.GRAD_HOOKS):
+            assert_as_one_process(build, [(X, Y)] * 2)
+            with missing(grad_hooks.HOOK_HANDLES), pytest.raises(paceline.PacelineError, match="hooks"):
+                assert_as_one_process(build, [(X, Y)])
+
+    ranks.run(main)
+
+
+@pytest.mark.parametrize("method", ["div", "__add__", "__mul__", "sum"])
+def test_a_node_that_has_lost_a_saved_argument_is_noticed(method, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, method, lambda x, *_, **__: x.clone())
+    assert PrivateApi("Counts", probe=autograd.NODE_STATE._probe).problem
 
 
 def test_a_table_copies_its_gradient_without_these_names(is_private):

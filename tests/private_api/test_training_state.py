@@ -13,7 +13,9 @@ from paceline._torch.training import buffers, grad_hooks
 from paceline._torch.training.optim import has_own_step, mark_stepped, step_hooks
 
 
-def test_gradient_hooks_are_listed_and_can_be_suspended():
+@pytest.mark.parametrize("is_private", [True, False])
+def test_gradient_hooks_are_listed_and_can_be_suspended(is_private, monkeypatch):
+    monkeypatch.setitem(vars(grad_hooks.GRAD_HOOKS), "is_available", is_private)
     plain, first, second = (nn.Parameter(torch.ones(1)) for _ in range(3))
     calls = []
     first.register_hook(calls.append)
@@ -60,7 +62,9 @@ def test_buffers_are_read_as_they_then_are(is_private, monkeypatch):
     model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
     read = buffers.buffer_reader(model)
     model[1].running_mean = torch.ones(1)
-    assert list(map(id, read())) == list(map(id, model.buffers()))
+    assert [id(buffer) for buffer in read() if buffer is not None] == list(map(id, model.buffers()))
+    model[0].register_buffer("cache", None)
+    assert buffers.buffer_reader(model[0])() == [None]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="it has no such swap")

@@ -13,24 +13,33 @@ Node = Any  # Its attributes depend on the operator.
 Edge = tuple[Node, int]  # A node, and which of its forward function's outputs.
 
 
-def _probe_node(read: Callable[[Node], object]) -> Callable[[], object]:
-    """A probe that reads from the node of a division."""
-
-    def probe() -> object:
-        with torch.inference_mode(False), torch.enable_grad():
-            return read((torch.ones((), device="cpu", requires_grad=True) / 2).grad_fn)
-
-    return probe
+def _probe_sequence_number() -> int:
+    with torch.inference_mode(False), torch.enable_grad():
+        return sequence_number((torch.ones((), device="cpu", requires_grad=True) / 2).grad_fn)
 
 
-NODE_STATE = PrivateApi(
-    "Reading a loss's counts from its graph",
-    probe=_probe_node(lambda node: (node._input_metadata[0].shape, node._saved_other)),
-)
+def _probe_node_state() -> object:
+    """It includes each name that a node may lack, since a renamed one would pass for an absent argument."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(1, device="cpu", requires_grad=True)
+        results = x.div(2, rounding_mode="floor"), x + x, x * x, x.sum(0)
+    nodes: list[Node] = [result.grad_fn for result in results]
+    quotient, addition, product, total = nodes
+    return (
+        quotient._input_metadata[0].shape,
+        quotient._saved_other,
+        quotient._saved_rounding_mode,
+        addition._saved_alpha,
+        product._saved_self,
+        total._saved_dim,
+    )
+
+
+NODE_STATE = PrivateApi("Reading a loss's counts from its graph", probe=_probe_node_state)
 SEQUENCE_NUMBERS = PrivateApi(
     "Reporting the exact joint value of a loss of several terms",
     "torch.autograd:_get_sequence_nr",
-    probe=_probe_node(lambda node: node._sequence_nr()),
+    probe=_probe_sequence_number,
 )
 ENGINE = PrivateApi(
     "Skipping the checks of a backward pass's seeds", "torch.autograd.graph:_engine_run_backward"

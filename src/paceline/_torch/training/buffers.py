@@ -12,6 +12,6 @@ BUFFER_DICT = PrivateApi("Reading a model's buffers directly", probe=lambda: nn.
 def buffer_reader(model: nn.Module) -> Callable[[], list[Tensor | None]]:
     """A function that lists the model's buffers as they then are. Those that are unset may appear as None."""
     if not BUFFER_DICT.is_available:
-        return lambda: list(model.buffers())
+        return lambda: [*model.buffers(), None]  # It skips unset buffers, so there may always be one.
     dicts = [module._buffers for module in model.modules() if module._buffers]
     return lambda: [buffer for buffers in dicts for buffer in buffers.values()]

@@ -24,9 +24,8 @@ def _probe() -> None:
     _hook_dicts(optimizer)
 
 
-_module: Any = importlib.import_module(
-    "torch.optim.optimizer"
-)  # `torch.optim` deletes its attribute of this name.
+# `torch.optim` deletes its attribute of this name.
+_module: Any = importlib.import_module("torch.optim.optimizer")
 STEP_HOOKS = PrivateApi("Updating parameters in place of an optimizer's own step", probe=_probe)
 
 
