@@ -113,6 +113,50 @@ def test_a_checkpoint_holds_the_outer_momentum(tmp_path):
     torch.testing.assert_close(ranks.run(main), [diloco(optim.SGD, shards, 2, epochs=2)] * 2)
 
 
+def test_the_outer_momentum_loads_on_any_number_of_ranks_and_checkpoints_pass_between_strategies(tmp_path):
+    def save():
+        model, _, executor = local_sgd(local_steps=1)
+        executor.step(loss_of(model, batches_of(paceline.rank(), 1)[0]))
+        paceline.save(tmp_path / "local", executor=executor)
+        paceline.save(tmp_path / "auto", executor=made(model=network())[2])
+        return executor.state_dict()
+
+    def load():
+        paceline.load(tmp_path / "local", executor=made(model=network())[2])
+        executor = local_sgd()[2]
+        paceline.load(tmp_path / "auto", executor=executor)
+        paceline.load(tmp_path / "local", executor=executor)
+        return executor.state_dict()
+
+    saved = ranks.run(save)[0]
+    assert all(momentum.any() for momentum in saved["outer_momenta"].values())
+    for count in (2, 3):
+        torch.testing.assert_close(ranks.run(load, ranks=count), [saved] * count)
+
+
+def test_a_rank_that_has_had_only_fillers_sits_the_round_out():
+    joint = [*batches_of(1, 2), batches_of(0, 1)[0][:1]]
+
+    def main():
+        model, _, executor = local_sgd(local_steps=2)
+        with executor:
+            for batch in executor.batches(joint):
+                executor.step(loss_of(model, batch))
+        return model.state_dict()
+
+    shards = [[batch[rank : rank + 1] for batch in joint if rank < len(batch)] for rank in range(3)]
+    torch.testing.assert_close(ranks.run(main, ranks=3), [diloco(optim.SGD, shards, 2)] * 3)
+
+
+def test_ranks_that_synchronize_for_different_reasons_are_told():
+    def main():
+        executor = local_sgd()[2]
+        with pytest.raises(MismatchError, match=r"executor\.close"):
+            executor.close() if paceline.rank() else executor.synchronize()
+
+    ranks.run(main)
+
+
 def test_between_rounds_a_frozen_layer_stays_and_a_change_must_be_alike():
     def main():
         model, _, executor = local_sgd(local_steps=1)
@@ -126,8 +170,11 @@ def test_between_rounds_a_frozen_layer_stays_and_a_change_must_be_alike():
         model[0].bias.fill_(paceline.rank())
         with pytest.raises(MismatchError, match=r"parameter of shape \[8\] differs"):
             executor.step(loss_of(model, batch))
+        model.load_state_dict(network().state_dict())
+        executor.step(loss_of(model, batch))
+        return model.state_dict()
 
-    ranks.run(main)
+    torch.testing.assert_close(*ranks.run(main))
 
 
 def test_wrong_options_and_calls_are_refused():

@@ -66,7 +66,6 @@ class ParallelExecutor:
         MismatchError: The ranks' arguments or models differ.
     """
 
-    state_is_per_rank = True  # For `paceline.save`.
     _context: ExecutorContext
     _step: Step
 
@@ -109,6 +108,7 @@ class ParallelExecutor:
             if any(each in other._context.config.optimizers for each in config.optimizers):
                 other.close()
 
+        self.state_is_per_rank = strategy_class.state_is_per_rank  # For `paceline.save`.
         self._is_async = strategy_class.is_async(config)
         with contextlib.ExitStack() as cleanup:
             context_cleanup = cleanup.enter_context(contextlib.ExitStack())

@@ -57,6 +57,8 @@ class Strategy:
         calls: The executor's methods that may end a step.
         supports_gpu, supports_scaler, supports_async: Whether it takes CUDA parameters, a `scaler`, and
             `synchronous=False`.
+        state_is_per_rank: Whether `state_dict` differs between ranks. If not, a checkpoint holds one copy,
+            which any number of ranks can load.
     """
 
     Options: ClassVar[type] = NoOptions
@@ -64,6 +66,7 @@ class Strategy:
     supports_gpu: ClassVar[bool] = True
     supports_scaler: ClassVar[bool] = True
     supports_async: ClassVar[bool] = False
+    state_is_per_rank: ClassVar[bool] = True
 
     gradients: LocalGradients
     all_reduce: GradientAllReduce

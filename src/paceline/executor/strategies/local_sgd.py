@@ -46,6 +46,7 @@ class LocalSgdStrategy(AutoStrategy):
 
     Options = LocalSgdOptions
     calls = ("step",)
+    state_is_per_rank = False
 
     @classmethod
     def validate(cls, config: ExecutorConfig) -> None:
@@ -64,6 +65,7 @@ class LocalSgdStrategy(AutoStrategy):
         self._options: LocalSgdOptions = self.parse_options(context.config)
         self._buffers = replicas.BufferBroadcaster(context.config.model, context.world)
         self._steps = 0  # This rank's, in the current round.
+        self._has_trained = False  # Whether any of them had a gradient, which a filler's has not.
 
     @property
     def name(self) -> str:
@@ -90,6 +92,7 @@ class LocalSgdStrategy(AutoStrategy):
         end = Operation(
             "outer step",
             self._count_step,
+            arguments=(variables.METADATA,),
             reads=(_OUTER_PARAMETERS, variables.PARAMETERS, variables.BUFFERS),
             writes=(variables.PARAMETERS, variables.BUFFERS, variables.COLLECTIVES),
             inline=True,
@@ -100,6 +103,7 @@ class LocalSgdStrategy(AutoStrategy):
         """End the round early, and take part in those of ranks that have more batches until all are here."""
         while not self._end_round(occasion):
             pass
+        self.context.world.barrier(occasion)  # It raises if the ranks have come for different occasions.
 
     def state_dict(self) -> State:
         """Also the outer optimizer's momentum."""
@@ -108,7 +112,11 @@ class LocalSgdStrategy(AutoStrategy):
     def load_state_dict(self, saved: State) -> None:
         """The next step begins a round, from the parameters that were loaded with this."""
         super().load_state_dict(saved)
+        self._reset_round()
+
+    def _reset_round(self) -> None:
         self._steps = 0
+        self._has_trained = False
 
     @torch.no_grad()
     def _begin_round(self) -> None:
@@ -117,18 +125,20 @@ class LocalSgdStrategy(AutoStrategy):
             for outer, parameter in zip(self._outer, self._parameters, strict=True):
                 outer.copy_(parameter)
 
-    def _count_step(self) -> None:
+    def _count_step(self, metadata: StepMetadata) -> None:
         self._steps += 1
+        self._has_trained = self._has_trained or bool(metadata.flags.any())
         if self._steps == self._options.local_steps:
             self._end_round(None)
 
     def _end_round(self, occasion: str | None) -> bool:
-        """Take the outer step, if any rank has stepped. Return whether all ranks are in `synchronize`."""
+        """Take the outer step, if any rank has trained. Return whether all ranks are in `synchronize`."""
         self._begin_round()
-        steps, occasions = zip(*gather_json(self.context.world, [self._steps, occasion]), strict=True)
-        if any(steps):
-            self._outer_step(contributors=sum(count > 0 for count in steps))
-        self._steps = 0
+        own = [self._has_trained, occasion]
+        self._reset_round()  # Before anything can raise, or the next round would never end.
+        have_trained, occasions = zip(*gather_json(self.context.world, own), strict=True)
+        if any(have_trained):
+            self._outer_step(contributors=sum(have_trained))
         return all(occasions)
 
     @torch.no_grad()
