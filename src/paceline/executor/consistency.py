@@ -79,9 +79,8 @@ class ConsistencyChecker:
         wrote = self._versions is not None and self._versions != tensors.versions(self._parameters)
         changes = self._state.find_changes(has_new_hyperparameters)
         self._replaced_state = changes.replaced_state
-        digest = (2 * self._hyperparameters.digest + changes.replaced_state) * len(_CALLS) + _CALLS.index(
-            call
-        )
+        optimizer_digest = 2 * self._hyperparameters.digest + changes.replaced_state
+        digest = optimizer_digest * len(_CALLS) + _CALLS.index(call)
         batch = self._batch_number() - self._first_batch
         return Summary(digest, batch, wrote or changes.moved_parameters, changes.edited_state)
 

@@ -117,8 +117,8 @@ class ParallelExecutor:
             self._step_cleanup = cleanup.enter_context(contextlib.ExitStack())
             self._build_step()
             self._kernels = self._context.install_patches(kernels, cleanup)
-            for each in config.optimizers:
-                cleanup.enter_context(each.register_step_pre_hook(StepHook(self._before_optimizer_step)))
+            hook = StepHook(self._before_optimizer_step)
+            self._hooked_optimizers = [each for each in config.optimizers if hook.register(each, cleanup)]
             self._close = weakref.finalize(self, cleanup.pop_all().close)
         self._close.atexit = False
 
@@ -206,13 +206,20 @@ class ParallelExecutor:
         called inside the closure of `optimizer.step`. The arguments and the result are those of `step`.
 
         Raises:
-            PacelineError: The executor has several optimizers or a scaler, or its strategy cannot wait.
+            PacelineError: The executor has several optimizers, one that takes no step hooks, or a scaler; or
+                its strategy must make the update itself.
         """
         last = self._last_loss(loss, weight)
         if len(self._context.config.optimizers) != 1:
             raise PacelineError(
                 "reduce leaves the update to one optimizer's step, so the executor must have exactly one. "
                 "Use step or backward."
+            )
+        if not self._hooked_optimizers:
+            name = type(self._context.config.optimizers[0]).__name__
+            raise PacelineError(
+                f"reduce needs a hook on the optimizer's step, and this {name} takes none. Give the executor "
+                "the optimizer that it wraps, or use step or backward."
             )
         self._prepare_for("reduce")
         self._refuse_foreign_gradients()

@@ -3,6 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +44,14 @@ class StepHook:
 
     def __init__(self, method: Callable[[Optimizer], None]) -> None:
         self._method = weakref.WeakMethod(method)
+
+    def register(self, optimizer: Optimizer, stack: ExitStack) -> bool:
+        """Hook an optimizer until `stack` closes. Return False if it takes no hooks."""
+        try:
+            stack.enter_context(optimizer.register_step_pre_hook(self))
+        except AttributeError:  # Wrappers, such as Accelerate's, often skip `Optimizer.__init__`.
+            return False
+        return True
 
     def __call__(
         self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]

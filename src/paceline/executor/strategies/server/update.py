@@ -24,9 +24,8 @@ from paceline.kernels.optim.settings import plain_settings
 from paceline.values.sparse_rows import SparseRows
 from paceline.work import Work
 
-_SPARSE_ROWS = ASIDE | (
-    1 << SPARSE_DIMS_SHIFT
-)  # The flags of a gradient that is sparse in dimension 0 alone.
+# The flags of a gradient that is sparse in dimension 0 alone.
+_SPARSE_ROWS = ASIDE | (1 << SPARSE_DIMS_SHIFT)
 
 
 @dataclass

@@ -113,7 +113,8 @@ class AutoStrategy(AllReduceStrategy):
         if self._update and optimizer in self._update.optimizers:
             raise PacelineError(
                 "This optimizer's state is shared by all ranks, and executor.step has already updated it. "
-                "Leave out optimizer.step(), or call executor.backward(loss) in place of executor.step(loss)."
+                "Leave out optimizer.step(), or call executor.reduce(loss) or executor.backward(loss) in "
+                "place of executor.step(loss)."
             )
 
     def find_changes(self, has_new_hyperparameters: bool) -> ProgramChanges:
