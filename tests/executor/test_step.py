@@ -1,14 +1,16 @@
 """The step's graph: that it is what runs, what overlaps in it, and how it is shown."""
 
+import copy
 import json
 import logging
 import time
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import ranks
-from support.plain import X, Y, made, network, plain_step
+from support.plain import X, Y, assert_as_one_process, made, network, plain_step
 from support.waiting import eventually
 from torch import nn, optim
 
@@ -86,6 +88,22 @@ def test_over_a_network_buckets_overlap_the_backward_pass(env, tmp_path):
     ranks.run(main, env=env)
 
 
+def test_over_a_network_training_goes_on_after_every_ranks_backward_pass_has_failed():
+    def main():
+        buckets.BUCKET_BYTES = 1
+        alone, (model, _, executor) = network(), made(optim.SGD)
+        for x, y in executor.batches([(X, Y)] * 5):
+            hidden = model[:2](x)
+            hidden.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                executor.step(model[2](hidden).mean())
+            executor.step(F.cross_entropy(model(x), y))
+            plain_step(optim.SGD(alone.parameters(), lr=0.1), F.cross_entropy(alone(X), Y))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+    ranks.run(main, ranks=3, env=ranks.on_hosts("aab"))
+
+
 @ranks.needs_shm
 @pytest.mark.parametrize("hosts", ["aaa", "aabb", "aba"])
 def test_the_ranks_of_each_host_share_the_update_evenly(hosts):
@@ -135,6 +153,52 @@ def test_reduce_refuses_what_it_cannot_do_right():
             paceline.ParallelExecutor(model, optimizers).reduce(model(X).mean())
 
     ranks.run(main)
+
+
+def test_a_wrapper_that_takes_no_step_hooks_trains_but_is_refused_by_reduce():
+    class Wrapper(optim.Optimizer):
+        def __init__(self, parameters, lr):
+            inner = optim.SGD(parameters, lr)
+            self.param_groups = inner.param_groups
+            self.step = inner.step
+            self.zero_grad = inner.zero_grad
+
+    def main():
+        assert_as_one_process(network, [(X, Y)] * 2, kind=Wrapper)
+        model, _, executor = made(Wrapper)
+        with pytest.raises(PacelineError, match="this Wrapper takes none"):
+            executor.reduce(model(X).mean())
+
+    ranks.run(main)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "all_reduce", "parameter_server"])
+def test_reduce_in_a_closure_equals_one_process_with_clipping_accumulation_and_a_scheduler(strategy):
+    def train(is_plain):
+        model = nn.Sequential(network(), nn.BatchNorm1d(2)).double()
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        batches = [(X[:size].double(), Y[:size]) for size in (8, 2, 5)]
+        if not is_plain:
+            executor = paceline.ParallelExecutor(model, optimizer, strategy=strategy, max_grad_norm=0.1)
+            batches = executor.batches(batches)
+
+        def closure(x, y):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            if is_plain:
+                loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            else:
+                executor.accumulate(loss)
+                executor.reduce()
+
+        for x, y in batches:
+            optimizer.step(partial(closure, x, y))
+            scheduler.step()
+        return copy.deepcopy(model.state_dict())
+
+    torch.testing.assert_close(ranks.run(lambda: train(is_plain=False), ranks=3), [train(is_plain=True)] * 3)
 
 
 def test_it_logs_its_choices_only_when_asked():

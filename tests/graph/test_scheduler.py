@@ -136,6 +136,25 @@ def test_a_failure_is_raised_and_what_depends_on_it_does_not_run(inline):
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_all_that_was_released_before_a_failure_is_used():
+    used = []
+
+    def write():
+        scheduler.release("a", "a")
+        scheduler.release("b", "b")
+        raise ZeroDivisionError
+
+    def use(value):
+        time.sleep(0.05)
+        used.append(value)
+
+    operations = [Operation(name, use, arguments=(name,), writes=("order",)) for name in "abc"]
+    scheduler = Scheduler(Graph([Operation("write", write, inline=True, results=tuple("abc")), *operations]))
+    with pytest.raises(ZeroDivisionError):
+        scheduler.run({})
+    assert used == ["a", "b"]
+
+
 def test_names_stay_text_in_a_picture():
     names = ['<b>"bold"</b>', "a:b\\n -> c;"]
     picture = Graph([Operation(names[0], nothing, writes=(names[1],))])._repr_svg_()

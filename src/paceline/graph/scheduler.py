@@ -51,6 +51,8 @@ class Scheduler:
         """Run every operation. Each takes its arguments from `values`, and leaves its results there.
 
         After a failure no operation starts, and the first failure is raised once the others have ended.
+        But the readers of what a failed inline operation has released still run on the pool, so that ranks
+        that fail at the same point have made the same collectives, however far behind their pools were.
         """
         self._is_profiled = self._timeline is not None and profiler.may_be_running()
         if self._is_serial:
@@ -136,9 +138,7 @@ class Scheduler:
         try:
             self._perform(node.operation, self._values, results)
         except BaseException as failure:
-            with self._changed:
-                del self._running[node]
-                self._failure = self._failure or failure
+            self._fail(node, failure)
             return
         with self._changed:
             for variable in self._running.pop(node):  # A reader may have replaced it since.
@@ -146,6 +146,13 @@ class Scheduler:
             self._values.update(results)
             self._queue.finish(node)
             self._dispatch(reserved=not node.operation.inline)
+
+    def _fail(self, node: Node, failure: BaseException) -> None:
+        with self._changed:
+            has_released = self._running.pop(node)
+            if has_released and node.operation.inline and isinstance(failure, Exception):
+                self._changed.wait_for(lambda: not self._busy_threads)
+            self._failure = self._failure or failure
 
     def _dispatch(self, reserved: int = 0) -> None:
         """Wake or start a thread for each ready operation, but for those `reserved` for the calling one."""
