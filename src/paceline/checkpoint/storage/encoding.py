@@ -98,7 +98,7 @@ class TreeEncoder:
             raise _unstorable(path, "is a meta tensor")
         if tensor.is_nested:
             raise _unstorable(path, "is a nested tensor")
-        if getattr(tensor, "saves_as_plain", False):  # As what is computed from batches that are read ahead.
+        if getattr(tensor, "saves_as_plain", False):  # A subclass that asks to be saved as a plain tensor.
             tensor = tensor.as_subclass(Tensor)
         if type(tensor) not in (Tensor, nn.Parameter):
             raise _unstorable(path, f"is a {type(tensor).__name__}")
