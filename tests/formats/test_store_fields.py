@@ -5,6 +5,8 @@ import torch
 from support.stores import TIMEOUT, connect, servers
 
 from paceline import kvstore
+from paceline.kernels.optim.base import MAX_STATE_BUFFERS
+from paceline.store import protocol
 from paceline.store.client.status import status
 from paceline.store.persistence.records import read_records
 from paceline.wire.address import Address
@@ -23,6 +25,10 @@ def store():
 
 def test_a_keys_optimizer_state_has_its_pinned_fields():
     assert kvstore.State._fields == ("optimizer", "step", "planes")
+
+
+def test_the_protocol_carries_all_the_state_buffers_that_a_rule_may_have():
+    assert protocol.MAX_STATE_BUFFERS == MAX_STATE_BUFFERS == 3
 
 
 def test_a_state_dict_has_its_pinned_fields(store):

@@ -89,6 +89,7 @@ WAYS = {
     "accumulate": {"strategy": "reduce", "max_grad_norm": 0.01},
     "backward": {"max_grad_norm": 0.01},
     "prefetch": {},
+    "listed": {},
     "no_executor": {},
 }
 
@@ -104,6 +105,8 @@ def with_executor(optimizer, way):
         data = executor.batches(
             map(batch, range(len(SIZES))), prefetch=prefetch if way == "prefetch" else None
         )
+        if way == "listed":
+            data = list(data)
         for step, share in enumerate(data):
             if way == "accumulate" and len(share[0]) > 1:
                 executor.accumulate(model(step, *(each[:1] for each in share)))
@@ -145,6 +148,23 @@ def test_training_equals_one_process(workers, servers):
         results = ranks.run(train, ranks=workers, env=env)
     for case, *outcomes in zip(cases, *results, strict=True):
         torch.testing.assert_close(outcomes, [plain(*case)] * workers, msg=f"{case}: {{}}".format)
+
+
+def test_listed_batches_train_a_weighted_bag_as_streamed_ones_do():
+    def train(read):
+        bag = paceline.EmbeddingBag("bags", 3, mode="sum", optimizer="adam", lr=0.1, min_count=2)
+        model = nn.ModuleList([bag, nn.Linear(1, 1)])
+        nn.init.ones_(model[1].weight)
+        nn.init.zeros_(model[1].bias)
+        data = [(some_ids(2 * size, size).view(size, 2), noise((size, 2, 1), size)) for size in SIZES]
+        with ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1), kernels=False) as executor:
+            for ids, features in read(executor.batches(data)):
+                offsets = torch.ones_like(ids).sum(1).cumsum(0) - 2
+                executor.step(bag(ids.flatten(), offsets, model[1](features).flatten()).square().mean())
+        return bag.export(), model[1].weight.data
+
+    for streamed, listed in ranks.run(lambda: (train(iter), train(list)), ranks=2):
+        torch.testing.assert_close(listed, streamed, rtol=0, atol=0)
 
 
 def test_two_workers_ids_are_summed_and_updated_once():
