@@ -23,7 +23,7 @@ from paceline.store.client.arguments import (
 )
 from paceline.store.client.client import StoreClient
 from paceline.store.client.keys import KeyCatalog, KeyEntry, spec_of
-from paceline.store.client.operations import RULES, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, StoreCall
 from paceline.store.client.optimizers import UPDATER_RULE, OptimizerSettings
 from paceline.store.client.pieces import State
 from paceline.store.client.saving import StoreSavingMixin
@@ -110,7 +110,7 @@ class KVStore(StoreSavingMixin):
         for entry, values in pushes.items():
             builder.push(entry, values, None, self._compressor)
         written = variables_of(pushes)
-        call = StoreCall(self._client, "push", builder.requests, written, RULES, (), priority, [])
+        call = StoreCall(self._client, "push", builder.requests, written, RULE_VARIABLES, (), priority, [])
         if async_op:
             return self._post(call)
         self._client.run(call, waits_for_others=False)
@@ -303,7 +303,9 @@ class KVStore(StoreSavingMixin):
             PeerError: A worker has died or failed.
             TimeoutError: A worker did not arrive in time. This worker still counts as having arrived.
         """
-        self._client.run(StoreCall(self._client, "barrier", self._client.to_all(Barrier()), writes=RULES))
+        self._client.run(
+            StoreCall(self._client, "barrier", self._client.to_all(Barrier()), writes=RULE_VARIABLES)
+        )
 
     def close(self) -> None:
         """Deliver this worker's pushes, and leave: rounds go on without it. Pulls that still wait fail.
@@ -372,7 +374,7 @@ class KVStore(StoreSavingMixin):
     ) -> Any:
         """Make the call that pulls the keys of these variables, and return what the user gets."""
         writes = variables if also_pushes else ()
-        reads = RULES if writes else ()
+        reads = RULE_VARIABLES if writes else ()
         outputs = as_list(out)
         finish = builder.copy_outputs
         call = StoreCall(

@@ -112,7 +112,7 @@ def have_rows(table: Table, route: RoutedIds) -> np.ndarray:
         for server, start, stop in route.chunks(table.chunk_rows)
     ]
     table.query("read", dumps)
-    cells = [np.frombuffer(dump.into or b"", CELL, len(dump.ids) // 8) for dump in dumps]
+    cells = [np.frombuffer(dump.into or b"", CELL, len(dump.ids) // protocol.ID_BYTES) for dump in dumps]
     return np.concatenate([np.zeros(0, CELL), *cells])["slot"] > 0
 
 

@@ -10,7 +10,7 @@ from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items, gather_json
 from paceline.store import protocol
 from paceline.store.api import client_of
-from paceline.store.client.operations import RULES, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, StoreCall
 from paceline.tables.table import Table
 
 _EMPTY = protocol.TableHeader(
@@ -41,7 +41,7 @@ class _DefaultStore:
             del self._tables[name]
             if group.rank == 0:
                 requests = client.to_all(protocol.Clear((name,), _EMPTY))
-                client.run(StoreCall(client, "clear", requests, writes=RULES))
+                client.run(StoreCall(client, "clear", requests, writes=RULE_VARIABLES))
 
 
 _stores: "weakref.WeakKeyDictionary[Group, _DefaultStore]" = weakref.WeakKeyDictionary()

@@ -8,7 +8,7 @@ import torch
 
 from paceline.store import protocol
 from paceline.store.client.client import StoreClient
-from paceline.store.client.operations import RULES, PendingRequest, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, PendingRequest, StoreCall
 from paceline.tables.routing import RoutedIds
 from paceline.tables.table import Table
 from paceline.values.memory import NOTHING, bytes_of, new_tensor, tensor_of
@@ -124,7 +124,7 @@ def read(wanted: Sequence[tuple[Table, np.ndarray, bool]]) -> list[Lookup]:
         if admits:
             parts.writes.append(table.variable)
     for client, (requests, writes, pulls) in calls.items():
-        client.run(StoreCall(client, "look-up", requests, writes, RULES if writes else (), pulls))
+        client.run(StoreCall(client, "look-up", requests, writes, RULE_VARIABLES if writes else (), pulls))
     for lookup in lookups:
         lookup.finish()
     return lookups

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from paceline.checkpoint.streamed import is_streaming
 from paceline.kernels.embedding.ids import unique
-from paceline.kernels.optim.base import MAX_STATE_BUFFERS
 from paceline.store import protocol
 from paceline.store.protocol import TableHeader
 from paceline.tables import contents
@@ -100,7 +99,7 @@ class SavableTable(nn.Module):
                 f"The table's rows are {table.width} of {table.spec.dtype}, but those saved {saved}."
             )
         header = _header_of(outline)
-        if header.states > (MAX_STATE_BUFFERS * table.width if header.optimizer else 0):
+        if header.states > (protocol.MAX_STATE_BUFFERS * table.width if header.optimizer else 0):
             raise ValueError(f"A row cannot have {header.states} numbers of state for {header.optimizer}.")
         self._check_room(header.rows)
         _rule_of(outline)

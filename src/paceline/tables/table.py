@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from paceline.kernels.dtypes import working_dtype
 from paceline.kernels.optim.registry import RULES_BY_NAME
-from paceline.kernels.optim.row_updates import working_dtype
+from paceline.kernels.optim.settings import plain_setting
 from paceline.store import protocol
 from paceline.store.api import KVStore, client_of, declare_table
 from paceline.store.client.client import StoreClient
-from paceline.store.client.operations import RULES, PendingRequest, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, PendingRequest, StoreCall
 from paceline.store.layout import dtype_of
-from paceline.store.rules import make_rule, plain_setting
+from paceline.store.rules import make_rule
 from paceline.tables.gradients import GradientAccumulator, RowGradient
 from paceline.tables.routing import RoutedIds
 from paceline.values.memory import bytes_of
@@ -68,7 +69,7 @@ class Table:
         self.store = store
         self.client = client_of(store)
         self.num_servers = self.client.num_servers
-        self.is_networked = self.client.progress is not None
+        self.is_networked = self.client.is_networked
         self.name = name
         self.key = (name,)
         self.variable = repr(self.key)
@@ -119,7 +120,8 @@ class Table:
     def admits_at_step(self) -> bool:
         """Whether ids are counted with their gradient, and not at their look-up.
 
-        A filler's must not count, and a look-up must not change what the others of its round read or update.
+        The ids of a filler, the batch that a rank with no samples runs, must not count. And a look-up must
+        not change what the other workers of its round read or update.
         """
         return self._num_executors > 0 or (self.has_admission_policy and self.has_sync_peers)
 
@@ -151,7 +153,7 @@ class Table:
     def change(self, name: str, requests: list[PendingRequest]) -> None:
         """Run requests that write the table. `name` is what an error calls them."""
         self.version += 1
-        self.client.run(StoreCall(self.client, name, requests, writes=[self.variable], reads=RULES))
+        self.client.run(StoreCall(self.client, name, requests, writes=[self.variable], reads=RULE_VARIABLES))
 
     def query(self, name: str, requests: list[PendingRequest]) -> list[PendingRequest]:
         """Run requests that read the table, and return them answered."""
@@ -197,7 +199,9 @@ def push_calls(tables: Iterable[Table]) -> list[StoreCall]:
     calls = []
     for client, own in by_client.items():
         requests = [request for table in own for request in table.push_requests()]
-        calls.append(StoreCall(client, "step of tables", requests, [table.variable for table in own], RULES))
+        calls.append(
+            StoreCall(client, "step of tables", requests, [table.variable for table in own], RULE_VARIABLES)
+        )
     return calls
 
 

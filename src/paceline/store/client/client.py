@@ -18,7 +18,7 @@ from paceline.cluster.deadline import Deadline
 from paceline.errors import PacelineError, WaitTimeout
 from paceline.store import protocol
 from paceline.store.client.interrupts import DeferSigint
-from paceline.store.client.operations import RULES, CallScheduler, PendingRequest, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, CallScheduler, PendingRequest, StoreCall
 from paceline.store.client.remote import RemoteStub
 from paceline.store.client.stubs import LocalStub, ServerStub
 from paceline.store.layout import BLOCK_BYTES, UNLIMITED_BLOCK_BYTES
@@ -69,14 +69,12 @@ class StoreClient:
 
     def __init__(self, worker: WorkerIdentity, timeout: float, is_networked: bool) -> None:
         self.worker = worker
-        self.place = worker
         self.timeout = timeout
         self.is_networked = is_networked
         self.block_bytes = BLOCK_BYTES if is_networked else UNLIMITED_BLOCK_BYTES
         self.embedded: ServerState | None = None
         self._embedded_service: StoreService | None = None
         self._stubs: list[ServerStub] = []
-        self.links = self._stubs
         self._scheduler = CallScheduler()
         self._deferred: deque[Callable[[], object]] = deque()  # In place of the loop's tasks, without one.
         self._unreported_error: BaseException | None = None  # Of a call that returned before it ended.
@@ -316,7 +314,7 @@ class StoreClient:
     def _deliver_pending(self) -> None:
         """Wait until the servers have every push. A server has them once it answers a later request."""
         if self._scheduler.pending:
-            last = StoreCall(self, "close", self.to_all(protocol.Catalog([])), writes=RULES)
+            last = StoreCall(self, "close", self.to_all(protocol.Catalog([])), writes=RULE_VARIABLES)
             with self._lock:
                 self._scheduler.add(last)
             last.wait()

@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.kernels.dtypes import dtype_name
 from paceline.store import protocol
 from paceline.store.client.client import StoreClient
-from paceline.store.client.operations import RULES, PendingRequest, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, PendingRequest, StoreCall
 from paceline.store.layout import ShardLayout
 from paceline.store.protocol import Key, Rule, RuleList, TensorSpec
 from paceline.values.memory import bytes_of, plain
@@ -193,8 +193,8 @@ class KeyCatalog:
             requests = []
             for entry in entries:
                 requests += self._client.to_all(protocol.Commit(entry.key, keeps=False))
-            self._client.post(StoreCall(self._client, "init", requests, writes=RULES))
+            self._client.post(StoreCall(self._client, "init", requests, writes=RULE_VARIABLES))
 
     def _run(self, requests: list[PendingRequest]) -> None:
         if requests:
-            self._client.run(StoreCall(self._client, "init", requests, reads=RULES))
+            self._client.run(StoreCall(self._client, "init", requests, reads=RULE_VARIABLES))

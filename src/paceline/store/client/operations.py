@@ -12,9 +12,9 @@ from paceline.work import Work
 if TYPE_CHECKING:
     from paceline.store.client.client import StoreClient
 
-# The scheduler's variable for the optimizers. Every push reads it, so a call that writes it, such as a
-# barrier, comes after all earlier pushes.
-RULES = ("rules",)
+# The scheduler's one variable for all the optimizers, as `reads` and `writes` take it. Every push reads it,
+# so a call that writes it, such as a barrier, comes after all earlier pushes.
+RULE_VARIABLES = ("rules",)
 
 
 class PendingRequest:
@@ -59,7 +59,7 @@ class PendingRequest:
 class StoreCall(Work):
     """Requests that succeed or fail together, as the `Work` that a user waits for.
 
-    Calls are ordered by the variables that they touch: `RULES`, and one for each key.
+    Calls are ordered by the variables that they touch: `RULE_VARIABLES`, and one for each key.
 
     Args:
         client: The client that will run it.

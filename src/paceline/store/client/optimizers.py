@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.store.client.client import StoreClient
-from paceline.store.client.operations import RULES, StoreCall
+from paceline.store.client.operations import RULE_VARIABLES, StoreCall
 from paceline.store.protocol import Key, Rule, RuleList, SetRule
 from paceline.store.rules import is_built_in, make_rule
 
@@ -56,7 +56,7 @@ class OptimizerSettings:
 
     def _send(self, rule: Rule | None, keys: list[Key] | None) -> None:
         requests = self._client.to_all(SetRule(rule, keys))
-        call = StoreCall(self._client, "set_optimizer", requests, writes=RULES)
+        call = StoreCall(self._client, "set_optimizer", requests, writes=RULE_VARIABLES)
         self._client.run(call, waits_for_others=False)
         if keys is None:
             self._rules = {None: rule}
