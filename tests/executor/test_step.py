@@ -155,6 +155,27 @@ def test_reduce_refuses_what_it_cannot_do_right():
     ranks.run(main)
 
 
+@ranks.needs_shm
+@pytest.mark.parametrize("strategy", ["auto", "parameter_server"])
+def test_after_reduce_a_gradient_that_is_not_in_grad_is_never_silently_skipped(strategy):
+    def main():
+        model, optimizer, executor = made(optim.SGD, strategy=strategy)
+        executor.reduce(model(X).mean())
+        with pytest.raises(PacelineError, match="give the executor max_grad_norm"):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        with pytest.raises(PacelineError, match="cannot be read or changed"):
+            model[0].weight.grad.mul_(2)
+        optimizer.zero_grad()
+        with pytest.raises(PacelineError, match="cannot be read or changed"):
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
+        executor.reduce(model(X).mean())
+        executor.close()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert ranks.run(main) == [[None] * 4] * 2
+
+
 def test_a_wrapper_that_takes_no_step_hooks_trains_but_is_refused_by_reduce():
     class Wrapper(optim.Optimizer):
         def __init__(self, parameters, lr):

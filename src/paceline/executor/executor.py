@@ -202,8 +202,8 @@ class ParallelExecutor:
     def reduce(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Like `step`, but the update waits for the program's `optimizer.step()`, which must follow.
 
-        Unlike `backward` it keeps the strategy, and so does not show most gradients in `.grad`. It may be
-        called inside the closure of `optimizer.step`. The arguments and the result are those of `step`.
+        Unlike `backward` it keeps the strategy, so most gradients are not in `.grad`, and a use of it raises.
+        It may be called in the closure of `optimizer.step`. Its arguments and result are those of `step`.
 
         Raises:
             PacelineError: The executor has several optimizers, one that takes no step hooks, or a scaler; or
@@ -223,7 +223,9 @@ class ParallelExecutor:
             )
         self._prepare_for("reduce")
         self._refuse_foreign_gradients()
-        return self._run_backward(self._reduce, last, "reduce")
+        joint_loss = self._run_backward(self._reduce, last, "reduce")
+        self._step.wait_for_optimizer_step()
+        return joint_loss
 
     def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Like `step`, but only add the joint gradient to `.grad`, for the program's `optimizer.step()`.

@@ -23,6 +23,7 @@ from paceline.executor.grads.buckets import Bucket, BucketLayout
 from paceline.executor.grads.joint import JointGradients
 from paceline.executor.grads.local import BucketListener, LocalGradients
 from paceline.executor.grads.metadata import StepMetadata
+from paceline.executor.grads.placeholders import GradPlaceholders
 from paceline.executor.loss.local_loss import Loss
 from paceline.executor.loss.weighting import LossNormalizer, LossWeights
 from paceline.executor.replicas import BufferBroadcaster
@@ -57,6 +58,7 @@ class Step:
         self._checker = ConsistencyChecker(
             self.layout.parameters, config.optimizers, strategy, context.group, batch_context.position
         )
+        self._placeholders = GradPlaceholders(self.layout.parameters)
         self._listener = BucketListener(self._reducer.note_gradient, self._release)
         self._values: Values = {
             variables.COUNTS: context.normalizer,
@@ -107,6 +109,10 @@ class Step:
             raise
         self._end(has_updated=self._values[variables.CALL] == "step")
 
+    def wait_for_optimizer_step(self) -> None:
+        """After `reduce`: refuse the program's use of the gradients that are not in `.grad`."""
+        self._placeholders.install(self.metadata.used_parameters())
+
     def apply_in_optimizer_step(self) -> None:
         """`apply`, from a hook of the optimizer's own `step`, which then updates what has a `.grad`.
 
@@ -115,9 +121,12 @@ class Step:
         """
         try:
             self._checker.exchange_and_check("optimizer.step")
+            self._placeholders.require_untouched()
         except BaseException:
             self._discard()
             raise
+        finally:
+            self._placeholders.remove()
         self.apply([])
 
     def leave_gradients(self) -> None:
@@ -144,7 +153,8 @@ class Step:
             self.gradients.copy_from(old.gradients)
 
     def close(self) -> None:
-        """Let the schedulers' threads end."""
+        """Let the schedulers' threads end, and leave no placeholder in `.grad`."""
+        self._placeholders.remove()
         for scheduler in (self._accumulate, self._reduce, self._apply):
             scheduler.close()
 

@@ -6,5 +6,6 @@
 - `all_reduce`: sums a bucket over the ranks, with or without compression.
 - `reducers`: when buckets are summed, which is after the backward pass or during it.
 - `joint`: the summed gradients, and their clipping.
+- `placeholders`: what `.grad` holds while a fused gradient waits for `optimizer.step`.
 - `amp`: loss scaling for float16.
 """
