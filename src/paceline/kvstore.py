@@ -11,8 +11,8 @@ from paceline import gpu
 from paceline.errors import PacelineError
 from paceline.store.api import DISTRIBUTED_TYPES, IN_PROCESS_TYPES, KVStore
 from paceline.store.client.connect import distributed_client, in_process_client
-from paceline.store.client.pieces import State
 from paceline.store.nccl.store import NcclStore
+from paceline.store.states import State
 
 __all__ = ["KVStore", "State", "create"]
 

@@ -10,5 +10,6 @@ Both sides share:
 
     protocol.py   The requests, and the errors that answer them.
     layout.py     How a value is cut over servers, and into blocks.
+    states.py     A key's optimizer state, as users see it.
     rules.py      Optimizers as data (`Rule`), and ready to run (`Updater`).
 """

@@ -25,11 +25,11 @@ from paceline.store.client.client import StoreClient
 from paceline.store.client.keys import KeyCatalog, KeyEntry, spec_of
 from paceline.store.client.operations import RULE_VARIABLES, StoreCall
 from paceline.store.client.optimizers import UPDATER_RULE, OptimizerSettings
-from paceline.store.client.pieces import State
 from paceline.store.client.saving import StoreSavingMixin
 from paceline.store.client.transfers import PushCompressor, RequestBuilder
 from paceline.store.protocol import NO_OPTIMIZER, Barrier, Key, Rule, TensorSpec
 from paceline.store.rules import is_built_in
+from paceline.store.states import State
 from paceline.values.memory import new_tensor
 from paceline.wire.keys import checked_key
 

@@ -25,7 +25,7 @@ from paceline.graph.ssa import Operation
 from paceline.kernels.compress import Compression
 
 # Tensors by their name, and then by the index of their parameter in the layout.
-State = Mapping[str, Mapping[int, Tensor]]
+StrategyState = Mapping[str, Mapping[int, Tensor]]
 
 CHANGED_WHILE_ASYNC = (
     "The program has changed the parameters or the optimizer's state, which would undo the other ranks' "
@@ -242,11 +242,11 @@ class Strategy:
         It runs at the start and the end of each loop over `batches`, and at `synchronize` and `close`.
         """
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> StrategyState:
         """The tensors, not copies, that a checkpoint holds for this rank and that a new layout takes over."""
         return {"residuals": self.all_reduce.residuals()}
 
-    def load_state_dict(self, saved: State) -> None:
+    def load_state_dict(self, saved: StrategyState) -> None:
         """Copy saved values into the tensors of `state_dict`, and zero those that have none."""
         pairs = [
             (name, tensor, saved.get(name, {}).get(index))

@@ -17,7 +17,7 @@ from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
 from paceline.executor.grads.local import LocalGradients
 from paceline.executor.grads.metadata import StepMetadata
-from paceline.executor.strategies.base import State
+from paceline.executor.strategies.base import StrategyState
 from paceline.executor.strategies.sharded.strategy import AutoStrategy
 from paceline.graph.ssa import Operation
 
@@ -105,11 +105,11 @@ class LocalSgdStrategy(AutoStrategy):
             pass
         self.context.world.barrier(occasion)  # It raises if the ranks have come for different occasions.
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> StrategyState:
         """Also the outer optimizer's momentum."""
         return {**super().state_dict(), "outer_momenta": self._momenta}
 
-    def load_state_dict(self, saved: State) -> None:
+    def load_state_dict(self, saved: StrategyState) -> None:
         """The next step begins a round, from the parameters that were loaded with this."""
         super().load_state_dict(saved)
         self._reset_round()

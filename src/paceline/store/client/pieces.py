@@ -5,7 +5,7 @@ number of servers, and is what checkpoints store. So its keys are part of their 
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -17,25 +17,12 @@ from paceline.store.client.client import StoreClient
 from paceline.store.client.keys import KeyCatalog, KeyEntry, TensorBlock
 from paceline.store.client.operations import PendingRequest, StoreCall
 from paceline.store.layout import BLOCK_BYTES, ShardLayout
+from paceline.store.states import State
 from paceline.values.memory import tensor_of
 
 _READ_AHEAD_BYTES = 8 << 20  # Of values, read in one call.
 
 Piece = dict[str, Any]
-
-
-class State(NamedTuple):
-    """A key's optimizer state, as `KVStore.read_state` gives it and `KVStore.write_state` takes it.
-
-    Attributes:
-        optimizer: The optimizer's name, or None if none has updated the key.
-        step: How many updates it has made.
-        planes: Its state tensors, each of the key's shape: for Adam, `exp_avg` and `exp_avg_sq`.
-    """
-
-    optimizer: str | None
-    step: int
-    planes: list[Tensor]
 
 
 class _PieceSchema(msgspec.Struct):

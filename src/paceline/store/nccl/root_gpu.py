@@ -11,9 +11,9 @@ from paceline import gpu
 from paceline._torch.tensors import copy_all
 from paceline.kernels.dtypes import working_dtype
 from paceline.store.client.keys import KeyEntry
-from paceline.store.client.pieces import State
 from paceline.store.nccl.launch_queue import KeyOperation
 from paceline.store.rules import Updater
+from paceline.store.states import State
 
 
 @dataclass

@@ -16,7 +16,7 @@ from paceline.executor.grads.joint import JointGradients
 from paceline.executor.grads.local import IN_SLOT, LocalGradients
 from paceline.executor.grads.metadata import StepMetadata
 from paceline.executor.grads.reducers import BucketReducer
-from paceline.executor.strategies.base import State, Strategy
+from paceline.executor.strategies.base import Strategy, StrategyState
 from paceline.executor.strategies.server.update import ServerUpdate
 from paceline.graph.ssa import Operation
 from paceline.kernels.compress import Compression
@@ -133,7 +133,7 @@ class ParameterServerStrategy(Strategy):
         if self._is_built:
             self._update.synchronize(occasion)
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> StrategyState:
         """The residuals of two-bit compression, wherever that is done."""
         return {"residuals": self.all_reduce.residuals() or self._update.residuals}
 
