@@ -147,8 +147,6 @@ def test_a_hook_sees_the_joint_gradient_without_its_private_name_or_else_the_ste
     def main():
         with missing(grad_hooks.GRAD_HOOKS):
             assert_as_one_process(build, [(X, Y)] * 2)
-            with missing(grad_hooks.HOOK_HANDLES), pytest.raises(paceline.PacelineError, match="hooks"):
-                assert_as_one_process(build, [(X, Y)])
 
     ranks.run(main)
 

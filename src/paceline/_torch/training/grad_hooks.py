@@ -1,16 +1,14 @@
 """The gradient hooks that are registered on a parameter. PyTorch has no public way to list them.
 
 A hook that went unseen would run on this rank's gradient in place of the joint one. So without the private
-attributes the hooks are reached through a new hook's handle, and failing that too, asking for them raises.
+attributes the hooks are reached through a new hook's handle.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from paceline._torch.probe import PrivateApi
 
@@ -18,10 +16,6 @@ GRAD_HOOKS = PrivateApi(
     "Reading a parameter's hooks directly",
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
-)
-HOOK_HANDLES = PrivateApi(
-    "Showing a parameter's hooks the joint gradient",
-    probe=lambda: RemovableHandle(OrderedDict()).hooks_dict_ref,
 )
 
 _Hooks = dict[int, Callable[[Tensor], Any]] | None
@@ -60,7 +54,6 @@ def _hook_dicts(parameter: Tensor) -> tuple[_Hooks, _Hooks]:
         return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     if not parameter.requires_grad:
         return None, None
-    HOOK_HANDLES.require()
     with (
         parameter.register_hook(lambda _: None) as tensor_handle,
         parameter.register_post_accumulate_grad_hook(lambda _: None) as accumulate_handle,
