@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_a_built_wheel_trains_the_example_and_writes_nothing_into_its_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

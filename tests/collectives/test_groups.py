@@ -168,6 +168,7 @@ def test_four_ranks_on_one_core():
     assert ranks.run(main, ranks=4) == [{4}] * 4
 
 
+@pytest.mark.slow
 @needs_root
 def test_256_mib_are_reduced_with_a_small_dev_shm(tmp_path):
     script = tmp_path / "large.py"

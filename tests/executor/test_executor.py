@@ -364,6 +364,7 @@ def test_what_cannot_be_done_right_raises_and_says_why():
     ranks.run(main)
 
 
+@pytest.mark.slow
 def test_memory_and_objects_are_flat_over_many_steps():
     def main():
         (model, _, executor), process, held = made(max_grad_norm=1), psutil.Process(), []

@@ -86,7 +86,7 @@ def check_runs(runs, workers, tolerance=1e-7, prepare=None, **options):
 
 ALONE = [Case(**{name: value}) for name, values in FEATURES.items() for value in values]
 every_strategy = pytest.mark.parametrize("strategy", ["auto", "reduce", "all_reduce"])
-every_size = pytest.mark.parametrize("workers", [1, 2, 3, 4])
+every_size = pytest.mark.parametrize("workers", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 
 
 @every_size
@@ -127,7 +127,13 @@ def test_bfloat16_autocast_in_combinations(workers):
 
 
 @pytest.mark.parametrize(
-    ("workers", "strategy"), [(1, "reduce"), (2, "auto"), (3, "all_reduce"), (4, "auto")]
+    ("workers", "strategy"),
+    [
+        pytest.param(1, "reduce", marks=pytest.mark.slow),
+        (2, "auto"),
+        pytest.param(3, "all_reduce", marks=pytest.mark.slow),
+        pytest.param(4, "auto", marks=pytest.mark.slow),
+    ],
 )
 def test_a_compiled_model_in_combinations(workers, strategy):
     possible = (case for case in combinations(f"compiled {workers}", 99) if is_possible(case, strategy))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_a_few_faults_in_each_kind_of_work():
     tools = all(map(shutil.which, ["unshare", "ip", "ss", "nft"]))
     if not tools or subprocess.run(["unshare", "--map-root-user", "--net", "--mount", "true"]).returncode:
