@@ -43,11 +43,12 @@ class Row:
             values -= rate * gradient / (self.sum.sqrt() + 1e-10)
             return
         group, state = self.optimizer.param_groups[0], self.optimizer.state[values]
-        if "betas" in group:
+        is_adam = self.name in ("adam", "adamw")
+        if is_adam:
             group["eps"] = self.optimizer.defaults["eps"] / math.sqrt(1 - group["betas"][1] ** step)
             for plane in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
                 state.setdefault(plane, torch.zeros_like(values))
-        if "betas" in group or self.name == "adagrad":
+        if is_adam or self.name == "adagrad":
             state["step"] = torch.tensor(step - 1.0)
         values.grad = gradient
         self.optimizer.step()

@@ -1,4 +1,12 @@
-"""Converts the counts of all ranks and micro-batches into the seeds of each rank's backward pass."""
+"""Weights each rank's gradients, so that their sum over the ranks is the joint batch's gradient.
+
+A loss is a mean over a *count*, such as its samples or tokens. If a rank's count is n, and all counts add up
+to N, its weight is n / N. That is the *seed* of its backward pass: the gradient that the loss is given.
+
+With `accumulate`, N is not known yet. Each micro-batch is seeded with its n, and `Step` multiplies the
+accumulated gradients by 1 / N. A loss of several terms has a count for each. Accumulation requires those to
+be in the same proportion in all micro-batches, so the first term's count stands for them all.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -92,7 +100,12 @@ class LossNormalizer:
         return seeds
 
     def compute_weights(self, loss: Loss | None, summaries: Sequence[float]) -> LossWeights:
-        """Called by all ranks with the step's last loss, if any. Every rank's `summaries` come back."""
+        """All-gather the counts, and compute this rank's weights from their total. All ranks call it.
+
+        Args:
+            loss: The step's last loss, or None if all were accumulated.
+            summaries: Numbers of the caller's. Every rank's come back in the result.
+        """
         is_in_proportion = loss is None or not self.is_accumulating or self._is_in_proportion(loss)
         if loss and is_in_proportion:
             self._add(loss)

@@ -7,6 +7,9 @@ A server with a directory keeps one file, its journal (persistence/journal.py): 
 answered. Together these make every push count exactly once. Only `paceline server --dir` has a directory. Any
 other server's values end with it, and its clients raise `PeerError`.
 
+A *change* is a request that alters the state, such as a push (`protocol.Change`). A *round* is the sum of one
+push from each synchronous worker to one key (rounds.py).
+
 While the server runs:
 
 1. `ServerState.apply_change` applies a change in memory, and appends it to the journal.
@@ -16,7 +19,7 @@ While the server runs:
 Paceline does not restart it. When its operator does, with the same address and directory:
 
 3. `recover`, below, restores the snapshot (snapshot.py): values, optimizer state, workers with the number
-   of each one's last change, and rounds that were half finished.
+   of each one's last change, and rounds that still lacked some workers' pushes.
 4. It replays the later changes through the same `apply_change`. The state machine is deterministic, as custom
    rules must be too, so the result has every change that was acknowledged, and perhaps some that were not.
    A torn last write is dropped: no client had been told of it. Damage to anything earlier stops the start,

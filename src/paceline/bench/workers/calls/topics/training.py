@@ -104,7 +104,7 @@ def _clipping(is_ours: bool, layers: int) -> Calls:
 
 
 @_by_layers("executor: step with Adamax")
-def _other_optimizer(is_ours: bool, layers: int) -> Calls:
+def _optimizer_without_a_rule(is_ours: bool, layers: int) -> Calls:
     return _EitherTrainer(is_ours, layers, partial(torch.optim.Adamax, eps=1e-3, foreach=True)).steps()
 
 
