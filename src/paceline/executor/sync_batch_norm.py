@@ -120,7 +120,7 @@ def _batch_norm_in_training(
         return _local_batch_norm(x, running_mean, running_var, weight, bias, True, momentum, eps)
     is_filler = batch_context.context_of(x, Use.FORWARD).is_filler
     call = _Call(running_mean, running_var, momentum, eps, layer, is_filler)
-    return tracked_like(_JointBatchNorm.apply(untracked(x), weight, bias, call), x, is_activation=True)
+    return tracked_like(_JointBatchNorm.apply(untracked(x), weight, bias, call), x, is_result=True)
 
 
 class _JointBatchNorm(torch.autograd.Function):

@@ -114,6 +114,16 @@ def prefetched(batches):
     yield batch
 
 
+def one_ahead(batches):
+    """As Accelerate does: a batch is moved just before the next is asked for."""
+    iterator = iter(batches)
+    batch = next(iterator)
+    while batch is not None:
+        current = moved(batch)
+        batch = next(iterator, None)
+        yield current
+
+
 def chunks(batches, size):
     """As Hugging Face's Trainer does."""
     iterator = iter(batches)
@@ -145,6 +155,7 @@ ORDERS = {
     "in its own iteration": lambda batches: batches,
     "prefetched": prefetched,
     "moved, then prefetched": lambda batches: prefetched(map(moved, batches)),
+    "one ahead": one_ahead,
     "in chunks": lambda batches: itertools.chain.from_iterable(chunks(batches, 3)),
     "moved, then in chunks": lambda batches: itertools.chain.from_iterable(chunks(map(moved, batches), 3)),
     "in a thread": in_a_thread,
@@ -155,6 +166,7 @@ ORDERS = {
     "cycled": lambda batches: itertools.islice(itertools.cycle(batches), 2 * len(batches)),
     "every other": lambda batches: itertools.islice(batches, 1, None, 2),
     "all but the second": lambda batches: (batch for index, batch in enumerate(batches) if index != 1),
+    "resumed at the last": lambda batches: itertools.islice(batches, len(batches) - 1, None),
     "resumed and prefetched": lambda batches: prefetched(itertools.islice(batches, 1, None)),
     "prefetched and left early": lambda batches: itertools.islice(prefetched(batches), 3),
 }
@@ -268,6 +280,9 @@ def test_each_term_of_zipped_loops_counts_its_own_samples(size):
     pairs = {
         "zip": lambda first, batches: zip(first, batches(ready_made()[::-1]), strict=True),
         "cycle": lambda first, batches: zip(first, itertools.cycle(batches(ready_made()[1:3])), strict=False),
+        "cycle of one": lambda first, batches: zip(
+            first, itertools.cycle(batches(ready_made()[2:3])), strict=False
+        ),
         "list": lambda first, batches: zip(first, list(batches(ready_made()[::-1])), strict=True),
     }
     assert_as_one_process({name: program(pair) for name, pair in pairs.items()}, size, has_table=True)
@@ -294,6 +309,18 @@ def test_evaluation_may_be_nested_in_training(size):
     assert_as_one_process(
         {f"{order.__name__}, {listed}": program(order, listed) for order, listed in cases}, size
     )
+
+
+def test_the_batches_left_over_from_one_loop_do_not_disturb_the_next():
+    def program(trainer, model):
+        for chunk in chunks(one_ahead(trainer.batches(by_length())), 3):
+            for ids, labels in chunk:
+                trainer.accumulate(F.cross_entropy(model(ids), labels), len(ids))
+            trainer.step()
+        with torch.no_grad():
+            return [trainer.fetch(model(ids)) for ids, _ in one_ahead(trainer.batches(by_length()))]
+
+    assert_as_one_process({"train, then evaluate": program}, 2)
 
 
 def test_state_that_is_carried_between_steps_does_not_tie_a_loss_to_an_earlier_batch():
@@ -334,6 +361,24 @@ def test_a_compiled_model_follows_its_batches_without_compiling_for_each():
     assert_as_one_process({"compiled": program}, 2)
 
 
+@pytest.mark.slow
+def test_a_tracked_tensor_passes_through_the_eager_parts_of_a_compiled_function():
+    def eager(x):
+        for _ in range(1):  # A graph break in a loop makes the whole function run eagerly.
+            torch._dynamo.graph_break()
+        return x * x.shape[0]
+
+    def main():
+        executor = executor_of(nn.Linear(1, 1))
+        compiled = torch.compile(lambda x: eager(x + 1) + 1, backend="eager")
+        listed = list(executor.batches([torch.ones(2), torch.ones(1)]))
+        assert [executor.fetch(compiled(x)).tolist() for x in listed] == [[3, 3], [3]]
+        whole = torch.compile(lambda x: x.split(1)[0] + 1, backend="eager", fullgraph=True)
+        assert [executor.fetch(whole(x)).tolist() for x in listed] == [[2, 2], [2]]
+
+    ranks.run(main)
+
+
 def test_a_loss_is_followed_through_a_table_alone():
     def program(order):
         def run(trainer, model):
@@ -359,6 +404,175 @@ def test_a_thread_is_warned_of_where_its_loop_needs_the_other_ranks():
         batches = executor_of(nn.Linear(1, 1)).batches(ready_made(), sharded=True)
         with pytest.warns(UserWarning, match="put the thread inside"):
             assert len(list(in_a_thread(batches))) == 6
+
+    ranks.run(main)
+
+
+def short_last(count=19, last=1):
+    """Equal batches and a short one. One sample leaves all ranks but the first a filler."""
+    samples = (SAMPLES * 5)[: 6 * count + last]
+    return [collate(samples[start : start + 6]) for start in range(0, len(samples), 6)]
+
+
+def outcome(program, is_plain):
+    try:
+        return result_of(program, is_plain)
+    except PacelineError as error:
+        return str(error)
+
+
+def assert_exact_or_refused(programs, size, exact=()):
+    """Each program gives one process's result, or all ranks raise. Those named in `exact` must not raise."""
+    by_rank = ranks.run(lambda: {name: outcome(each, False) for name, each in programs.items()}, ranks=size)
+    wrong = {}
+    for name, program in programs.items():
+        results = [each[name] for each in by_rank]
+        if all(isinstance(result, str) for result in results) and name not in exact:
+            continue
+        try:
+            torch.testing.assert_close(results, [outcome(program, True)] * size)
+        except (AssertionError, TypeError):
+            wrong[name] = results[0] if isinstance(results[0], str) else "differs"
+    assert not wrong, "\n".join(f"{name}: {why:.60}" for name, why in wrong.items())
+
+
+def unseen(tensor):
+    """A copy that tracking neither follows nor notices."""
+    return torch.vmap(torch.clone)(tensor)
+
+
+def count_hits(trainer, model, batch):
+    model.eval()
+    hits = (model(batch[0]).argmax(1) == batch[1]).sum().item()
+    return trainer.fetch(torch.tensor([[hits, len(batch[1])]])).sum(0)
+
+
+def after(convert, body=classify):
+    return lambda trainer, model, batch: body(trainer, model, tuple(map(convert, batch)))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("body", ["classify", "count", "numpy", "unseen"])
+def test_data_that_tracking_loses_is_exact_or_refused_in_any_order(body, size):
+    bodies = {
+        "classify": classify,
+        "count": count_hits,
+        "numpy": after(through_numpy),
+        "unseen": after(unseen),
+    }
+    programs = in_every_order(bodies[body], [short_last, by_length])
+    programs = {name: each for name, each in programs.items() if "thread" not in name}
+    if body == "unseen":  # A skip just before the last batch then looks like reading ahead.
+        programs = {name: each for name, each in programs.items() if "at the last" not in name}
+    exact = ["short_last, in its own iteration", "short_last, all but the second"]
+    assert_exact_or_refused(programs, size, programs if body == "classify" else exact)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_results_of_several_batches_may_be_added_up_before_they_are_used(size):
+    def summed(trainer, model):
+        losses = []
+        total = 0
+        for index, (ids, labels) in enumerate(trainer.batches(short_last())):
+            total = total + F.cross_entropy(model(ids), labels)
+            if index % 2:
+                losses.append(trainer.step(total))
+                total = 0
+        return losses
+
+    def joined(trainer, model):
+        results = []
+        outputs = []
+        for ids, _ in trainer.batches(short_last()):
+            outputs.append(model.words(ids[:, 0]))
+            if len(outputs) == 2:
+                results.append(trainer.fetch(torch.cat(outputs)).sum(0))
+                outputs = []
+        return results
+
+    assert_exact_or_refused({"summed": summed, "joined": joined}, size, exact=["summed"])
+
+
+@pytest.mark.parametrize("last", [1, 4])
+def test_what_an_earlier_loop_has_computed_is_a_constant_to_the_next(last):
+    def program(trainer, model):
+        counts = torch.zeros(4, dtype=torch.float64)
+        for _, labels in trainer.batches(short_last(last=last)):
+            counts = counts + F.one_hot(labels, 4).sum(0)
+        ones = 1 + 0 * counts
+        results = []
+        for ids, labels in trainer.batches(ready_made()):
+            logits = model(ids * ones[0].long())
+            assert type(logits) is torch.Tensor or len(ids) == 1
+            loss = trainer.step(F.cross_entropy(logits, labels, ones), weight="samples")
+            results.append((loss, trainer.fetch(logits.detach() * ones)))
+        return results
+
+    assert_as_one_process({"class weights": program}, 2)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_data_that_leaves_tracking_before_it_is_read_ahead_is_exact_or_refused(size):
+    def program(order, source, convert):
+        def run(trainer, model):
+            batches = ((convert(ids), convert(labels)) for ids, labels in trainer.batches(source()))
+            return [trainer.step(F.cross_entropy(model(x), y), weight=len(y)) for x, y in order(batches)]
+
+        return run
+
+    names = ["prefetched", "one ahead", "in chunks", "listed", "reversed", "moved, then listed"]
+    cases = itertools.product(names, [short_last, by_length], [through_numpy, torch.clone])
+    programs = {
+        f"{name}, {source.__name__}, {convert.__name__}": program(ORDERS[name], source, convert)
+        for name, source, convert in cases
+    }
+    assert_exact_or_refused(
+        programs, size, exact=[name for name in programs if "prefetched" in name and "clone" in name]
+    )
+
+
+def test_features_that_are_computed_once_and_reused_are_exact_or_refused():
+    def program(trainer, model):
+        with torch.no_grad():
+            features = [(model.words(ids[:, :2]), labels) for ids, labels in trainer.batches(short_last(2))]
+        losses = []
+        for x, labels in twice(features):
+            logits = model.norm(model.head(x)).sum(1)
+            losses.append(trainer.step(F.cross_entropy(logits, labels), weight=len(labels)))
+        return losses
+
+    assert_exact_or_refused({"features": program}, 2)
+
+
+def test_texts_beside_tensors_are_exact_or_refused_in_any_order():
+    def with_texts():
+        return [([str(word) for word in ids[:, 0].tolist()], labels) for ids, labels in short_last(1)]
+
+    def program(order):
+        def run(trainer, model):
+            words = (torch.tensor(list(map(int, texts))) for texts, _ in order(trainer.batches(with_texts())))
+            return [trainer.fetch(model.words(each)) for each in words]
+
+        return run
+
+    names = ["in its own iteration", "prefetched", "listed", "cycled", "resumed at the last"]
+    assert_exact_or_refused({name: program(ORDERS[name]) for name in names}, 2, exact=names[:1])
+
+
+def test_a_resumed_loop_whose_data_goes_through_numpy_is_exact():
+    def program(trainer, model):
+        batches = itertools.islice(trainer.batches(short_last()), 2, None)
+        return [after(through_numpy)(trainer, model, batch) for batch in batches]
+
+    assert_as_one_process({"resumed": program}, 2)
+
+
+def test_a_loop_with_no_step_and_no_fetch_gets_plain_tensors_until_a_batch_differs():
+    def main():
+        batches = executor_of(nn.Linear(1, 1)).batches(short_last(10, last=4))
+        assert [type(ids) is torch.Tensor for ids, _ in batches] == [True] * 10 + [False]
+        with torch.no_grad():  # Where only a filler or shares by length make a difference.
+            assert all(type(ids) is torch.Tensor for ids, _ in batches)
 
     ranks.run(main)
 

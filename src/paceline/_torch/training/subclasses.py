@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import logging
+from types import CodeType
+from typing import Any
 
 import torch
 
@@ -14,11 +16,29 @@ logger = logging.getLogger(__name__)
 SUBCLASS_DISPATCH = PrivateApi(
     "Tracking batches that are read ahead", "torch._C:DisableTorchFunctionSubclass"
 )
+FRAME_STRATEGY = PrivateApi(
+    "Tracking batches through torch.compile's graph breaks",
+    "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+    "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
+)
 
 
 def dispatch_disabled() -> contextlib.AbstractContextManager[None]:
     """A block in which subclasses behave as plain tensors. Needs `SUBCLASS_DISPATCH`."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+@functools.cache
+def compile_only_inline(code: CodeType) -> None:
+    """Let `torch.compile` trace a `__torch_function__` as part of a graph, but never as a graph of its own.
+
+    It would try that where a compiled model runs eagerly, and the graph for `x.shape` would call itself.
+    """
+    if FRAME_STRATEGY.is_available:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 @functools.cache

@@ -5,7 +5,7 @@
 - `split_batch`: shares of a batch that is already collated.
 - `by_length`: shares of samples of similar length, which ranks trade before collating.
 - `share`: a share and its context (filler or not, size, order).
-- `batch_context`: finds the context that belongs to a loss, or to any other tensor.
-- `loop`: one loop's record of the shares that it has delivered.
+- `batch_context`: the rules by which a loss, or any other tensor, is tied to its share.
+- `loop`: one loop's record of the shares that the program may be using.
 - `tracked_tensor`: carries a context through computations, where batches are read ahead, skipped or kept.
 """

@@ -1,16 +1,20 @@
-"""Finds the share that a tensor was computed from, for the loss, `fetch`, `gather` and batch norm.
+"""Finds the batch that a tensor was computed from, for the loss, `fetch`, `gather` and batch norm.
 
-In order of precedence, that is:
-
-1. the share that a framework's adapter has named with `using`;
-2. the shares that a `TrackedTensor` was computed from;
-3. the latest share of an ordinary loop;
-4. any share that the program may be using. If those differ in a way that matters, all ranks raise.
+1. In a block of `using`, it is the batch that the block names.
+2. A loop that uses each batch before it asks for the next gets plain tensors, which are from its latest.
+3. A loop that asks sooner, or keeps batches, gets `TrackedTensor`s, which know the batches they are from.
+   Tracking begins with the first batch that differs from those before, or that follows a use.
+4. A plain tensor of such a loop is from a batch that came before tracking began, or whose data has left it.
+5. A loss is also from the plain latest batch of each open loop, as in a `zip`.
+6. Outside all loops, a plain tensor is from no batch, unless rule 4 finds one among the kept ones.
+7. Where this leaves several batches, only what they agree on is known (`merge`). If they disagree on
+   something that the call needs, such as who has a filler, all ranks raise.
 """
 
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, cast
@@ -26,28 +30,31 @@ from paceline.rng import STREAMS
 
 UNTRACKED_ADVICE = (
     "Batches that are read ahead or kept are followed through PyTorch's operations on their tensors, but not "
-    "through NumPy, Python values, TorchScript or a buffer. Use each batch in its own iteration"
+    "through NumPy, Python values, scripted functions, vmap or a buffer. Use each batch in its own iteration"
 )
 
 
 @dataclasses.dataclass
 class _State:
-    """What this process knows of its loops, and of the forward passes since the last backward pass."""
+    """What this process knows of its loops, and of the forward passes since the last backward pass.
 
-    open_loops: list[BatchLoop] = dataclasses.field(
-        default_factory=list
-    )  # The one that advanced last is last.
+    Attributes:
+        open_loops: The one that advanced last is last.
+        kept_loops: Those that have ended, and whose batches the program may have kept.
+        named: The contexts of the open blocks of `using`.
+        delivered: How many batches all loops have delivered.
+        in_forward: What rules 4 and 6 have attributed a forward pass's plain tensor to.
+        in_loss: The batches of the tracked loss that is being backpropagated.
+    """
+
+    open_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
+    kept_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
     last_ended: BatchLoop | None = None
-    kept_loops: list[BatchLoop] = dataclasses.field(
-        default_factory=list
-    )  # Ended, with shares still to be used.
     named: list[ShareContext] = dataclasses.field(default_factory=list)
-    delivered: int = 0  # Batches of all loops.
-    used_out_of_order: list[Delivery] = dataclasses.field(default_factory=list)  # By the latest tracked use.
-    # Since the last backward pass:
+    delivered: int = 0
     has_cross_rank_grad: bool = False
-    assumed_head: Delivery | None = None  # To which a forward pass's untracked tensor was attributed.
-    tracked_in_loss: list[Delivery] = dataclasses.field(default_factory=list)
+    in_forward: Sequence[ShareContext] = ()
+    in_loss: Sequence[Delivery] = ()
 
 
 _state = _State()
@@ -59,8 +66,8 @@ _iterators: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
 
 def position() -> int:
     """The number of the batch that the step under way is for, among those of all loops."""
-    if _state.tracked_in_loss and not any(delivery.is_current for delivery in _state.tracked_in_loss):
-        return max(delivery.number for delivery in _state.tracked_in_loss)
+    if _state.in_loss and not any(delivery.is_current for delivery in _state.in_loss):
+        return max(delivery.number for delivery in _state.in_loss)
     return _state.delivered
 
 
@@ -80,11 +87,9 @@ def note_cross_rank_grad() -> None:
 def end_backward() -> None:
     """Call after each backward pass of an executor, even one that failed."""
     _state.has_cross_rank_grad = False
-    _state.assumed_head = None
-    if _state.tracked_in_loss:
-        for delivery in _state.tracked_in_loss:
-            delivery.retire_activations()
-        _state.tracked_in_loss = []
+    for delivery in _state.in_loss:
+        delivery.retire_results()
+    _state.in_forward = _state.in_loss = ()
     STREAMS.release_own()
 
 
@@ -115,64 +120,82 @@ def count_loops() -> int:
 @contextlib.contextmanager
 def open_loop(group: Group) -> Iterator[BatchLoop]:
     """Around one pass through `Batches`."""
+    _begin_loop()
     loop = BatchLoop(group)
-    _state.open_loops.append(loop)
     is_exhausted = False
     try:
         yield loop
         is_exhausted = True
     finally:
-        _state.open_loops.remove(loop)
+        if loop in _state.open_loops:
+            _state.open_loops.remove(loop)
         loop.close(is_exhausted)
-        _state.last_ended = loop
-        _keep_loops(loop)
-
-
-def in_background(group: Group, shares: Iterator[Share]) -> Iterator[Any]:
-    """The batches of a loop that a prefetch thread runs.
-
-    How far that thread has come differs between ranks. So the loop is never among the open ones, and its
-    batches do not advance the count that `position` gives for those.
-    """
-    loop = BatchLoop(group, is_in_background=True)
-    _state.last_ended = loop
-    for number, share in enumerate(shares, _state.delivered + 1):
-        is_first = loop.latest is None
-        loop.deliver_in_background(share, number)
-        if is_first:
-            _keep_loops(loop)
-        yield share.batch
-
-
-def _keep_loops(new: BatchLoop) -> None:
-    _state.kept_loops = [loop for loop in (*_state.kept_loops, new) if loop.may_be_read_later()]
+        _note_ended(loop)
 
 
 def deliver(loop: BatchLoop, share: Share) -> None:
     """Record that `loop` is about to give this share to the program."""
+    previous = loop.active[-1] if loop.active else None
     _state.delivered += 1
-    if _state.used_out_of_order:
-        _state.used_out_of_order = []
-    previous = loop.latest
-    loop.deliver(share, _state.delivered)
-    if len(_state.open_loops) > 1 or loop.partners:
-        _state.open_loops.remove(loop)
-        _find_partners(loop, share.context, previous.number if previous else 0)
-        _state.open_loops.append(loop)
+    delivery = loop.deliver(share, _state.delivered)
+    if loop.zipped_with or _state.open_loops != [loop]:
+        others = [other for other in _state.open_loops if other is not loop]
+        _state.open_loops = [*others, loop]
+        _zip(delivery, [other.active[-1] for other in others], previous.number if previous else 0)
+    if share.context.filler_ranks and _kept_loops():  # It may meet their batches in one loss.
+        delivery.track_before_delivery()
 
 
-def _find_partners(loop: BatchLoop, context: ShareContext, since: int) -> None:
-    """Find the unused shares that other loops have delivered since this one's last, as in a `zip`."""
-    latest = (other.latest for other in _state.open_loops)
-    loop.partners = [
+def in_background(group: Group, shares: Iterator[Share]) -> Iterator[Any]:
+    """The batches of a loop that a prefetch thread runs, all tracked so that timing decides nothing.
+
+    How far that thread has come differs between ranks. So the loop is never among the open ones, and its
+    batches do not advance the count that `position` gives for those.
+    """
+    _begin_loop()
+    loop = BatchLoop(group, is_in_background=True)
+    for index, (number, share) in enumerate(enumerate(shares, _state.delivered + 1)):
+        loop.deliver(share, number)
+        if index == 0:
+            _note_ended(loop)
+        yield share.batch
+
+
+def _begin_loop() -> None:
+    """What was computed from earlier loops, such as the data's mean, is a constant to a new one."""
+    _state.in_forward = ()
+    for ended in filter(None, (*_state.kept_loops, _state.last_ended)):
+        for delivery in ended.remembered():
+            delivery.retire_results(are_constants=True)
+
+
+def _note_ended(loop: BatchLoop) -> None:
+    _state.last_ended = loop
+    _state.kept_loops = [each for each in (*_state.kept_loops, loop) if each.is_held()]
+
+
+def _kept_loops() -> list[BatchLoop]:
+    return [loop for loop in _state.kept_loops if loop.is_kept()]
+
+
+def _loops_with_plain_copies() -> list[BatchLoop]:
+    """The kept loops that a plain tensor may be from. While a loop is open, those are only listed ones."""
+    kept = (loop for loop in _kept_loops() if loop.is_listed or not _state.open_loops)
+    return [loop for loop in kept if loop.plain_copies()]
+
+
+def _zip(delivery: Delivery, others: list[Delivery], previous_number: int) -> None:
+    """Find which of the other loops' latest batches come with this one. Track all if their fillers differ."""
+    zipped = [
         other
-        for other in latest
-        if other and other.number > since and not (other.is_used or other.context.placement)
+        for other in others
+        if other.number > previous_number and not (other.is_used or other.context.placement)
     ]
-    if any(partner.context.filler_ranks != context.filler_ranks for partner in loop.partners):
-        loop.track_latest()
-        for partner in loop.partners:
-            partner.track()
+    delivery.loop.zipped_with = zipped
+    if any(other.context.filler_ranks != delivery.context.filler_ranks for other in zipped):
+        delivery.track_before_delivery()
+        for other in zipped:
+            other.track()
 
 
 # For what uses a share.
@@ -180,7 +203,7 @@ def _find_partners(loop: BatchLoop, context: ShareContext, since: int) -> None:
 
 def is_in_batch(tensor: Tensor) -> bool:
     """Whether a tensor may have been computed from a share."""
-    return bool(_state.open_loops or _state.named) or type(tensor) is TrackedTensor
+    return bool(_state.open_loops or _state.named or _traced(tensor))
 
 
 def context_of(tensor: Tensor, use: Use) -> ShareContext:
@@ -191,19 +214,17 @@ def context_of(tensor: Tensor, use: Use) -> ShareContext:
     """
     if _state.named:
         return _state.named[-1]
-    if type(tensor) is TrackedTensor and tensor.origins:
-        context = merge([delivery.context for delivery in _tracked_shares(tensor, use)])
+    if type(tensor) is TrackedTensor and (traced := _traced(tensor)):
+        context = merge([delivery.context for delivery in _sources_of_tracked(traced, use)])
         if context.has_unknown_order and not _state.open_loops:  # Collected rows have no particular order.
             return dataclasses.replace(context, has_unknown_order=False)
         return context
-    if not _state.open_loops:
-        return _context_outside_loops(use, is_weighted=False)
-    loop = _state.open_loops[-1]
-    context = _context_in_loops([loop], loop.partners, use)
-    if use is Use.ROWS and (_state.kept_loops or _state.used_out_of_order):
-        # The program may be going through a kept list of batches, inside the open loop.
-        heads = filter(None, (kept.listed_head() for kept in _state.kept_loops))
-        merge([context, *(delivery.context for delivery in (*heads, *_state.used_out_of_order))])
+    context_in_loop = _context_of_plain(_state.open_loops[-1:], use)
+    if context_in_loop:
+        return context_in_loop
+    context = _context_of_no_batch(use, is_weighted=False)
+    if use is Use.FORWARD:
+        _state.in_forward = [context]
     return context
 
 
@@ -219,21 +240,12 @@ def contexts_of_loss(loss: Tensor, is_weighted: bool) -> list[ShareContext]:
     """
     if _state.named:
         return [_state.named[-1]]
-    if type(loss) is not TrackedTensor or not loss.origins:
-        if not _state.open_loops:
-            return [_context_outside_loops(Use.LOSS, is_weighted)]
-        return [_context_in_loops(_state.open_loops, (), Use.LOSS)]
-    deliveries = _tracked_shares(loss, Use.LOSS)
-    _state.tracked_in_loss = list(deliveries)
-    for loop in _state.open_loops:  # Their untracked shares leave no sign in the loss.
-        latest = loop.latest
-        if latest and loop.is_ordinary and latest.may_have_copies and latest not in deliveries:
-            loop.is_paired |= any(not delivery.is_current for delivery in deliveries)
-            loop.note_use(latest)
-            deliveries.append(latest)
-    contexts = [delivery.context for delivery in deliveries]
-    if _state.assumed_head and _state.assumed_head not in deliveries:
-        merge([_state.assumed_head.context, *contexts])
+    if type(loss) is not TrackedTensor or not (traced := _traced(loss)):
+        return [_context_of_plain(_state.open_loops, Use.LOSS) or _context_of_no_batch(Use.LOSS, is_weighted)]
+    sources = _state.in_loss = _sources_of_tracked(traced, Use.LOSS)
+    contexts = [delivery.context for delivery in sources]
+    if not set(_state.in_forward) <= set(contexts):  # The forward pass was taken for another batch's.
+        merge([*_state.in_forward, *contexts])
     return contexts
 
 
@@ -258,76 +270,98 @@ def merge(contexts: Sequence[ShareContext]) -> ShareContext:
     )
 
 
-def _tracked_shares(tensor: TrackedTensor, use: Use) -> list[Delivery]:
-    """The shares that a tracked tensor is from, and the untracked ones that may have gone into it unseen."""
-    deliveries = cast(list[Delivery], list(dict.fromkeys(origin.trace for origin in tensor.origins)))
-    if use is not Use.FORWARD:
-        for delivery in deliveries:
-            delivery.loop.note_tracked_use(delivery)
-        _state.used_out_of_order = [delivery for delivery in deliveries if not delivery.is_current]
-    for loop in dict.fromkeys(delivery.loop for delivery in deliveries):
-        if loop.is_open:
-            unseen = loop.latest if loop.is_ordinary and loop.latest and loop.latest.may_have_copies else None
-        else:
-            unseen = None if use is Use.FORWARD else loop.unused_copied_head()
-        if unseen and unseen not in deliveries:
-            deliveries.append(unseen)
-    return deliveries
+def _traced(tensor: Tensor) -> list[Delivery]:
+    """The batches that a tensor is tracked to. None if it is plain, or a constant to the open loop."""
+    if type(tensor) is not TrackedTensor:
+        return []
+    origins = [origin for origin in tensor.origins if not (origin.is_constant and _state.open_loops)]
+    return cast(list[Delivery], list(dict.fromkeys(origin.trace for origin in origins)))
 
 
-def _context_in_loops(loops: Sequence[BatchLoop], partners: Sequence[Delivery], use: Use) -> ShareContext:
-    """The context of an untracked tensor, which is from one of these open loops' shares."""
-    only = loops[0]
-    if len(loops) == 1 and not partners and only.is_ordinary and only.latest:  # The usual case.
+def _sources_of_tracked(traced: list[Delivery], use: Use) -> list[Delivery]:
+    """Rules 3 and 5: the batches that a tensor is tracked to, and plain ones that may have gone into it."""
+    if use is Use.FORWARD:
+        return traced
+    zipped = [loop.active[0] for loop in _state.open_loops if loop.is_ordinary and use is Use.LOSS]
+    joined = _joined_unseen(traced)
+    for delivery in traced:
+        delivery.loop.note_tracked_use(delivery)
+    for delivery in zipped:
+        delivery.loop.note_use(delivery)
+    return list(dict.fromkeys(traced + zipped + joined))
+
+
+def _joined_unseen(traced: list[Delivery]) -> list[Delivery]:
+    """Plain batches that were never used alone, and whose results may be in a sum or a `cat` with these.
+
+    In an open loop they may as well have been skipped, so there it takes such an operation to suspect them.
+    """
+    loops = list(dict.fromkeys(delivery.loop for delivery in traced))
+    suspects = [delivery for loop in loops if not loop.is_open for delivery in loop.plain_copies()]
+    if any(delivery.has_joined_plain for delivery in traced):
+        fillers = traced[-1].context.filler_ranks
+        for loop in loops + _kept_loops():
+            suspects += [each for each in loop.plain_copies() if each.context.filler_ranks != fillers]
+    return [delivery for delivery in suspects if not delivery.may_be_used]
+
+
+def _context_of_plain(loops: list[BatchLoop], use: Use) -> ShareContext | None:
+    """Rules 2, 4 and 6, for a plain tensor in these open loops. None if it can be from no batch."""
+    copied = _loops_with_plain_copies() if _state.kept_loops else ()
+    if len(loops) == 1 and loops[0].is_ordinary and not (loops[0].zipped_with or copied):  # Rule 2.
+        (delivery,) = loops[0].active
         if use is not Use.FORWARD:
-            only.note_use(only.latest)
-            if _state.used_out_of_order and use is Use.LOSS:
-                _state.used_out_of_order = []
-        return only.latest.context
-    deliveries = list(partners)
-    for loop in loops:
-        deliveries += _untracked_shares(loop, use)
-    if use is not Use.FORWARD:
-        for partner in partners:
-            partner.loop.note_use(partner)
-    return merge([delivery.context for delivery in deliveries] or [ShareContext()])
+            delivery.loop.note_use(delivery)
+        return delivery.context
+    return _context_of_uncertain(loops, copied, use)
 
 
-def _untracked_shares(loop: BatchLoop, use: Use) -> list[Delivery]:
-    """The shares of one loop that an untracked tensor may be from. If it is one, that counts as used."""
-    head = loop.head_for(use)
-    if head is not None:
-        if use is Use.FORWARD:
-            _state.assumed_head = head
-        else:
-            loop.note_head_use(use)
-        return [head]
-    candidates = loop.candidates()
-    if use is not Use.FORWARD:
-        loop.note_guess(candidates)
-    return candidates
+def _context_of_uncertain(
+    loops: list[BatchLoop], copied: Sequence[BatchLoop], use: Use
+) -> ShareContext | None:
+    """`_context_of_plain`, where more than one batch is in use. `copied` are `_loops_with_plain_copies`."""
+    zipped = loops[-1].zipped_with if loops else []
+    by_loop = {loop: loop.sources_of_plain(use) for loop in loops or copied}
+    sources = [*zipped, *itertools.chain(*by_loop.values())]
+    if not sources:
+        return None
+    context = merge([delivery.context for delivery in sources])
+    if loops and copied:  # The program may be going through a list of copies, inside the open loop.
+        either = merge([context, *(each.context for loop in copied for each in loop.plain_copies())])
+        context = either if use is Use.ROWS else context
+
+    if use is Use.FORWARD:
+        _state.in_forward = [delivery.context for delivery in sources if not delivery.is_current]
+    else:
+        for loop, deliveries in by_loop.items():
+            loop.note_plain_use(deliveries, use)
+        for delivery in zipped:
+            delivery.loop.note_use(delivery)
+    return context
 
 
-def _context_outside_loops(use: Use, is_weighted: bool) -> ShareContext:
-    """The context of an untracked tensor when no loop is open. It may be from no share at all."""
+def _context_of_no_batch(use: Use, is_weighted: bool) -> ShareContext:
+    """Rule 6, unless the tensor may as well be from a filler that tracking has lost.
+
+    A loss with no weight is always suspected of that after a loop that had a filler.
+    """
     last = _state.last_ended
-    if last is None or last.latest is None:
+    if last is None or not last.active:
         return ShareContext()
-    with_head = [loop for loop in _state.kept_loops if loop.listed_head() and loop.head_for(use)]
-    if not with_head and last.waiting_shares() and last.head_for(use):
-        with_head = [last]
-    if with_head:
-        return merge([delivery.context for loop in with_head for delivery in _untracked_shares(loop, use)])
-    may_be_filler = use is Use.ROWS and last.had_filler(only_unused=True)
-    if use is Use.LOSS and not is_weighted:
-        sources = [last, *(loop for loop in _state.kept_loops if loop.may_be_read_later())]
-        may_be_filler = any(loop.had_filler(only_unused=False) for loop in sources)
-    waiting = last.waiting_shares() + (_state.used_out_of_order if use is Use.ROWS else [])
-    if may_be_filler or any(delivery.context.filler_ranks for delivery in waiting):
+    kept = _kept_loops()
+    if use is Use.LOSS and not is_weighted and any(loop.had_filler for loop in (last, *kept)):
         raise _ambiguous_filler()
-    if use is Use.ROWS and any(delivery.context.placement for delivery in waiting):
+    if last.has_assumed_skip and last.had_filler:
+        raise _ambiguous_filler()
+    suspects = [each for loop in kept for each in loop.remembered() if each.may_have_escaped(use)]
+    unused = [each for each in last.remembered() if not each.is_used]
+    if use is not Use.ROWS and last not in kept:
+        unused = [each for each in unused if each.has_escaped or each.was_plain]
+    if any(delivery.context.filler_ranks for delivery in suspects + unused):
+        raise _ambiguous_filler()
+    if use is Use.ROWS and last in kept and any(each.context.placement for each in suspects + unused):
         return ShareContext(has_unknown_order=True)
-    return ShareContext(placement=last.latest.context.placement, may_span_batches=True)
+    return ShareContext(placement=last.active[0].context.placement, may_span_batches=True)
 
 
 def _ambiguous_filler() -> PacelineError:

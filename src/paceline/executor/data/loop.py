@@ -1,12 +1,16 @@
-"""One loop over `batches`: the shares that it has delivered, and which of them the program may be using.
+"""One loop over `batches`: which of its batches are tracked, and which a plain tensor may be from.
 
-An ordinary loop uses each share before it asks for the next, so an untracked tensor belongs to the latest.
-A loop that asks sooner is either skipping a share or reading ahead, and tracking shows which.
+`batch_context` states the rules. A batch is *active* from its delivery until the loop moves on after a use of
+it or of a later one. An ordinary loop therefore has one active batch, and one that reads ahead or skips has
+several.
 """
 
 import enum
+import itertools
 import logging
 from typing import Any
+
+import torch
 
 from paceline.collectives.group import Group
 from paceline.executor.data.share import Share, ShareContext
@@ -15,33 +19,52 @@ from paceline.rng import STREAMS
 
 logger = logging.getLogger(__name__)
 
-_MIN_PRUNED = 8  # Deliveries that are remembered before any is forgotten.
+_PRUNE_EVERY = 16  # Batches, at the least.
 
 
 class Use(enum.Enum):
-    """What a share's tensor is used for."""
+    """What a batch's tensor is used for."""
 
-    FORWARD = enum.auto()  # Batch norm, or `gather` with a gradient. A loss follows.
+    FORWARD = enum.auto()  # Batch norm, or `gather` with a gradient. The batch is still waiting for its loss.
     LOSS = enum.auto()
     ROWS = enum.auto()  # `fetch`, or `gather` with no gradient.
 
 
 class Delivery(Trace):
-    """A share that a loop has given to the program."""
+    """A batch that a loop has given to the program.
 
-    __slots__ = ("is_used", "loop", "may_have_copies", "number")
+    Attributes:
+        number: Its place among the batches of all loops.
+        was_plain: Whether it was delivered untracked. Copies that were made of it then stay plain tensors.
+        is_used: Whether a loss or fetched rows are known to be from it.
+        may_be_used: Whether they are from it or from another, which could not be told apart.
+    """
+
+    __slots__ = ("is_used", "loop", "may_be_used", "number", "was_plain")
 
     def __init__(self, batch: Any, context: ShareContext, loop: "BatchLoop", number: int) -> None:
         Trace.__init__(self, batch, context)
         self.loop = loop
-        self.number = number  # Among the batches of all loops.
-        self.is_used = False  # By a loss, `fetch` or `gather`.
-        self.may_have_copies = True  # Untracked ones, since it was delivered untracked.
+        self.number = number
+        self.was_plain = True
+        self.is_used = self.may_be_used = False
 
     @property
     def is_current(self) -> bool:
         """Whether its loop is in the iteration that delivered it."""
-        return self.loop.is_open and self.loop.latest is self
+        return self.loop.is_open and self.loop.active[-1] is self
+
+    def track_before_delivery(self) -> None:
+        """Track a batch that the program has not seen yet, and so has no copies of."""
+        self.track()
+        self.was_plain = not self.is_tracked
+
+    def may_have_escaped(self, use: Use) -> bool:
+        """Whether there is a sign that a plain tensor for this use was made from the tracked ones."""
+        if use is Use.ROWS:  # It may be a count of the model's hits, made of Python numbers.
+            return self.has_escaped or self.has_reached_model
+        is_lost_in_model = self.has_reached_model and not self.has_reached_loss
+        return not self.is_used and (self.has_escaped or is_lost_in_model)
 
     def enter_model(self) -> None:
         """A forward pass after the loop's end draws from this rank's own random streams, as in the loop."""
@@ -52,213 +75,166 @@ class Delivery(Trace):
 class BatchLoop:
     """The state of one pass through `batches`.
 
-    The *head* is the run of alike shares that the program has asked for before it used any. They are
-    delivered untracked, so the copies that a prefetcher makes of them at once are untracked too.
-
     Args:
-        is_in_background: Whether a prefetch thread runs the loop. To the thread that uses its shares it looks
-            like one that has ended, and whose shares were kept.
+        is_in_background: Whether a prefetch thread runs the loop. To the thread that uses its batches it
+            looks like one that has ended, and whose batches were kept.
+
+    Attributes:
+        active: The batches that the program may be working on, the latest last.
+        zipped_with: The batches that other loops have delivered for this loop's current iteration.
+        is_listed: Whether it has ended before any of its batches was used.
+        had_filler: Whether any rank has had a filler in this loop.
+        has_assumed_skip: Whether dropped batches were taken for skipped ones, though a plain tensor could
+            have been from them. If the loop was reading ahead instead, a use follows its end.
     """
 
     def __init__(self, group: Group, is_in_background: bool = False) -> None:
         self.group = group
-        self.latest: Delivery | None = None
         self.is_open = not is_in_background
-        self.is_ordinary = not is_in_background  # Whether every share before the latest is done with.
-        self.reads_ahead = is_in_background  # Whether a share is known to be used after its own iteration.
-        self.is_paired = False  # Whether its losses also use the kept shares of another loop.
-        self.partners: list[Delivery] = []  # The shares of loops that are zipped with this one.
-        self._deliveries: list[Delivery] = []
-        self._prune_at = _MIN_PRUNED
-        self._had_filler = False  # On any rank.
-        self._has_forgotten_unused_filler = False
-        self._was_used = False
-        self._is_listed = False  # Whether it ended before any of its shares was used.
-        self._has_used_tracked = False
-        self._has_passed_head = False  # Whether a later share was used before the loop's end.
-        self._head: Delivery | None = None  # Its last share, which stands for all.
-        self._head_length = 0
-        self._head_losses = 0  # Attributed to the head since a tracked share was last used.
-        self._head_was_used = False
+        self.active: list[Delivery] = []
+        self.zipped_with: list[Delivery] = []
+        self.is_listed = False
+        self.had_filler = False
+        self.has_assumed_skip = False
+        self._earlier: list[Delivery] = []  # No longer active, but the program may have kept them.
+        self._prune_at = _PRUNE_EVERY
+        self._reads_ahead = is_in_background  # Whether a batch is known to be used after its own iteration.
+        self._ended_waiting = False  # Whether it ended with several active batches, the last untouched.
+        self._has_been_used = False
+        self._length = 0
+        self._plain_batches = 0  # Among the active ones, forgotten duplicates included.
+        self._plain_losses = 0  # Since the last use of a tracked tensor.
 
-    def deliver(self, share: Share, number: int) -> None:
-        """Record the share that the program gets next, and track it if it could be mistaken for another."""
-        previous = self.latest
-        self.latest = delivery = Delivery(share.batch, share.context, self, number)
-        self._remember(delivery)
-        if previous is None or (previous.is_used and not self.reads_ahead):
-            self.is_ordinary = True
-            self._head = None
-            if self.is_paired:
-                self.track_latest()
-        else:
-            self._deliver_early(delivery, previous)
-
-    def deliver_in_background(self, share: Share, number: int) -> None:
-        """Record a share that a prefetch thread gets, tracked at once so that timing decides nothing."""
+    def deliver(self, share: Share, number: int) -> Delivery:
+        """Record the batch that the program gets next, and track it if it could be mistaken for another."""
         delivery = Delivery(share.batch, share.context, self, number)
-        delivery.track()
-        delivery.may_have_copies = not delivery.is_tracked
-        self.latest = delivery
-        self._remember(delivery)
-
-    def track_latest(self) -> None:
-        """Track the latest share, which the program has not seen yet."""
-        assert self.latest is not None
-        self.latest.track()
-        self.latest.may_have_copies = not self.latest.is_tracked
+        done = len(self.active) if self._has_been_used else 0  # Up to the latest batch that is used.
+        while done and not self.active[done - 1].is_used:
+            done -= 1
+        if done:
+            self._earlier += self.active[:done]
+            del self.active[:done]
+            self._plain_batches = self._plain_losses = 0
+        if self._length >= self._prune_at:
+            self._prune()
+        if self._reads_ahead or (self.active and not self._continues_alike(delivery)):
+            if self.active and not self.active[-1].is_tracked:
+                logger.debug("Batch %d is asked for before the last was used: tracking it.", number)
+                for waiting in self.active:
+                    waiting.track()
+            delivery.track_before_delivery()
+        self.active.append(delivery)
+        self._length += 1
+        self._plain_batches += delivery.was_plain
+        if share.context.filler_ranks:
+            self.had_filler = True
+        return delivery
 
     def close(self, is_exhausted: bool) -> None:
-        """Track the shares that the program keeps, as `list` and `itertools.cycle` do."""
+        """Track the batches that the program keeps, as `list` and `itertools.cycle` do."""
         self.is_open = False
-        self.partners = []
-        last = self.latest
-        if last is None:
+        self.is_listed = not self._has_been_used
+        self.zipped_with = []
+        if not self.active:
             return
-        self._prune()
-        self._is_listed = not self._was_used
-        kept = [delivery for delivery in self._deliveries[:-1] if delivery.is_held()]
-        self.reads_ahead |= any(not delivery.is_used for delivery in kept)
-        is_only_share = is_exhausted and self.is_ordinary and not self._was_used
-        if kept or is_only_share or (last.context.is_irregular and not last.is_used):
-            for delivery in self._deliveries:
+        *others, last = self._earlier + self.active
+        keeps_others = any(delivery.is_held() for delivery in others)  # A loop's variable holds the last.
+        is_last_waiting = not (last.is_used or last.has_reached_model)
+        self._reads_ahead |= keeps_others
+        self._ended_waiting = is_last_waiting and len(self.active) > 1
+        is_only_batch = is_exhausted and self._length == 1
+        if last.context.is_irregular:
+            may_keep_last = is_last_waiting or is_only_batch
+        else:
+            may_keep_last = is_last_waiting and is_only_batch
+        if keeps_others or may_keep_last:
+            for delivery in (*others, last):
                 delivery.track()
 
-    def note_tracked_use(self, delivery: Delivery) -> None:
-        """Record that a tensor has been traced to this share."""
-        self._has_used_tracked = True
-        self._has_passed_head |= self.is_open
-        self._head_losses = 0
-        self.reads_ahead |= not delivery.is_current and len(self._deliveries) > 1
-        self.note_use(delivery)
+    def is_held(self) -> bool:
+        """After the loop's end: whether it may have been read ahead, and any of its batches is held."""
+        if not (self._reads_ahead or self._ended_waiting):
+            return False
+        return any(delivery.is_held() for delivery in itertools.chain(reversed(self.active), self._earlier))
+
+    def is_kept(self) -> bool:
+        """`is_held`, and by more than the variable of a `for`, which has the last batch itself."""
+        return self.is_held() and (self._reads_ahead or not self.active[-1].is_whole())
+
+    def plain_copies(self) -> list[Delivery]:
+        """The active batches of which the program can have only untracked copies and results."""
+        if self.active[0].is_whole():
+            return []
+        return [delivery for delivery in self.active if delivery.was_plain and not delivery.is_whole()]
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it has one active batch, which it has delivered plain."""
+        return len(self.active) == 1 and self.active[0].was_plain
+
+    def remembered(self) -> list[Delivery]:
+        """All of the loop's batches that have not been forgotten."""
+        return self._earlier + self.active
+
+    def sources_of_plain(self, use: Use) -> list[Delivery]:
+        """The active batches that a plain tensor may be from: all, unless tracking rules some out."""
+        plain = [delivery for delivery in self.active if delivery.was_plain]
+        tracked = [delivery for delivery in self.active if not delivery.was_plain]
+        # Either shows that the program's tensors may have left tracking unseen.
+        has_dropped = any(not (delivery.is_used or delivery.is_held()) for delivery in tracked)
+        has_more_losses = use is Use.LOSS and self._plain_losses >= self._plain_batches
+        if not plain or has_dropped or has_more_losses:
+            return list(self.active)
+        return plain + [delivery for delivery in tracked if delivery.may_have_escaped(use)]
 
     def note_use(self, delivery: Delivery) -> None:
-        """Record that a loss, `fetch` or `gather` has used this share."""
-        delivery.is_used = self._was_used = True
+        """Record that a loss or fetched rows are known to be from this batch."""
+        delivery.is_used = delivery.may_be_used = self._has_been_used = True
 
-    def note_guess(self, candidates: list[Delivery]) -> None:
-        """Record that one of these shares has been used."""
-        self._was_used = True
-        if len(candidates) == 1:
-            candidates[0].is_used = True
+    def note_tracked_use(self, delivery: Delivery) -> None:
+        """`note_use`, for a tracked tensor."""
+        self._plain_losses = 0
+        self._reads_ahead |= delivery is not self.active[-1]
+        self.note_use(delivery)
 
-    def note_head_use(self, use: Use) -> None:
-        """Record that a tensor has been attributed to the head."""
-        self._was_used = self._head_was_used = True
-        self._head_losses += use is Use.LOSS
-        self.reads_ahead |= self._head is not self.latest
+    def note_plain_use(self, sources: list[Delivery], use: Use) -> None:
+        """Record that a plain tensor has been used, which is from one of these batches."""
+        self._has_been_used = True
+        self._plain_losses += use is Use.LOSS
+        for delivery in sources:
+            delivery.may_be_used = True
+        *others, last = sources
+        if not others:
+            last.is_used = True
+        elif not last.was_plain and not any(delivery.is_held() for delivery in others):
+            last.is_used = self.has_assumed_skip = True
 
-    def head_for(self, use: Use) -> Delivery | None:
-        """The head, if an untracked tensor must be from it: anything from a later share would be tracked."""
-        if self._head is None or (use is Use.ROWS and self._has_used_tracked):  # It may be a mere count.
-            return None
-        if use is Use.LOSS and self._head_losses >= self._head_length:
-            return None
-        for delivery in self._deliveries:
-            if delivery.number > self._head.number and self._may_be_untracked_source(delivery):
-                return None
-        return self._head
+    def _continues_alike(self, delivery: Delivery) -> bool:
+        """Whether nothing has been used yet, and it makes no difference which batch so far a tensor is from.
 
-    def listed_head(self) -> Delivery | None:
-        """After the loop's end: the head, if the program keeps a list of copies of the loop's batches."""
-        head = self._head
-        if head is None or self.latest is None or not self._is_listed or head.is_whole():
-            return None
-        is_copied = self.latest.is_held() and not self.latest.is_whole()
-        return self.head_for(Use.FORWARD) if is_copied else None
-
-    def unused_copied_head(self) -> Delivery | None:
-        """The head, if it was never used and the program can have only untracked results of it."""
-        head = self._head
-        if head is None or head.is_used or head.is_whole():
-            return None
-        return None if self._head_was_used or self._has_passed_head else head
-
-    def waiting_shares(self) -> list[Delivery]:
-        """After the loop's end: the shares that the program keeps in order to use or reuse them."""
-        if not (self.reads_ahead or self.listed_head()):
-            return []
-        held = [delivery for delivery in self._deliveries if delivery.is_held()]
-        is_loop_variable = len(held) == 1 and held[0].is_used
-        return [] if is_loop_variable else held
-
-    def candidates(self) -> list[Delivery]:
-        """The shares that an untracked tensor may be from, the latest last."""
-        if self.latest is None:
-            return []
-        if self.is_ordinary and not self.reads_ahead:
-            return [self.latest]
-        earlier = [
-            delivery
-            for delivery in self._deliveries[:-1]
-            if (delivery.is_held() and (self.reads_ahead or not delivery.is_used))
-            or (delivery.has_escaped and not delivery.is_used)
-        ]
-        if self._head is not None and self._head is not self.latest and self._is_near_head():
-            earlier.insert(0, self._head)
-        return [*earlier, self.latest]
-
-    def had_filler(self, only_unused: bool) -> bool:
-        """Whether any rank has had a filler in this loop, or with `only_unused` in a batch not yet used."""
-        if not only_unused:
-            return self._had_filler
-        unused = (delivery for delivery in self._deliveries if not delivery.is_used)
-        return self._has_forgotten_unused_filler or any(delivery.context.filler_ranks for delivery in unused)
-
-    def may_be_read_later(self) -> bool:
-        """After the loop's end: whether the program may still use its shares after their iterations."""
-        is_irregular = self.reads_ahead or self._head is not None
-        return is_irregular and any(delivery.is_held() for delivery in self._deliveries)
-
-    def _remember(self, delivery: Delivery) -> None:
-        if len(self._deliveries) >= self._prune_at:
-            self._prune()
-        self._deliveries.append(delivery)
-        if delivery.context.filler_ranks:
-            self._had_filler = True
-
-    def _deliver_early(self, delivery: Delivery, previous: Delivery) -> None:
-        """Deliver a share while earlier ones may still be waiting for their use."""
-        self.is_ordinary = False
-        if not self._was_used and not previous.is_tracked:
-            is_alike = delivery.context.is_like(previous.context)
-            self._head = delivery if is_alike else previous
-            self._head_length = (self._head_length or 1) + is_alike
-            if is_alike:
-                return
-        if not previous.is_tracked:
-            logger.debug("Batch %d is asked for before the last was used: tracking it.", delivery.number)
-            for earlier in self._deliveries[:-1]:
-                if not earlier.is_used and (earlier is previous or earlier.is_held()):
-                    earlier.track()
-        self.track_latest()
-
-    def _may_be_untracked_source(self, delivery: Delivery) -> bool:
-        """Whether there is a sign that tracking has lost this share's data."""
-        if delivery.may_have_copies or delivery.has_escaped:
-            return True
-        if delivery.is_used:
+        So a loop with no step and no fetch, as for evaluation, gets plain tensors until a batch differs.
+        """
+        previous = self.active[-1]
+        old, new = previous.context, delivery.context
+        if self._has_been_used or previous.is_tracked or old.placement or new.placement:
             return False
-        is_lost_in_model = delivery.has_reached_model and not delivery.has_reached_loss
-        return not delivery.is_held() or (is_lost_in_model and not self._head_was_used)
-
-    def _is_near_head(self) -> bool:
-        """Whether the head may still be in use: no later share was dropped unused, as skipping does."""
-        return not any(
-            not (delivery.may_have_copies or delivery.is_used or delivery.is_held())
-            for delivery in self._deliveries[:-1]
-        )
+        is_size_alike = old.sizes == new.sizes or not torch.is_grad_enabled()  # A loss's weight needs it.
+        return is_size_alike and old.filler_ranks == new.filler_ranks
 
     def _prune(self) -> None:
-        """Forget the shares that the program has dropped, so that an endless loop does not grow."""
-        *earlier, latest = self._deliveries
-        kept = []
-        for delivery in earlier:
-            if delivery.is_held() or (delivery.has_escaped and not delivery.is_used):
-                kept.append(delivery)
-            elif not delivery.is_used:
-                self._has_forgotten_unused_filler |= bool(delivery.context.filler_ranks)
-                if delivery.is_tracked and not delivery.may_have_copies:
-                    self._head = None  # See `_may_be_untracked_source`.
-        self._deliveries = [*kept, latest]
-        self._prune_at = max(_MIN_PRUNED, 2 * len(self._deliveries))
+        """Forget the batches that the program has dropped, so that an endless loop does not grow.
+
+        Plain tensors may remain of an active one, so those are forgotten only as duplicates.
+        """
+        self._earlier = [delivery for delivery in self._earlier if delivery.is_held()]
+        kinds = set()
+        active = []
+        for delivery in self.active:
+            context = delivery.context
+            kind = (delivery.was_plain, context.filler_ranks, None if context.placement else context.sizes)
+            if delivery.is_held() or kind not in kinds:
+                active.append(delivery)
+            if not delivery.is_held():
+                kinds.add(kind)
+        self.active = active
+        self._prune_at = self._length + max(_PRUNE_EVERY, len(active) + len(self._earlier))

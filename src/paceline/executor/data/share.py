@@ -38,12 +38,6 @@ class ShareContext:
         """Whether any rank has a filler, or shares are by length."""
         return bool(self.filler_ranks or self.placement)
 
-    def is_like(self, other: "ShareContext") -> bool:
-        """Whether it would make no difference to take one of the two shares for the other."""
-        if self.placement or other.placement:
-            return False
-        return self.sizes == other.sizes and self.filler_ranks == other.filler_ranks
-
 
 class Share(NamedTuple):
     """This rank's part of a joint batch."""

@@ -29,6 +29,12 @@ _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, type(None))
 
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})  # The data goes on outside PyTorch.
 _CONVERSIONS = frozenset({"to", "type_as"})  # A second tensor gives only its dtype and device.
+_JOINS = frozenset({"cat", "concat", "concatenate", "stack", "vstack", "hstack"})
+_REDUCTIONS = frozenset(
+    "sum nansum mean nanmean std var std_mean var_mean min max amin amax aminmax median quantile norm "  # noqa: SIM905
+    "bincount histc unique count_nonzero any all cov mm matmul __matmul__ einsum".split()
+)
+_SUMS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
 _GETTERS_OF_OTHER_TENSORS = torch.overrides.get_default_nowrap_functions()
 
 
@@ -36,37 +42,42 @@ class Trace:
     """What is known of where one share's data has gone. It keeps none of that data alive."""
 
     __slots__ = (
-        "_activations",
         "_data",
+        "_results",
         "_tensors",
         "context",
         "has_escaped",
+        "has_joined_plain",
         "has_reached_loss",
         "has_reached_model",
     )
 
     def __init__(self, batch: Any, context: ShareContext) -> None:
         self.context = context
-        self.has_escaped = False  # Whether some of the data has gone where it cannot be followed.
+        self.has_joined_plain = (
+            False  # Whether it was joined with a plain tensor, or added to a plain number.
+        )
         self.has_reached_model = False
         self.has_reached_loss = False  # Whether what the model made of it has been reduced to a number.
         self._tensors: list[weakref.ref[Tensor]] = []
         self._data: weakref.ref[Origin] | None = None
-        self._activations: Origin | None = None
-        _find_tensors(batch, self._tensors, _MAX_DEPTH)
+        self._results: Origin | None = None
+        # Whether some of the data is, or has gone, where it cannot be followed.
+        self.has_escaped = _find_tensors(batch, self._tensors, _MAX_DEPTH)
 
     @property
     def is_tracked(self) -> bool:
         """Whether `track` has taken effect."""
-        return self._activations is not None
+        return self._results is not None
 
     def track(self) -> None:
         """Make those of the batch's tensors that still exist `TrackedTensor`s, in place."""
         if self.is_tracked or not subclasses.SUBCLASS_DISPATCH.is_available:
             return
         subclasses.allow_in_compiled_graphs()
-        self._activations = Origin(self, is_activation=True)
-        origin = Origin(self, is_activation=False)
+        subclasses.compile_only_inline(TrackedTensor.__torch_function__.__code__)
+        self._results = Origin(self, is_result=True)
+        origin = Origin(self, is_result=False)
         self._data = weakref.ref(origin)
         for reference in self._tensors:
             tensor: Any = reference()
@@ -85,29 +96,32 @@ class Trace:
     def enter_model(self) -> None:
         """Called when the share's data meets a parameter, and gives a result that has a gradient."""
 
-    def retire_activations(self) -> None:
-        """After a backward pass: what the model has made of this share so far is now carried-over state."""
-        if self._activations is not None:
-            self._activations.is_stale = True
-            self._activations = Origin(self, is_activation=True)
+    def retire_results(self, are_constants: bool = False) -> None:
+        """Make the results so far stale: after a backward pass, or as constants when a new loop begins."""
+        if self._results is not None:
+            self._results.is_stale = True
+            self._results.is_constant = are_constants
+            self._results = Origin(self, is_result=True)
 
-    def activations(self) -> "Origin":
-        """The origin of what a model now computes from this share."""
-        assert self._activations is not None
-        return self._activations
+    def results(self) -> "Origin":
+        """The origin of the results that are now computed from this share."""
+        assert self._results is not None
+        return self._results
 
 
 class Origin:
-    """One source of a `TrackedTensor`: a share's data, or what a model has made of it.
+    """One source of a `TrackedTensor`: a share's data, or a result, which a model or a reduction made of it.
 
-    A stale activation, such as an RNN's hidden state from an earlier step, does not pass its origin on to the
-    forward passes that it enters.
+    A stale result, such as an RNN's hidden state from an earlier step, does not pass its origin on to the
+    forward passes that it enters. A constant one, such as the mean of an earlier loop's data, is stale too,
+    and inside a loop counts as plain.
     """
 
-    def __init__(self, trace: Trace, is_activation: bool) -> None:
+    def __init__(self, trace: Trace, is_result: bool) -> None:
         self.trace = trace
-        self.is_activation = is_activation
+        self.is_result = is_result
         self.is_stale = False
+        self.is_constant = False
 
 
 class TrackedTensor(Tensor):
@@ -123,7 +137,15 @@ class TrackedTensor(Tensor):
 
     def track_output(self, output: Tensor) -> None:
         """Record that an embedding table has made `output` from these ids, outside PyTorch's operations."""
-        tracked_like(output, self, is_activation=True)
+        tracked_like(output, self, is_result=True)
+
+    def split(self, split_size: Any, dim: int = 0) -> Any:
+        """As `Tensor.split`, which `torch.compile` cannot trace on a subclass."""
+        if isinstance(split_size, (int, torch.SymInt)):
+            return tuple(torch.ops.aten.split.Tensor(self, split_size, dim))
+        if isinstance(split_size, (list, tuple)):
+            return torch.split_with_sizes(self, split_size, dim)
+        return Tensor.split(self, split_size, dim)
 
     @classmethod
     def __torch_function__(
@@ -159,46 +181,59 @@ def untracked(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if type(tensor) is TrackedTensor else tensor
 
 
-def tracked_like(result: Tensor, source: Tensor, is_activation: bool = False) -> Tensor:
+def tracked_like(result: Tensor, source: Tensor, is_result: bool = False) -> Tensor:
     """Give a new tensor the origins of `source`, if that has any, and return it.
 
     Args:
-        is_activation: Whether a layer has made it, even if `source` is the share's own data.
+        is_result: Whether a layer has made it, even if `source` is the share's own data.
     """
     if type(source) is TrackedTensor:
         origins = source.origins
-        if is_activation:
-            origins = tuple(dict.fromkeys(origin.trace.activations() for origin in origins))
+        if is_result:
+            origins = tuple(dict.fromkeys(origin.trace.results() for origin in origins))
         _set_origins(result, origins)
     return result
 
 
-def _find_tensors(value: Any, found: list[weakref.ref[Tensor]], depth: int) -> None:
-    """Collect the tensors of a batch of any form, and clear an earlier loop's tracking from them."""
+def _find_tensors(value: Any, found: list[weakref.ref[Tensor]], depth: int) -> bool:
+    """Collect the tensors of a batch of any form, and clear an earlier loop's tracking from them.
+
+    Returns:
+        Whether the batch also holds its samples in another form: an array, or a list of Python values.
+    """
     kind = type(value)
     children: Iterable[Any]
     if kind is Tensor:
         if not value.requires_grad and value.dim():
             found.append(weakref.ref(value))
-        return
+        return False
     if kind is tuple or kind is list or isinstance(value, (list, tuple)):
-        is_column = len(value) > _MAX_KEYS and isinstance(value[0], _PLAIN)
-        children = () if is_column else value
+        if len(value) > _MAX_KEYS and isinstance(value[0], _PLAIN):
+            return True
+        children = value
     elif kind is TrackedTensor:
         value.__class__ = Tensor
         del value.origins
         children = (value,)
     elif isinstance(value, (Tensor, nn.Module, type, *_PLAIN)):
-        return
+        return isinstance(value, np.ndarray)
     elif isinstance(value, Mapping):
         children = value.values() if len(value) <= _MAX_KEYS else ()
     elif kind is Ragged:
         children = (value.values,)
     else:
         children = getattr(value, "__dict__", {}).values()
-    if depth:
-        for child in children:
-            _find_tensors(child, found, depth - 1)
+    count = len(found)
+    has_other_form = False
+    if not depth:
+        return False
+    for child in children:
+        if type(child) is Tensor and not child.requires_grad and child.dim():  # Saves the usual batch a call.
+            found.append(weakref.ref(child))
+        elif _find_tensors(child, found, depth - 1):
+            has_other_form = True
+    is_list_of_values = len(found) == count and children is value and len(value) > 0
+    return has_other_form or is_list_of_values
 
 
 def _operands(arguments: Iterable[Any]) -> list[Tensor]:
@@ -222,9 +257,14 @@ def _follow(function: Callable[..., Any], result: Any, args: Any, kwargs: Any) -
     if not results or function in _GETTERS_OF_OTHER_TENSORS:
         return
     operands = _operands(args[:1] if name in _CONVERSIONS else (*args, *kwargs.values()))
-    origins = _joined_origins(operands)
+    meets_model = any(map(_is_of_model, operands))
+    origins = _joined_origins(operands, meets_model, _may_reduce_samples(name, args, kwargs))
     if not origins:
         return
+    is_join = name in _JOINS or (name in _SUMS and not results[0].dim())
+    if is_join and any(type(operand) is Tensor for operand in operands):
+        for origin in origins:
+            origin.trace.has_joined_plain = True
     is_in_place = name == "__setitem__" or "out" in kwargs or (name[-1:] == "_" and name[-2:] != "__")
     for tensor in results:
         is_operand = any(tensor is operand for operand in operands)
@@ -234,26 +274,37 @@ def _follow(function: Callable[..., Any], result: Any, args: Any, kwargs: Any) -
             _mark_escaped(origins)  # Into a buffer, which outlives the batch.
         else:
             _set_origins(tensor, origins)
-            _note_result(tensor, operands, origins)
+            _note_result(tensor, operands, origins, meets_model)
 
 
-def _joined_origins(operands: list[Tensor]) -> tuple[Origin, ...]:
+def _is_of_model(tensor: Tensor) -> bool:
+    """Whether a tensor is a parameter, or an untracked result of one."""
+    return type(tensor) is not TrackedTensor and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+
+
+def _may_reduce_samples(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether a call may combine a batch's samples. Shapes do not decide, since they differ between ranks."""
+    if name not in _REDUCTIONS:
+        return False
+    dim = kwargs.get("dim", args[1] if len(args) > 1 else 0)
+    return 0 in dim if isinstance(dim, (tuple, list)) else type(dim) is not int or dim == 0
+
+
+def _joined_origins(operands: list[Tensor], meets_model: bool, is_reduction: bool) -> tuple[Origin, ...]:
     """The origins of a result of these operands."""
     origins: tuple[Origin, ...] = ()
-    meets_model = False
     for operand in operands:
-        if type(operand) is not TrackedTensor:
-            meets_model = meets_model or operand.requires_grad or isinstance(operand, nn.Parameter)
-        elif operand.origins != origins:
+        if type(operand) is TrackedTensor and operand.origins != origins:
             origins += operand.origins
-    if len(origins) == 1 and not meets_model:
+    if len(origins) == 1 and not (meets_model or is_reduction):
         return origins
     fresh = [origin for origin in origins if not origin.is_stale]
-    if meets_model or any(origin.is_activation for origin in fresh):
-        joined = dict.fromkeys(origin.trace.activations() for origin in fresh)
-    else:
-        joined = dict.fromkeys(fresh or origins)
-    return _thinned(list(joined))
+    if not (fresh or meets_model):
+        return _thinned(list(dict.fromkeys(origins)))
+    has_model_result = any(origin.is_result and origin.trace.has_reached_model for origin in fresh)
+    if meets_model or is_reduction or has_model_result:
+        fresh = [origin.trace.results() for origin in fresh]
+    return _thinned(list(dict.fromkeys(fresh)))
 
 
 def _thinned(origins: list[Origin]) -> tuple[Origin, ...]:
@@ -265,13 +316,16 @@ def _thinned(origins: list[Origin]) -> tuple[Origin, ...]:
     return (*examples.values(), *latest)
 
 
-def _note_result(result: Tensor, operands: list[Tensor], origins: tuple[Origin, ...]) -> None:
+def _note_result(
+    result: Tensor, operands: list[Tensor], origins: tuple[Origin, ...], meets_model: bool
+) -> None:
     """Tell the traces that a forward pass is under way, and mark the node of a term of a loss."""
-    if not origins[0].is_activation:
+    if not origins[0].is_result:
         return
     node: Any = result.grad_fn
     for origin in origins:
-        origin.trace.has_reached_model = True
+        if meets_model or node is not None:
+            origin.trace.has_reached_model = True
         if node is not None and not origin.is_stale:
             origin.trace.enter_model()
     if node is not None and result.dim() == 0 and any(operand.dim() for operand in operands):
@@ -287,7 +341,7 @@ def _follow_in_compiler(result: Any, operands: list[Tensor]) -> Any:
         if isinstance(operand, TrackedTensor):
             for origin in operand.origins:
                 if not origin.is_stale and not any(origin.trace is known.trace for known in origins):
-                    origins.append(origin.trace.activations())
+                    origins.append(origin.trace.results())
     return _wrapped(result, operands, tuple(origins)) if origins else result
 
 
