@@ -30,6 +30,7 @@ class ExecutorConfig:
     max_grad_norm: float | None
     gradient_scale: str
     batch_norm: str
+    exact: bool
     compression: Mapping[str, Any] | None
     synchronous: bool
     staleness: int | None
@@ -39,6 +40,8 @@ class ExecutorConfig:
         self._check_model()
         require_choice("gradient_scale", self.gradient_scale, ["mean", "sum"])
         require_choice("batch_norm", self.batch_norm, ["global", "local"])
+        if not isinstance(self.exact, bool):
+            raise TypeError(f"exact must be True or False, not {self.exact!r}.")
         if not isinstance(self.strategy_options, Mapping):
             raise TypeError(f"strategy_options must be a dict or None, not {self.strategy_options!r}.")
         limit = self.max_grad_norm
@@ -76,7 +79,8 @@ class ExecutorConfig:
     def describe(self) -> dict[str, str]:
         """What must be the same on all ranks, as text by its name."""
         scaler = self.enabled_scaler
-        names = ["strategy", "max_grad_norm", "gradient_scale", "batch_norm", "synchronous", "staleness"]
+        names = ["strategy", "max_grad_norm", "gradient_scale", "batch_norm", "exact"]
+        names += ["synchronous", "staleness"]
         return {name: repr(getattr(self, name)) for name in names} | {
             "strategy_options": repr(sorted(self.strategy_options.items())),
             "compression": repr(self.parsed_compression),

@@ -55,6 +55,8 @@ class ParallelExecutor:
         max_grad_norm: Clips the joint gradient, like `torch.nn.utils.clip_grad_norm_`.
         gradient_scale: "mean" for a loss that is a mean; "sum" adds up the ranks' losses.
         batch_norm: "global" normalises over the joint batch, "local" over each rank's share.
+        exact: If False, each rank's loss and buffers stand for its share, as in DDP, and nothing is refused
+            for mixing samples.
         kernels: Whether `fast_kernels` is on while the executor is open.
         compression: `{"type": "fp16"}`, `{"type": "bf16"}` or `{"type": "2bit", "threshold": 0.5}`.
         synchronous: If False, a parameter server applies each rank's gradient as it comes, and no step waits.
@@ -79,6 +81,7 @@ class ParallelExecutor:
         max_grad_norm: float | None = None,
         gradient_scale: str = "mean",
         batch_norm: str = "global",
+        exact: bool = True,
         kernels: bool = True,
         compression: Mapping[str, Any] | None = None,
         synchronous: bool = True,
@@ -94,6 +97,7 @@ class ParallelExecutor:
             max_grad_norm=max_grad_norm,
             gradient_scale=gradient_scale,
             batch_norm=batch_norm,
+            exact=exact,
             compression=compression,
             synchronous=synchronous,
             staleness=staleness,
