@@ -24,6 +24,7 @@ class ShareContext:
     filler_ranks: tuple[int, ...] = ()
     sizes: tuple[int | None, ...] = ()  # Every rank's number of samples.
     placement: Placement | None = None  # None for shares in order.
+    dim: int = 0  # The sample axis, as `batches` was told. A collate function may put it elsewhere.
 
     # Where the context is that of a tensor which cannot be tied to one share:
     has_unknown_order: bool = False  # It is from one of several batches with shares by length.
