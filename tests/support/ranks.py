@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from paceline.cluster.netns import enter
 from paceline.shm import peers
+from paceline.util import pickling
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.warm"])
@@ -54,7 +55,7 @@ def outcomes(fn, *args, ranks=2, backend="paceline", timeout=60, env=None):
     """Each rank's result, exception or DIED. With no `backend`, `fn` gets its rank and the store's file."""
     if (module := sys.modules.get(fn.__module__)) and "test_" in module.__name__:
         cloudpickle.register_pickle_by_value(module)
-    task = cloudpickle.dumps((fn, args))
+    task = pickling.dumps((fn, args))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         pipes = []
         for rank in range(ranks):

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from paceline.errors import PeerError
+from paceline.util import pickling
 from paceline.util.tracebacks import format_traceback
 
 _is_unpickling = False
@@ -53,7 +54,7 @@ def pickle_function(fn: Callable[..., Any], args: tuple) -> bytes:
     """The task that joins the job and calls `fn(*args)`."""
     if not callable(fn):
         raise TypeError(f"launch needs a function to run, but got {type(fn).__name__}.")
-    return cloudpickle.dumps(partial(_run_function, fn, args))
+    return pickling.dumps(partial(_run_function, fn, args))
 
 
 def pickle_script(script: str, arguments: Sequence[str], as_module: bool) -> bytes:
