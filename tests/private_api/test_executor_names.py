@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import paceline
 from paceline._torch import tensors
 from paceline._torch.probe import PrivateApi
-from paceline._torch.training import autograd, batch_norm, dataloader, grad_hooks, subclasses
+from paceline._torch.training import autograd, batch_norm, dataloader, grad_hooks, numpy_rules, subclasses
 
 
 def declared():
-    modules = (autograd, batch_norm, dataloader, subclasses, tensors)
+    modules = (autograd, batch_norm, dataloader, numpy_rules, subclasses, tensors)
     return [api for module in modules for api in vars(module).values() if isinstance(api, PrivateApi)]
 
 

@@ -128,6 +128,7 @@ class _CheckpointReader:
             common_rng, own_rng = TreeDecoder(own_tensors).decode(own["values"]["streams"])
             self._common_rng = _validated_rng_state(common_rng)
             self._own_rng = _validated_rng_state(own_rng) if own_rng and is_same_size else None
+            self._iteration = _saved_iteration(own["values"])
 
         for name in self._objects:
             if name not in common["objects"] and name not in own["objects"]:
@@ -151,7 +152,7 @@ class _CheckpointReader:
                 raise ValueError(
                     f"{name} does not fit the checkpoint: {type(error).__name__}: {error}"
                 ) from error
-        STREAMS.restore(self._common_rng, self._own_rng)
+        STREAMS.restore(self._common_rng, self._own_rng, self._iteration)
 
     def load_plain_copies(self) -> None:
         """Load the models that cannot refuse, straight from the mapped files."""
@@ -223,6 +224,14 @@ class _CheckpointReader:
             return KeyError(f"{name} was saved in {path} as a plain value: take it from what load returns.")
         saved = ", ".join([*contents["common"]["objects"], *contents["ranks"][0]["objects"]]) or "none"
         return KeyError(f"The checkpoint {path} has no object named {name}. Its objects: {saved}.")
+
+
+def _saved_iteration(values: Mapping[str, Any]) -> int | None:
+    """The number that whole-batch draws go on from. Checkpoints of earlier releases have none."""
+    iteration = values.get("iteration")
+    if not (iteration is None or type(iteration) is int):
+        raise ValueError("its number of the iteration is no integer")
+    return iteration
 
 
 def _validated_rng_state(saved: Any) -> RngState:

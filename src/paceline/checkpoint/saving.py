@@ -84,14 +84,15 @@ class _CheckpointWriter:
 
     def encode(self, objects: Mapping[str, Any]) -> None:
         """Encode everything but the pieces, before anything on the disk changes."""
-        rng_states = STREAMS.snapshot()
+        states = STREAMS.snapshot()
+        streams = {"streams": (states.common, states.own), "iteration": states.iteration}
         self._label_streamed()
         outlines = {label: each.state_outline() for label, each in self._streamed.items()}
         own_states = {label: each.own_state() for label, each in self._streamed.items()}
         common = {name: objects[name] for name in sorted(objects) if not is_per_rank(objects[name])}
         own = {name: each for name, each in objects.items() if name not in common}
         self._common_section, self._common_blobs = self._encode_section(common, {}, outlines)
-        self._own_section, self._own_blobs = self._encode_section(own, {"streams": rng_states}, own_states)
+        self._own_section, self._own_blobs = self._encode_section(own, streams, own_states)
 
     def begin(self, cleanup: contextlib.ExitStack) -> _Destination | None:
         """On rank 0: lock and prepare the folder, until `cleanup` closes."""

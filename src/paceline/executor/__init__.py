@@ -3,6 +3,7 @@
 - `executor`: the class that users call. `config` has its options, and `context` what lasts while it is open.
 - `step`: the graph of one training step. `variables` names the values on its edges.
 - `data/`: splits each batch among the ranks.
+- `draws/`: gives all ranks the same random draw where it decides for the whole batch.
 - `loss/`: weights each rank's loss, and so its gradients, by its part of the joint batch.
 - `grads/`: collects gradients in buckets, sums them over the ranks and clips them.
 - `strategies/`: where gradients are summed and the optimizer runs.

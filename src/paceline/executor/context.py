@@ -7,6 +7,7 @@ from torch import Tensor
 from paceline import job
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.consistency import SUMMARY_LENGTH
+from paceline.executor.draws.interception import intercepting_draws
 from paceline.executor.embeddings import EmbeddingTables
 from paceline.executor.grads.amp import LossScaler
 from paceline.executor.loss.term_values import remembering, remembering_on_gpus
@@ -57,6 +58,7 @@ class ExecutorContext:
         if self.world.size > 1:
             on_cuda = self.gpu is not None and self.gpu.type == "cuda"
             stack.enter_context(remembering_on_gpus() if on_cuda else remembering())
+            stack.enter_context(intercepting_draws(on_cuda))
         if self.group.size > 1 and self.config.batch_norm == "global":
             stack.enter_context(joint_statistics(self.config.model))
         return kernels

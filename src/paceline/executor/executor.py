@@ -22,6 +22,7 @@ from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
 from paceline.executor.data import batch_context
 from paceline.executor.data.batches import Batches
+from paceline.executor.draws.seeds import SEEDS
 from paceline.executor.grads.local import add_gradients
 from paceline.executor.loss.local_loss import Loss, Weight
 from paceline.executor.optimizers import StepHook, parameters_of
@@ -388,6 +389,7 @@ class ParallelExecutor:
         self._step = self._step_cleanup.enter_context(contextlib.closing(Step(self._context, self._strategy)))
         self._is_built = True
         layout = self._step.layout
+        self._step_cleanup.enter_context(SEEDS.training(layout.parameters))
         logger.info(
             'Built a step with strategy "%s": %d parameters, %d of them fused, in %d buckets.',
             self.strategy,

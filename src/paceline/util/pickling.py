@@ -21,6 +21,8 @@ def dumps(value: Any) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle's, but for code objects."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not CodeType:
             return super().reducer_override(value)

@@ -187,9 +187,9 @@ def test_the_body_and_the_loader_draw_by_rank_and_epoch_and_a_break_restores_the
         ]:
             for batch in made.batches(data):
                 mask = torch.nn.functional.dropout(torch.ones(64))
-                own += [tuple(mask.tolist()), np.random.rand(), random.random(), *batch[batch != 1].tolist()]
+                own += [tuple(mask.tolist()), *np.random.rand(2), *batch[batch != 1].tolist()]
                 for _ in made.batches([torch.ones(2)]):
-                    own.append(random.random())
+                    own.append(tuple(random.sample(range(1000), 5)))
                 break
             common.append(random.getstate())
         return own, common, torch.rand(1).item(), np.random.rand()

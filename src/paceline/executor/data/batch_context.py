@@ -90,7 +90,7 @@ def end_backward() -> None:
     for delivery in _state.in_loss:
         delivery.retire_results()
     _state.in_forward = _state.in_loss = ()
-    STREAMS.release_own()
+    STREAMS.end_backward()
 
 
 @contextlib.contextmanager

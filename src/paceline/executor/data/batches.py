@@ -112,7 +112,7 @@ class Batches:
     def _loop(self, with_contexts: bool) -> Generator[Any, None, None]:
         if threading.get_ident() != self._thread:
             if not with_contexts and self._can_run_in_background():
-                with self._own_streams(is_in_background=True):
+                with self._own_streams(body_thread=self._thread):
                     yield from batch_context.in_background(self._group, self._background_shares())
                 return
             warnings.warn(_THREAD_WARNING, stacklevel=2)
@@ -122,18 +122,18 @@ class Batches:
                 shares = _shown_early(shares, self._prefetch)
             for share in shares:
                 limit_growth()
+                STREAMS.begin_iteration(share.context.samples)
                 if with_contexts:
                     batch_context.deliver(loop, Share(None, share.context))
                     yield share
                 else:
                     batch_context.deliver(loop, share)
                     yield share.batch
+                STREAMS.is_loading = True
 
-    def _own_streams(self, is_in_background: bool = False) -> contextlib.AbstractContextManager[None]:
+    def _own_streams(self, body_thread: int | None = None) -> contextlib.AbstractContextManager[None]:
         """A job of one draws exactly what the plain script draws."""
-        return (
-            STREAMS.own(self._group, is_in_background) if self._group.size > 1 else contextlib.nullcontext()
-        )
+        return STREAMS.own(self._group, body_thread) if self._group.size > 1 else contextlib.nullcontext()
 
     def _shares(self) -> Iterator[Share]:
         """Choose the source of a loop that begins now."""

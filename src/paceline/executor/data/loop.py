@@ -69,7 +69,7 @@ class Delivery(Trace):
     def enter_model(self) -> None:
         """A forward pass after the loop's end draws from this rank's own random streams, as in the loop."""
         if not self.loop.is_open and self.loop.group.size > 1:
-            STREAMS.hold_own(self.loop.group)
+            STREAMS.hold_own(self.loop.group, self.context.samples)
 
 
 class BatchLoop:

@@ -1,0 +1,208 @@
+"""What the source of a running call says of a draw. Nothing is evaluated: names are only looked up.
+
+Without the source, a call spells no shape, names no value and is in no loop.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import sys
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ITERATION_HELPERS = frozenset(["enumerate", "zip", "range", "len", "reversed", "tqdm"])
+_FIRST_DIMENSION = re.compile(r"len\((.+)\)|(.+)\.(?:size\(0\)|shape\[0\]|size\(\)\[0\])")
+_ONES = re.compile(r"(?:torch\.Size\()?[(\[]1(?:, 1)*,?[)\]]\)?")
+_ALL_DIMENSIONS = re.compile(r".+\.(?:size\(\)|shape)(?:\[0?:\d\])?")
+
+
+@dataclasses.dataclass
+class _Call:
+    """The source around one instruction.
+
+    Attributes:
+        line: The text of its line, without a comment.
+        iterated: What the loops around it go through, less helpers such as `enumerate`.
+        lengths: The variables that its function assigns some value's first dimension to.
+    """
+
+    line: str
+    node: ast.Call | None = None
+    iterated: list[ast.expr] = dataclasses.field(default_factory=list)
+    lengths: set[str] = dataclasses.field(default_factory=set)
+
+
+def line_text(frame: FrameType) -> str:
+    """A name for the running line, which is the same on all hosts and after edits to other lines."""
+    return _call_at(frame.f_code, frame.f_lasti).line
+
+
+def spells_ones(frame: FrameType, dimensions: int) -> bool:
+    """Whether the running call writes out a shape of so many ones: `rand(1)` does, `rand(n)` does not."""
+    node = _call_at(frame.f_code, frame.f_lasti).node
+    return node is not None and dimensions in _written_shapes(node)
+
+
+def has_arguments(frame: FrameType) -> bool:
+    """Whether the running call is known to pass any argument."""
+    node = _call_at(frame.f_code, frame.f_lasti).node
+    return node is not None and bool(node.args or node.keywords)
+
+
+def named_values(frame: FrameType) -> list[Any]:
+    """The variables, attributes and items that the running call mentions, other than for a `device`."""
+    node = _call_at(frame.f_code, frame.f_lasti).node
+    if node is None:
+        return []
+    sizes = [keyword for keyword in node.keywords if keyword.arg not in ("device", "dtype")]
+    parts = itertools.chain(*map(ast.walk, [node.func, *node.args, *sizes]))
+    with _variables(frame) as variables:
+        return [_look_up(part, variables) for part in parts]
+
+
+def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
+    """Whether a frame is in a loop over the rows of a tensor, array or list of tensors that has so many."""
+    call = _call_at(frame.f_code, frame.f_lasti)
+    if not call.iterated:
+        return False
+    with _variables(frame) as variables:
+        for node in call.iterated:
+            value = _look_up(node, variables)
+            is_length = isinstance(node, ast.Name) and node.id in call.lengths and type(value) is int
+            if (is_length and value == rows) or _is_batch(value, rows):
+                return True
+    return False
+
+
+def _written_shapes(call: ast.Call) -> Iterator[int]:
+    """How many dimensions each shape of ones has that a call, or a call whose method it is, writes out."""
+    sizes = [keyword.value for keyword in call.keywords if keyword.arg in ("size", "k", "sample_shape")]
+    for argument in (*call.args, *sizes):
+        if _ONES.fullmatch(text := ast.unparse(argument)):
+            yield text.count("1")
+    last_arguments = map(ast.unparse, reversed([*call.args, *sizes]))
+    yield from range(1, 1 + len(list(itertools.takewhile("1".__eq__, last_arguments))))
+    if isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Call):
+        yield from _written_shapes(call.func.value)
+
+
+def _is_batch(value: Any, rows: int | None) -> bool:
+    """Whether a value has so many rows, and is not a sequence of batches, such as time steps."""
+    if isinstance(value, list | tuple) and value and len(value) == rows:
+        return _is_data(value[0]) and value[0].shape[:1] != (rows,)
+    return _is_data(value) and value.shape[:1] == (rows,) and value.shape[1:2] != (rows,)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not (isinstance(value, nn.Parameter) or value.is_nested)
+    return isinstance(value, np.ndarray)
+
+
+@contextlib.contextmanager
+def _variables(frame: FrameType) -> Iterator[Mapping[str, Any]]:
+    local = frame.f_locals
+    try:
+        yield ChainMap(local, frame.f_globals)
+    finally:
+        if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            local.clear()  # It is a copy, which would keep this iteration's tensors alive.
+
+
+def _look_up(node: ast.AST, variables: Mapping[str, Any]) -> Any:
+    """The value of a chain of names, attributes and constant items, if no property computes it. Else None."""
+    match node:
+        case ast.Name(id=name):
+            return variables.get(name)
+        case ast.Attribute(value=owner, attr=key) | ast.Subscript(value=owner, slice=ast.Constant(value=key)):
+            return _member(_look_up(owner, variables), key)
+    return None
+
+
+def _member(owner: Any, key: Any) -> Any:
+    if isinstance(owner, nn.Module):
+        members = dict(itertools.chain(owner.named_parameters(recurse=False), owner.named_children()))
+        return members.get(str(key), vars(owner).get(key))
+    if isinstance(owner, dict):
+        return dict.get(owner, key)
+    if isinstance(owner, list | tuple):
+        return owner[key] if type(key) is int and key < len(owner) else None
+    return getattr(owner, "__dict__", {}).get(key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _call_at(code: CodeType, offset: int) -> _Call:
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    text = linecache.getline(code.co_filename, first or 0).partition("#")[0].strip()
+    call = _Call(f"{code.co_name} {text or first}")
+    if first is None or last is None or start is None or end is None:
+        return call
+    scope: ast.AST = _parse("".join(linecache.getlines(code.co_filename)))
+    for node in _enclosing(scope, (first, start), (last, end)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            scope = node
+            call.iterated = []
+        elif isinstance(node, ast.For) and first >= node.body[0].lineno:
+            call.iterated += _without_helpers(node.iter)
+        elif isinstance(node, _COMPREHENSIONS):
+            call.iterated += _without_helpers(node.generators[0].iter)
+        elif isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == (last, end):
+            call.node = node
+    if call.node and call.node.args and isinstance(call.node.args[0], ast.GeneratorExp):  # It runs in here.
+        call.iterated += _without_helpers(call.node.args[0].generators[0].iter)
+    if call.iterated:
+        call.lengths = set(_assigned_lengths(scope))
+    return call
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):  # The file has changed since it was compiled.
+        return ast.parse("")
+
+
+def _enclosing(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Iterator[ast.AST]:
+    """The nodes below `node` that contain a range of lines and columns, the outermost first."""
+    child: Any
+    for child in ast.iter_child_nodes(node):
+        if not hasattr(child, "lineno"):
+            yield from _enclosing(child, start, end)
+        elif (child.lineno, child.col_offset) <= start and end <= (child.end_lineno, child.end_col_offset):
+            yield child
+            yield from _enclosing(child, start, end)
+
+
+def _without_helpers(node: ast.expr) -> list[ast.expr]:
+    """What decides how often a loop runs: `x`, for `enumerate(x)` and `range(x.size(0))` alike."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _ITERATION_HELPERS:
+        return [inner for argument in node.args for inner in _without_helpers(argument)]
+    match = _FIRST_DIMENSION.fullmatch(ast.unparse(node))
+    if match and match[2]:
+        with contextlib.suppress(SyntaxError):
+            return [ast.parse(match[2], mode="eval").body]
+    return [node]
+
+
+def _assigned_lengths(scope: ast.AST) -> Iterator[str]:
+    """The `n` of each `n = len(x)`, `n = x.size(0)` and `n, c, h, w = x.shape`."""
+    for node in ast.walk(scope):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                if _FIRST_DIMENSION.fullmatch(ast.unparse(value)):
+                    yield name
+            case ast.Assign(targets=[ast.Tuple(elts=[ast.Name(id=name), *_])], value=value):
+                if _ALL_DIMENSIONS.fullmatch(ast.unparse(value)):
+                    yield name
