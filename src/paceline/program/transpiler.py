@@ -18,10 +18,10 @@ from paceline.csp.tasks import parallel_for
 from paceline.errors import PeerError
 from paceline.fileio import safetensors
 from paceline.program.independence.analysis import RowDims, find_row_dims
-from paceline.program.ir.operators import base_name
 from paceline.program.ir.sizes import BATCH
 from paceline.program.ir.trees import match, referenced_names, substitute
 from paceline.program.program import Program
+from paceline.util.operator_groups import base_name
 from paceline.wire.address import Address
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,10 @@ from typing import Any
 
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import ProgramStep, ValueType
-from paceline.program.ir.operators import base_name, is_in_group, name_set
 from paceline.program.ir.sizes import BATCH, UNKNOWN, Expression, evaluate, symbols_in
 from paceline.program.ir.trees import ValueRef, referenced_names
+from paceline.util import operator_groups
+from paceline.util.operator_groups import base_name, is_in_group, name_set
 
 
 class RowsMayMix(Exception):
@@ -56,9 +57,11 @@ Dependence = RowLayout | BatchScalar | list["Dependence"] | None
 _SHAPE_ARGUMENTS = ("size", "shape", "sizes", "repeats")
 _EXTENT_ARGUMENTS = {"slice": "end", "narrow": "length"}
 
-_KEEPS_POSITIONS = operators.RESHAPES | operators.REARRANGEMENTS | name_set("slice to clone contiguous")
+_KEEPS_POSITIONS = (
+    operator_groups.RESHAPES | operator_groups.REARRANGEMENTS | name_set("slice to clone contiguous")
+)
 # These could mix rows only by dropping their dimension or by doubling it, which shapes show.
-_DECIDED_BY_SHAPE = operators.REARRANGEMENTS | name_set("""
+_DECIDED_BY_SHAPE = operator_groups.REARRANGEMENTS | name_set("""
     bilinear broadcast_tensors cdist cosine_similarity outer pairwise_distance stack
 """)
 _BROADCASTS = name_set("broadcast_to expand repeat")
@@ -157,9 +160,9 @@ class _OperatorRules:
             return self._embedding_bag_layout(result)
         if any(layout.position_scale for layout in self._layouts.values()) and name not in _KEEPS_POSITIONS:
             raise RowsMayMix(_USES_POSITIONS)
-        if name in operators.RESHAPES:
+        if name in operator_groups.RESHAPES:
             return self._reshape_layout(result, dim)
-        if name in operators.FACTORIES:
+        if name in operator_groups.FACTORIES:
             return RowLayout(dim)
         lengths = [self._shape(operand)[layout.dim] for operand, layout in self._layouts.items()]
         is_aligned = all(length == result.shape[dim] for length in lengths)
@@ -174,7 +177,7 @@ class _OperatorRules:
             return False
         if self._name == "type_as":
             return not self._has_rows(self._input)
-        return self._name in operators.FACTORIES
+        return self._name in operator_groups.FACTORIES
 
     def _check_uses_of_batch_size(self) -> None:
         for key, value in self._arguments.items():
@@ -188,8 +191,8 @@ class _OperatorRules:
         arguments = self._arguments
         if (
             name in _DECIDED_BY_SHAPE
-            or name in operators.DROPOUTS
-            or is_in_group(self._op, operators.POINTWISE)
+            or name in operator_groups.DROPOUTS
+            or is_in_group(self._op, operator_groups.POINTWISE)
         ):
             return True
         if name in ("slice", "narrow"):
@@ -197,7 +200,7 @@ class _OperatorRules:
             return self._has_rows(self._input) and (self._avoids_rows(arguments["dim"]) or takes_all)
         if name in ("scatter", "scatter_add"):
             return self._layouts.keys() >= _refs_in(arguments) and self._avoids_rows(arguments["dim"])
-        if name in operators.ALONG_DIMENSIONS or self._op == "aten.repeat_interleave.self_int":
+        if name in operator_groups.ALONG_DIMENSIONS or self._op == "aten.repeat_interleave.self_int":
             return self._avoids_rows(arguments.get("dim", arguments.get("dims")))
         if name in _GATHERS:
             return self._gather_keeps_rows_apart(result, dim)
@@ -205,16 +208,16 @@ class _OperatorRules:
             return not self._layouts or arguments["repeats"][dim] == 1
         if name == "einsum":
             return self._einsum_keeps_rows_apart()
-        if name in operators.MATRIX_PRODUCTS:
+        if name in operator_groups.MATRIX_PRODUCTS:
             left = arguments.get("mat1") or arguments.get("batch1") or self._input
             return not self._has_rows(left) or self._has_rows_before(left, trailing_dims=1)
         if name == "scaled_dot_product_attention":
             return all(self._has_rows_before(operand, trailing_dims=2) for operand in self._layouts)
         if name == "embedding":
             return not self._has_rows(self._input)  # That is the weight.
-        if name in operators.RECURRENT and "batch_first" in arguments:
+        if name in operator_groups.RECURRENT and "batch_first" in arguments:
             return self._recurrent_keeps_rows_apart()
-        if name in operators.RECURRENT_CELLS:
+        if name in operator_groups.RECURRENT_CELLS:
             only_in_activations = self._layouts.keys() <= _refs_in([self._input, arguments["hx"]])
             return only_in_activations and self._has_rows_before(self._input, trailing_dims=1)
         return self._layer_keeps_rows_apart()
@@ -250,12 +253,12 @@ class _OperatorRules:
         """For convolutions, pooling, norms and padding, which work on their input's trailing dimensions."""
         if "normalized_shape" in self._arguments:
             trailing_dims = len(self._arguments["normalized_shape"])
-        elif self._name in operators.NORMS:
+        elif self._name in operator_groups.NORMS:
             trailing_dims = len(self._shape(self._input)) - 1
         elif self._name in ("pad", "constant_pad_nd"):
             trailing_dims = len(self._arguments["pad"]) // 2
-        elif self._name in operators.LAYERS:
-            trailing_dims = operators.LAYERS[self._name]
+        elif self._name in operator_groups.LAYERS:
+            trailing_dims = operator_groups.LAYERS[self._name]
         else:
             raise RowsMayMix(_NO_RULE)
         if self._arguments.get("training"):

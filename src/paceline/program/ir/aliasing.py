@@ -12,8 +12,9 @@ import torch
 from paceline._torch.operators import op_schemas
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import NUMBER, Block, ProgramStep
-from paceline.program.ir.operators import base_name, is_in_group, name_set
 from paceline.program.ir.trees import referenced_names
+from paceline.util import operator_groups
+from paceline.util.operator_groups import base_name, is_in_group, name_set
 
 # Variables that stand for global state, not for a value. Steps that write one are kept, and in order.
 RANDOM_STATE = "random state"  # So a seed gives what it gives eagerly.
@@ -23,12 +24,12 @@ ASSERTIONS = "checks"
 _NEVER_A_VIEW = name_set(
     "clone cross_entropy_loss log_softmax pad scaled_dot_product_attention softmax"
 ).union(
-    operators.BASIC_POINTWISE,
-    operators.MATRIX_PRODUCTS,
-    operators.LAYERS,
-    operators.NORMS,
-    operators.RECURRENT,
-    operators.RECURRENT_CELLS,
+    operator_groups.BASIC_POINTWISE,
+    operator_groups.MATRIX_PRODUCTS,
+    operator_groups.LAYERS,
+    operator_groups.NORMS,
+    operator_groups.RECURRENT,
+    operator_groups.RECURRENT_CELLS,
 )
 # These update their running statistics if that argument is true, and do not declare it.
 _STATISTICS_SWITCHES = {"batch_norm": "training", "instance_norm": "use_input_stats"}

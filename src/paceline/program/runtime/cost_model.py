@@ -7,6 +7,7 @@ from paceline.program.ir import operators
 from paceline.program.ir.aliasing import effects_of
 from paceline.program.ir.nodes import NUMBER, Block, ProgramStep, ValueType
 from paceline.program.ir.sizes import evaluate
+from paceline.util import operator_groups
 
 _CALL_COST = 2.0
 _ELEMENT_COST = 5e-4
@@ -15,7 +16,9 @@ _THREADED_RUN_COST = 1000.0
 _CHAIN_COST = 15.0
 _MIN_GAIN = 0.1  # As a fraction of the time on one thread.
 
-_PRODUCTS = operators.MATRIX_PRODUCTS | operators.RECURRENT | {"einsum", "scaled_dot_product_attention"}
+_PRODUCTS = (
+    operator_groups.MATRIX_PRODUCTS | operator_groups.RECURRENT | {"einsum", "scaled_dot_product_attention"}
+)
 
 
 def is_worth_threads(serial_cost: float, parallel_cost: float, chain_count: int) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline._torch.operators import op_schemas
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import ProgramStep
+from paceline.util import operator_groups
 
 BlockFunction = Callable[..., Any]
 
@@ -17,7 +18,7 @@ _HAS_MATCHING_BINDING = operators.name_set("""
     cat chunk clone contiguous conv1d conv2d conv3d dropout embedding expand flatten.using_ints layer_norm
     log_softmax.int mean.dim permute reshape scaled_dot_product_attention select.int softmax.int split.Tensor
     squeeze.dim stack sum.dim_IntList t transpose.int unbind.int unsqueeze view.default
-""").union(operators.BASIC_POINTWISE, operators.MATRIX_PRODUCTS)
+""").union(operator_groups.BASIC_POINTWISE, operator_groups.MATRIX_PRODUCTS)
 
 
 def callable_for(step: ProgramStep) -> Callable[..., Any]:

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from paceline.program.ir import operators
 from paceline.program.ir.nodes import Block, ProgramStep, ValueType
-from paceline.program.ir.operators import base_name, name_set
 from paceline.program.ir.sizes import UNKNOWN, symbols_in
 from paceline.program.ir.trees import ValueRef, referenced_names
+from paceline.util import operator_groups
+from paceline.util.operator_groups import base_name, name_set
 
 _UNARY = name_set("abs clamp cos exp gelu hardtanh leaky_relu neg relu rsqrt sigmoid silu sin sqrt tanh")
 _BINARY = name_set("add div mul sub")
@@ -16,7 +17,9 @@ _IN_PLACE_VARIANTS = {
     **{f"aten.{name}.default": f"aten.{name}_.default" for name in _UNARY},
     **{f"aten.{name}.Tensor": f"aten.{name}_.Tensor" for name in _BINARY},
 }
-_ALLOCATING = operators.MATRIX_PRODUCTS | name_set("batch_norm conv1d conv2d conv3d embedding layer_norm")
+_ALLOCATING = operator_groups.MATRIX_PRODUCTS | name_set(
+    "batch_norm conv1d conv2d conv3d embedding layer_norm"
+)
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 

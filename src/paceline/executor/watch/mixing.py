@@ -1,0 +1,111 @@
+"""The ways in which a step can mix samples, and the refusals that name them."""
+
+import enum
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from torch import nn
+
+from paceline.util import callsite
+
+_INEXACT = (
+    "Or pass exact=False to ParallelExecutor, to let each worker's share stand for the batch, as in DDP."
+)
+_MAX_MODULES = 8
+
+
+class Reason(enum.Enum):
+    """What an operator did, as the predicate of a sentence."""
+
+    PAIRS = "combines the values of different samples"
+    ACROSS = "works across the samples, and is not a sum over them"
+    SEQUENCE = "runs along the dimension in which the batch was split, as if its samples were a sequence"
+    STATISTIC = "applies a statistic of the batch to each sample"
+    SIZE = "scales each sample by a number that depends on the size of the batch"
+    POSITION = "treats samples differently by their position in the batch"
+    GRADIENT = "gives a gradient that is summed over this worker's samples only"
+    COLLECTIVE = "reduces a value over the workers, which the executor does as well"
+
+
+class SamplesMix(Exception):
+    """Raised by a rule whose operator makes one sample's result depend on another sample."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.value)
+        self.reason = reason
+
+
+class Site(NamedTuple):
+    """Where the program called an operator."""
+
+    operator: str
+    line: str
+    modules: tuple[nn.Module, ...]  # Those whose methods were running, from the innermost outwards.
+
+    @classmethod
+    def here(cls, operator: str) -> "Site":
+        """The site of the operator that is running."""
+        modules: list[nn.Module] = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and len(modules) < _MAX_MODULES:
+            code = frame.f_code
+            if code.co_name == "forward" and code.co_argcount:
+                owner = frame.f_locals.get(code.co_varnames[0])
+                if isinstance(owner, nn.Module):
+                    modules.append(owner)
+            frame = frame.f_back
+        return cls(operator, callsite.caller(), tuple(modules))
+
+
+class Mixing(NamedTuple):
+    """The first operator that mixed samples on the way to a value."""
+
+    reason: Reason
+    site: Site
+
+
+def loss_refusal(mixing: Mixing, model: nn.Module) -> str:
+    """The text that refuses a loss which depends on `mixing`."""
+    site = mixing.site
+    problem = (
+        f"The loss would differ from one process's: `{site.operator}` {mixing.reason.value}, and each worker "
+        f"has only its share of the batch.\n  At {site.line}"
+    )
+    return f"{problem}\n{_remedy(mixing, model)} {_INEXACT}"
+
+
+def state_refusal(name: str, site: Site | None, model: nn.Module) -> str:
+    """The text that refuses a write, at `site`, of the share's values into a parameter or buffer."""
+    owner = name.rpartition(".")[0]
+    place = f"\n  At {site.line}" if site else ""
+    return (
+        f"`{name}` would differ from one process's: the step computes it from the batch, and each worker has "
+        f"only its share.{place}\nCall {_whole_batch(owner, model)} before the executor is made, so that the "
+        f"module sees the whole batch. {_INEXACT}"
+    )
+
+
+def _remedy(mixing: Mixing, model: nn.Module) -> str:
+    if mixing.reason is Reason.COLLECTIVE:
+        return "Drop the collective and use this worker's own value, or take the total with executor.sum."
+    if mixing.reason is Reason.SIZE:
+        return "Sum over the samples first and scale the sum, or use executor.batch_size for the size."
+    if mixing.reason is Reason.GRADIENT:
+        return "Compute that loss from tensors joined by paceline.gather, the model's inputs included."
+    remedy = "Pass the tensors that this line uses through paceline.gather first"
+    names = {id(module): name for name, module in model.named_modules()}
+    name = next((names[id(module)] for module in mixing.site.modules if id(module) in names), None)
+    if name is not None:
+        remedy += f", or call {_whole_batch(name, model)} before the executor is made"
+    if mixing.reason is Reason.SEQUENCE:
+        return (
+            "If the batch's tensors are time-major, name their dimension of samples, as in "
+            f"executor.batches(data, dim=1). If not: {remedy[0].lower()}{remedy[1:]}."
+        )
+    return f"{remedy}."
+
+
+def _whole_batch(name: str, model: nn.Module) -> str:
+    path = "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split(".") if part)
+    return f"paceline.whole_batch(model{path}), on the {type(model.get_submodule(name)).__name__},"

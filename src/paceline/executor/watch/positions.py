@@ -1,0 +1,84 @@
+"""Finds samples that have a role by position, which in a share is not the one they have in the joint batch.
+
+A *part* is a view of some of the samples, such as `x[:4]` or `x[i]`. A *use* is an instruction of the program
+that computes with a part. Parts are harmless if each use sees all the samples in the end, as in a loop over
+micro-batches.
+"""
+
+import linecache
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from paceline.executor.watch.mixing import Mixing, Reason, Site
+from paceline.util import callsite
+
+# Stand for the samples in a part of sorted rows, where a sample's entries may lie anywhere.
+FIRST, LAST = -1, -2
+
+
+class Part(NamedTuple):
+    """Some of the samples, chosen by position."""
+
+    chosen: frozenset[int]
+    among: frozenset[int]
+    may_be_loop: bool  # It is one sample, by an index that a loop may have given. A loop may skip samples.
+
+
+@dataclass(eq=False)
+class _Use:
+    site: Site
+    seen: set[int] = field(default_factory=set)
+    among: set[int] = field(default_factory=set)
+    may_be_loop: bool = True
+
+
+class PartUses:
+    """The uses of parts in one step."""
+
+    def __init__(self) -> None:
+        self._uses: dict[object, _Use] = {}
+        self._chosen_alone: set[int] = set()
+        self._literal: set[frozenset[int]] = set()
+
+    def choose(self, chosen: frozenset[int], among: frozenset[int], index: int | None) -> Part:
+        """Record that the program takes a part: with `index`, as `x[index]` or `x[index : index + 1]`."""
+        if index is not None:
+            self._chosen_alone |= chosen
+            if _line_has_literal(index):
+                self._literal.add(chosen)
+        return Part(chosen, among, may_be_loop=index is not None)
+
+    def use(self, part: Part, operator: str, operand: int) -> object:
+        """Record that the running operator computes with a part, and return that use."""
+        frame = next(callsite.program_frames(), None)
+        key = (frame.f_code, frame.f_lasti, operator, operand) if frame else None
+        if key not in self._uses:
+            self._uses[key] = _Use(Site.here(operator))
+        use = self._uses[key]
+        use.seen |= part.chosen
+        use.among |= part.among
+        use.may_be_loop &= part.may_be_loop
+        return use
+
+    def find_role(self, uses: Iterable[object]) -> Mixing | None:
+        """The first of these uses that has left out samples for their position."""
+        wanted = set(uses)
+        for use in self._uses.values():
+            if use not in wanted or use.seen >= use.among:
+                continue
+            is_literal = frozenset(use.seen) in self._literal and self._are_all_literal()
+            if is_literal or not use.may_be_loop:
+                return Mixing(Reason.POSITION, use.site)
+        return None
+
+    def _are_all_literal(self) -> bool:
+        """If not, a loop went over the samples, and the literal on its line indexes something else."""
+        return self._chosen_alone <= frozenset().union(*self._literal)
+
+
+def _line_has_literal(index: int) -> bool:
+    frame = next(callsite.program_frames(), None)
+    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    return bool(re.search(rf"[\w)\]]\[(:, *)*({index} *[\],]|{index or ''}:{index + 1 or ''} *[\],])", text))

@@ -1,0 +1,75 @@
+"""`WatchState`: all that the parts of a watcher share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from paceline.executor.watch.mixing import Mixing
+from paceline.executor.watch.numbers import ShareNumber, ShareScaling, share_number
+from paceline.executor.watch.positions import PartUses
+from paceline.executor.watch.store import TagStore
+from paceline.executor.watch.tags import Content, Kind, SumListener, Tag
+
+
+class WatchState:
+    """What is known so far in one watched step.
+
+    Attributes:
+        is_strict: Whether an error in a rule is raised. Otherwise the result's owners are unknown.
+        token: Stands for this step in its `ShareNumber`s.
+        pauses: How many blocks of unwatched code are open.
+        samples_by_size: The numbers that stand for the samples of shares, by the shares' size.
+        sample_lists: The lists and objects in a share whose length is its size, by `id`.
+        plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
+        numbers: The `ShareNumber`s among the arguments of the program's call that is under way.
+        implied_numbers: Those that this call computes for itself, out of sight.
+    """
+
+    def __init__(self, listener: SumListener, is_strict: bool) -> None:
+        self.listener = listener
+        self.is_strict = is_strict
+        self.token = object()
+        self.tags = TagStore()
+        self.part_uses = PartUses()
+        self.pauses = 0
+        self.samples_by_size: dict[int, range] = {}
+        self.sample_lists: dict[int, object] = {}
+        self.plain_sizes: set[int] = set()
+        self.numbers: Sequence[ShareNumber] = ()
+        self.implied_numbers: Sequence[ShareNumber] = ()
+        self.has_seen_rows = False
+        self.is_share_of_one = False
+
+    def samples_of(self, size: int) -> range:
+        """The numbers of a share's samples. Shares of one size have the same, so their rows may meet."""
+        if size not in self.samples_by_size:
+            start = sum(self.samples_by_size)
+            self.samples_by_size[size] = range(start, start + size)
+            self.is_share_of_one |= size == 1
+        return self.samples_by_size[size]
+
+    def number(
+        self,
+        value: int | float,
+        scaling: ShareScaling,
+        mixing: Mixing | None = None,
+        sample: int | None = None,
+    ) -> Any:
+        """A `ShareNumber` of this step."""
+        return share_number(value, scaling, self.token, mixing, sample)
+
+    def is_partial_sum(self, tensor: Tensor, tag: Tag) -> bool:
+        """Whether a loop over the samples may have added a tensor up. It may have had only one to add."""
+        if tag.content is Content.PARTIAL_SUM:
+            return True
+        return tag.rows is not None and tag.rows.is_single and (tensor.numel() == 1 or self.is_share_of_one)
+
+    def settle(self, tensor: Tensor, tag: Tag) -> Tag:
+        """Report a partial sum as complete, and return its new tag."""
+        settled = Tag(Kind.SUMMED, uses=tag.uses, is_selected=tag.is_selected)
+        if tag.part:
+            settled = settled._replace(uses=tag.uses | {self.part_uses.use(tag.part, "select", 0)})
+        self.tags.set_view(tensor, settled)
+        self.listener.on_sum(None, (), {}, tensor)
+        return settled

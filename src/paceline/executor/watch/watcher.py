@@ -1,0 +1,175 @@
+"""`Watcher`: follows the samples through one step."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.utils.hooks import RemovableHandle
+
+from paceline._torch.operators import dispatch, mode_stacks
+from paceline.executor.watch import batch as batches
+from paceline.executor.watch import current, mixing, sizes
+from paceline.executor.watch import rows as row_maps
+from paceline.executor.watch.functions import FunctionWatcher
+from paceline.executor.watch.numbers import ShareNumber, ShareScaling
+from paceline.executor.watch.operators import OperatorWatcher
+from paceline.executor.watch.state import WatchState
+from paceline.executor.watch.tags import Kind, SumListener, Tag
+
+_LEN = sizes.LenReplacement()
+
+
+class Watcher:
+    """Says which of a step's reductions are sums over samples, and finds any other mixing of samples.
+
+    It sees the thread that starts it, and is inert in a forked child. Tags last as long as it does.
+
+    Args:
+        strict: Raise an error in one of its own rules, for tests. Otherwise the owners are then unknown.
+    """
+
+    def __init__(self, listener: SumListener, *, strict: bool = False) -> None:
+        self._state = WatchState(listener, strict)
+        self._modes = (
+            mode_stacks.dispatch_mode(OperatorWatcher(self._state)),
+            mode_stacks.function_mode(FunctionWatcher(self._state, self.paused)),
+        )
+        self._thread: int | None = None
+        self._buffer_hook: RemovableHandle | None = None
+        self.token = self._state.token
+
+    @property
+    def has_seen_rows(self) -> bool:
+        """Whether any operator has run on a marked batch."""
+        return self._state.has_seen_rows
+
+    def start(self) -> None:
+        """Begin or go on watching this thread. Any other watcher of it stops."""
+        if self._thread is not None:
+            return
+        if other := current.active():
+            other.stop()
+        self._thread = threading.get_ident()
+        current.RUNNING[self._thread] = self
+        _LEN.update()
+        self._buffer_hook = register_module_buffer_registration_hook(self._note_buffer)
+        for mode in self._modes:
+            mode.insert()
+
+    def stop(self) -> None:
+        """Stop watching, wherever the program's own modes are. It may be called when not started."""
+        if self._thread is None:
+            return
+        for mode in self._modes:
+            mode.remove()
+        assert self._buffer_hook is not None
+        self._buffer_hook.remove()
+        del current.RUNNING[self._thread]
+        self._thread = None
+        _LEN.update()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block whose operators it does not see, and does not slow down."""
+        removed = [mode for mode in self._modes if mode.remove()]
+        self._state.pauses += 1
+        try:
+            yield
+        finally:
+            self._state.pauses -= 1
+            if self._thread is not None:
+                for mode in removed:
+                    mode.remove()  # It may have been stopped and started in the block.
+                    mode.insert()
+
+    def mark_batch(self, batch: Any, samples: int | None, dim: int = 0) -> None:
+        """Tag a share of any form, which has `samples` along `dim`. It may be called for several."""
+        with self.paused(), dispatch.torch_function_guard()():
+            batches.mark(self._state, batch, samples, dim)
+
+    def kind_of(self, tensor: Tensor) -> Kind:
+        """How a tensor depends on the share."""
+        tag = self._tag(tensor)
+        return tag.kind if tag else Kind.COMMON
+
+    def degree_of(self, tensor: Tensor) -> ShareScaling | None:
+        """How a tensor that was made of a `ShareNumber` grows with the share. None for any other."""
+        tag = self._tag(tensor)
+        return tag.scaling if tag else None
+
+    def is_selected(self, tensor: Tensor) -> bool:
+        """Whether the data has chosen the rows that a tensor has or sums, by a mask or by `nonzero`."""
+        tag = self._tag(tensor)
+        return tag is not None and tag.is_selected
+
+    def settle(self, loss: Tensor) -> None:
+        """Report the loss to the listener, if it is a sum that a loop over the samples has added up."""
+        with self.paused(), dispatch.torch_function_guard()():
+            tag = self._tag(loss)
+            if tag and self._state.is_partial_sum(loss, tag):
+                self._state.settle(loss, tag)
+
+    def find_violation(self, loss: Tensor | None, model: nn.Module) -> str | None:
+        """The text of a refusal, if the loss mixes samples or the model's state depends on the share."""
+        with self.paused(), dispatch.torch_function_guard()():
+            store = self._state.tags
+            for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+                if state_tag := store.get(tensor):
+                    site = store.write_site(tensor) or (state_tag.mixing and state_tag.mixing.site)
+                    return mixing.state_refusal(name, site, model)
+            tag = None if loss is None else store.get(loss)
+            found = tag and (tag.mixing or self._state.part_uses.find_role(tag.uses))
+            return mixing.loss_refusal(found, model) if found else None
+
+    def declare_common(self, tensor: Tensor) -> None:
+        """See `current.declare_common`."""
+        with dispatch.torch_function_guard()():
+            self._state.tags.forget(tensor)
+
+    def declare_like(self, tensor: Tensor, source: Tensor) -> None:
+        """See `current.declare_like`."""
+        with dispatch.torch_function_guard()():
+            tag = self._state.tags.get(source)
+            if tag is None:
+                return
+            self._state.has_seen_rows = True
+            rows = tag.rows and row_maps.guess(tag.rows, source.shape, tensor.shape)
+            if tag.rows and tag.rows.axes and rows and not rows.axes and tensor.dim():
+                rows = row_maps.unknown(tensor.dim(), (0,))
+            uses = tag.uses | {self._state.part_uses.use(tag.part, "forward", 0)} if tag.part else tag.uses
+            mixed = tag.mixing if tag.kind is Kind.MIXED else None
+            declared = Tag(tag.kind, rows, uses=uses, is_selected=tag.is_selected, mixing=mixed)
+            self._state.tags.set_result(tensor, declared)
+
+    def length_of(self, value: Any, length: int) -> int:
+        """What `len(value)` gives the program."""
+        return length if self._state.pauses else sizes.length_of(self._state, value, length)
+
+    def note_escape(self, number: ShareNumber) -> None:
+        """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""
+        if not self._state.numbers:
+            with self.paused():
+                self._state.listener.on_escape(number.plain)
+
+    def _tag(self, tensor: Tensor) -> Tag | None:
+        with dispatch.torch_function_guard()():
+            return self._state.tags.get(tensor)
+
+    def _note_buffer(self, module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and current.active() is self:
+            with dispatch.torch_function_guard()():
+                self._state.tags.note_site(buffer, name)
+
+
+def _stop_all() -> None:
+    for watcher in list(current.RUNNING.values()):
+        assert isinstance(watcher, Watcher)
+        watcher.stop()
+
+
+os.register_at_fork(after_in_child=_stop_all)
