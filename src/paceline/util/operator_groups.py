@@ -6,6 +6,7 @@ names, such as `add`, which stand for all overloads and in-place variants; and a
 """
 
 import functools
+from collections.abc import Sequence
 
 
 def name_set(text: str) -> frozenset[str]:
@@ -82,3 +83,16 @@ def base_name(op: str) -> str:
 def is_in_group(op: str, group: frozenset[str]) -> bool:
     """Whether a group has the operator's base name, or just this overload."""
     return base_name(op) in group or op.removeprefix("aten.") in group
+
+
+def einsum_letters(equation: str, ndims: Sequence[int]) -> tuple[list[str], str]:
+    """A letter for each dimension of each operand, and of the result. An ellipsis is spelt out in digits."""
+    terms, _, result = equation.replace(" ", "").partition("->")
+    pairs = list(zip(terms.split(","), ndims, strict=True))
+    counts = [ndim - len(term.replace("...", "")) for term, ndim in pairs]
+    digits = "".join(map(str, range(max(counts))))
+    spelt = [
+        term.replace("...", digits[len(digits) - count :])
+        for (term, _), count in zip(pairs, counts, strict=True)
+    ]
+    return spelt, result.replace("...", digits)

@@ -1,6 +1,7 @@
 """Follows what only the program's calls of PyTorch's Python API show: sizes, numbers, and whole layers."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from paceline.executor.watch.operators import tensors_among
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
+from paceline.util import callsite
 from paceline.util import operator_groups as groups
 
 Pause = Callable[[], contextlib.AbstractContextManager[None]]
@@ -34,6 +36,7 @@ _FROM_NUMBERS: dict[Any, int] = {
     Tensor.new_full: 2,
 }
 _RECURRENT = {getattr(torch, name) for name in groups.RECURRENT}
+_HANDLER_DEPTH = 3  # The frames that lie above the mode's `__torch_function__`.
 _COLLECTIVES = "torch.distributed"
 
 
@@ -54,6 +57,7 @@ class FunctionWatcher:
             _SET_DATA: self._set_data,
             torch.autograd.grad: self._grad,
             F.cross_entropy: self._loss_with_own_count,
+            torch.einsum: self._einsum,
             F.kl_div: self._loss_with_own_count,
         }
 
@@ -92,6 +96,8 @@ class FunctionWatcher:
 
     def _size(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
+        if not _is_called_by_program():
+            return result
         if isinstance(result, torch.Size):
             return sizes.shape_of(self._state, args[0], result)
         dim = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -99,7 +105,9 @@ class FunctionWatcher:
 
     def _numel(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        return sizes.size_of(self._state, args[0], None, result) if args else result
+        return (
+            sizes.size_of(self._state, args[0], None, result) if args and _is_called_by_program() else result
+        )
 
     def _item(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = function(*args, **kwargs)
@@ -135,6 +143,28 @@ class FunctionWatcher:
             return self._run(function, args, kwargs)
         finally:
             state.implied_numbers = ()
+
+    def _einsum(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Its own operators lose track of an axis of size 1, so in a share of one its letters decide."""
+        state = self._state
+        if not (state.is_share_of_one and isinstance(args[0], str) and "->" in args[0]):
+            return function(*args, **kwargs)
+        with self._pause():
+            operands = tensors_among(args[1:])
+            terms, result_term = groups.einsum_letters(args[0], [each.dim() for each in operands])
+            tags = [
+                (term, tag)
+                for term, each in zip(terms, operands, strict=True)
+                if (tag := state.tags.get(each))
+            ]
+            letters = {term[axis] for term, tag in tags if tag.rows for axis in tag.rows.axes}
+            if len(letters) == 1 and letters <= set(result_term) and all(tag.rows for _, tag in tags):
+                result = function(*args, **kwargs)
+                owners = np.array(max(int(tag.rows.owners.max()) for _, tag in tags if tag.rows))
+                rows = row_maps.along(result_term.index(letters.pop()), result.dim(), owners)
+                state.tags.set_view(result, Tag(Kind.ROWS, rows))
+                return result
+        return function(*args, **kwargs)
 
     def _set_data(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self._pause():
@@ -218,10 +248,18 @@ class FunctionWatcher:
             padded, lengths = results
             if not rows.axes:
                 return [row_maps.guess(rows, (), result.shape) for result in results]
-            owners = np.ravel(rows.owners)[: len(lengths)]
+            owners = np.ravel(rows.leading(1, 1).owners)[: len(lengths)]
             return [row_maps.along(0 if args[2] else 1, padded.dim(), owners), row_maps.along(0, 1, owners)]
 
         return self._whole_layer(function, args, kwargs, rule)
+
+
+def _is_called_by_program() -> bool:
+    """For a special handler: whether the call that it handles is not PyTorch's or Paceline's own."""
+    frame = sys._getframe(_HANDLER_DEPTH)
+    while frame.f_back and frame.f_code.co_name == "__torch_function__":  # Of the program's own modes.
+        frame = frame.f_back
+    return not callsite.is_runtime(frame.f_code.co_filename)
 
 
 def _gradient_tag(source: Tag | None, output: Tag, ndim: int) -> Tag:

@@ -1,16 +1,29 @@
 """Python numbers that depend on the share, such as `len(x)`, and know how they grow with it.
 
-With equal shares, `total / len(x)` and `total / 32` differ in nothing else. One thing is out of reach: Python
-computes `0.5 * n`, with a plain float on the left of an int, without asking the int.
+With equal shares, `total / len(x)` and `total / 32` differ in nothing else.
 """
 
+import functools
+import inspect
+import json
+import math
 import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from paceline.executor.watch import current
 from paceline.executor.watch.mixing import Mixing
+
+_UFUNCS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.true_divide: operator.truediv,
+    np.power: operator.pow,
+}
 
 
 class ShareScaling(NamedTuple):
@@ -31,21 +44,19 @@ class ShareNumber:
     """An int or float that depends on the share. Once its watcher has stopped, arithmetic gives plain ones.
 
     Attributes:
+        plain: The value as a built-in number.
         scaling: How it grows with the share.
+        watch: Stands for the watcher that made it, without keeping that alive.
         mixing: Set if it was read from a tensor in which samples had mixed.
         sample: Set if it is one sample's own, such as its number of boxes. It then counts as a plain number,
             until it is added to another sample's.
     """
 
-    scaling: ShareScaling = IRREGULAR
-    mixing: Mixing | None = None
-    sample: int | None = None
-    watch: object = None  # Stands for the watcher that made it, without keeping that alive.
-
-    @property
-    def plain(self) -> int | float:
-        """The value as a built-in number."""
-        return int.__int__(self) if isinstance(self, int) else float.__float__(self)  # type: ignore[arg-type]
+    plain: int | float
+    scaling: ShareScaling
+    watch: object
+    mixing: Mixing | None
+    sample: int | None
 
     @property
     def is_live(self) -> bool:
@@ -54,13 +65,16 @@ class ShareNumber:
         return watcher is not None and watcher.token is self.watch
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.pos, (self.plain,)
+        return type(self.plain), (self.plain,)
 
     def __copy__(self) -> "ShareNumber":
         return self
 
     def __deepcopy__(self, memo: Any) -> "ShareNumber":
         return self
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
 
     def __int__(self) -> int:
         return int(self._escaped())
@@ -77,14 +91,51 @@ class ShareNumber:
     def __abs__(self) -> Any:
         return -self if self.plain < 0 else self
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._rounded(round(self.plain, digits))
+
+    def __ceil__(self) -> Any:
+        return self._rounded(math.ceil(self.plain))
+
+    def __floor__(self) -> Any:
+        return self._rounded(math.floor(self.plain))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy gets a plain number, which unlike a subclass leaves an array's dtype alone."""
+        if method == "__call__" and not options and all(isinstance(each, numbers.Real) for each in operands):
+            if ufunc is np.sqrt and self.plain >= 0:
+                return _compute(operator.pow, self, 0.5)
+            if ufunc in _UFUNCS and all(_plain(each) for each in operands):
+                return _compute(_UFUNCS[ufunc], *operands)
+        plain = [each._escaped() if isinstance(each, ShareNumber) else each for each in operands]
+        return getattr(ufunc, method)(*plain, **options)
+
+    def _rounded(self, value: int | float) -> Any:
+        if not self.is_live:
+            return value
+        return share_number(value, self.scaling, self.watch, self.mixing, self.sample)
+
     def _escaped(self) -> int | float:
         if self.sample is None and self.is_live:
             current.active().note_escape(self)
         return self.plain
 
 
-class ShareInt(ShareNumber, int):
-    """A size or a count."""
+class ShareInt(np.int64, ShareNumber):
+    """A size or a count. It passes for an `int`, but is not derived from it.
+
+    Python would compute `1.0 / n` for a subclass of `int` without asking it, and so lose the scaling.
+    NumPy's class must be the first base, or NumPy crashes. `_define_operators` overrides its methods.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return int
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(self.plain, name)
 
 
 class ShareFloat(ShareNumber, float):
@@ -99,7 +150,10 @@ def share_number(
     sample: int | None = None,
 ) -> Any:
     """`value`, as a number that depends on the share."""
-    number = ShareInt(value) if isinstance(value, int) else ShareFloat(value)
+    if isinstance(value, int) and value.bit_length() >= 64:
+        return value
+    number: ShareNumber = ShareInt(value) if isinstance(value, int) else ShareFloat(value)
+    number.plain = value
     number.scaling = scaling
     number.watch = watch
     number.mixing = mixing
@@ -110,6 +164,8 @@ def share_number(
 def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     operands = [each for each in (left, right) if isinstance(each, ShareNumber) and each.is_live]
     value = operation(_plain(left), _plain(right))
+    if operands and isinstance(value, np.integer | np.floating):
+        value = value.item()
     if not operands or not isinstance(value, int | float):
         return value
     watch = operands[0].watch
@@ -185,20 +241,49 @@ def _cancels(operation: Any, left: Any, right: Any, value: float, scaling: Share
     return operation is operator.floordiv or (value > 1 and value == int(value))
 
 
-def _define(name: str) -> None:
-    operation = getattr(operator, name)
+def _define(name: str, compute: Callable[..., Any], is_reflected: bool = True) -> None:
+    """Give `ShareNumber` a binary operator, which leaves any operand but a number to that operand."""
+    operation = getattr(operator, f"__{name}__", divmod)
 
-    def forward(self: ShareNumber, other: Any, *modulus: Any) -> Any:
-        if modulus:
-            return pow(self.plain, other, *modulus)  # type: ignore[call-overload, unused-ignore]
-        return _compute(operation, self, other) if isinstance(other, numbers.Real) else NotImplemented
+    def forward(self: ShareNumber, other: Any) -> Any:
+        return compute(operation, self, other) if isinstance(other, numbers.Number) else NotImplemented
 
     def reflected(self: ShareNumber, other: Any) -> Any:
-        return _compute(operation, other, self) if isinstance(other, numbers.Real) else NotImplemented
+        return compute(operation, other, self) if isinstance(other, numbers.Number) else NotImplemented
 
     setattr(ShareNumber, f"__{name}__", forward)
-    setattr(ShareNumber, f"__r{name}__", reflected)
+    if is_reflected:
+        setattr(ShareNumber, f"__r{name}__", reflected)
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    _define(_name)
+def _compute_plainly(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    return operation(_plain(left), _plain(right))
+
+
+def _define_operators() -> None:
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+        _define(name, _compute)
+    for name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
+        _define(name, _compute_plainly)
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        _define(name, _compute_plainly, is_reflected=False)
+    for name, method in vars(ShareNumber).items():
+        if inspect.isfunction(method):
+            setattr(ShareInt, name, method)
+    for name in ("__repr__", "__str__", "__format__", "__trunc__", "__invert__"):
+        setattr(ShareInt, name, lambda self, *args, name=name: getattr(self.plain, name)(*args))
+
+
+_define_operators()
+
+
+@functools.cache
+def allow_in_json() -> None:
+    """Let `json` write a `ShareInt`, which a program may have kept for its log."""
+    default = json.JSONEncoder.default
+
+    @functools.wraps(default)
+    def with_sizes(self: json.JSONEncoder, o: Any) -> Any:
+        return o.plain if type(o) is ShareInt else default(self, o)
+
+    json.JSONEncoder.default = with_sizes  # type: ignore[method-assign]

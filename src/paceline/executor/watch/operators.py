@@ -92,6 +92,8 @@ class _Operation:
         if signature.offsets:
             offsets = self._passed(signature.offsets)
             self._operands = [each for each in self._operands if id(each[0]) not in offsets]
+        if signature.indices:
+            self._drop_chosen_indices()
         mixing = self._mixing_of_operands(numbers)
         has_rows = any(tag.rows for _, tag in self._operands)
         if not mixing and not has_rows and (self._operands or numbers):
@@ -109,6 +111,15 @@ class _Operation:
         """The tensors given for these parameters, by `id`."""
         values = (self._signature.argument(name, self._args, self._kwargs) for name in names)
         return {id(tensor): tensor for tensor in tensors_among(values)}
+
+    def _drop_chosen_indices(self) -> None:
+        """One index that sums have chosen is control flow, as in a loop over the experts that have tokens."""
+        indices = self._passed(self._signature.indices)
+        self._operands = [
+            (tensor, tag)
+            for tensor, tag in self._operands
+            if not (tag.kind is Kind.SUMMED and id(tensor) in indices and tensor.numel() == 1)
+        ]
 
     def _note_written(self) -> None:
         """Remember the tags of what will be overwritten. An `out` argument is no operand."""
@@ -346,6 +357,8 @@ class _Operation:
             if tag.is_sorted and not self._signature.is_view
             else tag._replace(rows=rows)
         )
+        if tag.part and not rows.is_known:
+            return tag._replace(part=None)
         if name in _PARTS and source.is_known and source.axes:
             return tag._replace(part=self._part(source, rows, results, index) or tag.part)
         if name in _PERMUTATIONS and tag.content is Content.INPUT and self._permutes(source, rows):

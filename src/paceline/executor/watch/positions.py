@@ -28,6 +28,8 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class _Use:
+    """The samples that one instruction has computed with, and those that it could have."""
+
     site: Site
     seen: set[int] = field(default_factory=set)
     among: set[int] = field(default_factory=set)

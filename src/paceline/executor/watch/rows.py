@@ -78,6 +78,8 @@ class RowMap:
         dropped = tuple(dim for dim, target in enumerate(targets) if target is None)
         kept = [target for target in targets if target is not None]
         owners = np.asarray(self.owners.max(dropped)) if dropped else self.owners
+        if owners.size < self.owners.size and conflict(self.owners, self.owners.max(dropped, keepdims=True)):
+            raise SamplesMix(Reason.ACROSS)
         shape = [1] * ndim
         for target, size in zip(kept, owners.shape, strict=True):
             shape[target] = size
@@ -94,13 +96,18 @@ class RowMap:
 
     def leading(self, count: int, ndim: int) -> "RowMap":
         """For an operator that keeps the first `count` dimensions, and works on the others."""
-        if ndim == self.ndim and self.axes and self.axes[-1] < count:
+        if (
+            ndim == self.ndim
+            and self.axes
+            and self.axes[-1] < count
+            and max(self.owners.shape[count:], default=1) == 1
+        ):
             return self
         return self.moved([dim if dim < count else None for dim in range(self.ndim)], ndim)
 
     def without(self, dims: Collection[int], keepdim: bool = True) -> "RowMap":
         """For an operator that works along `dims`, and with `keepdim=False` removes them."""
-        if keepdim and self.axes and not any(axis in dims for axis in self.axes):
+        if keepdim and not any(dim in self.axes or self.owners.shape[dim] > 1 for dim in dims):
             return self
         kept = [dim for dim in range(self.ndim) if dim not in dims]
         targets = {dim: dim if keepdim else index for index, dim in enumerate(kept)}
@@ -136,7 +143,6 @@ def from_owners(owners: np.ndarray, axes: Iterable[int] = ()) -> RowMap:
     owners = np.asarray(owners, OWNER_TYPE)
     if not owners.size:
         return unknown(owners.ndim, tuple(sorted(found)))
-    padded = []
     for dim, size in enumerate(owners.shape):
         if size == 1:
             continue
@@ -146,14 +152,6 @@ def from_owners(owners: np.ndarray, axes: Iterable[int] = ()) -> RowMap:
             owners = highest
         elif dim not in found and (differs & (owners != NOBODY)).any():
             found.add(dim)
-        elif dim not in found:
-            padded.append(dim)
-    if found and padded:
-        highest = owners.max(tuple(padded), keepdims=True)
-        if conflict(owners, highest):
-            found.update(padded)
-        else:
-            owners = highest
     return RowMap(owners, tuple(sorted(found)))
 
 

@@ -1,6 +1,7 @@
 """Gives the program `ShareNumber`s for the sizes and values of tensors, and tags what it makes of them."""
 
 import builtins
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -146,7 +147,7 @@ def _sized_axis(state: WatchState, name: str, arguments: list[Any], result: Tens
     if name == "__getitem__":
         key = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
         parts = [each for each in key if isinstance(each, slice) and _is_count(state, each.stop)]
-        wanted = [each.stop.plain - (each.start or 0).__index__() for each in parts]
+        wanted = [each.stop.plain - operator.index(each.start or 0) for each in parts]
         return next((dim for dim, size in enumerate(result.shape) if size in wanted), None)
     sequences = [each for each in arguments if isinstance(each, list | tuple)]
     for given in (*sequences, [each for each in arguments if isinstance(each, int)]):

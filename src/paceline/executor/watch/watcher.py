@@ -16,7 +16,7 @@ from paceline.executor.watch import batch as batches
 from paceline.executor.watch import current, mixing, sizes
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.functions import FunctionWatcher
-from paceline.executor.watch.numbers import ShareNumber, ShareScaling
+from paceline.executor.watch.numbers import ShareNumber, ShareScaling, allow_in_json
 from paceline.executor.watch.operators import OperatorWatcher
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
@@ -57,6 +57,7 @@ class Watcher:
         self._thread = threading.get_ident()
         current.RUNNING[self._thread] = self
         _LEN.update()
+        allow_in_json()
         self._buffer_hook = register_module_buffer_registration_hook(self._note_buffer)
         for mode in self._modes:
             mode.insert()

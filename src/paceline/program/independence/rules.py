@@ -231,14 +231,14 @@ class _OperatorRules:
 
     def _einsum_keeps_rows_apart(self) -> bool:
         """Rows may lie along a letter that the result keeps, or in its ellipsis."""
-        terms, _, result = self._arguments["equation"].replace(" ", "").partition("->")
-        for term, operand in zip(terms.split(","), self._arguments["tensors"], strict=True):
-            if self._has_rows(operand):
-                ellipsis_dims = len(self._shape(operand)) - len(term.replace("...", ""))
-                letters = term.replace("...", "." * ellipsis_dims)
-                if letters[self._layouts[operand].dim] not in result:
-                    return False
-        return True
+        operands = self._arguments["tensors"]
+        ndims = [len(self._shape(operand)) for operand in operands]
+        terms, result = operator_groups.einsum_letters(self._arguments["equation"], ndims)
+        return all(
+            term[self._layouts[operand].dim] in result
+            for term, operand in zip(terms, operands, strict=True)
+            if self._has_rows(operand)
+        )
 
     def _recurrent_keeps_rows_apart(self) -> bool:
         """The rows must lie along the layer's own batch dimension, in its input and its hidden state."""

@@ -63,7 +63,7 @@ def _convolution(call: Call) -> Answer:
     source, weight = call.args[:2]
     rows, count = call.rows(source), call.get("groups")
     if count > 1 and 1 in rows.axes:  # A sample for each group, as in modulated convolutions.
-        by_group = rows.spread(source.shape, [1]).max(0).reshape(count, -1)
+        by_group = rows.without([0, *range(2, rows.ndim)]).spread(source.shape, [1]).reshape(count, -1)
         if rows.axes == (1,) and not row_maps.conflict(by_group, by_group.max(1, keepdims=True)):
             owners = np.repeat(by_group.max(1), call.results[0].shape[1] // count)
             return row_maps.along(1, call.ndim, owners)

@@ -54,7 +54,9 @@ def _reshaped(rows: RowMap, old: Sequence[int], new: Sequence[int], is_share_of_
     if spread and (found := row_maps.from_owners(owners)).axes:
         return found
     axes = [_axis_after_reshape(axis, old, new, is_share_of_one) for axis in rows.axes]
-    return row_maps.from_owners(owners, axes)
+    if None in axes:
+        return row_maps.unknown(len(new))
+    return row_maps.from_owners(owners, [axis for axis in axes if axis is not None])
 
 
 def _starts(shape: Sequence[int]) -> list[int]:
@@ -62,16 +64,22 @@ def _starts(shape: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(shape, operator.mul, initial=1))
 
 
-def _axis_after_reshape(axis: int, old: Sequence[int], new: Sequence[int], is_share_of_one: bool) -> int:
-    """The likeliest place of a sample axis along which no owners differ."""
-    start, starts = _starts(old)[axis], _starts(new)
+def _axis_after_reshape(
+    axis: int, old: Sequence[int], new: Sequence[int], is_share_of_one: bool
+) -> int | None:
+    """The place of a sample axis along which no owners differ, or None if the shapes do not tell."""
+    old_starts, starts = _starts(old), _starts(new)
+    start = old_starts[axis]
     ones = [dim for dim, size in enumerate(new) if size == 1 and starts[dim] == start]
-    if ones and (old[axis] == 1 or is_share_of_one):
-        ones_before = _starts(old)[:axis].count(start)
-        return ones[min(ones_before, len(ones) - 1)]
-    if old[axis] == 1:  # It has merged with the dimension before it, if there is one.
-        return next(dim for dim in range(len(new)) if starts[dim + 1] >= start)
-    return next(dim for dim in range(len(new)) if starts[dim + 1] > start)
+    if old[axis] > 1:
+        if ones and is_share_of_one:
+            return ones[0]
+        dim = next(dim for dim in range(len(new)) if starts[dim + 1] > start)
+        return None if is_share_of_one and start > 1 and new[dim] != old[axis] else dim
+    old_ones = [dim for dim, size in enumerate(old) if size == 1 and old_starts[dim] == start]
+    if len(ones) == len(old_ones):
+        return ones[old_ones.index(axis)]
+    return 0 if axis == 0 else None
 
 
 @rule("permute")
@@ -162,7 +170,7 @@ def _sliced(call: Call, part: slice) -> RowMap:
     if rows.owners.shape[dim] == 1:  # Without owners, the part may be one sample's.
         return rows if rows.is_known else row_maps.unknown(rows.ndim)
     sliced = row_maps.from_owners(rows.owners[(slice(None),) * dim + (part,)], rows.axes)
-    if sliced.is_known and sliced.owners.size == 1 and len(rows.samples()) > 1:
+    if dim in rows.axes and len(sliced.samples()) == 1 < len(rows.samples()):
         return RowMap(sliced.owners, ())
     return sliced
 
@@ -256,6 +264,6 @@ def _pack(call: Call) -> Answer:
         raise SamplesMix(Reason.SEQUENCE)
     if rows.axes != (batch_dim,):
         return [row_maps.guess(rows, source.shape, call.results[0].shape), None]
-    samples = rows.spread(source.shape, [batch_dim]).ravel()
-    owners = np.concatenate([samples[:size] for size in call.results[1].tolist()])
+    samples = rows.moved([0 if dim == batch_dim else None for dim in range(rows.ndim)], 1).owners
+    owners = np.concatenate([np.resize(samples, size) for size in call.results[1].tolist()])
     return [row_maps.along(0, call.ndim, owners), None]
