@@ -39,6 +39,7 @@ from paceline.work import DONE, Work
 
 Tensors = Sequence[Tensor]
 
+_SUMS = ("sum", "avg")
 _AllreduceOptions = dist.AllreduceOptions  # Saves a look-up on the fast path.
 
 
@@ -56,6 +57,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
 
     Attributes:
         group: What runs its operations.
+        before_combining: If set, it is shown each tensor before it is summed or gathered, and may raise.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         members = list(global_ranks or range(size))
         rendezvous = Rendezvous(store, rank, members, timeout.total_seconds(), find_failure)
         self.group: Group = Group(rendezvous)
+        self.before_combining: Callable[[Tensor], None] | None = None
         self._try_fast_all_reduce = self.group.queue.all_reduce_fast_path()
 
         if isinstance(self.group.transport, MultiHostTransport):
@@ -102,7 +105,10 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         """`dist.all_reduce`. A blocking call that has been made before takes a fast path."""
         if type(opts) is _AllreduceOptions and not opts.asyncOp:
             (tensor,) = tensors
-            if self._try_fast_all_reduce(tensor, OP_NAMES[hash(opts.reduceOp)]):
+            op = OP_NAMES[hash(opts.reduceOp)]
+            if self.before_combining and op in _SUMS:
+                self.before_combining(tensor)
+            if self._try_fast_all_reduce(tensor, op):
                 return DONE
         opts = parse_options(opts, args, kwargs)
         return self._reduce_tensor(only(tensors, "all_reduce"), opts, NO_ROOT)
@@ -124,11 +130,11 @@ class ProcessGroupPaceline(dist.ProcessGroup):
     def allgather(self, outputs: Any, inputs: Any, opts: Any = DEFAULTS) -> Work:
         """`dist.all_gather`, into a list."""
         name = "all_gather"
-        return self.group.all_gather(per_rank(outputs, name), only(inputs, name), opts.asyncOp)
+        return self.group.all_gather(per_rank(outputs, name), self._shown(only(inputs, name)), opts.asyncOp)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
         """An all-gather into one tensor."""
-        return self.group.all_gather(output, tensor, opts.asyncOp)
+        return self.group.all_gather(output, self._shown(tensor), opts.asyncOp)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = DEFAULTS) -> Work:
         """`all_gather_single` of each of several tensors."""
@@ -143,7 +149,8 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         """`dist.gather`, into a list."""
         opts = parse_options(opts, args, kwargs)
         root = self.group.check_rank(opts.rootRank)
-        return self.group.all_gather(per_rank(outputs, "gather"), only(inputs, "gather"), opts.asyncOp, root)
+        tensor = self._shown(only(inputs, "gather"))
+        return self.group.all_gather(per_rank(outputs, "gather"), tensor, opts.asyncOp, root)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = DEFAULTS) -> Work:
         """A gather into one tensor."""
@@ -214,8 +221,15 @@ class ProcessGroupPaceline(dist.ProcessGroup):
         """`dist.irecv` without a source."""
         return self.group.receive(only(tensors, "recv"), ANY_RANK, tag)
 
+    def _shown(self, tensor: Tensor) -> Tensor:
+        if self.before_combining:
+            self.before_combining(tensor)
+        return tensor
+
     def _reduce_tensor(self, tensor: Tensor, opts: Any, root: int) -> Work:
         op, reduced = parse_reduction(opts, tensor)
+        if op in _SUMS:
+            self._shown(tensor)
         work = self.group.all_reduce(reduced, op, opts.asyncOp, root)
         if reduced is tensor or root not in (NO_ROOT, self.group.rank):
             return work

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,8 +21,9 @@ from paceline.errors import PacelineError
 from paceline.executor import gather, profiling, replicas
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
-from paceline.executor.data import batch_context
+from paceline.executor.data import batch_context, reductions
 from paceline.executor.data.batches import Batches
+from paceline.executor.data.repeated_work import RepeatedWorkDetector
 from paceline.executor.draws.seeds import SEEDS
 from paceline.executor.grads.local import add_gradients
 from paceline.executor.loss.local_loss import Loss, Weight
@@ -36,6 +38,7 @@ from paceline.tables.modules import TableOptimizer
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Summable = TypeVar("Summable", int, float, Tensor, np.ndarray)
 
 _open: "weakref.WeakSet[ParallelExecutor]" = weakref.WeakSet()
 _backward_passes = 0  # Of all executors.
@@ -128,6 +131,7 @@ class ParallelExecutor:
         self._close.atexit = False
 
         self._step.gradients.clear_grad_attributes()
+        self._repeated_work = RepeatedWorkDetector(self._context.group)
         self._steps = 0
         self._loss = math.nan  # What the last step returned.
         self._grad_norm: float | Tensor | None = None
@@ -144,6 +148,7 @@ class ParallelExecutor:
         *,
         sharded: bool = False,
         prefetch: Callable[[Any], object] | None = None,
+        dim: int = 0,
         cost: Callable[[Any], float] | Literal[False] | None = None,
     ) -> Batches:
         """This rank's share of each batch of the loader that one process would use.
@@ -156,6 +161,7 @@ class ParallelExecutor:
             sharded: Whether each rank brings its own data. A `DistributedSampler` implies it.
             prefetch: A function that is shown each share one iteration early. It may pass the ids to a
                 table's `prefetch`.
+            dim: The sample axis of ready-made batches, such as 1 for [time, batch].
             cost: A function that gives a sample's length, or False to keep shares in order.
 
         Returns:
@@ -168,7 +174,8 @@ class ParallelExecutor:
         if cost is None and config.batch_norm == "local" and any(map(is_batch_norm, config.model.modules())):
             cost = False  # Each rank's statistics would depend on its samples' length.
         synchronize = self._synchronize if self._is_async else None
-        return Batches(data, self._context.world, sharded, synchronize, prefetch, cost)
+        self._repeated_work.stop()
+        return Batches(data, self._context.world, sharded, synchronize, prefetch, cost, dim, config.exact)
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients. All ranks call it.
@@ -254,11 +261,12 @@ class ParallelExecutor:
                 stack.enter_context(tables.earlier_gradients_set_aside())
             return self._run_backward(self._reduce_into_grads, last)
 
-    def fetch(self, tensor: Tensor, *, padding_value: float | None = None) -> Tensor:
-        """Join the ranks' tensors along dimension 0, in the joint batch's order and without fillers.
+    def fetch(self, tensor: Tensor, *, dim: int | None = None, padding_value: float | None = None) -> Tensor:
+        """Join the ranks' tensors along their sample axis, in the joint batch's order and without fillers.
 
         Args:
             tensor: This rank's rows. All ranks call it.
+            dim: The sample axis. By default it is 0, or the `dim` of `batches` if the samples are there.
             padding_value: Pads the other dimensions, at their end, to the largest rank's. By default it is 0,
                 or for integers that are no attention mask -100, the label that losses ignore.
 
@@ -268,7 +276,29 @@ class ParallelExecutor:
         Raises:
             MismatchError: The ranks' tensors cannot be joined.
         """
-        return gather.fetch(self._context.world, tensor, padding_value)
+        return gather.fetch(self._context.world, tensor, dim, padding_value)
+
+    def sum(self, value: Summable) -> Summable:
+        """The sum of a number, a tensor or an array over the ranks, without fillers. All ranks call it.
+
+        Inside a loop, pass the value of one batch, as in `correct += executor.sum(hits.sum())`.
+
+        Returns:
+            The same on all ranks, outside autograd. Booleans are counted.
+
+        Raises:
+            PacelineError: It follows a loop that had a filler, which the ranks' totals would include.
+        """
+        return reductions.sum_over_ranks(self._context.world, value)
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples in the joint batch of the loop that advanced last.
+
+        Raises:
+            PacelineError: There has been no batch, or it is not known which is in use, or how large.
+        """
+        return batch_context.joint_size()
 
     def synchronize(self) -> None:
         """After asynchronous steps: wait for the other ranks, and take the same parameters. All call it.
@@ -346,6 +376,7 @@ class ParallelExecutor:
         return read
 
     def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:
+        self._repeated_work.note_step(loss)
         if loss is not None:
             return self._read_loss(loss, weight)
         if not self._context.normalizer.is_accumulating:

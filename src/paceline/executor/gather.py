@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from paceline import job
 from paceline.collectives.group import Group
-from paceline.collectives.objects import IntAllGather, gather_rows
+from paceline.collectives.objects import IntAllGather, gather_json, gather_rows
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor.data import batch_context
 from paceline.executor.data.by_length import row_order
@@ -18,6 +18,7 @@ from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.tracked_tensor import tracked_like, untracked
 from paceline.rng import STREAMS
+from paceline.util.callsite import caller
 
 GATHER_ADVICE = (
     "Ranks have shares by length, so a rank's own rows do not start at rank * len(x) among the gathered "
@@ -32,25 +33,28 @@ _MIN_COSINE = 0.99  # Between gradients that differ only by a factor and by roun
 _ROWS, _SAMPLES, _IS_FILLER, _SHAPE = range(4)
 
 
-def fetch(group: Group, tensor: Tensor, padding_value: float | None) -> Tensor:
-    """The ranks' tensors joined along dimension 0, with no gradient: see `ParallelExecutor.fetch`."""
+def fetch(group: Group, tensor: Tensor, dim: int | None, padding_value: float | None) -> Tensor:
+    """The ranks' tensors joined along their sample axis, with no gradient: see `ParallelExecutor.fetch`."""
     if not isinstance(padding_value, int | float | None):
         raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}.")
     _check_has_rows("fetch", tensor)
     share = batch_context.context_of(tensor, Use.ROWS)
     STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
-    padded, rows = _pad_alike(group, untracked(tensor).detach(), share, padding_value)
+    batch_context.note_joined()
+    axis = _sample_axis(group, tensor, share, dim)
+    padded, rows = _pad_alike(group, _moved(untracked(tensor).detach(), axis, 0), share, padding_value)
     joined, _ = gather_rows(group, padded[: rows[group.rank]])
-    return _in_joint_order(group, joined, share, rows)
+    return _moved(_in_joint_order(group, joined, share, rows), 0, axis)
 
 
-def gather(tensor: Tensor) -> Tensor:
+def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
     """Join the ranks' tensors as `executor.fetch` does, so that gradients flow back to each.
 
     It is for losses that compare the samples of a batch with each other. Called by all ranks.
 
     Args:
-        tensor: This rank's rows, in dimension 0. Other dimensions are padded as `fetch` pads by default.
+        tensor: This rank's rows. Other dimensions are padded as `fetch` pads by default.
+        dim: The sample axis, as for `fetch`.
 
     Returns:
         All ranks' rows in the joint batch's order, without those of fillers. In a job of one, `tensor`.
@@ -65,14 +69,16 @@ def gather(tensor: Tensor) -> Tensor:
         return tensor
     needs_grad = tensor.requires_grad and torch.is_grad_enabled()
     share = batch_context.context_of(tensor, Use.FORWARD if needs_grad else Use.ROWS)
-    padded, rows = _pad_alike(group, untracked(tensor), share, None)
+    batch_context.note_joined()
+    axis = _sample_axis(group, tensor, share, dim)
+    padded, rows = _pad_alike(group, _moved(untracked(tensor), axis, 0), share, None)
     if needs_grad:
         share.gathered_with_grad = True
         batch_context.note_cross_rank_grad()
     elif tensor.is_floating_point():
         share.gathered_without_grad = True
     joined = _Gather.apply(padded, group, rows[group.rank], share)
-    return tracked_like(_in_joint_order(group, joined, share, rows), tensor)
+    return tracked_like(_moved(_in_joint_order(group, joined, share, rows), 0, axis), tensor)
 
 
 class _Gather(torch.autograd.Function):
@@ -112,6 +118,28 @@ def _require_one_loss(group: Group, local: Tensor, total: Tensor) -> None:
     differs = bool(local @ total < _MIN_COSINE * local.norm() * total.norm())
     if any(IntAllGather(group, "the gradient of gathered rows").exchange(differs)):
         raise PacelineError(f"Ranks compute different losses from paceline.gather. {GATHER_ADVICE}")
+
+
+def _sample_axis(group: Group, tensor: Tensor, share: ShareContext, dim: int | None) -> int:
+    """The axis to join along. A result may have its samples where the batch has them, or in dimension 0."""
+    if dim is not None:
+        if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
+            raise ValueError(f"dim must be an axis of a tensor of shape {list(tensor.shape)}, not {dim!r}.")
+        return dim % tensor.dim()
+    if not 0 < share.dim < tensor.dim() or group.size == 1:
+        return 0
+    own = [tensor.shape[axis] == share.samples for axis in (0, share.dim)]
+    fits_first, fits_own = map(all, zip(*gather_json(group, own), strict=True))
+    if fits_first and fits_own:
+        raise PacelineError(
+            f"At {caller()}, both dimension 0 and dimension {share.dim} of the tensor to be joined are as "
+            "long as the share. Name its sample axis with dim=."
+        )
+    return share.dim if fits_own else 0
+
+
+def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination).contiguous()
 
 
 def _pad_alike(

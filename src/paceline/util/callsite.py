@@ -34,9 +34,9 @@ def caller() -> str:
     innermost = next(lines, None)
     if innermost is None:
         return _UNKNOWN
-    if not _is_installed(innermost.file):
+    if not is_installed(innermost.file):
         return str(innermost)
-    own = next((line for line in lines if not _is_installed(line.file)), None)
+    own = next((line for line in lines if not is_installed(line.file)), None)
     return f"{innermost}, called from {own}" if own else str(innermost)
 
 
@@ -55,9 +55,10 @@ def is_runtime(file: str) -> bool:
     packages = (importlib.util.find_spec(name) for name in ("paceline", "torch"))
     folders = tuple(os.path.dirname(spec.origin) + os.sep for spec in packages if spec and spec.origin)
     is_standard = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
-    return file.startswith(folders) or (is_standard and not _is_installed(file))
+    return file.startswith(folders) or (is_standard and not is_installed(file))
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
+    """Whether a source file is that of an installed package."""
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

@@ -1,8 +1,9 @@
-"""The parts of `DataLoader` that are not public: pinning a batch, and copying a loader."""
+"""The parts of `DataLoader` that are not public: pinning, copying a loader, and its iterator's state."""
 
+import contextlib
 import copy
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -55,3 +56,37 @@ def copy_loader(
     copied = copy.copy(loader)
     vars(copied).update(changes, _iterator=None)  # Past `__setattr__`, which refuses a new sampler.
     return copied
+
+
+def copy_for_trial(loader: DataLoader, batches: list[list[int]]) -> DataLoader:
+    """A loader of this one's class that loads these batches in this process. It needs `LOADER_STATE`."""
+    copied = copy_loader(loader, batch_sampler=batches, collate_fn=loader.collate_fn, generator=None)
+    vars(copied).update(num_workers=0, timeout=0, persistent_workers=False, pin_memory=False)
+    return copied
+
+
+@contextlib.contextmanager
+def replaced(loader: DataLoader, **changes: Any) -> Iterator[None]:
+    """Give a loader other options for a moment, past the `__setattr__` that refuses a new sampler."""
+    saved = {name: getattr(loader, name) for name in changes}
+    vars(loader).update(changes)
+    try:
+        yield
+    finally:
+        vars(loader).update(saved)
+
+
+def reused_sampler(loader: DataLoader) -> Any:
+    """The batch sampler of the iterator that the loader has kept for its next pass, or None without one."""
+    is_reused = loader.persistent_workers or getattr(loader, "_initial_iter_for_state_dict", False)
+    return getattr(loader._iterator, "_index_sampler", None) if is_reused else None
+
+
+def batches_in_flight(iterator: Any) -> int | None:
+    """How many batches a loader's iterator has asked its workers for and not delivered.
+
+    None if it is not a loader's own iterator.
+    """
+    if not hasattr(iterator, "_index_sampler"):
+        return None
+    return getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)

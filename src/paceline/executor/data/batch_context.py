@@ -23,10 +23,12 @@ from torch import Tensor
 
 from paceline.collectives.group import Group
 from paceline.errors import PacelineError
+from paceline.executor.data import digests
 from paceline.executor.data.loop import BatchLoop, Delivery, Use
 from paceline.executor.data.share import Share, ShareContext
 from paceline.executor.data.tracked_tensor import TrackedTensor
 from paceline.rng import STREAMS
+from paceline.util.callsite import caller
 
 UNTRACKED_ADVICE = (
     "Batches that are read ahead or kept are followed through PyTorch's operations on their tensors, but not "
@@ -41,6 +43,7 @@ class _State:
     Attributes:
         open_loops: The one that advanced last is last.
         kept_loops: Those that have ended, and whose batches the program may have kept.
+        latest_loop: The loop, open or not, that has delivered the latest batch.
         named: The contexts of the open blocks of `using`.
         delivered: How many batches all loops have delivered.
         in_forward: What rules 4 and 6 have attributed a forward pass's plain tensor to.
@@ -50,6 +53,7 @@ class _State:
     open_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
     kept_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
     last_ended: BatchLoop | None = None
+    latest_loop: BatchLoop | None = None
     named: list[ShareContext] = dataclasses.field(default_factory=list)
     delivered: int = 0
     has_cross_rank_grad: bool = False
@@ -69,6 +73,30 @@ def position() -> int:
     if _state.in_loss and not any(delivery.is_current for delivery in _state.in_loss):
         return max(delivery.number for delivery in _state.in_loss)
     return _state.delivered
+
+
+def latest_loop() -> BatchLoop | None:
+    """The loop that has delivered the latest batch. It may have ended."""
+    return _state.latest_loop
+
+
+def joint_size() -> int:
+    """The number of samples in the joint batch that the program is working on: see `executor.batch_size`."""
+    loop = _state.open_loops[-1] if _state.open_loops else _state.latest_loop
+    if _state.named:
+        sizes = {_state.named[-1].joint_samples}
+    elif loop and loop.active:
+        sizes = loop.joint_sizes()
+    else:
+        raise PacelineError(f"executor.batch_size at {caller()} needs a loop over executor.batches.")
+    size = sizes.pop()
+    if size is None or sizes:
+        reason = "batches of several sizes are in use" if sizes else "its tensors do not tell"
+        raise PacelineError(
+            f"executor.batch_size at {caller()} cannot tell the batch's size, since {reason}. Count the "
+            "samples, as in executor.sum(torch.ones_like(labels).sum())."
+        )
+    return size
 
 
 def has_cross_rank_grad() -> bool:
@@ -137,6 +165,7 @@ def deliver(loop: BatchLoop, share: Share) -> None:
     """Record that `loop` is about to give this share to the program."""
     previous = loop.active[-1] if loop.active else None
     _state.delivered += 1
+    _state.latest_loop = loop
     delivery = loop.deliver(share, _state.delivered)
     if loop.zipped_with or _state.open_loops != [loop]:
         others = [other for other in _state.open_loops if other is not loop]
@@ -157,6 +186,7 @@ def in_background(group: Group, shares: Iterator[Share]) -> Iterator[Any]:
     for index, (number, share) in enumerate(enumerate(shares, _state.delivered + 1)):
         loop.deliver(share, number)
         if index == 0:
+            _state.latest_loop = loop
             _note_ended(loop)
         yield share.batch
 
@@ -201,12 +231,29 @@ def _zip(delivery: Delivery, others: list[Delivery], previous_number: int) -> No
 # For what uses a share.
 
 
-def is_in_batch(tensor: Tensor) -> bool:
+def is_named() -> bool:
+    """Whether a block of `using` is open."""
+    return bool(_state.named)
+
+
+def is_in_batch(tensor: Any) -> bool:
     """Whether a tensor may have been computed from a share."""
     return bool(_state.open_loops or _state.named or _traced(tensor))
 
 
-def context_of(tensor: Tensor, use: Use) -> ShareContext:
+def has_filler(tensor: Any) -> bool:
+    """Whether a tensor is tracked to a batch in which a rank has a filler, and is not that of a past step."""
+    origins = tensor.origins if type(tensor) is TrackedTensor else ()
+    return any(origin.trace.context.filler_ranks and not origin.is_stale for origin in origins)
+
+
+def note_joined() -> None:
+    """Record that all ranks have been given one value of their shares."""
+    for loop in _state.open_loops or filter(None, [_state.latest_loop]):
+        loop.has_joined = True
+
+
+def context_of(tensor: Any, use: Use) -> ShareContext:
     """The context of the share that a forward pass's or a fetched tensor was computed from.
 
     Raises:
@@ -241,7 +288,8 @@ def contexts_of_loss(loss: Tensor, is_weighted: bool) -> list[ShareContext]:
     if _state.named:
         return [_state.named[-1]]
     if type(loss) is not TrackedTensor or not (traced := _traced(loss)):
-        return [_context_of_plain(_state.open_loops, Use.LOSS) or _context_of_no_batch(Use.LOSS, is_weighted)]
+        context = _context_of_plain(_state.open_loops, Use.LOSS)
+        return [context or _context_of_other_loss(loss, is_weighted)]
     sources = _state.in_loss = _sources_of_tracked(traced, Use.LOSS)
     contexts = [delivery.context for delivery in sources]
     if not set(_state.in_forward) <= set(contexts):  # The forward pass was taken for another batch's.
@@ -340,6 +388,20 @@ def _context_of_uncertain(
     return context
 
 
+def _context_of_other_loss(loss: Tensor, is_weighted: bool) -> ShareContext:
+    """Rule 6 for a loss. One that is the same on all ranks is from a whole batch, and so from no filler."""
+    try:
+        return _context_of_no_batch(Use.LOSS, is_weighted)
+    except PacelineError:
+        last = _state.last_ended
+        assert last is not None
+        if last.is_kept() or _kept_loops() or last.has_assumed_skip:
+            raise
+        if not digests.is_same_everywhere(loss, last.group):
+            raise
+    return ShareContext()
+
+
 def _context_of_no_batch(use: Use, is_weighted: bool) -> ShareContext:
     """Rule 6, unless the tensor may as well be from a filler that tracking has lost.
 
@@ -355,6 +417,8 @@ def _context_of_no_batch(use: Use, is_weighted: bool) -> ShareContext:
         raise _ambiguous_filler()
     suspects = [each for loop in kept for each in loop.remembered() if each.may_have_escaped(use)]
     unused = [each for each in last.remembered() if not each.is_used]
+    if use is Use.FORWARD and last not in kept:  # The loss is checked in its turn.
+        unused = []
     if use is not Use.ROWS and last not in kept:
         unused = [each for each in unused if each.has_escaped or each.was_plain]
     if any(delivery.context.filler_ranks for delivery in suspects + unused):
@@ -367,10 +431,11 @@ def _context_of_no_batch(use: Use, is_weighted: bool) -> ShareContext:
 def _ambiguous_filler() -> PacelineError:
     if len(_state.open_loops) > 1:
         return PacelineError(
-            "This tensor may be from either of two loops over executor.batches, and only one of them has "
-            "samples left for every rank. Use drop_last=True, or one loop over batches that hold both."
+            f"The tensor at {caller()} may be from either of two loops over executor.batches, and only one "
+            "of them has samples left for every rank. Use drop_last=True, or one loop over batches that hold "
+            "both."
         )
     return PacelineError(
-        "Cannot tell which one batch of executor.batches this tensor is from, and in one of them a rank has "
-        f"a filler, which must not count. {UNTRACKED_ADVICE}, or use drop_last=True."
+        f"Cannot tell which one batch of executor.batches the tensor at {caller()} is from, and in one of "
+        f"them a rank has a filler, which must not count. {UNTRACKED_ADVICE}, or use drop_last=True."
     )

@@ -2,31 +2,41 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 import threading
 import warnings
-import zlib
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import default_collate
 
 from paceline.collectives.group import Group
-from paceline.collectives.objects import IntAllGather, agree_on_items, broadcast_object, gather_json
-from paceline.errors import MismatchError
-from paceline.executor.data import batch_context, loaders, split_batch
+from paceline.collectives.objects import IntAllGather, broadcast_object, gather_json
+from paceline.executor.data import (
+    batch_context,
+    datasets,
+    indices,
+    loaders,
+    metrics,
+    mixing,
+    reductions,
+    split_batch,
+    subclasses,
+)
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
-from paceline.executor.data.share import Share, ShareContext, local_share
+from paceline.executor.data.mixing import Mixing
+from paceline.executor.data.ready_made import ReadyMadeShares
+from paceline.executor.data.share import Share, ShareContext, ZippedShare, local_share
 from paceline.kernels.fast.allocator import limit_growth
 from paceline.rng import STREAMS
 
 logger = logging.getLogger(__name__)
 
-_END = object()
-
-_SAME_DATA_ADVICE = "Every rank must pass the same data, or pass its own with sharded=True."
 _THREAD_WARNING = (
     "This loop over executor.batches runs in another thread than the one that called batches, and must not "
     "run while that one steps. To load ahead, put the thread inside: executor.batches(prefetched(data))."
@@ -36,6 +46,12 @@ _THREAD_WARNING = (
 _NO_BATCH = -1
 _FILLER = -2
 _UNKNOWN_SIZE = -3
+
+# Does, once, what one process does in `iter(data)`, and returns the iterator that the loop needs, if any.
+Start = Callable[[], Any]
+
+# Those of the iterators that have not begun, each with its thread, in the order of their making.
+_unstarted: "weakref.WeakKeyDictionary[Start, int]" = weakref.WeakKeyDictionary()
 
 
 class Batches:
@@ -48,6 +64,8 @@ class Batches:
             would make ranks wait.
         prefetch: Is shown each share one iteration early.
         cost: Gives a sample's length. None measures it, and False keeps shares in order.
+        dim: The sample axis of ready-made batches.
+        exact: Whether to keep to one process's result where samples are mixed, or fillers may be counted.
     """
 
     def __init__(
@@ -58,6 +76,8 @@ class Batches:
         synchronize: Callable[[str], None] | None = None,
         prefetch: Callable[[Any], object] | None = None,
         cost: Cost | Literal[False] | None = None,
+        dim: int = 0,
+        exact: bool = True,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
@@ -65,13 +85,17 @@ class Batches:
             raise TypeError(f"prefetch is a function of a batch, not {type(prefetch).__name__}.")
         if not (cost is None or cost is False or callable(cost)):
             raise TypeError(f"cost is a function of a sample, None or False, not {cost!r:.80}.")
+        if type(dim) is not int or dim < 0:
+            raise TypeError(f"dim is the number of the sample axis, from 0, not {dim!r:.80}.")
         self._data: Any = data
+        self._dim = dim
+        self._is_exact = exact
         self._thread = threading.get_ident()  # Any other that runs the loop is taken for a prefetch thread.
         self._group = group
         self._synchronize = synchronize
         self._prefetch = prefetch
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
-        self._cost = False if synchronize else cost
+        self._cost = False if synchronize or (cost is None and not exact) else cost
         if callable(cost) and (self._is_sharded or not loaders.has_indices(data)):
             warnings.warn(
                 "cost has no effect on ready-made batches or on each rank's own data. Pass a DataLoader over "
@@ -102,54 +126,117 @@ class Batches:
         return self._begin(with_contexts=True)
 
     def _begin(self, with_contexts: bool) -> Iterator[Any]:
-        loop = self._loop(with_contexts)
+        start = functools.cache(self._start)
+        _unstarted[start] = threading.get_ident()
+        loop = self._loop(start, with_contexts)
         return batch_context.register(_between(self._synchronize, loop) if self._synchronize else loop)
 
     def _is_async(self) -> bool:
         """Whether ranks go through a loop that begins now each at its own pace. Evaluation is in step."""
         return self._synchronize is not None and torch.is_grad_enabled()
 
-    def _loop(self, with_contexts: bool) -> Generator[Any, None, None]:
+    def _loop(self, start: Start, with_contexts: bool) -> Generator[Any, None, None]:
+        if self._group.size > 1:
+            metrics.adapt()
+            reductions.watch(self._is_exact)
         if threading.get_ident() != self._thread:
             if not with_contexts and self._can_run_in_background():
                 with self._own_streams(body_thread=self._thread):
-                    yield from batch_context.in_background(self._group, self._background_shares())
+                    shares = self._on_axis(self._background_shares(self._started(start)))
+                    yield from batch_context.in_background(self._group, shares)
                 return
             warnings.warn(_THREAD_WARNING, stacklevel=2)
-        with self._own_streams(), batch_context.open_loop(self._group) as loop:
-            shares = self._shares()
+        with self._own_streams(), contextlib.ExitStack() as stack:
+            loops = [stack.enter_context(batch_context.open_loop(self._group))]
+            shares = self._on_axis(self._shares(self._started(start)))
             if self._prefetch:
                 shares = _shown_early(shares, self._prefetch)
             for share in shares:
                 limit_growth()
-                STREAMS.begin_iteration(share.context.samples)
+                members = _members(share)
+                STREAMS.begin_iteration(members[0].context.samples)
+                while len(loops) < len(members):  # Each member of a `zip` counts as a loop of its own.
+                    loops.append(stack.enter_context(batch_context.open_loop(self._group)))
+                for index, member in enumerate(members):
+                    batch_context.deliver(
+                        loops[index], Share(None, member.context) if with_contexts else member
+                    )
                 if with_contexts:
-                    batch_context.deliver(loop, Share(None, share.context))
-                    yield share
+                    yield Share(share.batch, batch_context.merge([member.context for member in members]))
                 else:
-                    batch_context.deliver(loop, share)
                     yield share.batch
                 STREAMS.is_loading = True
+
+    def _started(self, start: Start) -> Any:
+        """The result of `start`. All iterators that have been made start now, as those of a `zip` would."""
+        thread = threading.get_ident()
+        with STREAMS.common() if self._group.size > 1 else contextlib.nullcontext():
+            for other in [other for other, maker in _unstarted.items() if maker == thread]:
+                del _unstarted[other]
+                other()
+            _unstarted.pop(start, None)
+            return start()
+
+    def _start(self) -> Any:
+        """See `Start`. It needs no other rank."""
+        if self._group.size == 1:
+            return self._own_shares()
+        if self._is_sharded or subclasses.can_split(self._data):
+            return None
+        return loaders.begin(self._data) if loaders.has_indices(self._data) else iter(self._data)
+
+    def _on_axis(self, shares: Iterator[Any]) -> Iterator[Any]:
+        return map(functools.partial(_with_axis, self._dim), shares) if self._dim else shares
 
     def _own_streams(self, body_thread: int | None = None) -> contextlib.AbstractContextManager[None]:
         """A job of one draws exactly what the plain script draws."""
         return STREAMS.own(self._group, body_thread) if self._group.size > 1 else contextlib.nullcontext()
 
-    def _shares(self) -> Iterator[Share]:
+    def _shares(self, started: Any) -> Iterator[Share | ZippedShare]:
         """Choose the source of a loop that begins now."""
-        data, group = self._data, self._group
-        is_alone = group.size == 1
-        has_indices = loaders.has_indices(data)
-        is_async = self._is_async()
-        if is_alone or self._is_sharded:
-            own = loaders.own_shares(data, is_alone) if has_indices else _own_batches(data)
-            return own if is_alone or is_async else self._with_fillers(own)
-        if not has_indices:
-            return self._split_batches(compares_sizes=not is_async)
-        if self._cost is not False and by_length.applies_to(data, self._cost):
+        if self._group.size == 1:
+            return started
+        if self._is_sharded:
+            return self._own_shares() if self._is_async() else self._with_fillers(self._own_shares())
+        if loaders.has_indices(self._data):
+            return self._shares_by_index(started)
+        if started is None:
+            return self._shares_of_subclass()
+        return self._ready_made_shares(started)
+
+    def _own_shares(self) -> Iterator[Share]:
+        if loaders.has_indices(self._data):
+            return loaders.own_shares(self._data, is_alone=self._group.size == 1)
+        return _own_batches(iter(self._data), self._dim)
+
+    def _shares_by_index(self, batches: Iterator[Any], is_in_background: bool = False) -> Iterator[Share]:
+        loader, group = self._data, self._group
+        datasets.require_same(loader, group)
+        own = indices.shares(loader, batches, group, self._is_async(), all_at_once=is_in_background)
+        is_by_length = self._cost is not False and by_length.applies_to(loader, self._cost)
+
+        def make_shares(load: loaders.Load) -> Iterator[Share]:
+            if is_in_background or not is_by_length:
+                return load(loader.collate_fn)
             logger.debug("Samples may be traded by length in this loop.")
-            return iter(by_length.SharesByLength(data, group, self._cost))
-        return loaders.split_shares(data, group, is_async)
+            return iter(by_length.SharesByLength(loader, load, group, self._cost or None))
+
+        may_mix = loader.collate_fn is not default_collate and not callable(self._cost)
+        if may_mix and self._is_exact and not self._is_async():
+            return mixing.checked_shares(loader, own, group, make_shares, can_exchange=not is_in_background)
+        return make_shares(functools.partial(loaders.split_shares, loader, own))
+
+    def _shares_of_subclass(self) -> Iterator[Share | ZippedShare]:
+        """By index, unless that would change what the loader does."""
+        if not self._is_async() and mixing.classify_subclass(self._data, self._group) is Mixing.NONE:
+            datasets.require_same(self._data, self._group)
+            return subclasses.split_shares(self._data, self._group)
+        with STREAMS.common():
+            return self._ready_made_shares(iter(self._data))
+
+    def _ready_made_shares(self, batches: Iterator[Any]) -> Iterator[Share | ZippedShare]:
+        source = ReadyMadeShares(self._data, self._group, self._dim)
+        return source.shares(batches, compared=1) if self._is_async() else source.shares(batches)
 
     def _can_run_in_background(self) -> bool:
         """Whether the loop can do without collectives, which would fall among a step's in any order."""
@@ -160,42 +247,19 @@ class Batches:
         if self._is_sharded:
             return False
         if loaders.has_indices(self._data):
-            return loaders.can_draw_all_at_once(self._data)
+            return indices.can_draw_all_at_once(self._data)
         return isinstance(self._data, list | tuple)
 
-    def _background_shares(self) -> Iterator[Share]:
+    def _background_shares(self, started: Any) -> Iterator[Share | ZippedShare]:
         """Shares in order. Only the first needs the other ranks, and the program is waiting for that one."""
         logger.debug("A loop over batches runs in another thread: its shares are tracked, and in order.")
         if self._group.size == 1:
-            return self._shares()
+            return started
         if loaders.has_indices(self._data):
-            return loaders.split_shares(self._data, self._group, is_async=False, all_at_once=True)
-        agree_on_items(self._group, {"The data": _describe_sizes(self._data)}, _SAME_DATA_ADVICE)
-        return self._split_batches(compares_sizes=False)
-
-    def _split_batches(self, compares_sizes: bool) -> Iterator[Share]:
-        """Every rank makes every batch, from the common random streams, and keeps its part."""
-        drawing = contextlib.nullcontext if isinstance(self._data, list | tuple) else STREAMS.common
-        with drawing():
-            batches = iter(self._data)
-        while True:
-            with drawing():
-                batch = next(batches, _END)
-            samples = _NO_BATCH if batch is _END else split_batch.count_samples(batch)
-            if compares_sizes:
-                self._require_same_size(samples)
-            if batch is _END:
-                return
-            split = split_batch.split(samples, self._group.rank, self._group.size)
-            yield Share(split_batch.take(batch, samples, split.part), split.context())
-
-    def _require_same_size(self, samples: int) -> None:
-        sizes = self._next_sizes.exchange(samples)
-        if sizes.count(samples) < len(sizes):
-            views = ("no more batches" if size == _NO_BATCH else f"a batch of {size}" for size in sizes)
-            raise MismatchError.between(
-                "The data", dict(zip(self._group.global_ranks, views, strict=True)), _SAME_DATA_ADVICE
-            )
+            return self._shares_by_index(started, is_in_background=True)
+        source = ReadyMadeShares(self._data, self._group, self._dim)
+        source.compare_list()
+        return source.shares(started, compared=0)
 
     def _with_fillers(self, own: Iterator[Share]) -> Iterator[Share]:
         """A rank that runs out repeats its last batch as a filler. One that had none borrows one."""
@@ -228,11 +292,21 @@ def _between(synchronize: Callable[[str], None], loop: Iterator[Any]) -> Generat
     synchronize("the end of a loop over batches")
 
 
-def _own_batches(data: Iterable[Any]) -> Iterator[Share]:
+def _members(share: Share | ZippedShare) -> list[Share]:
+    return share.members if isinstance(share, ZippedShare) else [share]
+
+
+def _with_axis(dim: int, share: Share | ZippedShare) -> Share | ZippedShare:
+    for member in _members(share):
+        member.context.dim = dim
+    return share
+
+
+def _own_batches(data: Iterable[Any], dim: int) -> Iterator[Share]:
     """The shares of an iterable of this rank's own ready-made batches."""
     for batch in data:
         try:
-            samples = split_batch.count_samples(batch)
+            samples = split_batch.count_samples(batch, dim)
         except ValueError:
             samples = None
         yield local_share(_aliased(batch), samples)
@@ -266,7 +340,7 @@ def _announced_size(share: Share | None) -> int:
     return _UNKNOWN_SIZE if share.context.samples is None else share.context.samples
 
 
-def _shown_early(shares: Iterator[Share], prefetch: Callable[[Any], object]) -> Iterator[Share]:
+def _shown_early(shares: Iterator[Any], prefetch: Callable[[Any], object]) -> Iterator[Any]:
     """Show each share to `prefetch` before the one ahead of it is delivered."""
     share = next(shares, None)
     while share is not None:
@@ -275,12 +349,6 @@ def _shown_early(shares: Iterator[Share], prefetch: Callable[[Any], object]) -> 
             prefetch(following.batch)
         yield share
         share = following
-
-
-def _describe_sizes(batches: Iterable[Any]) -> str:
-    """What ranks can compare of a list of batches, all at once."""
-    sizes = [split_batch.count_samples(batch) for batch in batches]
-    return f"{len(sizes)} batches of {sum(sizes)} samples (sizes {zlib.crc32(repr(sizes).encode()):08x})"
 
 
 def _length(data: Any) -> int | None:

@@ -84,6 +84,10 @@ class BatchLoop:
         zipped_with: The batches that other loops have delivered for this loop's current iteration.
         is_listed: Whether it has ended before any of its batches was used.
         had_filler: Whether any rank has had a filler in this loop.
+        has_been_used: Whether a loss, fetched rows or a sum have been taken from any of its batches.
+        has_joined: Whether `fetch`, `gather` or `sum` has given all ranks one value in it.
+        has_summed: Whether `sum` has.
+        has_own_reductions: Whether the program has called `torch.distributed`'s sums or gathers in it.
         has_assumed_skip: Whether dropped batches were taken for skipped ones, though a plain tensor could
             have been from them. If the loop was reading ahead instead, a use follows its end.
     """
@@ -95,12 +99,16 @@ class BatchLoop:
         self.zipped_with: list[Delivery] = []
         self.is_listed = False
         self.had_filler = False
+        self.has_been_used = False
+        self.has_joined = False
+        self.has_summed = False
+        self.has_own_reductions = False
         self.has_assumed_skip = False
         self._earlier: list[Delivery] = []  # No longer active, but the program may have kept them.
         self._prune_at = _PRUNE_EVERY
         self._reads_ahead = is_in_background  # Whether a batch is known to be used after its own iteration.
         self._ended_waiting = False  # Whether it ended with several active batches, the last untouched.
-        self._has_been_used = False
+        self._sized = 0  # The number of the latest batch that `joint_sizes` has found alone.
         self._length = 0
         self._plain_batches = 0  # Among the active ones, forgotten duplicates included.
         self._plain_losses = 0  # Since the last use of a tracked tensor.
@@ -108,7 +116,7 @@ class BatchLoop:
     def deliver(self, share: Share, number: int) -> Delivery:
         """Record the batch that the program gets next, and track it if it could be mistaken for another."""
         delivery = Delivery(share.batch, share.context, self, number)
-        done = len(self.active) if self._has_been_used else 0  # Up to the latest batch that is used.
+        done = len(self.active) if self.has_been_used else 0  # Up to the latest batch that is used.
         while done and not self.active[done - 1].is_used:
             done -= 1
         if done:
@@ -117,7 +125,8 @@ class BatchLoop:
             self._plain_batches = self._plain_losses = 0
         if self._length >= self._prune_at:
             self._prune()
-        if self._reads_ahead or (self.active and not self._continues_alike(delivery)):
+        may_reduce_filler = self.has_own_reductions and share.context.filler_ranks
+        if may_reduce_filler or self._reads_ahead or (self.active and not self._continues_alike(delivery)):
             if self.active and not self.active[-1].is_tracked:
                 logger.debug("Batch %d is asked for before the last was used: tracking it.", number)
                 for waiting in self.active:
@@ -133,7 +142,7 @@ class BatchLoop:
     def close(self, is_exhausted: bool) -> None:
         """Track the batches that the program keeps, as `list` and `itertools.cycle` do."""
         self.is_open = False
-        self.is_listed = not self._has_been_used
+        self.is_listed = not self.has_been_used
         self.zipped_with = []
         if not self.active:
             return
@@ -176,6 +185,15 @@ class BatchLoop:
         """All of the loop's batches that have not been forgotten."""
         return self._earlier + self.active
 
+    def joint_sizes(self) -> set[int | None]:
+        """The joint size of each batch that the program may be working on."""
+        *others, last = self.remembered() if self.is_kept() and not self.is_open else self.active
+        if self.is_open:
+            others = [each for each in others if each.number > self._sized and not last.is_used]
+            self._sized = self._sized if others else last.number
+        others = [each for each in others if each.is_held() or (self.is_open and not each.is_tracked)]
+        return {delivery.context.joint_samples for delivery in (*others, last)}
+
     def sources_of_plain(self, use: Use) -> list[Delivery]:
         """The active batches that a plain tensor may be from: all, unless tracking rules some out."""
         plain = [delivery for delivery in self.active if delivery.was_plain]
@@ -189,17 +207,17 @@ class BatchLoop:
 
     def note_use(self, delivery: Delivery) -> None:
         """Record that a loss or fetched rows are known to be from this batch."""
-        delivery.is_used = delivery.may_be_used = self._has_been_used = True
+        delivery.is_used = delivery.may_be_used = self.has_been_used = True
 
     def note_tracked_use(self, delivery: Delivery) -> None:
         """`note_use`, for a tracked tensor."""
         self._plain_losses = 0
-        self._reads_ahead |= delivery is not self.active[-1]
+        self._reads_ahead |= delivery is not self.active[-1] or not self.is_open
         self.note_use(delivery)
 
     def note_plain_use(self, sources: list[Delivery], use: Use) -> None:
         """Record that a plain tensor has been used, which is from one of these batches."""
-        self._has_been_used = True
+        self.has_been_used = True
         self._plain_losses += use is Use.LOSS
         for delivery in sources:
             delivery.may_be_used = True
@@ -216,7 +234,7 @@ class BatchLoop:
         """
         previous = self.active[-1]
         old, new = previous.context, delivery.context
-        if self._has_been_used or previous.is_tracked or old.placement or new.placement:
+        if self.has_been_used or previous.is_tracked or old.placement or new.placement:
             return False
         is_size_alike = old.sizes == new.sizes or not torch.is_grad_enabled()  # A loss's weight needs it.
         return is_size_alike and old.filler_ranks == new.filler_ranks

@@ -39,12 +39,27 @@ class ShareContext:
         """Whether any rank has a filler, or shares are by length."""
         return bool(self.filler_ranks or self.placement)
 
+    @property
+    def joint_samples(self) -> int | None:
+        """The joint batch's size, or None if a rank's share does not tell its own."""
+        real = [size for rank, size in enumerate(self.sizes) if rank not in self.filler_ranks]
+        if not self.sizes or any(size is None or size < 0 for size in real):
+            return None
+        return sum(filter(None, real))
+
 
 class Share(NamedTuple):
     """This rank's part of a joint batch."""
 
     batch: Any  # Or its indices, before it is loaded.
     context: ShareContext
+
+
+class ZippedShare(NamedTuple):
+    """This rank's part of an item of a `zip`, whose members are batches of different sizes."""
+
+    batch: tuple[Any, ...]
+    members: list[Share]  # Those that hold samples.
 
 
 def local_share(batch: Any, samples: int | None, is_filler: bool = False) -> Share:

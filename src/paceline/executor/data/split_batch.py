@@ -1,22 +1,33 @@
 """Cuts a joint batch into the ranks' shares, in order: its indices, or a batch that is already collated."""
 
 import functools
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from paceline.errors import PacelineError
 from paceline.executor.data.share import ShareContext
 from paceline.util import tree
+from paceline.util.callsite import caller
 from paceline.values.ragged import Ragged
 
 MIN_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
 _PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
-_ADVICE = (
-    "Pass the DataLoader itself, whose indices can be split, or give each rank its own data with "
-    "sharded=True."
-)
+
+
+class UnsplittableError(PacelineError, ValueError):
+    """A ready-made batch cannot be cut into shares. It is made from a phrase that says what cannot."""
+
+    def explained(self) -> "UnsplittableError":
+        """The error as the program gets it."""
+        return UnsplittableError(
+            f"Cannot split {self}. The loop is at {caller()}. Pass the DataLoader itself, whose indices can "
+            "be split, or name the sample axis with dim=. For several loaders, zip a loop over each. If each "
+            "rank has its own data, pass sharded=True."
+        )
 
 
 class Split(NamedTuple):
@@ -55,38 +66,69 @@ def in_order(samples: int, ranks: int) -> list[range]:
     return [range(starts[rank], starts[rank + 1]) for rank in range(ranks)]
 
 
-def count_samples(batch: Any) -> int:
-    """The length of dimension 0 of a batch's tensors.
+def count_samples(batch: Any, dim: int = 0) -> int:
+    """The length of the sample axis of a batch's tensors: `dim`, or the last of a tensor that has fewer.
 
     Raises:
-        ValueError: If they disagree on it, if there are none, or if the batch holds what cannot be split.
+        UnsplittableError: If they disagree on it, if there are none, or if the batch holds other objects.
     """
-    if _is_flat(batch):
+    if not dim and _is_flat(batch):
         counts = {tensor.shape[0] for tensor in batch}
         if len(counts) == 1:
             return counts.pop()
     lengths: dict[str, int] = {}
     for path, leaf in tree.leaves_with_paths(batch, "batch", _is_leaf):
         if _has_rows(leaf):
-            lengths[path] = len(leaf)
+            lengths[path] = len(leaf) if isinstance(leaf, Ragged) else leaf.shape[_axis(leaf, dim)]
         elif not isinstance(leaf, (torch.Tensor, np.ndarray, list, tuple, *_PLAIN)):
-            raise ValueError(f"Cannot split {path}, a {type(leaf).__name__}. {_ADVICE}")
+            raise UnsplittableError(f"{path}, a {type(leaf).__name__}")
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "it has no tensors"
-        raise ValueError(f"Cannot split this batch along dimension 0: {found}. {_ADVICE}")
+        raise UnsplittableError(f"this batch along dimension {dim}: {found}")
     return next(iter(lengths.values()))
 
 
-def take(batch: Any, samples: int, part: slice) -> Any:
-    """A part of a batch. A list of plain values with one for each sample, such as names, is cut as well."""
+def has_samples(batch: Any) -> bool:
+    """Whether a value holds more than plain values, such as a batch's number."""
+    return not _is_plain(batch)
+
+
+def list_lengths(batch: Any) -> dict[str, int]:
+    """The length of each list of plain values in a batch, by its path."""
     if _is_flat(batch):
+        return {}
+    leaves = tree.leaves_with_paths(batch, "batch", _is_leaf)
+    return {path: len(leaf) for path, leaf in leaves if isinstance(leaf, (list, tuple))}
+
+
+def take(batch: Any, samples: int, part: slice, dim: int = 0, whole: Container[str] = ()) -> Any:
+    """A part of a batch. A list of plain values with one for each sample, such as names, is cut as well.
+
+    Args:
+        whole: The paths of lists that belong to the whole batch, however long they are.
+    """
+    if not dim and _is_flat(batch):
         return type(batch)([tensor[part] for tensor in batch])
+    paths = (path for path, _ in tree.leaves_with_paths(batch, "batch", _is_leaf))
 
     def cut(leaf: Any) -> Any:
-        is_sequence = _has_rows(leaf) or isinstance(leaf, (list, tuple))
-        return leaf[part] if is_sequence and len(leaf) == samples else leaf
+        is_whole = bool(whole) and next(paths) in whole
+        if isinstance(leaf, (list, tuple, Ragged)):
+            return leaf[part] if len(leaf) == samples and not is_whole else leaf
+        if not _has_rows(leaf):
+            return leaf
+        axis = _axis(leaf, dim)
+        own = leaf[(slice(None),) * axis + (part,)]
+        if not axis:
+            return own
+        return own.contiguous() if isinstance(own, torch.Tensor) else np.ascontiguousarray(own)  # For `view`.
 
     return tree.map_leaves(cut, batch, _is_leaf)
+
+
+def _axis(values: torch.Tensor | np.ndarray, dim: int) -> int:
+    """Labels of shape [batch] go with inputs of shape [time, batch]."""
+    return min(dim, values.ndim - 1)
 
 
 def _is_flat(batch: Any) -> bool:

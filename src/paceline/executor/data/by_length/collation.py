@@ -17,6 +17,7 @@ import torch
 from paceline.executor.data.by_length import lengths, partition
 from paceline.executor.data.by_length.rollback import rolled_back
 from paceline.executor.data.by_length.transfer import pack, unpack
+from paceline.executor.data.containers import fields
 
 Collate = Callable[[list[Any]], Any]
 
@@ -95,7 +96,7 @@ def _compare(trials: _Trials, samples: int, depth: int) -> Iterator[_Field]:
     elif isinstance(first, list | tuple) and len(first) == samples and _is_rotated_list(first, rotated):
         yield _Field.ROWS
     elif depth < _MAX_DEPTH:
-        records = _Trials(*map(lengths.fields, trials))
+        records = _Trials(*map(fields, trials))
         for key in records.first:
             yield from _compare(_Trials(*(record[key] for record in records)), samples, depth + 1)
 
@@ -103,7 +104,7 @@ def _compare(trials: _Trials, samples: int, depth: int) -> Iterator[_Field]:
 def _compare_arrays(first: np.ndarray, rotated: np.ndarray, samples: int) -> Iterator[_Field]:
     """Classify one field, unless it tells nothing."""
     has_rows = first.shape[:1] == (samples,)
-    if has_rows and _are_offsets(first) and _are_offsets(rotated):
+    if has_rows and are_offsets(first) and are_offsets(rotated):
         return
     if _are_equal(first, rotated):
         if has_rows and not _is_rolled(first, rotated, axis=0, shift=1):
@@ -132,7 +133,7 @@ def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
-def _are_offsets(array: np.ndarray) -> bool:
+def are_offsets(array: np.ndarray) -> bool:
     """Whether these may be where each sample starts, or the samples' own numbers."""
     return array.ndim == 1 and array.dtype.kind in "iu" and array[0] == 0 and bool((np.diff(array) > 0).all())
 

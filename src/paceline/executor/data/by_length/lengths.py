@@ -3,14 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Number, Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from paceline.values.ragged import Ragged
+from paceline.executor.data.containers import fields
 
 Cost = Callable[[Any], float]
 
@@ -21,7 +21,6 @@ CHARACTERS = 1
 _SEQUENCES = (list, tuple, str, bytes)
 _MAX_DEPTH = 6  # Objects may refer to each other.
 _MAX_FIELDS = 16  # A longer list is a sequence, not a record.
-_MAX_KEYS = 256  # A larger mapping is something that samples refer to, such as a vocabulary.
 _MAX_NAME = 256  # A longer string is text.
 _MIN_LOADED = 1024  # Numbers in an array that may be a file's content.
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{1,4}")
@@ -96,17 +95,6 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     name = "shape" if hasattr(type(value), "shape") else "size"
     shape = getattr(value, name) if hasattr(type(value), name) else None
     return shape if isinstance(shape, tuple) else None
-
-
-def fields(value: Any) -> Mapping[Any, Any]:
-    """What a container or an object holds, by key, index or name. A lookup table counts as empty."""
-    if isinstance(value, Mapping):
-        return value if len(value) <= _MAX_KEYS else {}
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if isinstance(value, Ragged):
-        return {"values": value.values}
-    return getattr(value, "__dict__", {})
 
 
 def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ import operator
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,11 @@ _SKIPPED = (
 
 
 @contextlib.contextmanager
-def rolled_back(function: Callable[..., Any]) -> Iterator[None]:
-    """On exit, restore the random streams and the variables, attributes and generators of `function`."""
+def rolled_back(*functions: Any) -> Iterator[None]:
+    """On exit, restore the random streams and the variables, attributes and generators of `functions`."""
     with contextlib.ExitStack() as undo:
         undo.callback(RngState.capture().install)
-        pending: deque[Any] = deque([function])
+        pending: deque[Any] = deque(functions)
         seen: set[int] = set()
         while pending and len(seen) < _MAX_OBJECTS:
             value = pending.popleft()
@@ -65,7 +65,7 @@ def _save(value: Any, undo: contextlib.ExitStack) -> Iterable[Any]:
                 undo.callback(value.setstate, value.getstate())
         case types.FunctionType():
             scope = value.__globals__
-            used = {name: scope[name] for name in _global_names(value.__code__) if name in scope}
+            used = used_globals(value)
             rebound = {name: used[name] for name in _assigned_globals(value.__code__) if name in used}
             undo.callback(scope.update, rebound)
             return [*(value.__closure__ or ()), *used.values(), value.__defaults__, vars(value) or None]
@@ -92,6 +92,12 @@ def _save(value: Any, undo: contextlib.ExitStack) -> Iterable[Any]:
         case _:
             return [getattr(value, "__dict__", None)]
     return ()
+
+
+def used_globals(function: types.FunctionType) -> dict[str, Any]:
+    """The global variables that a function may read, by name."""
+    scope = function.__globals__
+    return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
 
 
 def _global_names(code: types.CodeType) -> list[str]:

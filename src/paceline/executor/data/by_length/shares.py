@@ -114,8 +114,9 @@ class _Trade(NamedTuple):
 class SharesByLength:
     """One loop's shares of a `DataLoader`'s batches. Every rank goes through them at the same time."""
 
-    def __init__(self, loader: DataLoader, group: Group, cost: Cost | None) -> None:
+    def __init__(self, loader: DataLoader, load: loaders.Load, group: Group, cost: Cost | None) -> None:
         self._loader = loader
+        self._load = load
         self._group = group
         self._cost = cost
         self._own_sizes = torch.empty(0)
@@ -124,9 +125,7 @@ class SharesByLength:
     def __iter__(self) -> Iterator[Share]:
         collate = self._loader.collate_fn
         measure = _MeasuringCollate(collate, self._cost, hasattr(self._loader.dataset, "__getitems__"))
-        for loaded, context in loaders.split_shares(
-            self._loader, self._group, is_async=False, collate=measure
-        ):
+        for loaded, context in self._load(measure):
             trade = self._trade(loaded, sum(filter(None, context.sizes)))
             if trade is None and loaded.is_collated:
                 yield Share(loaded.content, context)
