@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from paceline.errors import PeerError as PeerError
     from paceline.executor.executor import ParallelExecutor as ParallelExecutor
     from paceline.executor.gather import gather as gather
+    from paceline.executor.layers.whole_batch import whole_batch as whole_batch
     from paceline.job import init as init
     from paceline.job import once as once
     from paceline.job import rank as rank
@@ -74,6 +75,7 @@ _MODULES = {
     "select": "csp.channels.channel",
     "shared_empty": "job",
     "transpile": "program.transpiler",
+    "whole_batch": "executor.layers.whole_batch",
     "world_size": "job",
 }
 __all__ = [*_MODULES, "k8s", "kvstore"]

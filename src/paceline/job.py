@@ -6,6 +6,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -25,9 +26,12 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _init_lock = threading.Lock()
-_once_depth = 0
+_alone_depth = 0
+_once_contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 # For each process group of another backend, the group of the same ranks that runs Paceline's collectives.
 _companion_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
+# For a default process group, the one that takes its place in `alone`.
+_lone_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
 
 
 def init() -> None:
@@ -150,7 +154,9 @@ def once(fn: Callable[..., Result], *args: Any) -> Result:
             raise PeerError(f"rank 0 failed in paceline.once:\n{failure}", 0)
         return result
     try:
-        with _inside_once():
+        with _without_other_ranks(), contextlib.ExitStack() as stack:
+            for context in list(_once_contexts):
+                stack.enter_context(context())
             result = fn(*args)
         broadcast_object((result, None))
     except Exception:  # A result that cannot be pickled comes here too.
@@ -159,16 +165,41 @@ def once(fn: Callable[..., Result], *args: Any) -> Result:
     return result
 
 
-def is_alone() -> bool:
-    """Whether this rank is inside `once`, where the other ranks take part in no collective."""
-    return _once_depth > 0
-
-
 @contextlib.contextmanager
-def _inside_once() -> Iterator[None]:
-    global _once_depth
-    _once_depth += 1
+def around_once(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """A block in which rank 0 runs each function of `once` inside `context()`."""
+    _once_contexts.append(context)
     try:
         yield
     finally:
-        _once_depth -= 1
+        _once_contexts.remove(context)
+
+
+def is_alone() -> bool:
+    """Whether this rank is inside `once` or `alone`, where the other ranks take part in no collective."""
+    return _alone_depth > 0
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """A block in which the default process group is this rank alone, so that code sees a job of one."""
+    world = _world()
+    if world.size() > 1 and world not in _lone_groups:
+        timeout = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)
+        _lone_groups[world] = ProcessGroupPaceline(dist.HashStore(), 0, 1, timeout, [])
+    with _without_other_ranks():
+        dist.group.WORLD = _lone_groups.get(world, world)
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
+
+
+@contextlib.contextmanager
+def _without_other_ranks() -> Iterator[None]:
+    global _alone_depth
+    _alone_depth += 1
+    try:
+        yield
+    finally:
+        _alone_depth -= 1

@@ -162,7 +162,7 @@ def test_a_cache_that_grows_on_one_rank_is_left_alone():
         model.register_buffer("cache", torch.zeros(1), persistent=False)
         model.register_buffer("counter", torch.zeros(1))
         model.register_buffer("positions", torch.arange(5).expand(1, 5).expand(3, 5))
-        executor = made(model=model)[2]
+        executor = made(model=model, exact=False)[2]
         model.cache, model.counter = torch.ones(1 + paceline.rank()), torch.tensor([5.0 + paceline.rank()])
         executor.step(model(X).mean())
         return len(model.cache), model.counter.item()

@@ -79,16 +79,14 @@ def test_ranks_that_skip_different_batches_are_told():
 @pytest.mark.parametrize("strategy", ["reduce", "all_reduce"])
 def test_replicas_that_the_program_parts_are_noticed(strategy):
     def main():
-        with pytest.raises(ValueError, match="max_norm"):
-            made(model=nn.Embedding(4, 2, max_norm=1))
         model, _, executor = made(strategy=strategy)
         for x in executor.batches([X]):
             executor.step(model(x).mean())
             with torch.no_grad():
                 model[0].weight.clamp_(-0.1, 0.1)
             executor.step(model(x).mean())
-            model[2].reset_parameters()
-            with pytest.raises(MismatchError, match=r"parameter of shape \[2\] differs"):
+            nn.init.constant_(model[2].bias, paceline.rank())
+            with pytest.raises(MismatchError, match=r"parameter 2\.bias differs"):
                 executor.step(model(x).mean())
 
     ranks.run(main)

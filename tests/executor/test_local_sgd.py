@@ -168,7 +168,7 @@ def test_between_rounds_a_frozen_layer_stays_and_a_change_must_be_alike():
         executor.step(loss_of(model, batch))
         torch.testing.assert_close(model[0].state_dict(), before, rtol=0, atol=0)
         model[0].bias.fill_(paceline.rank())
-        with pytest.raises(MismatchError, match=r"parameter of shape \[8\] differs"):
+        with pytest.raises(MismatchError, match=r"parameter 0\.bias differs"):
             executor.step(loss_of(model, batch))
         model.load_state_dict(network().state_dict())
         executor.step(loss_of(model, batch))

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paceline._torch import tensors
-from paceline._torch.training import buffers, grad_hooks
+from paceline._torch.training import autograd, buffers, grad_hooks
 from paceline._torch.training.optim import has_own_step, mark_stepped, step_hooks
 
 
@@ -60,11 +60,39 @@ def test_a_scheduler_is_no_step_of_the_optimizers_own_and_hears_of_our_update():
 def test_buffers_are_read_as_they_then_are(is_private, monkeypatch):
     monkeypatch.setitem(vars(buffers.BUFFER_DICT), "is_available", is_private)
     model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1))
-    read = buffers.buffer_reader(model)
+    read = buffers.buffer_reader(model.modules())
     model[1].running_mean = torch.ones(1)
     assert [id(buffer) for buffer in read() if buffer is not None] == list(map(id, model.buffers()))
     model[0].register_buffer("cache", None)
-    assert buffers.buffer_reader(model[0])() == [None]
+    assert buffers.buffer_reader([model[0]])() == [None]
+
+
+def test_saved_buffers_are_told_from_others():
+    layer = nn.BatchNorm1d(1)
+    layer.register_buffer("cache", torch.ones(1), persistent=False)
+    assert buffers.is_persistent(layer, "running_mean") and not buffers.is_persistent(layer, "cache")
+
+
+def test_a_custom_functions_backward_pass_can_be_wrapped():
+    events = []
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: events.append("backward") or 2 * gradient)
+
+    @contextlib.contextmanager
+    def noting():
+        events.append("enter")
+        yield
+        events.append("exit")
+
+    x = torch.ones((), requires_grad=True)
+    before = Double.apply(x)
+    after = Double.apply(before).neg()
+    for node in autograd.nodes_between([after], [before]):
+        autograd.wrap_custom_backward(node, noting)
+    after.backward()
+    assert (events, x.grad) == (["enter", "backward", "exit", "backward"], -4)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="it has no such swap")

@@ -7,7 +7,7 @@
 - `loss/`: weights each rank's loss, and so its gradients, by its part of the joint batch.
 - `grads/`: collects gradients in buckets, sums them over the ranks and clips them.
 - `strategies/`: where gradients are summed and the optimizer runs.
-- `consistency`, `replicas`: keep the ranks' models and optimizers equal, or say where they differ.
-- `embeddings`, `gather`, `sync_batch_norm`: the parts of a model that involve other ranks.
+- `consistency`, `replicas/`: keep the ranks' models and optimizers equal, or say where they differ.
+- `embeddings`, `gather`, `layers/`: the parts of a model that involve other ranks.
 - `optimizers`, `profiling`: what the executor reads from optimizers; `summary` and `trace`.
 """

@@ -1,18 +1,16 @@
-"""Checks that all ranks are at the same batch, with the same hyperparameters and parameters."""
+"""Checks that all ranks are at the same batch, with the same hyperparameters and replicas."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from paceline._torch import tensors
 from paceline.collectives.group import Group
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import MismatchError
-from paceline.executor import replicas
 from paceline.executor.optimizers import Hyperparameters
+from paceline.executor.replicas.checker import ReplicaChecker, ReplicaSummary
 
 
 class ProgramChanges(NamedTuple):
@@ -38,11 +36,10 @@ class Summary(NamedTuple):
 
     digest: float  # Of the hyperparameters, the call, and whether the optimizer's state was replaced.
     batch: float
-    changed_parameters: float
     edited_state: float
 
 
-SUMMARY_LENGTH = len(Summary._fields)
+SUMMARY_LENGTH = len(Summary._fields) + len(ReplicaSummary._fields)
 _CALLS = ["step", "backward", "reduce", "optimizer.step"]
 
 
@@ -58,31 +55,31 @@ class ConsistencyChecker:
 
     def __init__(
         self,
-        parameters: Sequence[Tensor],
+        replicas: ReplicaChecker,
         optimizers: Sequence[Optimizer],
         state: ManagedState,
         group: Group,
         batch_number: Callable[[], int],
     ) -> None:
-        self._parameters = parameters
+        self._replicas = replicas
         self._hyperparameters = Hyperparameters(optimizers)
         self._state = state
         self._group = group
         self._batch_number = batch_number
         self._first_batch = batch_number()
-        self._versions: list[int] | None = None
         self._replaced_state = False
 
-    def summarize(self, call: str) -> Summary:
-        """This rank's summary, at a call of the executor's method `call`."""
+    def summarize(self, call: str) -> tuple[float, ...]:
+        """This rank's `Summary` and `ReplicaSummary`, at a call of the executor's method `call`."""
         has_new_hyperparameters = self._hyperparameters.refresh()
-        wrote = self._versions is not None and self._versions != tensors.versions(self._parameters)
         changes = self._state.find_changes(has_new_hyperparameters)
         self._replaced_state = changes.replaced_state
         optimizer_digest = 2 * self._hyperparameters.digest + changes.replaced_state
         digest = optimizer_digest * len(_CALLS) + _CALLS.index(call)
         batch = self._batch_number() - self._first_batch
-        return Summary(digest, batch, wrote or changes.moved_parameters, changes.edited_state)
+        return Summary(digest, batch, changes.edited_state) + self._replicas.summarize(
+            changes.moved_parameters
+        )
 
     def check(self, call: str, columns: Sequence[Sequence[float]]) -> None:
         """Compare the ranks' summaries, given as one column for each field. All ranks call it.
@@ -90,15 +87,14 @@ class ConsistencyChecker:
         Raises:
             MismatchError: The ranks differ.
         """
-        digests, batches, changed_parameters, edited_state = columns
+        digests, batches, edited_state, *replica_columns = columns
         if len(set(batches)) > 1:
             raise self._batch_mismatch(batches)
         if len(set(digests)) > 1:
             items = {"The call": call, "The optimizer's state": "loaded" if self._replaced_state else "kept"}
             advice = "Every rank must change its optimizer alike: feed schedulers the loss that step returns."
             agree_on_items(self._group, items | self._hyperparameters.describe(), advice)
-        if any(changed_parameters):
-            replicas.require_equal(self._parameters, self._group)
+        self._replicas.check_step(replica_columns)
         if self._replaced_state or any(edited_state):
             self._state.adopt_changes(self._replaced_state, int(sum(edited_state)))
 
@@ -108,10 +104,6 @@ class ConsistencyChecker:
         everyones = own.new_empty(self._group.size, len(own))
         self._group.exchange(call, everyones, own)
         self.check(call, everyones.T.tolist())
-
-    def end_step(self, has_updated: bool) -> None:
-        """Note the parameters' versions, unless the program has yet to update them itself."""
-        self._versions = tensors.versions(self._parameters) if has_updated else None
 
     def _batch_mismatch(self, batches: Sequence[float]) -> MismatchError:
         views = {

@@ -10,9 +10,10 @@ from paceline.executor.consistency import SUMMARY_LENGTH
 from paceline.executor.draws.interception import intercepting_draws
 from paceline.executor.embeddings import EmbeddingTables
 from paceline.executor.grads.amp import LossScaler
+from paceline.executor.layers import patches
 from paceline.executor.loss.term_values import remembering, remembering_on_gpus
 from paceline.executor.loss.weighting import LossNormalizer
-from paceline.executor.sync_batch_norm import joint_statistics
+from paceline.executor.replicas.checker import ReplicaChecker
 from paceline.graph.trace import Timeline
 from paceline.kernels.fast import routes
 from paceline.kernels.fast.adaptive import AdaptiveKernels
@@ -47,6 +48,7 @@ class ExecutorContext:
         scaler = config.enabled_scaler
         self.scaler = LossScaler(scaler, config.optimizers, self.gpu) if scaler else None
         self.trained: set[Tensor] = set()
+        self.replicas = ReplicaChecker(config, self.group, stack)
         self.timeline = Timeline()
 
     def install_patches(self, fast_kernels: bool, stack: ExitStack) -> AdaptiveKernels:
@@ -59,6 +61,5 @@ class ExecutorContext:
             on_cuda = self.gpu is not None and self.gpu.type == "cuda"
             stack.enter_context(remembering_on_gpus() if on_cuda else remembering())
             stack.enter_context(intercepting_draws(on_cuda))
-        if self.group.size > 1 and self.config.batch_norm == "global":
-            stack.enter_context(joint_statistics(self.config.model))
+        patches.install(self.config, self.group.size, stack)
         return kernels

@@ -18,7 +18,7 @@ from paceline import job
 from paceline._torch.training.batch_norm import is_batch_norm
 from paceline.collectives.objects import agree_on_items
 from paceline.errors import PacelineError
-from paceline.executor import gather, profiling, replicas
+from paceline.executor import gather, profiling
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
 from paceline.executor.data import batch_context, reductions
@@ -28,6 +28,7 @@ from paceline.executor.draws.seeds import SEEDS
 from paceline.executor.grads.local import add_gradients
 from paceline.executor.loss.local_loss import Loss, Weight
 from paceline.executor.optimizers import StepHook, parameters_of
+from paceline.executor.replicas.broadcast import BufferBroadcaster, broadcast_model
 from paceline.executor.step import Step
 from paceline.executor.strategies.base import CHANGED_WHILE_ASYNC
 from paceline.executor.strategies.registry import find_strategy
@@ -111,7 +112,7 @@ class ParallelExecutor:
         strategy_class.validate(config)
         world = job.group()
         agree_on_items(world, config.describe(), "Every rank must make the same executor.")
-        replicas.broadcast_model(model, parameters_of(config.optimizers), world)
+        broadcast_model(model, parameters_of(config.optimizers), world)
         for other in list(_open):
             if any(each in other._context.config.optimizers for each in config.optimizers):
                 other.close()
@@ -174,8 +175,11 @@ class ParallelExecutor:
         if cost is None and config.batch_norm == "local" and any(map(is_batch_norm, config.model.modules())):
             cost = False  # Each rank's statistics would depend on its samples' length.
         synchronize = self._synchronize if self._is_async else None
+        on_start = self._context.replicas.check_loop
         self._repeated_work.stop()
-        return Batches(data, self._context.world, sharded, synchronize, prefetch, cost, dim, config.exact)
+        return Batches(
+            data, self._context.world, sharded, synchronize, prefetch, cost, dim, config.exact, on_start
+        )
 
     def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
         """Backpropagate, reduce, clip, update and clear the gradients. All ranks call it.
@@ -373,6 +377,7 @@ class ParallelExecutor:
             loss, weight, context.config.sums_losses, context.scaler.scale if context.scaler else None
         )
         self._had_filler = read.is_filler
+        context.replicas.outside.note_loss(loss)
         return read
 
     def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:
@@ -399,7 +404,7 @@ class ParallelExecutor:
         known = set(self._step.layout.parameters)
         self._rebuild_step()
         added = [parameter for parameter in self._step.layout.parameters if parameter not in known]
-        replicas.broadcast_model(nn.Module(), added, self._context.world)
+        broadcast_model(nn.Module(), added, self._context.world)
 
     def _prepare_for(self, call: str) -> None:
         """`_prepare`, for a call that leaves the update to the program."""
@@ -493,6 +498,8 @@ class ParallelExecutor:
             return
         if self._step.joint is None:
             self._strategy.check_optimizer_step(optimizer)
+            if self._steps:
+                self._context.replicas.check_gradients(optimizer)
         else:
             self._step.apply_in_optimizer_step()
 
@@ -503,7 +510,7 @@ class ParallelExecutor:
         context = self._context
         context.tables.wait_for_pushes()
         self._strategy.synchronize(occasion)
-        replicas.BufferBroadcaster(context.config.model, context.world).broadcast(0)
+        BufferBroadcaster(context.config.model.modules(), context.world).broadcast(0)
         self._prepare(has_synchronized=True)
 
 

@@ -1,17 +1,18 @@
 """`fetch` and `gather`: the joint batch's tensors, from the ranks' shares of them."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from paceline import job
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather, gather_json, gather_rows
 from paceline.errors import MismatchError, PacelineError
+from paceline.executor import watch
 from paceline.executor.data import batch_context
 from paceline.executor.data.by_length import row_order
 from paceline.executor.data.loop import Use
@@ -41,10 +42,11 @@ def fetch(group: Group, tensor: Tensor, dim: int | None, padding_value: float | 
     share = batch_context.context_of(tensor, Use.ROWS)
     STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
     batch_context.note_joined()
-    axis = _sample_axis(group, tensor, share, dim)
-    padded, rows = _pad_alike(group, _moved(untracked(tensor).detach(), axis, 0), share, padding_value)
-    joined, _ = gather_rows(group, padded[: rows[group.rank]])
-    return _moved(_in_joint_order(group, joined, share, rows), 0, axis)
+    with watch.unwatched():
+        axis = _sample_axis(group, tensor, share, dim)
+        padded, rows = _pad_alike(group, _moved(untracked(tensor).detach(), axis, 0), share, padding_value)
+        joined, _ = gather_rows(group, padded[: rows[group.rank]])
+        return _moved(_in_joint_order(group, joined, share, rows), 0, axis)
 
 
 def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
@@ -70,42 +72,92 @@ def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
     needs_grad = tensor.requires_grad and torch.is_grad_enabled()
     share = batch_context.context_of(tensor, Use.FORWARD if needs_grad else Use.ROWS)
     batch_context.note_joined()
-    axis = _sample_axis(group, tensor, share, dim)
-    padded, rows = _pad_alike(group, _moved(untracked(tensor), axis, 0), share, None)
     if needs_grad:
         share.gathered_with_grad = True
         batch_context.note_cross_rank_grad()
     elif tensor.is_floating_point():
         share.gathered_without_grad = True
-    joined = _Gather.apply(padded, group, rows[group.rank], share)
-    return tracked_like(_moved(_in_joint_order(group, joined, share, rows), 0, axis), tensor)
+    is_by_length = share.placement is not None and not share.may_span_batches
+    with watch.unwatched():
+        axis = _sample_axis(group, tensor, share, dim)
+        padded, rows = _pad_alike(group, _moved(hidden_input(tensor), axis, 0), share, None)
+        joined = _Gather.apply(padded, _Rows(group, rows, share.is_filler), is_by_length)
+        joined = _moved(_in_joint_order(group, joined, share, rows), 0, axis)
+    keep_mixing(joined, tensor)
+    return tracked_like(joined, tensor)
+
+
+def hidden_input(tensor: Tensor) -> Tensor:
+    """A plain alias for unwatched code. To a gradient penalty that is watched, its gradient has its rows."""
+    alias = untracked(tensor)
+    if watch.active() and alias.requires_grad and torch.is_grad_enabled():
+        alias = alias.view_as(alias)
+        alias.register_hook(partial(watch.declare_like, source=tensor))
+    return alias
+
+
+def keep_mixing(result: Tensor, source: Tensor) -> None:
+    """Joining rows does not undo it if each rank has already mixed its own: tell a watched step so."""
+    watcher = watch.active()
+    if watcher and watcher.kind_of(source) is watch.Kind.MIXED:
+        watch.declare_like(result, source)
+
+
+def join(group: Group, tensor: Tensor, share: ShareContext, rows: list[int]) -> Tensor:
+    """The first `rows` of each rank's tensor, in the order of the ranks. Gradients flow back to each."""
+    return _Gather.apply(tensor, _Rows(group, rows, share.is_filler), False)
+
+
+class _Rows(NamedTuple):
+    """Who has which rows of a joined tensor."""
+
+    group: Group
+    counts: list[int]  # By rank.
+    is_filler: bool  # Whether this rank's tensor is.
 
 
 class _Gather(torch.autograd.Function):
     """An all-gather of the ranks' first rows, whose backward pass is a reduce-scatter."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, own_rows: int, share: ShareContext) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, rows: _Rows, requires_one_loss: bool) -> Tensor:
         """The ranks' rows in the order of the ranks."""
-        joined, ctx.rows = gather_rows(group, tensor[:own_rows])
-        ctx.group = group
-        ctx.shape = tensor.shape
-        ctx.is_filler = share.is_filler
-        ctx.is_by_length = share.placement is not None and not share.may_span_batches
+        ctx.rows = rows
+        ctx.length = len(tensor)
+        ctx.requires_one_loss = requires_one_loss
+        joined = tensor.new_empty(sum(rows.counts), *tensor.shape[1:])
+        rows.group.all_gather(joined.split(rows.counts), tensor[: rows.counts[rows.group.rank]])
         return joined
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         """The sum of all ranks' gradients for this rank's rows. A filler's loss adds none."""
-        rank = ctx.group.rank
-        gradient = torch.zeros_like(gradient) if ctx.is_filler else gradient
-        parts = untracked(gradient).split(ctx.rows)
-        own = parts[rank].new_zeros(ctx.shape)
-        ctx.group.reduce_scatter(own[: ctx.rows[rank]], parts)
-        if ctx.is_by_length:
-            _require_one_loss(ctx.group, parts[rank], own)
-        return own, None, None, None
+        group, counts, is_filler = ctx.rows
+        with watch.unwatched():
+            gradient = untracked(gradient)
+            if is_filler:
+                gradient = gradient.masked_fill(gradient.new_ones((), dtype=torch.bool), 0)
+            own = _ReduceScatter.apply(gradient, ctx.rows, ctx.length)
+            if ctx.requires_one_loss:
+                _require_one_loss(group, gradient.detach().split(counts)[group.rank], own.detach())
+        return own, None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    """The backward pass of `_Gather`, which a gradient penalty differentiates in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, joined: Tensor, rows: _Rows, length: int) -> Tensor:
+        """This rank's rows of the sum of the ranks' tensors, and zeros up to `length`."""
+        ctx.rows = rows
+        own = joined.new_zeros(length, *joined.shape[1:])
+        rows.group.reduce_scatter(own[: rows.counts[rows.group.rank]], joined.split(rows.counts))
+        return own
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """All ranks' gradients, joined."""
+        return _Gather.apply(untracked(gradient), ctx.rows, False), None, None
 
 
 def _require_one_loss(group: Group, local: Tensor, total: Tensor) -> None:
@@ -166,10 +218,16 @@ def _pad_alike(
                 "Put the samples in dimension 0. To pad other rows, pass padding_value= to executor.fetch."
             )
             raise MismatchError.between("The tensor to be joined", views, advice)
-        value = _default_padding(group, tensor)
-    largest = real[:, _SHAPE:].max(0).tolist()
-    missing = [wanted - size for wanted, size in zip(largest, tensor.shape[1:], strict=True)]
-    return F.pad(tensor, [side for count in reversed(missing) for side in (0, count)], value=value), rows
+        value = default_padding(group, tensor)
+    return pad(tensor, real[:, _SHAPE:].max(0).tolist(), value), rows
+
+
+def pad(tensor: Tensor, shape: list[int], value: float) -> Tensor:
+    """The tensor, padded or cut at the end of each dimension so that its rows have this shape."""
+    missing = [wanted - size for wanted, size in zip(shape, tensor.shape[1:], strict=True)]
+    if not any(missing):
+        return tensor
+    return F.pad(tensor, [side for count in reversed(missing) for side in (0, count)], value=value)
 
 
 def _are_rows_of_samples(rows: np.ndarray, samples: np.ndarray) -> bool:
@@ -177,7 +235,7 @@ def _are_rows_of_samples(rows: np.ndarray, samples: np.ndarray) -> bool:
     return bool(samples.all() and (rows == rows[0] // samples[0] * samples).all())
 
 
-def _default_padding(group: Group, tensor: Tensor) -> int:
+def default_padding(group: Group, tensor: Tensor) -> int:
     """Zero, but for integers that are no attention mask: there a zero would pass for a label or a token."""
     if tensor.is_floating_point() or tensor.is_complex() or not tensor.dtype.is_signed:
         return 0
@@ -189,8 +247,14 @@ def _default_padding(group: Group, tensor: Tensor) -> int:
 
 def _in_joint_order(group: Group, joined: Tensor, share: ShareContext, rows: list[int]) -> Tensor:
     """Sort the ranks' joined rows by their samples' positions in the joint batch."""
+    order = joint_order(group, share, rows)
+    return joined if order is None else joined.index_select(0, order.to(joined.device))
+
+
+def joint_order(group: Group, share: ShareContext, rows: list[int]) -> Tensor | None:
+    """The index that puts the ranks' joined rows in the joint batch's order, or None if they are in it."""
     if not (share.placement or share.has_unknown_order) or set(rows) == {1}:
-        return joined
+        return None
     if share.placement is None:
         raise PacelineError(
             "Cannot join these rows in the joint batch's order: ranks have shares by length, and it is not "
@@ -199,9 +263,9 @@ def _in_joint_order(group: Group, joined: Tensor, share: ShareContext, rows: lis
         )
     order = row_order.joint_order(group, share.placement, rows)
     if order is not None:
-        return joined.index_select(0, order.to(joined.device))
+        return order
     if len(set(rows)) == 1 or share.may_span_batches:  # Each rank's totals, or its rows of many batches.
-        return joined
+        return None
     raise PacelineError(
         f"Cannot join these rows in the joint batch's order: ranks have shares by length, of "
         f"{list(share.sizes)} samples, and it is not known which sample each of their {rows} "

@@ -24,9 +24,10 @@ from paceline.executor.grads.joint import JointGradients
 from paceline.executor.grads.local import BucketListener, LocalGradients
 from paceline.executor.grads.metadata import StepMetadata
 from paceline.executor.grads.placeholders import GradPlaceholders
+from paceline.executor.layers.patches import keeps_local_buffers
 from paceline.executor.loss.local_loss import Loss
 from paceline.executor.loss.weighting import LossNormalizer, LossWeights
-from paceline.executor.replicas import BufferBroadcaster
+from paceline.executor.replicas.broadcast import BufferBroadcaster
 from paceline.executor.strategies.base import Strategy
 from paceline.graph.scheduler import Scheduler, Values
 from paceline.graph.ssa import Graph, Operation
@@ -55,8 +56,10 @@ class Step:
         self.metadata = StepMetadata(context.group, len(self.layout.parameters), len(context.tables))
         strategy.build(self.gradients, self.metadata)
         self.strategy_state = strategy.state_dict()
+        self._replicas = context.replicas
+        self._replicas.track(self.layout.parameters)
         self._checker = ConsistencyChecker(
-            self.layout.parameters, config.optimizers, strategy, context.group, batch_context.position
+            self._replicas, config.optimizers, strategy, context.group, batch_context.position
         )
         self._placeholders = GradPlaceholders(self.layout.parameters)
         self._listener = BucketListener(self._reducer.note_gradient, self._release)
@@ -66,7 +69,9 @@ class Step:
         }
         self.joint: JointGradients | None = None
 
-        buffers = BufferBroadcaster(config.model, context.group)
+        buffers = BufferBroadcaster(
+            filter(partial(keeps_local_buffers, config), config.model.modules()), context.group
+        )
         accumulate = self._accumulate_operations()
         reduce = [*self._backward_operations(), *strategy.reduce_operations(), *buffers.operations()]
         apply = [*context.tables.operations(), *strategy.apply_operations()]
@@ -247,7 +252,7 @@ class Step:
         return self.metadata
 
     def _end(self, has_updated: bool) -> None:
-        self._checker.end_step(has_updated)
+        self._replicas.end_step(has_updated)
         self._clear()
 
     def _discard(self) -> None:

@@ -19,6 +19,8 @@ from paceline.tables.autograd import make_output
 from paceline.tables.inputs import LookupInput
 from paceline.tables.saving import SavableTable
 from paceline.tables.table import Table, checked_rule, step
+from paceline.util.current_watcher import declare_like, unwatched
+from paceline.values.ragged import Ragged
 from paceline.wire.keys import checked_key
 
 
@@ -193,7 +195,7 @@ class Embedding(TableModule):
         Raises:
             TypeError: The ids are not of that kind.
         """
-        return _look_up([(self, self._checked_input(input))])[0]
+        return _look_up([(self, (input,))])[0]
 
     def _checked_input(self, input: Any) -> LookupInput:
         return inputs.of_ids(input)
@@ -235,7 +237,7 @@ class EmbeddingBag(TableModule):
         Raises:
             TypeError, ValueError: The arguments do not make bags.
         """
-        return _look_up([(self, self._checked_input(input, offsets, per_sample_weights))])[0]
+        return _look_up([(self, (input, offsets, per_sample_weights))])[0]
 
     def _checked_input(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> LookupInput:
         is_mean = self.mode == "mean"
@@ -258,8 +260,7 @@ class EmbeddingDict(nn.ModuleDict):
         Raises:
             KeyError: A feature has no table.
         """
-        wanted = [(module, module._checked_input(*given)) for module, given in self._arguments(features)]
-        return dict(zip(features, _look_up(wanted), strict=True))
+        return dict(zip(features, _look_up(self._arguments(features)), strict=True))
 
     @_never_compiled
     def prefetch(self, features: Mapping[str, Any]) -> None:
@@ -319,8 +320,20 @@ def tables_in(model: nn.Module) -> list[Table]:
     return [module._table for module in model.modules() if isinstance(module, TableModule)]
 
 
-def _look_up(calls: Sequence[tuple[TableModule, LookupInput]]) -> list[Tensor]:
-    """The outputs of these modules' calls."""
+def _look_up(calls: Sequence[tuple[TableModule, tuple]]) -> list[Any]:
+    """The outputs of these modules for these arguments. To a watched step, each has the rows of its ids."""
+    with unwatched():
+        outputs = _look_up_checked([(module, module._checked_input(*given)) for module, given in calls])
+    for output, (_, given) in zip(outputs, calls, strict=True):
+        declare_like(_values_of(output), _values_of(given[0]))
+    return outputs
+
+
+def _values_of(value: Tensor | Ragged) -> Tensor:
+    return value.values if isinstance(value, Ragged) else value
+
+
+def _look_up_checked(calls: Sequence[tuple[TableModule, LookupInput]]) -> list[Any]:
     wanted = []
     for module, given in calls:
         table = module._table

@@ -57,6 +57,11 @@ def accumulated_weight(inner_size: int | None) -> Tensor | None:
         return None
 
 
+def is_in_backward() -> bool:
+    """Whether a backward pass is running. It is False if that cannot be told, and may always be called."""
+    return RUNNING_NODE.is_available and torch._C._current_autograd_node() is not None
+
+
 def is_engine_frame(frame: FrameType) -> bool:
     """Whether a Python frame is the one that entered the autograd engine."""
     return frame.f_code is torch.autograd.graph._engine_run_backward.__code__

@@ -1,6 +1,8 @@
 """Autograd's graph and engine: the kinds of nodes, what they have saved, and running a backward pass."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -99,3 +101,27 @@ def run_backward(roots: Sequence[torch.Tensor | GradientEdge], seeds: Sequence[t
 def after_backward(callback: Callable[[], None]) -> None:
     """In a backward pass: have `callback` called when the pass ends. Needs `CALLBACKS`."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def nodes_between(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> Iterator[Node]:
+    """The nodes that lead back from the tensors among `outputs`, as far as those among `inputs`."""
+    seen = {None, *(each.grad_fn for each in inputs if isinstance(each, torch.Tensor))}
+    pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def wrap_custom_backward(node: Node, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have a custom function's backward pass run inside `context()`. Other nodes are left as they are."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        method = weakref.WeakMethod(type(node).apply.__get__(node))  # A cycle would keep the graph alive.
+
+        def apply(*gradients: Any) -> Any:
+            with context():
+                return method()(*gradients)  # type: ignore[misc]
+
+        vars(node)["apply"] = apply

@@ -66,6 +66,7 @@ class Batches:
         cost: Gives a sample's length. None measures it, and False keeps shares in order.
         dim: The sample axis of ready-made batches.
         exact: Whether to keep to one process's result where samples are mixed, or fillers may be counted.
+        on_start: Is called by all ranks at the start of each loop, unless a prefetch thread runs it.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Batches:
         cost: Cost | Literal[False] | None = None,
         dim: int = 0,
         exact: bool = True,
+        on_start: Callable[[], None] | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
@@ -94,6 +96,7 @@ class Batches:
         self._group = group
         self._synchronize = synchronize
         self._prefetch = prefetch
+        self._on_start = on_start
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
         self._cost = False if synchronize or (cost is None and not exact) else cost
         if callable(cost) and (self._is_sharded or not loaders.has_indices(data)):
@@ -146,6 +149,8 @@ class Batches:
                     yield from batch_context.in_background(self._group, shares)
                 return
             warnings.warn(_THREAD_WARNING, stacklevel=2)
+        if self._on_start:
+            self._on_start()
         with self._own_streams(), contextlib.ExitStack() as stack:
             loops = [stack.enter_context(batch_context.open_loop(self._group))]
             shares = self._on_axis(self._shares(self._started(start)))

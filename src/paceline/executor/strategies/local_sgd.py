@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from paceline.collectives.objects import gather_json
-from paceline.executor import replicas, variables
+from paceline.executor import variables
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
 from paceline.executor.grads.local import LocalGradients
 from paceline.executor.grads.metadata import StepMetadata
+from paceline.executor.replicas import comparison
+from paceline.executor.replicas.broadcast import BufferBroadcaster
 from paceline.executor.strategies.base import StrategyState
 from paceline.executor.strategies.sharded.strategy import AutoStrategy
 from paceline.graph.ssa import Operation
@@ -63,7 +65,7 @@ class LocalSgdStrategy(AutoStrategy):
     def __init__(self, context: ExecutorContext) -> None:
         super().__init__(context)
         self._options: LocalSgdOptions = self.parse_options(context.config)
-        self._buffers = replicas.BufferBroadcaster(context.config.model, context.world)
+        self._buffers = BufferBroadcaster(context.config.model.modules(), context.world)
         self._steps = 0  # This rank's, in the current round.
         self._has_trained = False  # Whether any of them had a gradient, which a filler's has not.
 
@@ -145,7 +147,9 @@ class LocalSgdStrategy(AutoStrategy):
     def _outer_step(self, contributors: int) -> None:
         world = self.context.world
         options = self._options
-        replicas.require_equal(self._outer, world)
+        names = comparison.name_parameters(self.context.config.model, self._parameters)
+        advice = "Change parameters alike on all ranks. Draw random values outside the loop over batches."
+        comparison.require_equal(dict(zip(names, self._outer, strict=True)), world, "The parameter", advice)
         deltas = [outer - parameter for outer, parameter in zip(self._outer, self._parameters, strict=True)]
         for work in [world.all_reduce(delta, async_op=True) for delta in deltas]:
             work.wait()

@@ -1,16 +1,16 @@
 """Follows each sample through the operators of a watched step, to find the sums over samples and any mixing.
 
-- `watcher`: the object that the executor drives. `current`: how the rest of Paceline talks to a running one.
+- `watcher`: the object that the executor drives. Others talk to it through `util.current_watcher`.
 - `tags`: what is known of a tensor. `rows`: which sample owns each entry. `store`: where tags are kept.
 - `batch`: tags a share. `operators`: tags each operator's results, by the `rules/`.
 - `functions`: what only Python's level shows, such as sizes. `numbers`: sizes that know how they scale.
 - `positions`: finds samples that have a role by position. `mixing`: the kinds of mixing, and their refusals.
 """
 
-from paceline.executor.watch.current import active, declare_common, declare_like, unwatched
 from paceline.executor.watch.numbers import ShareNumber, ShareScaling
 from paceline.executor.watch.tags import Kind, SumListener
 from paceline.executor.watch.watcher import Watcher
+from paceline.util.current_watcher import active, declare_common, declare_like, unwatched
 
 __all__ = [
     "Kind",

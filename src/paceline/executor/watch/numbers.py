@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.executor.watch import current
 from paceline.executor.watch.mixing import Mixing
+from paceline.util import current_watcher as current
 
 _UFUNCS = {
     np.add: operator.add,

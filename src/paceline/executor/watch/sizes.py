@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from paceline._torch.operators import dispatch
-from paceline.executor.watch import batch, current
+from paceline.executor.watch import batch
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.numbers import COUNT, IRREGULAR, ShareNumber, ShareScaling
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
 from paceline.util import callsite
+from paceline.util import current_watcher as current
 from paceline.util import operator_groups as groups
 
 _RANGES = groups.name_set("arange linspace")

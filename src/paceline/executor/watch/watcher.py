@@ -13,13 +13,14 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch.operators import dispatch, mode_stacks
 from paceline.executor.watch import batch as batches
-from paceline.executor.watch import current, mixing, sizes
+from paceline.executor.watch import mixing, sizes
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.functions import FunctionWatcher
 from paceline.executor.watch.numbers import ShareNumber, ShareScaling, allow_in_json
 from paceline.executor.watch.operators import OperatorWatcher
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
+from paceline.util import current_watcher as current
 
 _LEN = sizes.LenReplacement()
 

@@ -1,0 +1,67 @@
+"""Decides which calls of a layer involve the other ranks.
+
+A call on a tensor from a loop over `batches` does, whichever model the layer is in. Outside such a loop, only
+the layers of an open executor's model do, in training: ranks may have brought their own data, or may all have
+the same. Any other call is local, so that one rank can evaluate alone.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+
+from paceline import job
+from paceline.executor import watch
+from paceline.executor.data import batch_context
+from paceline.executor.data.loop import Use
+from paceline.executor.data.share import ShareContext
+
+
+class OpenLayers:
+    """The layers of one kind in the models of all open executors.
+
+    Attributes:
+        layers: In the same order on all ranks, so that an index names a layer.
+    """
+
+    def __init__(self, is_of_kind: Callable[[nn.Module], bool]) -> None:
+        self._is_of_kind = is_of_kind
+        self.layers: list[nn.Module] = []
+
+    @contextlib.contextmanager
+    def including(self, model: nn.Module) -> Iterator[None]:
+        """A block in which the model's layers are among them."""
+        added = list(filter(self._is_of_kind, model.modules()))
+        self.layers.extend(added)
+        try:
+            yield
+        finally:
+            for layer in added:
+                self.layers.remove(layer)
+
+
+def share_of(x: Tensor, is_training_the_model: bool) -> ShareContext | None:
+    """The share that a layer's input is from, or None if the call is local.
+
+    Args:
+        is_training_the_model: Whether the layer is in an open executor's model, and in training.
+    """
+    if job.is_alone() or not (is_training_the_model or batch_context.is_in_batch(x)):
+        return None
+    return batch_context.context_of(x, Use.FORWARD)
+
+
+def hidden() -> contextlib.AbstractContextManager[None]:
+    """A block of work on the joint batch, whose reductions are not sums over this rank's samples."""
+    return watch.unwatched()
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """A block in which an attribute of one of PyTorch's modules or classes is `replacement`."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

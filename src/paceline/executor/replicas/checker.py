@@ -1,0 +1,246 @@
+"""Finds parameters and buffers that differ between ranks, before a step or a loop uses them.
+
+A step's first exchange carries two digests: of all buffers, and of a sample of every parameter. Values are
+compared only if those differ, at the first step, and after the program has written to a parameter in place.
+Tensors on a GPU have no digest, which would make the host wait: they are compared on a schedule instead.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paceline import gpu, job
+from paceline._torch import tensors
+from paceline._torch.training.buffers import buffer_reader, is_persistent
+from paceline.collectives.group import Group
+from paceline.executor.config import ExecutorConfig
+from paceline.executor.layers.patches import keeps_local_buffers
+from paceline.executor.optimizers import parameters_of
+from paceline.executor.replicas import broadcast, comparison
+from paceline.executor.replicas.comparison import Difference, name_parameters
+from paceline.executor.replicas.digests import DIGEST_RANGE, MemoryDigest, readable
+from paceline.executor.replicas.outside import OutsideParameters
+from paceline.util import callsite
+
+_MAX_PERIOD = 256  # Steps between scheduled comparisons. At first they come at each power of two.
+_MAX_PAUSE = 64  # Steps for which differing digests are ignored, where ranks keep rounding differently.
+_CHANGED_IN_ONCE = -1  # In place of rank 0's digest of its buffers.
+
+_PARAMETER_ADVICE = (
+    "Load and change parameters alike on all ranks, through .data too, and give every rank's optimizer the "
+    "same gradients and the same noise. If a module sets its parameters from the samples in its forward "
+    "pass, call paceline.whole_batch(module)."
+)
+_BUFFER_ADVICE = (
+    "If {0} updates it from the samples in its forward pass, call paceline.whole_batch({0}). If other code "
+    "does, give that paceline.gather(x) in place of x. Otherwise change it alike on all ranks. With "
+    "exact=False, rank 0's buffers become everyone's."
+)
+
+
+class ReplicaSummary(NamedTuple):
+    """One rank's replica in a few numbers."""
+
+    parameter_digest: float
+    buffer_digest: float
+    has_written: float  # To a trained parameter, in place.
+    has_new_outside: float  # See `OutsideParameters.has_candidates`.
+
+
+class ReplicaChecker:
+    """Raises on all ranks if their replicas have parted. With `exact=False` they take rank 0's parameters.
+
+    Attributes:
+        outside: The parameters that no executor was given.
+    """
+
+    def __init__(self, config: ExecutorConfig, group: Group, stack: contextlib.ExitStack) -> None:
+        self._config = config
+        self._group = group
+        self.outside = OutsideParameters(config, group, stack)
+        self._steps = 0
+        self._parameter_digest = MemoryDigest(is_sampled=True)
+        self._buffer_digest = MemoryDigest(is_sampled=False)
+        self._versions: list[int] | None = None
+        self._pause = 0
+        self._paused_until = 0
+        self._buffer_offset = 0  # The digest when values were last compared: it takes caches out.
+        self._last_buffer_digest = 0
+        self._has_changed_in_once = False
+        self._own_updates: dict[Optimizer, str] = {}  # Where the program calls each optimizer's `step`.
+        stack.enter_context(job.around_once(self._noting_changes))
+
+    def track(self, trained: Sequence[Tensor]) -> None:
+        """Take the optimizers' parameters and the model's tensors as they are now."""
+        config = self._config
+        self._trained = trained
+        self._parameters = list(dict.fromkeys([*config.model.parameters(), *trained]))
+        self._list_sampled()
+        modules = config.model.named_modules()
+        self._modules = {name: module for name, module in modules if not keeps_local_buffers(config, module)}
+        self._read_buffers = buffer_reader(self._modules.values())
+        self._is_on_gpu = any(map(gpu.holds, self._parameters))
+        self._is_new = True
+        self._buffer_offset = self._digest_buffers()
+        self._last_buffer_digest = 0
+        self.end_step(has_updated=True)
+
+    def summarize(self, has_moved: bool) -> ReplicaSummary:
+        """This rank's summary. `has_moved` says that the program has given a parameter other memory."""
+        if self._group.size == 1:
+            return ReplicaSummary(0, 0, 0, 0)
+        parameters = self._parameter_digest.of(self._sampled, self._steps)
+        buffers = (self._digest_buffers() - self._buffer_offset) % DIGEST_RANGE
+        has_written = self._versions is not None and self._versions != tensors.versions(self._trained)
+        return ReplicaSummary(
+            parameters,
+            _CHANGED_IN_ONCE if self._has_changed_in_once else buffers,
+            has_written or has_moved,
+            self.outside.has_candidates,
+        )
+
+    def check_step(self, columns: Sequence[Sequence[float]]) -> None:
+        """Compare the ranks' summaries, given as one column for each field. All ranks call it.
+
+        Raises:
+            MismatchError: A parameter or a buffer differs.
+        """
+        if self._group.size == 1:
+            return
+        self._steps += 1
+        is_due = self._is_new or (self._is_on_gpu and _is_scheduled(self._steps))
+        self._check(columns, is_due)
+        self._is_new = False
+
+    def check_loop(self) -> None:
+        """At the start of a loop over `batches`, which may have no step. All ranks call it.
+
+        Buffers that only rank 0 has changed since the last step, as by evaluating alone, become everyone's.
+        """
+        if self._group.size == 1:
+            return
+        summary = self.summarize(has_moved=False)
+        own = torch.tensor([*summary, summary.buffer_digest != self._last_buffer_digest], dtype=torch.float64)
+        everyones = own.new_empty(self._group.size, len(own))
+        self._group.exchange("the start of a loop over batches", everyones, own)
+        *columns, have_changed = everyones.T.tolist()
+        if have_changed[0] and not any(have_changed[1:]):
+            columns[ReplicaSummary._fields.index("buffer_digest")][0] = _CHANGED_IN_ONCE
+        self._check(columns, is_due=False)
+        if self._versions is not None:
+            self.end_step(has_updated=True)
+
+    def check_gradients(self, optimizer: Optimizer) -> None:
+        """Before the program's own `optimizer.step()`. The first time, all ranks compare its gradients."""
+        if optimizer in self._own_updates or self._group.size == 1 or job.is_alone():
+            return
+        self._own_updates[optimizer] = line = callsite.caller()
+        if self._config.exact:
+            named = name_parameters(self._config.model, parameters_of([optimizer]))
+            advice = (
+                f"It was the same after executor.backward, and has changed before {line}. Change gradients "
+                "alike on all ranks, and draw noise from a generator that all ranks have seeded alike."
+            )
+            gradients = {name: parameter.grad for name, parameter in named.items()}
+            comparison.require_equal(gradients, self._group, "The gradient of", advice)
+
+    def end_step(self, has_updated: bool) -> None:
+        """Note the parameters' versions, unless the program has yet to update them itself."""
+        self._versions = tensors.versions(self._trained) if has_updated else None
+
+    def _check(self, columns: Sequence[Sequence[float]], is_due: bool) -> None:
+        parameter_digests, buffer_digests, have_written, have_new_outside = columns
+        digests_differ = len(set(parameter_digests)) > 1 and self._steps >= self._paused_until
+        if is_due or digests_differ:
+            self._compare_parameters(self._parameters)
+            self.outside.require_equal()
+        elif any(have_written):
+            self._compare_parameters(self._trained)
+        if digests_differ and self._config.exact:  # Only by rounding, then, which is likely to go on.
+            self._pause = min(2 * self._pause + 1, _MAX_PAUSE)
+            self._paused_until = self._steps + self._pause
+        if any(have_new_outside):
+            self.outside.adopt_candidates()
+            self._list_sampled()
+        self._last_buffer_digest = int(buffer_digests[self._group.rank])
+        if is_due or len(set(buffer_digests)) > 1:
+            self._compare_buffers(takes_first=buffer_digests[0] == _CHANGED_IN_ONCE)
+
+    def _compare_parameters(self, parameters: Sequence[Tensor]) -> None:
+        named = name_parameters(self._config.model, parameters)
+        for difference in comparison.find_differences(named, self._group):
+            if self._config.exact or not difference.has_one_form:
+                raise difference.error("The parameter", f"{self._when()} {_PARAMETER_ADVICE}")
+            broadcast.copy_from(0, [named[difference.name]], self._group)
+
+    def _compare_buffers(self, takes_first: bool) -> None:
+        """With `takes_first`, rank 0 alone has run part of the program, and has one process's buffers."""
+        self._has_changed_in_once = False
+        self._read_buffers = buffer_reader(self._modules.values())
+        named = {
+            f"{prefix}.{name}".lstrip("."): buffer
+            for prefix, module in self._modules.items()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+        differences = comparison.find_differences(named, self._group)
+        cached = {_split(each)[0] for each in differences if self._is_cache(each)}
+        for difference in differences:
+            prefix, _ = _split(difference)
+            if self._is_cache(difference) or (prefix in cached and not self._is_persistent(difference)):
+                continue
+            if not (takes_first and difference.has_one_form):
+                module = f'model.get_submodule("{prefix}")' if prefix else "model"
+                raise difference.error("The buffer", f"{self._when()} {_BUFFER_ADVICE.format(module)}")
+            broadcast.copy_from(0, [named[difference.name]], self._group)
+        self._buffer_offset = self._digest_buffers()
+        self._last_buffer_digest = 0
+
+    def _is_cache(self, difference: Difference) -> bool:
+        """Whether a buffer has grown, or has been filled further, on the ranks that have longer samples."""
+        if self._is_persistent(difference):
+            return not (difference.has_one_form or difference.has_conflict)
+        return not (difference.has_one_form and difference.has_conflict)
+
+    def _is_persistent(self, difference: Difference) -> bool:
+        prefix, name = _split(difference)
+        module = self._modules.get(prefix, nn.Module())
+        return "absent" not in difference.views.values() and is_persistent(module, name)
+
+    def _when(self) -> str:
+        since = "the executor was made" if self._is_new and self._steps < 2 else "the last step"
+        updates = "".join(
+            f" The program updates parameters at {line}." for line in self._own_updates.values()
+        )
+        return f"It has changed between {since} and {callsite.caller()}.{updates}"
+
+    def _list_sampled(self) -> None:
+        self._sampled = list(map(readable, [*self._parameters, *self.outside.replicated.values()]))
+
+    def _digest_buffers(self) -> int:
+        buffers = self._read_buffers()
+        if not buffers or self._group.size == 1:
+            return 0
+        return self._buffer_digest.of(list(map(readable, buffers)))
+
+    @contextlib.contextmanager
+    def _noting_changes(self) -> Iterator[None]:
+        """Around a function that `paceline.once` runs on rank 0."""
+        before = self._digest_buffers()
+        try:
+            yield
+        finally:
+            self._has_changed_in_once |= self._is_on_gpu or self._digest_buffers() != before
+
+
+def _split(difference: Difference) -> tuple[str, str]:
+    """The name of a buffer's module, and its name in that."""
+    prefix, _, name = difference.name.rpartition(".")
+    return prefix, name
+
+
+def _is_scheduled(step: int) -> bool:
+    return step.bit_count() == 1 or step % _MAX_PERIOD == 0

@@ -1,0 +1,235 @@
+"""Replicas that part are refused by name and line, and those that only seem to are not."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ranks
+from support.plain import X, Y, assert_as_one_process, made, network, plain_step
+from torch import nn, optim
+
+import paceline
+from paceline import MismatchError
+from paceline.executor.replicas.digests import MemoryDigest, digest_of
+
+BATCHES = [(X, Y), (X[:6], Y[:6]), (X[2:], Y[2:])]
+
+
+def refused(subject, remedy=""):
+    return pytest.raises(MismatchError, match=rf"(?s){subject}.* differs.*test_parting\.py:\d+.*{remedy}")
+
+
+def train(executor, model, after_step=lambda: None):
+    for x, y in executor.batches(BATCHES):
+        executor.step(F.cross_entropy(model(x), y))
+        after_step()
+
+
+@pytest.mark.parametrize("strategy", ["reduce", "all_reduce"])
+def test_parameters_that_change_on_one_rank(strategy):
+    def main():
+        def change():
+            model[2].bias.data += paceline.rank()
+
+        model, _, executor = made(strategy=strategy)
+        change()
+        with refused("parameter 2.bias"):
+            executor.step(model(X).mean())
+        with refused("parameter 2.bias"):
+            list(executor.batches(BATCHES))
+        model, _, executor = made(strategy=strategy)
+        with refused("parameter 2.bias"):
+            train(executor, model, change)
+
+        model = network()
+        model.average = nn.Linear(100, 100).requires_grad_(False)
+        executor = made(model=model, strategy=strategy)[2]
+        with refused("parameter average.weight"):
+            train(executor, model[:3], lambda: model.average.weight.data.mul_(1 + paceline.rank()))
+
+        model, _, executor = made(strategy=strategy, exact=False)
+        train(executor, model, change)
+
+    ranks.run(main)
+
+
+def test_rounding_is_removed_and_then_seldom_looked_for():
+    def main():
+        model, _, executor = made(strategy="all_reduce")
+        are_equal = []
+        for _ in range(20):
+            model[0].weight.data *= 1 + 2e-7 * paceline.rank()
+            executor.step(model(X).mean())
+            first, second = executor.fetch(model[0].weight[None])
+            are_equal.append(first.equal(second))
+        return sum(are_equal)
+
+    assert all(2 < count < 7 for count in ranks.run(main))
+
+
+def test_gradients_and_updates_with_noise_of_each_ranks_own():
+    def main():
+        noise = torch.Generator().manual_seed(paceline.rank())
+        model, optimizer, executor = made(optim.SGD)
+        start = copy.deepcopy(model.state_dict())
+        executor.backward(model(X).mean())
+        model[0].bias.grad += torch.randn(16, generator=noise)
+        with refused("gradient of 0.bias"):
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), start)
+
+        class Noisy(optim.SGD):
+            def step(self):
+                super().step()
+                model[0].weight.data += 1e-3 * torch.randn(16, 3, generator=noise)
+
+        model, _, executor = made(Noisy)
+        with refused("parameter 0.weight"):
+            train(executor, model)
+
+    ranks.run(main)
+
+
+class Normaliser(nn.Module):
+    """Sets a parameter from its first batch, and from the second on keeps a running mean."""
+
+    def __init__(self, initialises):
+        super().__init__()
+        self.initialises = initialises
+        self.shift = nn.Parameter(torch.zeros(3))
+        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        if self.calls:
+            self.mean.lerp_(torch.tensor(x.numpy().mean(0)), 0.1)
+        elif self.initialises:
+            self.shift.data = torch.tensor(x.numpy().mean(0))
+        self.calls += 1
+        return x - self.mean - self.shift
+
+
+def test_state_that_a_forward_pass_writes_is_refused_until_the_module_gets_the_whole_batch():
+    def build(initialises, wrap=lambda module: module):
+        return nn.Sequential(wrap(Normaliser(initialises)), network())
+
+    def main():
+        for initialises, subject in ((True, "parameter 0.shift"), (False, "buffer 0.mean")):
+            model, _, executor = made(model=build(initialises))
+            with refused(subject, "paceline.whole_batch"):
+                train(executor, model)
+        assert_as_one_process(lambda: build(True, paceline.whole_batch), BATCHES)
+        model, _, executor = made(model=build(True), exact=False)
+        train(executor, model)
+        return model.state_dict()
+
+    torch.testing.assert_close(*ranks.run(main), rtol=0, atol=0)
+
+
+def test_caches_are_left_alone_and_a_growing_memory_is_not():
+    def main():
+        length = 2 + paceline.rank()
+        model = network()
+        model.register_buffer("saved", torch.arange(1.0))
+        for module, name in (
+            (model, "grown"),
+            (model[0], "filled"),
+            (model[0], "length"),
+            (model[2], "late"),
+        ):
+            module.register_buffer(name, None if name == "late" else torch.zeros(5), persistent=False)
+        executor = made(model=model)[2]
+        model.saved, model.grown = torch.arange(length), torch.arange(length).flip(0)
+        model[0].filled[:length], model[0].length[0] = 1, length
+        model[2].late = torch.ones(1) if paceline.rank() else None
+        train(executor, model)
+        assert len(model.saved) == len(model.grown) == model[0].filled.sum() == model[0].length[0] == length
+        model.saved = torch.full((length,), length)
+        with refused("buffer saved"):
+            executor.step(model(X).mean())
+
+    ranks.run(main)
+
+
+def test_buffers_that_rank_0_updates_alone_become_everyones():
+    def main():
+        alone = nn.BatchNorm1d(3)
+        model, _, executor = made(optim.SGD, copy.deepcopy(alone))
+        for x, y in BATCHES:
+            plain_step(optim.SGD(alone.parameters(), 0.1), F.cross_entropy(alone(x), y))
+            alone(X + 1)
+        train(executor, model, lambda: paceline.once(lambda: model(X + 1).detach()))
+        list(executor.batches([]))
+        for each in [alone, model][: 2 - paceline.rank()]:
+            each.running_mean += 1
+        list(executor.batches([]))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+    ranks.run(main)
+
+
+def test_an_optimizer_that_the_executor_was_not_given():
+    def main():
+        model, _, executor = made(optim.SGD)
+        head = nn.Linear(2, 2)
+        own = optim.SGD(head.parameters(), 0.1)
+        with refused(r"gradient of head\.", r"ParallelExecutor\(model, \[optimizer, other\]\)"):
+            train(executor, lambda x: head(model(x)), own.step)
+
+        by_hand = nn.Linear(2, 2)
+        executor.close()
+        executor = made(optim.SGD, model)[2]
+        with refused(r"parameter by_hand\."):
+            train(executor, lambda x: by_hand(model(x)), lambda: by_hand.bias.data.sub_(by_hand.bias.grad))
+
+        executor.close()
+        executor = made(optim.SGD, model)[2]
+        temperature = torch.zeros((), requires_grad=True)
+        own = optim.SGD([temperature], 0.1)
+        with refused("parameter number 0"):
+            for x, _ in executor.batches(BATCHES):
+                executor.step(model(x).mean())
+                (temperature * x.mean()).backward()
+                own.step()
+
+        alone, both = network(), network()
+        optimizers = [optim.SGD(part.parameters(), 0.1) for part in (both[0], both[2])]
+        train(paceline.ParallelExecutor(both[0], optimizers), both)
+        for x, y in BATCHES:
+            plain_step(optim.SGD(alone.parameters(), 0.1), F.cross_entropy(alone(x), y))
+        torch.testing.assert_close(both.state_dict(), alone.state_dict())
+
+    ranks.run(main)
+
+
+def test_other_tensors_that_have_gradients_are_no_fault():
+    def main():
+        model, _, executor = made()
+        critic, _, second = made(model=nn.Linear(2, 1))
+        teacher, probe, local = nn.Linear(2, 2), nn.Linear(3, 1), nn.Linear(3, 1)
+        on_all, on_one = optim.SGD(probe.parameters(), 0.1), optim.SGD(local.parameters(), 0.1)
+        for x, _ in executor.batches(BATCHES * 2):
+            shift = nn.Parameter(torch.zeros_like(x))
+            plain_step(optim.SGD([shift], 0.1), (x + shift).square().sum())
+            executor.step(critic(teacher(model(x + shift))).mean())
+            second.step(critic(model(x).detach()).square().mean())
+            plain_step(on_all, probe(executor.fetch(x)).square().mean())
+            if paceline.rank() == 0:
+                plain_step(on_one, local(x).square().mean())
+
+    ranks.run(main)
+
+
+def test_digests_see_every_byte_and_samples_see_every_word_in_time():
+    for tensor in (torch.zeros(7, dtype=torch.bool), torch.zeros(3, 5).bfloat16().T, torch.zeros(300)):
+        found = {digest_of(tensor)}
+        for index in torch.ones_like(tensor).nonzero():
+            changed = tensor.clone()
+            changed[tuple(index)] = 1
+            found.add(digest_of(changed))
+        assert len(found) == tensor.numel() + 1
+    first, second = torch.zeros(2, 2000)
+    second[1234] = 1
+    digest = MemoryDigest(is_sampled=True)
+    assert any(digest.of([first], turn) != digest.of([second], turn) for turn in range(500))
