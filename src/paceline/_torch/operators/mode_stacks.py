@@ -13,7 +13,7 @@ from paceline._torch.probe import PrivateApi
 MODES = PrivateApi(
     "Following samples through a step",
     "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo",
-    "torch.utils._device:DeviceContext",
+    "torch:_GLOBAL_DEVICE_CONTEXT",
     "torch._C:DisableTorchFunction",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_get_dispatch_stack_at",
@@ -124,6 +124,5 @@ def _dispatch_mode_class() -> Callable[[Handler], object]:
 
 
 def _must_be_lowest(mode: Any) -> bool:
-    from torch.utils._device import DeviceContext
-
-    return isinstance(mode, DeviceContext) or hasattr(mode, "_mode_key")
+    """The mode of `torch.set_default_device` must, and those of `torch.compile` have places of their own."""
+    return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) or hasattr(mode, "_mode_key")

@@ -14,7 +14,7 @@ from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch import sizes
 from paceline.executor.watch.mixing import Mixing, Reason, SamplesMix, Site
 from paceline.executor.watch.numbers import COUNT, ShareNumber
-from paceline.executor.watch.operators import tensors_among
+from paceline.executor.watch.operation import tensors_among
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
@@ -27,6 +27,7 @@ _SIZES = {Tensor.shape.__get__, Tensor.size}  # type: ignore[attr-defined]
 _NUMELS = {Tensor.numel, Tensor.nelement, torch.numel}
 _ITEMS = {Tensor.item, Tensor.tolist}
 _CONVERSIONS = {Tensor.__float__, Tensor.__int__}
+_EXPORTS = {Tensor.numpy, Tensor.__array__}
 _BACKWARD = {Tensor.backward, torch.autograd.backward}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # Each with the position of its data.
@@ -54,6 +55,8 @@ class FunctionWatcher:
             **dict.fromkeys(_BACKWARD, self._run_paused),
             **dict.fromkeys(_FROM_NUMBERS, self._from_numbers),
             **dict.fromkeys(_RECURRENT, self._recurrent),
+            Tensor.__getitem__: self._getitem,
+            **dict.fromkeys(_EXPORTS, self._export),
             _SET_DATA: self._set_data,
             torch.autograd.grad: self._grad,
             F.cross_entropy: self._loss_with_own_count,
@@ -69,6 +72,9 @@ class FunctionWatcher:
         if special is not None:
             return special(function, args, kwargs)
         name = getattr(function, "__name__", "")
+        if name == "cond":  # Under a dispatch mode its branches are not traced, and its backward pass fails.
+            predicate, if_true, if_false, operands = args
+            return (if_true if predicate else if_false)(*operands)
         if name == "_pad_packed_sequence":
             return self._pad_packed(function, args, kwargs)
         if (getattr(function, "__module__", None) or "").startswith(_COLLECTIVES):
@@ -120,6 +126,40 @@ class FunctionWatcher:
         """`float(x)` and `int(x)` can give only plain numbers."""
         value = self._item(function, args, kwargs)
         return int(value) if function is Tensor.__int__ else float(value)
+
+    def _getitem(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """No operator shows an index that is read as a number, or a slice that takes a share of one."""
+        result = self._run(function, args, kwargs)
+        state = self._state
+        tensor, key = args
+        first = key[0] if isinstance(key, tuple) and key else key
+        is_number = isinstance(first, ShareNumber) or (isinstance(first, Tensor) and not first.dim())
+        is_first_sample = (
+            state.is_share_of_one and isinstance(first, slice) and type(first.stop) is int and first.stop == 1
+        )
+        if not (is_number or is_first_sample):
+            return result
+        with self._pause():
+            source, tag = state.tags.get(tensor), state.tags.get(result)
+            if not (source and source.rows and 0 in source.rows.axes and tag and tag.rows):
+                return result
+            if is_first_sample:
+                if tag.rows.is_known and len(tensor) == 1:
+                    state.tags.set_view(
+                        result, tag._replace(rows=RowMap(tag.rows.owners, ())), with_aliases=False
+                    )
+                return result
+            index = first if isinstance(first, ShareNumber) else state.tags.get(first)
+            if index is not None and index.mixing and getattr(index, "kind", Kind.MIXED) is Kind.MIXED:
+                state.tags.set_view(result, Tag(Kind.MIXED, mixing=index.mixing))
+        return result
+
+    def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
+        with self._pause():
+            tag = self._state.tags.get(args[0])
+            if tag and tag.rows and tag.rows.axes == (0,):
+                self._state.exported_sizes.add(args[0].shape[0])
+            return function(*args, **kwargs)
 
     def _from_numbers(self, function: Any, args: Any, kwargs: Any) -> Any:
         position = _FROM_NUMBERS[function]
@@ -190,11 +230,14 @@ class FunctionWatcher:
         """A gradient has its input's rows. One with respect to a common tensor sums over the samples."""
         store = self._state.tags
         with self._pause():
-            gradients = function(*args, **kwargs)
             outputs = [tag for tensor in tensors_among([args[0]]) if (tag := store.get(tensor))]
+        if not outputs:  # Under `torch.func`, only operators see the tensors that have tags.
+            return function(*args, **kwargs)
+        with self._pause():
+            gradients = function(*args, **kwargs)
             mixed = next((tag for tag in outputs if tag.kind is Kind.MIXED), None)
             for source, gradient in zip(tensors_among([args[1]]), tensors_among([gradients]), strict=False):
-                if outputs and gradient.shape == source.shape:
+                if gradient.shape == source.shape:
                     tag = mixed or _gradient_tag(store.get(source), outputs[0], gradient.dim())
                     store.set_view(gradient, tag)
         return gradients

@@ -22,7 +22,7 @@ class Reason(enum.Enum):
     ACROSS = "works across the samples, and is not a sum over them"
     SEQUENCE = "runs along the dimension in which the batch was split, as if its samples were a sequence"
     STATISTIC = "applies a statistic of the batch to each sample"
-    SIZE = "scales each sample by a number that depends on the size of the batch"
+    SIZE = "applies a size or a total of the batch to each sample"
     POSITION = "treats samples differently by their position in the batch"
     GRADIENT = "gives a gradient that is summed over this worker's samples only"
     COLLECTIVE = "reduces a value over the workers, which the executor does as well"
@@ -69,8 +69,8 @@ def loss_refusal(mixing: Mixing, model: nn.Module) -> str:
     """The text that refuses a loss which depends on `mixing`."""
     site = mixing.site
     problem = (
-        f"The loss would differ from one process's: `{site.operator}` {mixing.reason.value}, and each worker "
-        f"has only its share of the batch.\n  At {site.line}"
+        f"The loss would differ from one process's, since each worker has only its share of the batch: "
+        f"`{site.operator}` {mixing.reason.value}.\n  At {site.line}"
     )
     return f"{problem}\n{_remedy(mixing, model)} {_INEXACT}"
 
@@ -90,7 +90,10 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
     if mixing.reason is Reason.COLLECTIVE:
         return "Drop the collective and use this worker's own value, or take the total with executor.sum."
     if mixing.reason is Reason.SIZE:
-        return "Sum over the samples first and scale the sum, or use executor.batch_size for the size."
+        return (
+            "Sum over the samples first and scale the sum, or use the joint batch's number: "
+            "executor.batch_size for its size, executor.sum for a total."
+        )
     if mixing.reason is Reason.GRADIENT:
         return "Compute that loss from tensors joined by paceline.gather, the model's inputs included."
     remedy = "Pass the tensors that this line uses through paceline.gather first"

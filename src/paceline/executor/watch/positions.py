@@ -14,8 +14,7 @@ from typing import NamedTuple
 from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.util import callsite
 
-# Stand for the samples in a part of sorted rows, where a sample's entries may lie anywhere.
-FIRST, LAST = -1, -2
+_FIRST, _LAST = -1, -2
 
 
 class Part(NamedTuple):
@@ -24,6 +23,13 @@ class Part(NamedTuple):
     chosen: frozenset[int]
     among: frozenset[int]
     may_be_loop: bool  # It is one sample, by an index that a loop may have given. A loop may skip samples.
+
+
+def part_of_sorted(taken: range, size: int) -> Part:
+    """A part of sorted rows. A sample's entries may lie anywhere, so the two ends stand for the samples."""
+    ends = {_FIRST: 0, _LAST: size - 1}
+    chosen = frozenset(end for end, position in ends.items() if position in taken)
+    return Part(chosen, frozenset(ends), may_be_loop=False)
 
 
 @dataclass(eq=False)

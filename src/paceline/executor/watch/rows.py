@@ -25,12 +25,13 @@ class RowMap:
         is_known: Whether any entry has an owner.
     """
 
-    __slots__ = ("axes", "is_known", "owners", "reshaped")
+    __slots__ = ("_samples", "axes", "is_known", "owners", "reshaped")
 
     def __init__(self, owners: np.ndarray, axes: Axes, is_known: bool | None = None) -> None:
         self.owners = owners
         self.axes = axes
         self.is_known = bool(owners.max() > NOBODY) if is_known is None else is_known
+        self._samples: frozenset[int] | None = None
         self.reshaped: dict[object, RowMap] = {}  # A cache: every layer of a model repeats the same views.
 
     def __repr__(self) -> str:
@@ -48,7 +49,9 @@ class RowMap:
 
     def samples(self) -> frozenset[int]:
         """The samples that own any entry."""
-        return frozenset(np.unique(self.owners).tolist()) - {NOBODY}
+        if self._samples is None:
+            self._samples = frozenset(np.unique(self.owners).tolist()) - {NOBODY}
+        return self._samples
 
     def same_as(self, other: "RowMap") -> bool:
         """Whether both say the same."""

@@ -31,22 +31,28 @@ def _tag(state: WatchState, tensor: Any) -> Tag | None:
 def shape_of(state: WatchState, tensor: Tensor, shape: torch.Size) -> torch.Size:
     """A tensor's `shape`, with a `ShareNumber` for its sample axis."""
     tag = _tag(state, tensor)
-    if tag is None or tag.rows is None or not (shape and (tag.rows.axes or tag.rows.is_known)):
+    if tag is None:
         return shape
-    return torch.Size([_size(state, tag.rows, dim, size) for dim, size in enumerate(shape)])
+    return torch.Size([_size(state, tag, dim, size) for dim, size in enumerate(shape)])
 
 
 def size_of(state: WatchState, tensor: Tensor, dim: int | None, size: int) -> int:
     """A tensor's `size` in a dimension, or with None its number of entries, as the program should get it."""
     tag = _tag(state, tensor)
-    if tag is None or tag.rows is None or not tag.rows.ndim:
+    if tag is None or not tensor.dim():
         return size
-    return _size(state, tag.rows, (tag.rows.axes or (0,))[0] if dim is None else dim % tag.rows.ndim, size)
+    if dim is None:
+        dim = tag.rows.axes[0] if tag.rows and tag.rows.axes else 0
+    return _size(state, tag, dim % tensor.dim(), size)
 
 
-def _size(state: WatchState, rows: row_maps.RowMap, dim: int, size: int) -> int:
+def _size(state: WatchState, tag: Tag, dim: int, size: int) -> int:
+    rows = tag.rows
     if type(size) is not int:
         return size
+    if rows is None:
+        is_distinct_count = dim == 0 and tag.mixing is not None and "unique" in tag.mixing.site.operator
+        return state.number(size, IRREGULAR, tag.mixing) if is_distinct_count else size
     if rows.axes[:1] == (dim,):
         return state.number(size, COUNT)
     if dim == 0 and rows.is_single:

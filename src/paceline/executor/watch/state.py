@@ -22,6 +22,7 @@ class WatchState:
         samples_by_size: The numbers that stand for the samples of shares, by the shares' size.
         sample_lists: The lists and objects in a share whose length is its size, by `id`.
         plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
+        exported_sizes: The numbers of rows of the tensors that have gone to NumPy, and may come back.
         numbers: The `ShareNumber`s among the arguments of the program's call that is under way.
         implied_numbers: Those that this call computes for itself, out of sight.
     """
@@ -36,6 +37,7 @@ class WatchState:
         self.samples_by_size: dict[int, range] = {}
         self.sample_lists: dict[int, object] = {}
         self.plain_sizes: set[int] = set()
+        self.exported_sizes: set[int] = set()
         self.numbers: Sequence[ShareNumber] = ()
         self.implied_numbers: Sequence[ShareNumber] = ()
         self.has_seen_rows = False

@@ -51,6 +51,8 @@ class TagStore:
         layout = _layout(tensor, holder)
         key = (id(tensor), layout)
         tag, seen = memory.views.get(key) or memory.views.get(layout) or (None, 0)
+        if tag and tag.rows and tag.rows.owners.ndim != len(layout[0]):  # Not the result that a rule meant.
+            tag = tag._replace(rows=row_maps.guess(tag.rows, (0,) * tag.rows.ndim, layout[0]))
         if seen < len(memory.writes):
             for written, written_tag in memory.writes[seen:]:
                 tag = _after_write(layout, tag, written, written_tag, memory.site)
@@ -116,6 +118,8 @@ def _layout(tensor: Tensor, holder: object) -> Layout:
 
 def _after_write(view: Layout, tag: Tag | None, written: Layout, new: Tag, site: Site | None) -> Tag | None:
     """The tag of a view after a write into the same storage."""
+    if new.rows and new.rows.ndim != len(written[0]):
+        new = new._replace(rows=row_maps.unknown(len(written[0])))
     if view == written:
         return new
     if _end(view) <= written[2] or _end(written) <= view[2] or (tag and tag.kind is Kind.MIXED):

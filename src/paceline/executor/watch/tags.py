@@ -45,8 +45,14 @@ class Tag(NamedTuple):
     mixing: Mixing | None = None  # For MIXED; and for OFFSETS, what any other use of them would be.
     scaling: ShareScaling | None = None  # For a SUMMED tensor that was made of a `ShareNumber`.
 
+    def says_as_much_as(self, other: "Tag") -> bool:
+        """Whether both say the same."""
+        if self.kind is not other.kind or self[2:] != other[2:]:
+            return False
+        return self.rows is None or other.rows is None or self.rows.same_as(other.rows)
 
-SUMMED = Tag(Kind.SUMMED)
+
+PLAIN_HISTORY = Tag(Kind.ROWS)[2:]
 
 
 class SumListener(Protocol):

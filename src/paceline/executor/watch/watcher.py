@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils.hooks import RemovableHandle
@@ -98,6 +99,11 @@ class Watcher:
         """How a tensor depends on the share."""
         tag = self._tag(tensor)
         return tag.kind if tag else Kind.COMMON
+
+    def owners_of(self, tensor: Tensor) -> np.ndarray | None:
+        """Each entry's sample, or `NOBODY`, in an array that broadcasts to the tensor."""
+        tag = self._tag(tensor)
+        return tag.rows.owners if tag and tag.rows else None
 
     def degree_of(self, tensor: Tensor) -> ShareScaling | None:
         """How a tensor that was made of a `ShareNumber` grows with the share. None for any other."""

@@ -189,23 +189,18 @@ def _place(table: np.ndarray, key: tuple[Any, ...], incoming: np.ndarray, accumu
     before = table[key]
     if accumulates and row_maps.conflict(before, incoming):
         raise SamplesMix(Reason.PAIRS)
-    table[key] = np.where(incoming == NOBODY, before, incoming)
+    if not accumulates:
+        table[key] = np.where(incoming == NOBODY, before, NOBODY)
+    np.maximum.at(table, key, incoming)
     if row_maps.conflict(table[key], incoming):
         raise SamplesMix(Reason.PAIRS)
 
 
-def _fills_common_bins(call: Call, incoming: RowMap, index: Tensor) -> bool:
-    """Whether samples are added into a tensor that has no sample axis, by an index other than their own."""
-    if call.has_rows(call.args[0]) or not incoming.is_known:
+def _fills_common_bins(call: Call, index: Tensor) -> bool:
+    """Whether samples are added into a tensor that has no sample axis, at places that their data gives."""
+    if call.has_rows(call.args[0]) or not call.rows(index).is_known:
         return False
-    is_sum = (
-        call.name in ("index_add", "scatter_add")
-        or call.get("accumulate")
-        or call.get("reduce") in ("add", "sum")
-    )
-    owners = call.rows(index).owners
-    is_own = not call.is_share_of_one and owners.size > 1 and bool((_array(index) == owners).all())
-    return bool(is_sum) and not (is_own and len(call.results[0]) == owners.max() + 1)
+    return call.name.endswith("_add") or bool(call.get("accumulate")) or call.get("reduce") in ("add", "sum")
 
 
 def _accumulates(call: Call) -> bool:
@@ -231,7 +226,7 @@ def _write(call: Call, given: Sequence[Tensor | None], values: RowMap) -> Answer
     if not (is_along_samples or is_block_of_samples):
         return row_maps.merge([rows, incoming.moved(back, rows.ndim)], rows.ndim)
     first = min(indices.by_dim)
-    if len(indices.by_dim) == 1 and _fills_common_bins(call, incoming, given[first]):  # type: ignore[arg-type]
+    if len(indices.by_dim) == 1 and _fills_common_bins(call, given[first]):  # type: ignore[arg-type]
         return Outcome.SUM
     varying = [back[dim] for dim, size in enumerate(incoming.owners.shape) if size > 1]
     table = rows.spread(target.shape, [*indices.by_dim, *(dim for dim in varying if dim is not None)]).copy()
@@ -268,7 +263,7 @@ def _scatter(call: Call) -> Answer:
         return row_maps.merge([rows, incoming.without([dim])], ndim)
     if not incoming.is_known:
         return rows if rows.axes else row_maps.unknown(ndim, incoming.axes)
-    if _fills_common_bins(call, incoming, index):
+    if _fills_common_bins(call, index):
         return Outcome.SUM
     places = _compact(index)
     sizes = zip(places.shape, incoming.owners.shape, rows.owners.shape, strict=True)

@@ -84,7 +84,7 @@ def _norm(call: Call) -> Answer:
 )
 def _batch_norm(call: Call) -> Answer:
     rows = call.rows(call.args[0])
-    if call.get("training"):  # Instance norm passes its samples as channels.
+    if call.get("training") and not call.is_share_of_one:  # Instance norm passes its samples as channels.
         rows = rows.without([0, *range(2, rows.ndim)])
     return [rows] + [None] * (len(call.results) - 1)
 

@@ -168,7 +168,8 @@ def _contracted(call: Call, left: RowMap, right: RowMap) -> RowMap | Outcome:
     left, right = left.moved(left_targets, ndim + 1), right.moved(right_targets, ndim + 1)
     if left.axes and right.axes and set(left.axes).isdisjoint(right.axes):
         if left.is_known and right.is_known:
-            raise SamplesMix(Reason.PAIRS)
+            is_attention = ndim == 3 and len(call.results[0]) > 1
+            raise SamplesMix(Reason.SEQUENCE if is_attention else Reason.PAIRS)
         if ndim in right.axes and not left.is_known:  # The batch's own adjacency matrix.
             return left.without([ndim], keepdim=False)
     return _reduced(call, row_maps.merge([left, right], ndim + 1), [ndim], is_additive=True)

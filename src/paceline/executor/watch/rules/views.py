@@ -178,9 +178,12 @@ def _sliced(call: Call, part: slice) -> RowMap:
 @rule("unfold")
 def _unfold(call: Call) -> Answer:
     rows, dim = call.rows(call.args[0]), call.dims("dimension")[0]
-    if dim in rows.axes:
-        raise SamplesMix(Reason.SEQUENCE)
-    return rows.without([dim]).leading(rows.ndim, call.ndim)
+    if rows.owners.shape[dim] == 1:
+        return rows.leading(rows.ndim, call.ndim)
+    windows = np.lib.stride_tricks.sliding_window_view(rows.owners, call.get("size"), dim)
+    return row_maps.from_owners(
+        windows[(slice(None),) * dim + (slice(None, None, call.get("step")),)], rows.axes
+    )
 
 
 @rule("diagonal")
