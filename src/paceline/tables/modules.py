@@ -325,8 +325,17 @@ def _look_up(calls: Sequence[tuple[TableModule, tuple]]) -> list[Any]:
     with unwatched():
         outputs = _look_up_checked([(module, module._checked_input(*given)) for module, given in calls])
     for output, (_, given) in zip(outputs, calls, strict=True):
-        declare_like(_values_of(output), _values_of(given[0]))
+        declare_like(_values_of(output), _rows_source(output, *given))
     return outputs
+
+
+def _rows_source(
+    output: Tensor | Ragged, ids: Tensor | Ragged, offsets: Tensor | None = None, *_: Any
+) -> Tensor:
+    """The argument that has the output's rows: bags have those of their offsets."""
+    if isinstance(ids, Ragged) and isinstance(output, Tensor):
+        return ids.levels[0]
+    return offsets if isinstance(offsets, Tensor) else _values_of(ids)
 
 
 def _values_of(value: Tensor | Ragged) -> Tensor:

@@ -121,7 +121,11 @@ MIXING = [
     (Reason.ACROSS, lambda out: out[out[:, 0].argmax()].sum()),
     (Reason.ACROSS, lambda out: F.batch_norm(out, None, None, training=True).square().mean()),
     (Reason.ACROSS, lambda out: out.norm(float("inf"))),
+    (Reason.ACROSS, lambda out: (out / float(out.std())).mean()),
     (Reason.ACROSS, capacity),
+    (Reason.PAIRS, lambda out, t: (out @ t.T).softmax(1).diag().mean()),
+    (Reason.PAIRS, lambda out, t: (out @ t.T).diagonal(1).mean()),
+    (Reason.SIZE, lambda out: (out / float(len(out))).exp().sum()),
     (Reason.STATISTIC, lambda out: (out - out.mean(0)).square().mean()),
     (Reason.SIZE, lambda out: (out - out.mean().item()).square().mean()),
     (Reason.STATISTIC, lambda out, t: (out / t.abs().mean()).tanh().mean()),
@@ -330,7 +334,17 @@ def class_means(out, y):
     return (sums / y.bincount(minlength=3).clamp(min=1)[:, None]).square().sum()
 
 
+def mixup_by_element(model, x):
+    original = x.clone()
+    for index in range(len(x)):
+        x[index] = 0.3 * x[index] + 0.7 * original[-1 - index]
+    return model(x).mean()
+
+
 HARMLESS = [
+    (mixup_by_element, ["mean"]),
+    (lambda out, t: (out @ t.T).sigmoid().diag().mean(), ["mean"]),
+    (lambda out, t: torch.minimum(out[:, None], t)[..., 0].exp().diagonal().sum(), ["sum"]),
     (mixup, ["nll_loss_forward", "nll_loss_forward"]),
     (mixup_by_flipping, ["sum"]),
     (cutmix, ["nll_loss_forward"]),

@@ -1,10 +1,13 @@
 """Follows each sample through the operators of a watched step, to find the sums over samples and any mixing.
 
-- `watcher`: the object that the executor drives. Others talk to it through `util.current_watcher`.
+- `watcher`: the object that the executor drives. `state`: what its parts share.
 - `tags`: what is known of a tensor. `rows`: which sample owns each entry. `store`: where tags are kept.
-- `batch`: tags a share. `operators`: tags each operator's results, by the `rules/`.
-- `functions`: what only Python's level shows, such as sizes. `numbers`: sizes that know how they scale.
-- `positions`: finds samples that have a role by position. `mixing`: the kinds of mixing, and their refusals.
+- `batch`: tags a share. `operators`: tags the results of each `operation`, by the `rules/` and `history`.
+- `functions`: what only Python's level shows. `sizes` and `numbers`: sizes that know how they scale.
+- `positions`: finds samples that have a role by position. `pairs`: the diagonal of a matrix of all pairs.
+- `mixing`: the kinds of mixing, and their refusals.
+
+Paceline's own code in a step calls `unwatched` and `declare_like`, which are from `util.current_watcher`.
 """
 
 from paceline.executor.watch.numbers import ShareNumber, ShareScaling

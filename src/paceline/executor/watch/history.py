@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.executor.watch import positions
-from paceline.executor.watch.operation import Operation
+from paceline.executor.watch.operation import OperatorRun
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
@@ -28,7 +28,7 @@ _SELECTIONS = name_set("masked_select nonzero")
 NOTABLE_OPERATORS = _PARTS | _SELECTIONS | name_set("index sort")
 
 
-def inherited(state: WatchState, operation: Operation, result: Tensor) -> Tag:
+def inherited(state: WatchState, operation: OperatorRun, result: Tensor) -> Tag:
     """The tag of the results, but with the first operand's rows."""
     name = operation.facts.name
     first = operation.operands[0][1]
@@ -52,7 +52,7 @@ def inherited(state: WatchState, operation: Operation, result: Tensor) -> Tag:
     return Tag(Kind.ROWS, first.rows, content, uses, None, is_selected, is_sorted, mixing)
 
 
-def _content(operation: Operation, result: Tensor) -> Content:
+def _content(operation: OperatorRun, result: Tensor) -> Content:
     contents = [tag.content for _, tag in operation.operands]
     if operation.facts.indices:
         indices = operation.passed(operation.facts.indices)
@@ -73,7 +73,7 @@ def _content(operation: Operation, result: Tensor) -> Content:
 
 
 def placed(
-    state: WatchState, operation: Operation, tag: Tag, rows: RowMap, results: Sequence[Tensor], index: int
+    state: WatchState, operation: OperatorRun, tag: Tag, rows: RowMap, results: Sequence[Tensor], index: int
 ) -> Tag:
     """The `inherited` tag for one of the results, whose samples lie as `rows` says."""
     name = operation.facts.name
@@ -96,7 +96,7 @@ def _is_out_of_order(rows: RowMap) -> bool:
     return any((np.diff(rows.owners, axis=axis) < 0).any() for axis in rows.axes)
 
 
-def _permutes(operation: Operation, source: RowMap, rows: RowMap) -> bool:
+def _permutes(operation: OperatorRun, source: RowMap, rows: RowMap) -> bool:
     """Whether the samples change places, in a way that their data has no say in."""
     if any(tag.rows and tag.rows.is_known for _, tag in operation.operands[1:]):
         return False
@@ -104,7 +104,7 @@ def _permutes(operation: Operation, source: RowMap, rows: RowMap) -> bool:
 
 
 def _part(
-    state: WatchState, operation: Operation, rows: RowMap, results: Sequence[Tensor], index: int
+    state: WatchState, operation: OperatorRun, rows: RowMap, results: Sequence[Tensor], index: int
 ) -> positions.Part | None:
     """The part that a view takes, if it leaves out any of the samples."""
     tensor, tag = operation.operands[0]
@@ -121,12 +121,15 @@ def _part(
     among = tag.rows.samples() & frozenset().union(*shares)
     if chosen >= among:
         return None
-    if len(chosen) > 1 or (state.numbers and operation.facts.name in ("select", "slice")):
+    is_by_size = operation.facts.name == "slice" and len(state.numbers) == 1  # As in `x[: len(x) // 2]`.
+    if len(chosen) > 1 or is_by_size:
         loop_index = None
     return state.part_uses.choose(chosen, tag.part.among if tag.part else among, loop_index)
 
 
-def _taken(operation: Operation, dim: int, results: Sequence[Tensor], index: int) -> tuple[range, int | None]:
+def _taken(
+    operation: OperatorRun, dim: int, results: Sequence[Tensor], index: int
+) -> tuple[range, int | None]:
     """The positions that a view takes, and its index if a loop over the samples may have given that."""
     name = operation.facts.name
     everything = range(operation.args[0].shape[dim])

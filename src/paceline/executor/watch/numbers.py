@@ -49,7 +49,7 @@ class ShareNumber:
         watch: Stands for the watcher that made it, without keeping that alive.
         mixing: Set if it was read from a tensor in which samples had mixed.
         sample: Set if it is one sample's own, such as its number of boxes. It then counts as a plain number,
-            until it is added to another sample's.
+            until it is added to another sample's, or to 0.
     """
 
     plain: int | float
@@ -80,7 +80,7 @@ class ShareNumber:
         return int(self._escaped())
 
     def __float__(self) -> float:
-        return float(self._escaped())
+        return float(self._escaped(is_float=True))
 
     def __neg__(self) -> Any:
         return _compute(operator.mul, self, -1)
@@ -115,13 +115,13 @@ class ShareNumber:
             return value
         return share_number(value, self.scaling, self.watch, self.mixing, self.sample)
 
-    def _escaped(self) -> int | float:
+    def _escaped(self, is_float: bool = False) -> int | float:
         if self.sample is None and self.is_live:
-            current.active().note_escape(self)
+            current.active().note_escape(self, is_float)
         return self.plain
 
 
-class ShareInt(np.int64, ShareNumber):
+class ShareInt(np.int64, ShareNumber):  # type: ignore[misc]
     """A size or a count. It passes for an `int`, but is not derived from it.
 
     Python would compute `1.0 / n` for a subclass of `int` without asking it, and so lose the scaling.
@@ -129,7 +129,7 @@ class ShareInt(np.int64, ShareNumber):
     """
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return int
 
     def __getattr__(self, name: str) -> Any:
@@ -138,7 +138,7 @@ class ShareInt(np.int64, ShareNumber):
         return getattr(self.plain, name)
 
 
-class ShareFloat(ShareNumber, float):
+class ShareFloat(ShareNumber, float):  # type: ignore[misc]
     """A sum's value, or what arithmetic has made of a size."""
 
 
@@ -170,7 +170,8 @@ def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
         return value
     watch = operands[0].watch
     samples = {each.sample for each in operands}
-    if len(samples) == 1 and None not in samples:
+    begins_total = operation is operator.add and type(left) in (int, float) and left == 0
+    if len(samples) == 1 and None not in samples and not begins_total:
         return share_number(value, COUNT, watch, sample=samples.pop())
     if operation is not operator.add:
         left, right = (

@@ -1,4 +1,4 @@
-"""`Operation`: one call of an operator, and what a watcher needs to know of that operator."""
+"""`OperatorRun`: one call of an operator, and what a watcher needs to know of that operator."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from paceline._torch.operators import op_schemas
 from paceline.executor.watch.mixing import Mixing, Reason, Site
+from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.rules import reductions
-from paceline.executor.watch.rules.call import RULES, Rule
+from paceline.executor.watch.rules.call import RULES, Answer, Call, Rule
 from paceline.executor.watch.store import TagStore
 from paceline.executor.watch.tags import Tag
 from paceline.util import operator_groups as groups
@@ -90,7 +91,7 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-class Operation:
+class OperatorRun:
     """One call of an operator.
 
     Attributes:
@@ -136,6 +137,14 @@ class Operation:
         if isinstance(returned, Tensor):
             return [returned]
         return tensors_among([returned]) or [tensor for tensor, _ in self.written]
+
+    def apply_rule(self, results: list[Tensor], known: dict[int, RowMap], is_share_of_one: bool) -> Answer:
+        """What its rule makes of the operands' rows, which are given by `id`."""
+        facts = self.facts
+        assert facts.rule is not None
+        return facts.rule(
+            Call(facts.name, facts.parameters, self.args, self.kwargs, results, known, is_share_of_one)
+        )
 
     def mixing(self, reason: Reason) -> Mixing:
         """The record that it mixes samples, with the program's line."""

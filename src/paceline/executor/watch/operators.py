@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.executor.watch import history
+from paceline.executor.watch import history, pairs
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Mixing, Reason, SamplesMix, Site
 from paceline.executor.watch.numbers import ShareNumber
-from paceline.executor.watch.operation import Operation
+from paceline.executor.watch.operation import OperatorRun
 from paceline.executor.watch.rows import RowMap
-from paceline.executor.watch.rules.call import Answer, Call, Outcome
+from paceline.executor.watch.rules.call import Answer, Outcome
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import PLAIN_HISTORY, Content, Kind, Tag
 from paceline.util.operator_groups import name_set
@@ -40,15 +40,17 @@ class OperatorWatcher:
             return op(*args, **kwargs)
         state.pauses += 1
         try:
-            return self._run(Operation(op, args, kwargs, self._store))
+            return self._run(OperatorRun(op, args, kwargs, self._store))
         finally:
             state.pauses -= 1
 
-    def _run(self, operation: Operation) -> Any:
+    def _run(self, operation: OperatorRun) -> Any:
         facts = operation.facts
-        numbers = self._numbers(operation) if self._state.numbers else ()
+        numbers = self._numbers(operation) if self._state.numbers or self._state.converted else ()
         if facts.indices:
             _leave_out_chosen_indices(operation)
+        elif facts.name == "copy":
+            _leave_out_mixed_up_sample(operation)
         if facts.reads_no_entry or not (operation.operands or numbers):
             returned = operation.op(*operation.args, **operation.kwargs)
             if facts.is_random or facts.keeps_shape or facts.name == "lift_fresh":
@@ -73,19 +75,34 @@ class OperatorWatcher:
             mixing = mixing or _mixing_by_operands(operation, numbers, results[0])
         mixing = mixing or self._follow_rows(operation, returned, results, is_plain)
         if mixing:
-            self._tag(operation, results, [Tag(Kind.MIXED, mixing=mixing)] * len(results))
+            self._tag(operation, results, [self._mixed(operation, mixing, results)] * len(results))
         return returned
 
-    def _numbers(self, operation: Operation) -> list[ShareNumber]:
+    def _mixed(self, operation: OperatorRun, mixing: Mixing, results: list[Tensor]) -> Tag:
+        """The tag of results of mixed samples. Their diagonal has rows again."""
+        owners = None
+        if mixing.reason is Reason.PAIRS and len(results) == 1 and not self._state.numbers:
+            try:
+                owners = pairs.pairs_of(operation, results[0])
+            except Exception:
+                self._note_failure(operation, results)
+        if owners and pairs.is_diagonal(operation, owners):
+            return Tag(Kind.ROWS, owners)
+        return Tag(Kind.MIXED, mixing=mixing, pairs=owners)
+
+    def _numbers(self, operation: OperatorRun) -> list[ShareNumber]:
         """The `ShareNumber`s of the program's call with which this operator computes."""
         if not operation.facts.is_pointwise:
             return []
         scalars = [
             each for each in (*operation.args, *operation.kwargs.values()) if type(each) in (int, float)
         ]
-        return [number for number in self._state.numbers if number.plain in scalars]
+        numbers = [number for number in self._state.numbers if number.plain in scalars]
+        if any(tag.rows and tag.rows.axes for _, tag in operation.operands):
+            numbers += self._state.converted_among(scalars)
+        return numbers
 
-    def _settle_partial_sums(self, operation: Operation, numbers: Sequence[ShareNumber]) -> None:
+    def _settle_partial_sums(self, operation: OperatorRun, numbers: Sequence[ShareNumber]) -> None:
         """A loop's sum is complete once it meets a sum or a size, or anything but another addition."""
         tags = [tag for _, tag in operation.operands]
         if not (numbers or any(tag.kind is Kind.SUMMED for tag in tags)):
@@ -103,7 +120,7 @@ class OperatorWatcher:
                 tag = self._state.settle(tensor, tag)
             operation.operands[index] = tensor, tag
 
-    def _run_on_sums(self, operation: Operation) -> Any:
+    def _run_on_sums(self, operation: OperatorRun) -> Any:
         state, facts = self._state, operation.facts
         numbers = [*state.numbers, *state.implied_numbers]
         returned = state.listener.run_on_sums(operation.op, operation.args, operation.kwargs, numbers)
@@ -120,7 +137,7 @@ class OperatorWatcher:
         return returned
 
     def _follow_rows(
-        self, operation: Operation, returned: Any, results: list[Tensor], is_plain: bool
+        self, operation: OperatorRun, returned: Any, results: list[Tensor], is_plain: bool
     ) -> Mixing | None:
         """Tag the results by the operator's rule, or return how it mixes samples."""
         try:
@@ -140,36 +157,32 @@ class OperatorWatcher:
             return None
         each = answer if isinstance(answer, Sequence) else [answer] * len(results)
         tags = [
-            rows and history.placed(self._state, operation, tag, rows, results, index)
+            history.placed(self._state, operation, tag, rows, results, index) if rows else None
             for index, rows in enumerate(each[: len(results)])
         ]
         self._tag(operation, results, tags)
         return None
 
-    def _apply_rule(self, operation: Operation, results: list[Tensor], is_plain: bool) -> Answer:
-        facts = operation.facts
-        if facts.rule is not None:
+    def _apply_rule(self, operation: OperatorRun, results: list[Tensor], is_plain: bool) -> Answer:
+        if operation.facts.rule is not None:
             known = {id(tensor): tag.rows for tensor, tag in operation.operands if tag.rows}
             if not is_plain and len(known) > 1:
                 known |= _paired_at_random(operation)
-            is_one = self._state.is_share_of_one
             try:
-                return facts.rule(
-                    Call(
-                        facts.name, facts.parameters, operation.args, operation.kwargs, results, known, is_one
-                    )
-                )
+                return operation.apply_rule(results, known, self._state.is_share_of_one)
             except SamplesMix:
                 raise
             except Exception:
-                if self._state.is_strict and all(map(_is_dense, (*operation.tensors, *results))):
-                    raise
-                logger.debug(
-                    "The rule for %s failed, so its owners are unknown.", operation.op, exc_info=True
-                )
+                self._note_failure(operation, results)
         return [_guess(operation, result) for result in results]
 
-    def _excuse(self, operation: Operation, reason: Reason, results: list[Tensor]) -> Mixing | None:
+    def _note_failure(self, operation: OperatorRun, results: list[Tensor]) -> None:
+        """Called while an error in a rule is handled. Rules are not written for sparse or nested tensors."""
+        if self._state.is_strict and all(map(_is_dense, (*operation.tensors, *results))):
+            raise
+        logger.debug("The rule for %s failed, so its owners are unknown.", operation.op, exc_info=True)
+
+    def _excuse(self, operation: OperatorRun, reason: Reason, results: list[Tensor]) -> Mixing | None:
         """Tag the result of a loop's addition or of running counts, harmless so far. Any other has mixed."""
         result = results[0]
         tag = history.inherited(self._state, operation, result)
@@ -184,12 +197,14 @@ class OperatorWatcher:
         self._tag(operation, results, [tag])
         return None
 
-    def _tag_new(self, operation: Operation, results: list[Tensor]) -> None:
+    def _tag_new(self, operation: OperatorRun, results: list[Tensor]) -> None:
         """Tag results into which no entry of the share has gone."""
         rows = (self._rows_of_new(operation, result) for result in results)
-        self._tag(operation, results, [each and Tag(Kind.ROWS, each, Content.INPUT) for each in rows])
+        self._tag(
+            operation, results, [Tag(Kind.ROWS, each, Content.INPUT) if each else None for each in rows]
+        )
 
-    def _rows_of_new(self, operation: Operation, result: Tensor) -> RowMap | None:
+    def _rows_of_new(self, operation: OperatorRun, result: Tensor) -> RowMap | None:
         """It has rows if it has the shape of a tensor that has, is the batch's own data, or is random."""
         facts, ndim = operation.facts, result.dim()
         if facts.keeps_shape and operation.operands:
@@ -208,7 +223,7 @@ class OperatorWatcher:
             return row_maps.unknown(ndim)
         return None
 
-    def _tag(self, operation: Operation, results: list[Tensor], tags: Sequence[Tag | None]) -> None:
+    def _tag(self, operation: OperatorRun, results: list[Tensor], tags: Sequence[Tag | None]) -> None:
         store = self._store
         if operation.written:
             self._tag_written(operation, results, tags)
@@ -220,7 +235,7 @@ class OperatorWatcher:
             else:
                 store.set_result(tensor, tag)
 
-    def _tag_written(self, operation: Operation, results: list[Tensor], tags: Sequence[Tag | None]) -> None:
+    def _tag_written(self, operation: OperatorRun, results: list[Tensor], tags: Sequence[Tag | None]) -> None:
         by_id = {id(tensor): tag for tensor, tag in zip(results, tags, strict=False)}
         for tensor, old in operation.written:
             new = by_id.get(id(tensor), tags[0])
@@ -228,19 +243,28 @@ class OperatorWatcher:
                 self._store.set_written(tensor, new, None if old else Site.here(operation.facts.name))
 
 
-def _has_plain_rows(operation: Operation) -> bool:
+def _has_plain_rows(operation: OperatorRun) -> bool:
     """Whether all the operands have rows and no history, as in most layers."""
     return all(tag.rows and tag[2:] == PLAIN_HISTORY for _, tag in operation.operands)
 
 
-def _leave_out_chosen_indices(operation: Operation) -> None:
+def _leave_out_chosen_indices(operation: OperatorRun) -> None:
     """One index that sums have chosen is control flow, as in a loop over the experts that have tokens."""
     indices = operation.passed(operation.facts.indices)
     summed = [tensor for tensor, tag in operation.operands if tag.kind is Kind.SUMMED]
     operation.leave_out(id(tensor) for tensor in summed if id(tensor) in indices and tensor.numel() == 1)
 
 
-def _earlier_mixing(operation: Operation, numbers: Sequence[ShareNumber]) -> Mixing | None:
+def _leave_out_mixed_up_sample(operation: OperatorRun) -> None:
+    """Data that is written into one sample of the batch's data is augmentation, as in Mixup by element."""
+    if len(operation.operands) == 2 and not operation.args[1].requires_grad:
+        target, source = (tag for _, tag in operation.operands)
+        is_sample = target.content is Content.INPUT and target.rows is not None and target.rows.is_single
+        if is_sample and source.content in (Content.INPUT, Content.PARTIAL_SUM):
+            operation.leave_out([id(operation.args[1])])
+
+
+def _earlier_mixing(operation: OperatorRun, numbers: Sequence[ShareNumber]) -> Mixing | None:
     """The mixing that an operand comes from. Integer rows may use such a number as a length."""
     for _, tag in operation.operands:
         if tag.kind is Kind.MIXED:
@@ -251,7 +275,7 @@ def _earlier_mixing(operation: Operation, numbers: Sequence[ShareNumber]) -> Mix
 
 
 def _mixing_by_operands(
-    operation: Operation, numbers: Sequence[ShareNumber], result: Tensor
+    operation: OperatorRun, numbers: Sequence[ShareNumber], result: Tensor
 ) -> Mixing | None:
     """Mixing by what the rows meet, wherever their samples lie."""
     is_float = result.is_floating_point()
@@ -273,7 +297,7 @@ def _mixing_by_operands(
     return None
 
 
-def _adds_samples(operation: Operation) -> bool:
+def _adds_samples(operation: OperatorRun) -> bool:
     """Whether it adds two values that are each a single sample's, or a partial sum."""
     if operation.facts.name not in _ADDITIONS or len(operation.operands) != 2:
         return False
@@ -281,7 +305,7 @@ def _adds_samples(operation: Operation) -> bool:
     return all(tag.content is Content.PARTIAL_SUM or (tag.rows and tag.rows.is_single) for tag in tags)
 
 
-def _paired_at_random(operation: Operation) -> dict[int, RowMap]:
+def _paired_at_random(operation: OperatorRun) -> dict[int, RowMap]:
     """Permuted data that meets other rows is augmentation, and counts as theirs."""
     with_owners = [(tensor, tag) for tensor, tag in operation.operands if tag.rows and tag.rows.is_known]
     shuffled = {id(tensor): tag.rows for tensor, tag in with_owners if tag.content is Content.SHUFFLED}
@@ -294,7 +318,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _guess(operation: Operation, result: Tensor) -> RowMap:
+def _guess(operation: OperatorRun, result: Tensor) -> RowMap:
     """The rows of a result of an operator without a rule."""
     if not any(tensor.is_nested for tensor in (result, *operation.tensors)):
         tensor, tag = next(
@@ -307,7 +331,7 @@ def _guess(operation: Operation, result: Tensor) -> RowMap:
     return row_maps.unknown(result.dim())
 
 
-def _draws(operation: Operation) -> bool:
+def _draws(operation: OperatorRun) -> bool:
     """Whether an operator that can draw random numbers has done so."""
     for name in ("dropout_p", "train", "training"):
         if name in operation.facts.parameters:

@@ -39,7 +39,7 @@ class _Use:
     site: Site
     seen: set[int] = field(default_factory=set)
     among: set[int] = field(default_factory=set)
-    may_be_loop: bool = True
+    may_be_loop: bool = False
 
 
 class PartUses:
@@ -67,7 +67,7 @@ class PartUses:
         use = self._uses[key]
         use.seen |= part.chosen
         use.among |= part.among
-        use.may_be_loop &= part.may_be_loop
+        use.may_be_loop |= part.may_be_loop
         return use
 
     def find_role(self, uses: Iterable[object]) -> Mixing | None:

@@ -1,6 +1,7 @@
 """`WatchState`: all that the parts of a watcher share."""
 
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from paceline.executor.watch.numbers import ShareNumber, ShareScaling, share_num
 from paceline.executor.watch.positions import PartUses
 from paceline.executor.watch.store import TagStore
 from paceline.executor.watch.tags import Content, Kind, SumListener, Tag
+from paceline.util import callsite
 
 
 class WatchState:
@@ -23,6 +25,7 @@ class WatchState:
         sample_lists: The lists and objects in a share whose length is its size, by `id`.
         plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
         exported_sizes: The numbers of rows of the tensors that have gone to NumPy, and may come back.
+        converted: The `ShareNumber`s that became floats, by value, each with the function that did it.
         numbers: The `ShareNumber`s among the arguments of the program's call that is under way.
         implied_numbers: Those that this call computes for itself, out of sight.
     """
@@ -38,6 +41,7 @@ class WatchState:
         self.sample_lists: dict[int, object] = {}
         self.plain_sizes: set[int] = set()
         self.exported_sizes: set[int] = set()
+        self.converted: dict[float, tuple[ShareNumber, CodeType | None]] = {}
         self.numbers: Sequence[ShareNumber] = ()
         self.implied_numbers: Sequence[ShareNumber] = ()
         self.has_seen_rows = False
@@ -61,6 +65,16 @@ class WatchState:
         """A `ShareNumber` of this step."""
         return share_number(value, scaling, self.token, mixing, sample)
 
+    def note_converted(self, number: ShareNumber) -> None:
+        """Remember that the program has made a plain float of a number."""
+        if number.plain not in (0, 1):
+            self.converted[number.plain] = number, _running_function()
+
+    def converted_among(self, scalars: Sequence[int | float]) -> list[ShareNumber]:
+        """The converted numbers among these scalars. In another function, a whole one may be chance."""
+        found = [self.converted[each] for each in scalars if type(each) is float and each in self.converted]
+        return [number for number, code in found if number.plain % 1 or code is _running_function()]
+
     def is_partial_sum(self, tensor: Tensor, tag: Tag) -> bool:
         """Whether a loop over the samples may have added a tensor up. It may have had only one to add."""
         if tag.content is Content.PARTIAL_SUM:
@@ -75,3 +89,8 @@ class WatchState:
         self.tags.set_view(tensor, settled)
         self.listener.on_sum(None, (), {}, tensor)
         return settled
+
+
+def _running_function() -> CodeType | None:
+    frame = next(callsite.program_frames(), None)
+    return frame.f_code if frame else None

@@ -43,6 +43,7 @@ class Tag(NamedTuple):
     is_selected: bool = False  # Whether the data has chosen its rows, as a mask does.
     is_sorted: bool = False  # Whether its rows lie in an order that compares the samples.
     mixing: Mixing | None = None  # For MIXED; and for OFFSETS, what any other use of them would be.
+    pairs: RowMap | None = None  # For MIXED: see `pairs`.
     scaling: ShareScaling | None = None  # For a SUMMED tensor that was made of a `ShareNumber`.
 
     def says_as_much_as(self, other: "Tag") -> bool:

@@ -158,9 +158,11 @@ class Watcher:
         """What `len(value)` gives the program."""
         return length if self._state.pauses else sizes.length_of(self._state, value, length)
 
-    def note_escape(self, number: ShareNumber) -> None:
+    def note_escape(self, number: ShareNumber, is_float: bool) -> None:
         """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""
         if not self._state.numbers:
+            if is_float:
+                self._state.note_converted(number)
             with self.paused():
                 self._state.listener.on_escape(number.plain)
 

@@ -133,8 +133,9 @@ def _embedding_bag(call: Call) -> Answer:
         owners = rows.spread(ids.shape, [0])
         bag_of_id = np.searchsorted(_array(offsets), np.arange(len(owners)), side="right") - 1
         table = np.full(len(offsets), NOBODY, OWNER_TYPE)
-        _place(table, (bag_of_id,), owners, accumulates=True)
-        bags = row_maps.along(0, 2, table[: len(call.results[0])])
+        table[bag_of_id] = owners
+        if not row_maps.conflict(table[bag_of_id], owners):  # Or there are as many ids as samples, by chance.
+            bags = row_maps.along(0, 2, table[: len(call.results[0])])
     return [bags, None, None, None]
 
 

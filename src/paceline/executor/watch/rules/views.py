@@ -186,7 +186,7 @@ def _unfold(call: Call) -> Answer:
     )
 
 
-@rule("diagonal")
+@rule("diagonal diagonal_copy")
 def _diagonal(call: Call) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
@@ -229,7 +229,11 @@ def _repeat(call: Call) -> Answer:
 @rule("flip")
 def _flip(call: Call) -> Answer:
     rows = call.rows(call.args[0])
-    return RowMap(np.flip(rows.owners, call.dims("dims")), rows.axes) if call.args[1] and rows.ndim else rows
+    return (
+        RowMap(np.flip(rows.owners, tuple(call.dims("dims"))), rows.axes)
+        if call.args[1] and rows.ndim
+        else rows
+    )
 
 
 @rule("roll")
