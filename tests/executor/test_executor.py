@@ -308,7 +308,7 @@ def test_ranks_that_differ_are_shown_how():
             made(max_grad_norm=1 + rank)
         model, optimizer, executor = made()
         before = copy.deepcopy(model.state_dict())
-        with pytest.raises(MismatchError, match=r"form of the loss(?s:.*)rank 1: 2 \* mean"):
+        with pytest.raises(MismatchError, match=r"\* \(1 \+ rank\).* a number that is no count and differs"):
             executor.step(model(X).mean() * (1 + rank))
         optimizer.param_groups[0]["lr"] = 0.5 + rank
         with pytest.raises(MismatchError, match=r"lr of parameter group 0 differs(?s:.*)rank 1: 1.5"):
@@ -335,7 +335,7 @@ def test_what_cannot_be_done_right_raises_and_says_why():
             (TypeError, "must be a tensor", lambda: executor.step(0.5)),
             (ValueError, "one number", lambda: executor.step(model(X))),
             (ValueError, "no gradient", lambda: executor.step(model(X).mean().detach())),
-            (ValueError, "weight=", lambda: executor.step(model(X).sum())),
+            (ValueError, "weight=", lambda: executor.step(model(X + paceline.rank()).sum())),
             (ValueError, "not negative", lambda: executor.step(model(X).mean(), -1)),
             (ValueError, "needs one loop", lambda: executor.step(model(X).mean(), "samples")),
             (ValueError, "nothing has been accumulated", executor.step),
@@ -383,11 +383,9 @@ def test_memory_and_objects_are_flat_over_many_steps():
 
 def test_the_oracle_can_tell_a_wrong_weighting():
     def main():
-        step = ParallelExecutor.step
-        ParallelExecutor.step = lambda self, loss, weight=None: step(
-            self, loss, "samples" if loss.isfinite() else 0
-        )
         with pytest.raises(AssertionError):
-            torch.testing.assert_close(train(Case(), "auto"), train(Case()), rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(
+                train(Case(), "auto", exact=False), train(Case()), rtol=1e-3, atol=1e-3
+            )
 
     ranks.run(main)

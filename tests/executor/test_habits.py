@@ -28,20 +28,16 @@ def test_sums_divided_by_a_count_of_any_kind():
     ranks.run(lambda: [assert_as_one_process(network, BATCHES, loss_of) for loss_of in losses])
 
 
-def test_numbers_that_only_look_like_counts_are_refused():
+def test_numbers_that_only_look_like_counts_are_constants():
     def main():
-        losses = {
-            "divides a sum by 8 on every rank": lambda model, x: model(x).repeat(1, 9).square().sum() / 8,
-            "divides a sum by 2 on every rank": lambda model, x: model(x).square().sum() / 2,
-            "as many means as there are samples": lambda model, x: (
-                sum(model(row).mean() for row in x) / len(x)
-            ),
-        }
-        for text, loss_of in losses.items():
-            model, _, executor = made()
-            for x in executor.batches([X]):
-                with pytest.raises(ValueError, match=text):
-                    executor.step(loss_of(model, x))
+        losses = [
+            lambda model, x, y: model(x).repeat(1, 9).square().sum() / 8,
+            lambda model, x, y: model(x).square().sum() / 2,
+            lambda model, x, y: sum(model(row).mean() for row in x) / len(x),
+        ]
+        for loss_of in losses:
+            assert_as_one_process(network, BATCHES, loss_of, tolerance=1e-4)
+        model, _, executor = made()
         executor.accumulate(model(X).mean())
         with pytest.raises(PacelineError, match="other factors"):
             executor.accumulate(model(X).mean() / 3)

@@ -13,12 +13,22 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline._torch import tensors
+from paceline._torch.operators import mode_stacks
 from paceline._torch.probe import PrivateApi
-from paceline._torch.training import autograd, batch_norm, dataloader, grad_hooks, numpy_rules, subclasses
+from paceline._torch.training import (
+    autograd,
+    batch_norm,
+    compiled_frames,
+    dataloader,
+    grad_hooks,
+    numpy_rules,
+    subclasses,
+)
+from paceline.executor.loss.joint_loss import JointLoss
 
 
 def declared():
-    modules = (autograd, batch_norm, dataloader, numpy_rules, subclasses, tensors)
+    modules = (autograd, batch_norm, compiled_frames, dataloader, numpy_rules, subclasses, tensors)
     return [api for module in modules for api in vars(module).values() if isinstance(api, PrivateApi)]
 
 
@@ -37,22 +47,55 @@ def is_private(request):
         yield request.param
 
 
-def test_a_node_shows_its_operator_its_arguments_and_its_output():
+def test_a_reductions_node_shows_whether_it_covers_the_first_dimension():
     x = torch.ones(3, 2, requires_grad=True)
-    node = (x.sum(-2) / 4).grad_fn
-    assert (autograd.kind_of(node), float(autograd.saved(node, "other"))) == ("Div", 4)
-    below = node.next_functions[0]
-    output = autograd.output_of(below)
-    assert (list(output.shape), output.dtype, output.device) == ([2], torch.float32, x.device)
-    assert autograd.reduces_first_dimension(below[0], 2)
-    assert not autograd.reduces_first_dimension(x.sum(-1).grad_fn, 2)
-    loss = F.nll_loss(x, torch.tensor([0, -100, 1])).grad_fn
-    assert (autograd.kind_of(loss), float(autograd.saved(loss, "total_weight"))) == ("NllLoss", 2)
+    nodes = [each.grad_fn for each in (x.sum(-2), x.mean(0), x.sum(), x.sum(-1))]
+    assert [(autograd.kind_of(node), autograd.reduced_rows(node)) for node in nodes] == [
+        ("Sum", 3),
+        ("Mean", 3),
+        ("Sum", 3),
+        ("Sum", None),
+    ]
 
 
-def test_the_latest_sequence_number_is_the_newest_nodes():
-    node = torch.ones(2, requires_grad=True).sum().grad_fn
-    assert autograd.latest_sequence_number() == autograd.sequence_number(node)
+def test_autograds_nodes_are_counted():
+    before = autograd.count_nodes()
+    torch.ones(2, requires_grad=True).exp().sum()
+    assert autograd.count_nodes() == before + 2
+
+
+def test_a_callback_sees_the_operators_of_one_call():
+    seen = []
+    callback = subclasses.DispatchCallback(lambda op, args, kwargs: seen.append(op) or op(*args, **kwargs))
+    x = torch.ones(2)
+    assert callback.run(torch.add, (x, 1), {}).tolist() == [2, 2]
+    assert seen == [torch.ops.aten.add.Tensor]
+    assert tensors.base_of(x[1:]) is x
+
+
+def test_functions_under_compilation_are_found_and_can_be_kept_eager():
+    graphs = []
+
+    def inner(x):
+        return x.sin()
+
+    def outer(x):
+        return inner(x).cos()
+
+    def finding():
+        return compiled_frames.running()
+
+    with compiled_frames.compilation_off():
+        found = torch.compile(finding, fullgraph=True)()
+    assert finding.__code__ in found.codes and found.is_full_graph and finding() is None
+    with compiled_frames.kept_eager([outer.__code__]):
+        torch.compile(outer, backend=lambda graph, _: graphs.append(graph.code) or graph)(torch.ones(2))
+    assert ["sin" in code and "cos" not in code for code in graphs] == [True]
+    assert compiled_frames.has_compiled()
+
+
+def test_a_joint_loss_is_compared_as_a_float():
+    torch.testing.assert_close(JointLoss(0.5), 0.5)
 
 
 def test_a_backward_pass_starts_from_tensors_and_edges(is_private):
@@ -126,10 +169,10 @@ def test_the_executor_trains_as_one_process_without_any_of_these_names():
         return copy.deepcopy(model.state_dict())
 
     def main():
-        with missing(*(api for api in declared() if api is not autograd.NODE_STATE)):
+        with missing(*(api for api in declared() if api is not subclasses.SUBCLASS_DISPATCH)):
             results = [train(is_plain=False)]
-        with missing(*declared()):
-            with pytest.raises(ValueError, match=r"a name is missing\. Pass that count as weight="):
+        with missing(*declared(), mode_stacks.MODES):
+            with pytest.raises(ValueError, match="pass the count that it is over as weight="):
                 train(is_plain=False)
             return [*results, train(is_plain=False, weight="samples")]
 
@@ -149,12 +192,6 @@ def test_a_hook_sees_the_joint_gradient_without_its_private_name_or_else_the_ste
             assert_as_one_process(build, [(X, Y)] * 2)
 
     ranks.run(main)
-
-
-@pytest.mark.parametrize("method", ["div", "__add__", "__mul__", "sum"])
-def test_a_node_that_has_lost_a_saved_argument_is_noticed(method, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, method, lambda x, *_, **__: x.clone())
-    assert PrivateApi("Counts", probe=autograd.NODE_STATE._probe).problem
 
 
 def test_a_table_copies_its_gradient_without_these_names(is_private):

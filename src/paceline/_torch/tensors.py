@@ -19,6 +19,7 @@ STORAGE_USE_COUNT = PrivateApi(
     probe=lambda: torch.UntypedStorage()._cdata,
 )
 
+VIEW_BASE = PrivateApi("Following a loss that is built in a view", "torch:Tensor._base")
 STORAGE_SWAP = PrivateApi(
     "Moving a parameter together with its views", "torch:UntypedStorage._swap_data_ptr_"
 )
@@ -36,6 +37,11 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
     if VERSION_COUNTER.is_available:
         return [tensor._version for tensor in tensors]
     return [next(_unique_versions)] * len(tensors)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of. None if it is no view, or if that cannot be told."""
+    return tensor._base if VIEW_BASE.is_available else None
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -7,13 +7,15 @@ from torch import Tensor
 from paceline import job
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.consistency import SUMMARY_LENGTH
+from paceline.executor.data import batch_context
 from paceline.executor.draws.interception import intercepting_draws
 from paceline.executor.embeddings import EmbeddingTables
 from paceline.executor.grads.amp import LossScaler
 from paceline.executor.layers import patches
-from paceline.executor.loss.term_values import remembering, remembering_on_gpus
+from paceline.executor.loss.recording.kernels import KERNELS
 from paceline.executor.loss.weighting import LossNormalizer
 from paceline.executor.replicas.checker import ReplicaChecker
+from paceline.executor.watched_steps.coordinator import WATCHING
 from paceline.graph.trace import Timeline
 from paceline.kernels.fast import routes
 from paceline.kernels.fast.adaptive import AdaptiveKernels
@@ -58,8 +60,10 @@ class ExecutorContext:
             stack.enter_context(tuned_allocator())
             kernels = stack.enter_context(closing(AdaptiveKernels(routes.chosen())))
         if self.world.size > 1:
-            on_cuda = self.gpu is not None and self.gpu.type == "cuda"
-            stack.enter_context(remembering_on_gpus() if on_cuda else remembering())
-            stack.enter_context(intercepting_draws(on_cuda))
+            stack.enter_context(intercepting_draws(self.gpu is not None and self.gpu.type == "cuda"))
+        if self.config.exact:
+            stack.enter_context(batch_context.with_exact_executor())
+            stack.enter_context(WATCHING.in_use())
+            KERNELS.wrap_defaults(self.gpu.type if self.gpu else "cpu")
         patches.install(self.config, self.group.size, stack)
         return kernels

@@ -26,12 +26,15 @@ from paceline.executor.data.batches import Batches
 from paceline.executor.data.repeated_work import RepeatedWorkDetector
 from paceline.executor.draws.seeds import SEEDS
 from paceline.executor.grads.local import add_gradients
+from paceline.executor.loss.joint_loss import JointLoss
 from paceline.executor.loss.local_loss import Loss, Weight
+from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.optimizers import StepHook, parameters_of
 from paceline.executor.replicas.broadcast import BufferBroadcaster, broadcast_model
 from paceline.executor.step import Step
 from paceline.executor.strategies.base import CHANGED_WHILE_ASYNC
 from paceline.executor.strategies.registry import find_strategy
+from paceline.executor.watched_steps.coordinator import WATCHING
 from paceline.graph.ssa import Graph
 from paceline.kernels.fast.allocator import limit_growth
 from paceline.tables.modules import TableOptimizer
@@ -134,7 +137,7 @@ class ParallelExecutor:
         self._step.gradients.clear_grad_attributes()
         self._repeated_work = RepeatedWorkDetector(self._context.group)
         self._steps = 0
-        self._loss = math.nan  # What the last step returned.
+        self._loss = JointLoss(math.nan)  # What the last step returned.
         self._grad_norm: float | Tensor | None = None
         self._had_filler = False  # As the last loss.
         self._returned_at: float | None = None  # When the last backward pass returned to the program.
@@ -178,10 +181,19 @@ class ParallelExecutor:
         on_start = self._context.replicas.check_loop
         self._repeated_work.stop()
         return Batches(
-            data, self._context.world, sharded, synchronize, prefetch, cost, dim, config.exact, on_start
+            data,
+            self._context.world,
+            sharded,
+            synchronize,
+            prefetch,
+            cost,
+            dim,
+            config.exact,
+            on_start,
+            WATCHING,
         )
 
-    def step(self, loss: Tensor | None = None, weight: Weight = None) -> float:
+    def step(self, loss: Tensor | None = None, weight: Weight = None) -> JointLoss:
         """Backpropagate, reduce, clip, update and clear the gradients. All ranks call it.
 
         Args:
@@ -197,10 +209,11 @@ class ParallelExecutor:
             MismatchError: The ranks differ in their batch, hyperparameters, parameters or form of the loss.
             PeerError: Another rank has died or failed.
         """
-        last = self._last_loss(loss, weight)
-        self._prepare()
-        self._refuse_foreign_gradients()
-        return self._run_backward(self._reduce_and_apply, last)
+        with WATCHING.paused(loss):
+            last = self._last_loss(loss, weight)
+            self._prepare()
+            self._refuse_foreign_gradients()
+            return self._run_backward(self._reduce_and_apply, last)
 
     def accumulate(self, loss: Tensor, weight: Weight = None) -> None:
         """Add a micro-batch to the next step, which takes the weighted mean of them all. Do not divide.
@@ -210,12 +223,13 @@ class ParallelExecutor:
         Raises:
             PacelineError: The loss's terms have other factors or proportions than earlier micro-batches'.
         """
-        micro_batch = self._read_loss(loss, weight)
-        self._prepare()
-        self._refuse_foreign_gradients()
-        self._run_backward(self._step.accumulate, micro_batch)
+        with WATCHING.paused(loss):
+            micro_batch = self._read_loss(loss, weight, is_micro_batch=True)
+            self._prepare()
+            self._refuse_foreign_gradients()
+            self._run_backward(self._step.accumulate, micro_batch)
 
-    def reduce(self, loss: Tensor | None = None, weight: Weight = None) -> float:
+    def reduce(self, loss: Tensor | None = None, weight: Weight = None) -> JointLoss:
         """Like `step`, but the update waits for the program's `optimizer.step()`, which must follow.
 
         Unlike `backward` it keeps the strategy, so most gradients are not in `.grad`, and a use of it raises.
@@ -225,7 +239,6 @@ class ParallelExecutor:
             PacelineError: The executor has several optimizers, one that takes no step hooks, or a scaler; or
                 its strategy must make the update itself.
         """
-        last = self._last_loss(loss, weight)
         if len(self._context.config.optimizers) != 1:
             raise PacelineError(
                 "reduce leaves the update to one optimizer's step, so the executor must have exactly one. "
@@ -237,13 +250,15 @@ class ParallelExecutor:
                 f"reduce needs a hook on the optimizer's step, and this {name} takes none. Give the executor "
                 "the optimizer that it wraps, or use step or backward."
             )
-        self._prepare_for("reduce")
-        self._refuse_foreign_gradients()
-        joint_loss = self._run_backward(self._reduce, last, "reduce")
-        self._step.wait_for_optimizer_step()
+        with WATCHING.paused(loss):
+            last = self._last_loss(loss, weight)
+            self._prepare_for("reduce")
+            self._refuse_foreign_gradients()
+            joint_loss = self._run_backward(self._reduce, last, "reduce")
+            self._step.wait_for_optimizer_step()
         return joint_loss
 
-    def backward(self, loss: Tensor | None = None, weight: Weight = None) -> float:
+    def backward(self, loss: Tensor | None = None, weight: Weight = None) -> JointLoss:
         """Like `step`, but only add the joint gradient to `.grad`, for the program's `optimizer.step()`.
 
         From then on the strategy is "all_reduce". The arguments and the result are those of `step`.
@@ -251,13 +266,13 @@ class ParallelExecutor:
         Raises:
             PacelineError: The executor has a scaler, or a strategy that must make the update itself.
         """
-        last = self._last_loss(loss, weight)
-        self._prepare_for("backward")
-        step = self._step
-        tables = self._context.tables
-        earlier = {p: p.grad for p in step.layout.parameters if p.grad is not None}
-        step.gradients.clear_grad_attributes()
-        with contextlib.ExitStack() as stack:
+        with WATCHING.paused(loss), contextlib.ExitStack() as stack:
+            last = self._last_loss(loss, weight)
+            self._prepare_for("backward")
+            step = self._step
+            tables = self._context.tables
+            earlier = {p: p.grad for p in step.layout.parameters if p.grad is not None}
+            step.gradients.clear_grad_attributes()
             stack.callback(_add_to_grads, earlier)
             if not self._context.normalizer.is_accumulating:
                 if step.layout.parameters and not earlier:
@@ -371,11 +386,14 @@ class ParallelExecutor:
         self._has_failed |= kind is not None
         self.close()
 
-    def _read_loss(self, loss: Tensor, weight: Weight) -> Loss:
+    def _read_loss(self, loss: Tensor, weight: Weight, is_micro_batch: bool) -> Loss:
         context = self._context
-        read = Loss(
-            loss, weight, context.config.sums_losses, context.scaler.scale if context.scaler else None
-        )
+        config = context.config
+        has_peers = context.group.size > 1
+        scale = context.scaler.scale if context.scaler else None
+        read = Loss(loss, weight, config, not (has_peers or is_micro_batch), is_micro_batch, scale)
+        if config.exact:
+            WATCHING.review(read, loss, config.model if has_peers else None)
         self._had_filler = read.is_filler
         context.replicas.outside.note_loss(loss)
         return read
@@ -383,7 +401,7 @@ class ParallelExecutor:
     def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:
         self._repeated_work.note_step(loss)
         if loss is not None:
-            return self._read_loss(loss, weight)
+            return self._read_loss(loss, weight, self._context.normalizer.is_accumulating)
         if not self._context.normalizer.is_accumulating:
             raise ValueError("A loss is needed, since nothing has been accumulated.")
         return None
@@ -459,15 +477,19 @@ class ParallelExecutor:
         global _backward_passes
         if self._returned_at is not None:
             self._context.timeline.record(profiling.BETWEEN_STEPS, self._returned_at, time.perf_counter())
+        batch_context.begin_backward()
         try:
             return run(*arguments)
         finally:
             batch_context.end_backward()
+            RECORDER.end_backward()
             _backward_passes += 1
             self._passes_seen = _backward_passes
             self._returned_at = time.perf_counter()
 
-    def _reduce(self, loss: Loss | None, call: str) -> float:
+    def _reduce(self, loss: Loss | None, call: str) -> JointLoss:
+        if call != "backward":
+            self._context.normalizer.refuse(WATCHING.take_refusal())
         joint_loss = self._step.reduce(loss, call)
         assert self._step.joint is not None
         self._grad_norm = self._step.joint.norm
@@ -476,10 +498,10 @@ class ParallelExecutor:
         limit_growth()
         # A rank that steps by itself has no loss on a filler, and gives its last one again.
         if not (self._is_async and self._had_filler and math.isnan(joint_loss)):
-            self._loss = joint_loss
+            self._loss = JointLoss(joint_loss)
         return self._loss
 
-    def _reduce_and_apply(self, loss: Loss | None) -> float:
+    def _reduce_and_apply(self, loss: Loss | None) -> JointLoss:
         joint_loss = self._reduce(loss, "step")
         self._is_updating = True
         try:
@@ -488,7 +510,7 @@ class ParallelExecutor:
             self._is_updating = False
         return joint_loss
 
-    def _reduce_into_grads(self, loss: Loss | None) -> float:
+    def _reduce_into_grads(self, loss: Loss | None) -> JointLoss:
         joint_loss = self._reduce(loss, "backward")
         self._step.leave_gradients()
         return joint_loss
@@ -498,10 +520,13 @@ class ParallelExecutor:
             return
         if self._step.joint is None:
             self._strategy.check_optimizer_step(optimizer)
+            if refusal := WATCHING.take_refusal():
+                raise PacelineError(refusal)
             if self._steps:
                 self._context.replicas.check_gradients(optimizer)
         else:
-            self._step.apply_in_optimizer_step()
+            with WATCHING.paused():
+                self._step.apply_in_optimizer_step()
 
     def _synchronize(self, occasion: str) -> None:
         """After a failure this rank waits for nobody, so that the error is seen at once."""

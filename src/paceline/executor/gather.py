@@ -82,9 +82,16 @@ def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
         axis = _sample_axis(group, tensor, share, dim)
         padded, rows = _pad_alike(group, _moved(hidden_input(tensor), axis, 0), share, None)
         joined = _Gather.apply(padded, _Rows(group, rows, share.is_filler), is_by_length)
+        if needs_grad:
+            joined.register_hook(partial(_part_of_gradient, group.size - len(share.filler_ranks)))
         joined = _moved(_in_joint_order(group, joined, share, rows), 0, axis)
     keep_mixing(joined, tensor)
     return tracked_like(joined, tensor)
+
+
+def _part_of_gradient(real_ranks: int, gradient: Tensor) -> Tensor:
+    """In a backward pass of the program's own, as GradCache has, the ranks' gradients are averaged."""
+    return gradient / real_ranks if batch_context.is_unweighted_backward() else gradient
 
 
 def hidden_input(tensor: Tensor) -> Tensor:

@@ -218,9 +218,7 @@ class Step:
 
     def _compute_loss_weights(self, loss: Loss | None, counts: LossNormalizer, call: str) -> LossWeights:
         """All-gather the ranks' counts. The consistency check's summaries travel with them."""
-        weights = counts.compute_weights(loss, self._checker.summarize(call))
-        self._checker.check(call, weights.summaries)
-        return weights
+        return counts.compute_weights(loss, self._checker.summarize(call), partial(self._checker.check, call))
 
     def _backward(
         self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
@@ -244,9 +242,9 @@ class Step:
     def _gather_metadata(
         self, loss: Loss | None, weights: LossWeights, counts: LossNormalizer, gradients: LocalGradients
     ) -> StepMetadata:
-        own_loss = counts.accumulated_loss * weights.accumulated_scale
-        if loss:
-            own_loss += loss.joint_part(weights.seeds)
+        own_loss = weights.known_part
+        if loss and weights.last_weight:
+            own_loss += weights.last_weight * loss.value
         waited = profiling.seconds_waited(self._timeline)
         self.metadata.all_gather(own_loss, waited, gradients.flags, self._tables.have_gradients())
         return self.metadata

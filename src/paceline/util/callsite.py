@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -30,7 +30,12 @@ def caller() -> str:
 
     If that is in an installed library, the innermost line of the user's own files follows.
     """
-    lines = (SourceLine(frame.f_code.co_filename, frame.f_lineno) for frame in program_frames())
+    return describe((frame.f_code.co_filename, frame.f_lineno) for frame in program_frames())
+
+
+def describe(calls: Iterable[tuple[str, int]]) -> str:
+    """As `caller`, for the files and line numbers of a stack of calls, the innermost first."""
+    lines = (SourceLine(*call) for call in calls)
     innermost = next(lines, None)
     if innermost is None:
         return _UNKNOWN

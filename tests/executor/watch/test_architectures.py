@@ -32,6 +32,7 @@ def test_the_loss_is_a_function_of_sums(name):
         batch = collate(samples[:size])
         with watching(batch, size) as watcher:
             loss = model(**batch).loss
-        assert watcher.find_violation(loss, model) is None
+        watcher.note_loss(loss)
+        assert (watcher.find_violation(loss, model) or watcher.find_role_by_position(model)) is None
         assert watcher.kind_of(loss) is Kind.SUMMED
         assert watcher.recorder.sums[-len(expected) :] == expected

@@ -65,7 +65,9 @@ def run(loss_of, size):
         given = {**batch, "model": model, "out": model(batch["x"])}
         loss = loss_of(*(given[name] for name in inspect.signature(loss_of).parameters))
         watcher.settle(loss)
-        return watcher.find_violation(loss, model), watcher.kind_of(loss), watcher.recorder.sums
+        watcher.note_loss(loss)
+        violation = watcher.find_violation(loss, model) or watcher.find_role_by_position(model)
+        return violation, watcher.kind_of(loss), watcher.recorder.sums
 
 
 def by_hand_over_time(model, steps):

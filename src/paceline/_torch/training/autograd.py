@@ -1,4 +1,4 @@
-"""Autograd's graph and engine: the kinds of nodes, what they have saved, and running a backward pass."""
+"""Autograd's graph and engine: the kinds of nodes, and running a backward pass."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,37 +12,18 @@ from torch.autograd.graph import GradientEdge
 from paceline._torch.probe import PrivateApi
 
 Node = Any  # Its attributes depend on the operator.
-Edge = tuple[Node, int]  # A node, and which of its forward function's outputs.
 
 
-def _probe_sequence_number() -> int:
+def _probe_reduction() -> object:
     with torch.inference_mode(False), torch.enable_grad():
-        return sequence_number((torch.ones((), device="cpu", requires_grad=True) / 2).grad_fn)
+        node: Node = torch.ones(1, device="cpu", requires_grad=True).mean(0).grad_fn
+    return node._saved_dim, node._saved_self_sym_sizes
 
 
-def _probe_node_state() -> object:
-    """It includes each name that a node may lack, since a renamed one would pass for an absent argument."""
-    with torch.inference_mode(False), torch.enable_grad():
-        x = torch.ones(1, device="cpu", requires_grad=True)
-        results = x.div(2, rounding_mode="floor"), x + x, x * x, x.sum(0)
-    nodes: list[Node] = [result.grad_fn for result in results]
-    quotient, addition, product, total = nodes
-    return (
-        quotient._input_metadata[0].shape,
-        quotient._saved_other,
-        quotient._saved_rounding_mode,
-        addition._saved_alpha,
-        product._saved_self,
-        total._saved_dim,
-    )
-
-
-NODE_STATE = PrivateApi("Reading a loss's counts from its graph", probe=_probe_node_state)
-SEQUENCE_NUMBERS = PrivateApi(
-    "Reporting the exact joint value of a loss of several terms",
-    "torch.autograd:_get_sequence_nr",
-    probe=_probe_sequence_number,
+REDUCED_DIMENSIONS = PrivateApi(
+    "Reading a chain of reductions outside a watched step", probe=_probe_reduction
 )
+NODE_COUNTER = PrivateApi("Watching a step after its graph has changed", "torch.autograd:_get_sequence_nr")
 ENGINE = PrivateApi(
     "Skipping the checks of a backward pass's seeds", "torch.autograd.graph:_engine_run_backward"
 )
@@ -58,34 +39,18 @@ def kind_of(node: Node) -> str:
     return type(node).__name__.partition("Backward")[0]
 
 
-def saved(node: Node, name: str) -> Any:
-    """The forward function's argument of this name, or None if the node keeps none. Needs `NODE_STATE`."""
-    return getattr(node, "_saved_" + name, None)
-
-
-def reduces_first_dimension(node: Node, dimensions: int) -> bool:
-    """Whether a sum or mean of a tensor of so many dimensions covers dimension 0. Needs `NODE_STATE`."""
-    reduced = getattr(node, "_saved_dim", None)
-    if not (reduced and dimensions):
-        return True
+def reduced_rows(node: Node) -> int | None:
+    """The size of dimension 0, if a sum's or a mean's node covers that. Needs `REDUCED_DIMENSIONS`."""
+    sizes = node._saved_self_sym_sizes
+    reduced = getattr(node, "_saved_dim", None) or (0,)
     # Some releases show a negative dimension as an unsigned one.
-    return any(dimension in (0, -dimensions, 2**64 - dimensions) for dimension in reduced)
+    covers_first = any(dimension in (0, -len(sizes), 2**64 - len(sizes)) for dimension in reduced)
+    return sizes[0] if sizes and covers_first else None
 
 
-def output_of(edge: Edge) -> Any:
-    """The `shape`, `dtype` and `device` of an edge's forward value. Needs `NODE_STATE`."""
-    node, index = edge
-    return node._input_metadata[index]
-
-
-def sequence_number(node: Node) -> int:
-    """A number that the node got when it was made. Needs `SEQUENCE_NUMBERS`."""
-    return node._sequence_nr()
-
-
-def latest_sequence_number() -> int:
-    """That of this thread's newest node. In a kernel, it is the operator's own. Needs `SEQUENCE_NUMBERS`."""
-    return torch.autograd._get_sequence_nr() - 1
+def count_nodes() -> int:
+    """How many autograd nodes this thread has made, or 0 if that cannot be told."""
+    return torch.autograd._get_sequence_nr() if NODE_COUNTER.is_available else 0
 
 
 def run_backward(roots: Sequence[torch.Tensor | GradientEdge], seeds: Sequence[torch.Tensor]) -> None:

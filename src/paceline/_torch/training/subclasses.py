@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import logging
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -16,12 +17,40 @@ logger = logging.getLogger(__name__)
 SUBCLASS_DISPATCH = PrivateApi(
     "Tracking batches that are read ahead", "torch._C:DisableTorchFunctionSubclass"
 )
+MODE_STACK = PrivateApi(
+    "Recording a loss in steps that are not watched",
+    "torch._C:_push_on_torch_dispatch_stack",
+    "torch._C:_pop_torch_dispatch_stack",
+)
 FRAME_STRATEGY = PrivateApi(
     "Tracking batches through torch.compile's graph breaks",
     "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",
     "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
 )
+
+
+class DispatchCallback:
+    """A dispatch mode that passes each ATen operator of one call to a function. Needs `MODE_STACK`.
+
+    It costs a tenth of what entering a `TorchDispatchMode` does.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, callback: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        self._callback = callback
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `function`. The callback runs each of its operators."""
+        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._callback(op, args, kwargs or {})
 
 
 def dispatch_disabled() -> contextlib.AbstractContextManager[None]:

@@ -56,6 +56,8 @@ class _State:
     latest_loop: BatchLoop | None = None
     named: list[ShareContext] = dataclasses.field(default_factory=list)
     delivered: int = 0
+    exact_executors: int = 0
+    is_in_backward: bool = False
     has_cross_rank_grad: bool = False
     in_forward: Sequence[ShareContext] = ()
     in_loss: Sequence[Delivery] = ()
@@ -112,9 +114,32 @@ def note_cross_rank_grad() -> None:
     _state.has_cross_rank_grad = True
 
 
+def is_unweighted_backward() -> bool:
+    """Whether the running backward pass is the program's own, in a loop whose executor is exact.
+
+    Each rank then seeds the whole loss, where an executor's seeds add up to 1 over the ranks.
+    """
+    return _state.exact_executors > 0 and bool(_state.open_loops) and not _state.is_in_backward
+
+
+@contextlib.contextmanager
+def with_exact_executor() -> Iterator[None]:
+    """While an executor with `exact=True` is open."""
+    _state.exact_executors += 1
+    try:
+        yield
+    finally:
+        _state.exact_executors -= 1
+
+
+def begin_backward() -> None:
+    """Call before each backward pass of an executor."""
+    _state.is_in_backward = True
+
+
 def end_backward() -> None:
     """Call after each backward pass of an executor, even one that failed."""
-    _state.has_cross_rank_grad = False
+    _state.is_in_backward = _state.has_cross_rank_grad = False
     for delivery in _state.in_loss:
         delivery.retire_results()
     _state.in_forward = _state.in_loss = ()

@@ -30,6 +30,7 @@ from paceline.executor.data import (
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
 from paceline.executor.data.mixing import Mixing
+from paceline.executor.data.observer import LoopObserver, observed
 from paceline.executor.data.ready_made import ReadyMadeShares
 from paceline.executor.data.share import Share, ShareContext, ZippedShare, local_share
 from paceline.kernels.fast.allocator import limit_growth
@@ -67,6 +68,7 @@ class Batches:
         dim: The sample axis of ready-made batches.
         exact: Whether to keep to one process's result where samples are mixed, or fillers may be counted.
         on_start: Is called by all ranks at the start of each loop, unless a prefetch thread runs it.
+        observer: Is told when the program's own code runs.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Batches:
         dim: int = 0,
         exact: bool = True,
         on_start: Callable[[], None] | None = None,
+        observer: LoopObserver | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(f"batches needs a DataLoader or another iterable, not {type(data).__name__}.")
@@ -97,6 +100,7 @@ class Batches:
         self._synchronize = synchronize
         self._prefetch = prefetch
         self._on_start = on_start
+        self._observer = observer
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
         self._cost = False if synchronize or (cost is None and not exact) else cost
         if callable(cost) and (self._is_sharded or not loaders.has_indices(data)):
@@ -149,9 +153,12 @@ class Batches:
                     yield from batch_context.in_background(self._group, shares)
                 return
             warnings.warn(_THREAD_WARNING, stacklevel=2)
-        if self._on_start:
-            self._on_start()
-        with self._own_streams(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            is_own_thread = threading.get_ident() == self._thread
+            iteration = stack.enter_context(observed(self._observer if is_own_thread else None))
+            if self._on_start:
+                self._on_start()
+            stack.enter_context(self._own_streams())
             loops = [stack.enter_context(batch_context.open_loop(self._group))]
             shares = self._on_axis(self._shares(self._started(start)))
             if self._prefetch:
@@ -166,10 +173,14 @@ class Batches:
                     batch_context.deliver(
                         loops[index], Share(None, member.context) if with_contexts else member
                     )
+                given = share.batch
                 if with_contexts:
-                    yield Share(share.batch, batch_context.merge([member.context for member in members]))
-                else:
-                    yield share.batch
+                    given = Share(given, batch_context.merge([member.context for member in members]))
+                iteration.begin(members)
+                try:
+                    yield given
+                finally:
+                    iteration.end()
                 STREAMS.is_loading = True
 
     def _started(self, start: Start) -> Any:

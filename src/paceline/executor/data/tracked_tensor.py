@@ -19,9 +19,6 @@ from paceline._torch.training import subclasses
 from paceline.executor.data.share import ShareContext
 from paceline.values.ragged import Ragged
 
-# The key in an autograd node's `metadata` for the contexts of the shares that it reduces to a number.
-REDUCED_SHARES = "paceline.reduced_shares"
-
 _MAX_DEPTH = 5  # Objects may refer to each other.
 _MAX_KEYS = 256  # A larger mapping is something that a batch refers to, such as a vocabulary.
 _MAX_ORIGINS = 32  # A running total would otherwise collect one for each batch.
@@ -36,6 +33,9 @@ _REDUCTIONS = frozenset(
 )
 _SUMS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
 _GETTERS_OF_OTHER_TENSORS = torch.overrides.get_default_nowrap_functions()
+
+
+Interceptor = Callable[[Callable[..., Any], Any, Any], Any]  # Takes a function, its args and its kwargs.
 
 
 class Trace:
@@ -74,8 +74,7 @@ class Trace:
         """Make those of the batch's tensors that still exist `TrackedTensor`s, in place."""
         if self.is_tracked or not subclasses.SUBCLASS_DISPATCH.is_available:
             return
-        subclasses.allow_in_compiled_graphs()
-        subclasses.compile_only_inline(TrackedTensor.__torch_function__.__code__)
+        prepare_compiler()
         self._results = Origin(self, is_result=True)
         origin = Origin(self, is_result=False)
         self._data = weakref.ref(origin)
@@ -129,6 +128,7 @@ class TrackedTensor(Tensor):
 
     saves_as_plain = True  # For checkpoints, and for the codec of messages.
     origins: tuple[Origin, ...] = ()
+    interceptor: Interceptor | None = None  # See `intercept`.
 
     @property
     def is_filler(self) -> bool:
@@ -155,10 +155,18 @@ class TrackedTensor(Tensor):
         if len(types) > 1 and any(kind not in (Tensor, cls) for kind in types):
             return _defer_to_other_subclass(function, args, kwargs)
         with subclasses.dispatch_disabled():
-            result = function(*args, **kwargs)
+            operands = tensors_among((*args, *kwargs.values()))
             if torch.compiler.is_dynamo_compiling():
-                return _follow_in_compiler(result, _operands((*args, *kwargs.values())))
-            _follow(function, result, args, kwargs)
+                return _follow_in_compiler(function(*args, **kwargs), operands)
+            interceptor = None
+            has_origins = False
+            for operand in operands:
+                if type(operand) is cls:
+                    interceptor = interceptor or operand.interceptor
+                    has_origins = has_origins or bool(operand.origins)
+            result = interceptor(function, args, kwargs) if interceptor else function(*args, **kwargs)
+            if has_origins:
+                _follow(function, result, args, kwargs)
         return result
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
@@ -179,6 +187,28 @@ class TrackedTensor(Tensor):
 def untracked(tensor: Tensor) -> Tensor:
     """The tensor itself, or for a tracked one a plain alias through which gradients flow."""
     return tensor.as_subclass(Tensor) if type(tensor) is TrackedTensor else tensor
+
+
+def prepare_compiler() -> None:
+    """Call before the program gets its first `TrackedTensor`, which it may pass to a compiled function."""
+    subclasses.allow_in_compiled_graphs()
+    subclasses.compile_only_inline(TrackedTensor.__torch_function__.__code__)
+
+
+def intercept(tensor: Any, interceptor: Interceptor) -> bool:
+    """Have a function run each call on this tensor, until `release`. Returns whether that is new."""
+    if type(tensor) is Tensor:
+        tensor.__class__ = TrackedTensor
+    if type(tensor) is not TrackedTensor or tensor.interceptor:
+        return False
+    tensor.interceptor = interceptor
+    return True
+
+
+def release(tensor: Any) -> None:
+    """Undo `intercept`."""
+    if vars(tensor).pop("interceptor", None) and not tensor.origins:
+        tensor.__class__ = Tensor
 
 
 def tracked_like(result: Tensor, source: Tensor, is_result: bool = False) -> Tensor:
@@ -213,7 +243,8 @@ def _find_tensors(value: Any, found: list[weakref.ref[Tensor]], depth: int) -> b
         children = value
     elif kind is TrackedTensor:
         value.__class__ = Tensor
-        del value.origins
+        vars(value).pop("origins", None)
+        vars(value).pop("interceptor", None)
         children = (value,)
     elif isinstance(value, (Tensor, nn.Module, type, *_PLAIN)):
         return isinstance(value, np.ndarray)
@@ -236,14 +267,14 @@ def _find_tensors(value: Any, found: list[weakref.ref[Tensor]], depth: int) -> b
     return has_other_form or is_list_of_values
 
 
-def _operands(arguments: Iterable[Any]) -> list[Tensor]:
+def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
     """The tensors among a call's arguments, and in the lists among them."""
     tensors = []
     for argument in arguments:
         if isinstance(argument, Tensor):
             tensors.append(argument)
         elif isinstance(argument, (list, tuple)):
-            tensors += _operands(argument)
+            tensors += tensors_among(argument)
     return tensors
 
 
@@ -253,10 +284,10 @@ def _follow(function: Callable[..., Any], result: Any, args: Any, kwargs: Any) -
     if name in _EXPORTS:
         _mark_escaped(args[0].origins)
         return
-    results = [args[0]] if name == "__setitem__" else _operands([result])
+    results = [args[0]] if name == "__setitem__" else tensors_among([result])
     if not results or function in _GETTERS_OF_OTHER_TENSORS:
         return
-    operands = _operands(args[:1] if name in _CONVERSIONS else (*args, *kwargs.values()))
+    operands = tensors_among(args[:1] if name in _CONVERSIONS else (*args, *kwargs.values()))
     meets_model = any(map(_is_of_model, operands))
     origins = _joined_origins(operands, meets_model, _may_reduce_samples(name, args, kwargs))
     if not origins:
@@ -319,7 +350,7 @@ def _thinned(origins: list[Origin]) -> tuple[Origin, ...]:
 def _note_result(
     result: Tensor, operands: list[Tensor], origins: tuple[Origin, ...], meets_model: bool
 ) -> None:
-    """Tell the traces that a forward pass is under way, and mark the node of a term of a loss."""
+    """Tell the traces that a forward pass is under way, or has reached a loss."""
     if not origins[0].is_result:
         return
     node: Any = result.grad_fn
@@ -329,7 +360,6 @@ def _note_result(
         if node is not None and not origin.is_stale:
             origin.trace.enter_model()
     if node is not None and result.dim() == 0 and any(operand.dim() for operand in operands):
-        node.metadata[REDUCED_SHARES] = tuple(origin.trace.context for origin in origins)
         for origin in origins:
             origin.trace.has_reached_loss = True
 

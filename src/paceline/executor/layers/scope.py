@@ -15,6 +15,7 @@ from paceline.executor import watch
 from paceline.executor.data import batch_context
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
+from paceline.executor.loss.recording.recorder import RECORDER
 
 
 class OpenLayers:
@@ -51,9 +52,11 @@ def share_of(x: Tensor, is_training_the_model: bool) -> ShareContext | None:
     return batch_context.context_of(x, Use.FORWARD)
 
 
-def hidden() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
     """A block of work on the joint batch, whose reductions are not sums over this rank's samples."""
-    return watch.unwatched()
+    with watch.unwatched(), RECORDER.nested():
+        yield
 
 
 @contextlib.contextmanager

@@ -1,8 +1,15 @@
-"""Weights each rank's loss by what it is a mean over, so that their sum is one process's loss.
+"""Seeds each rank's backward pass, so that the sum of the ranks' gradients is one process's gradient.
 
-- `local_loss`: one rank's loss, with its counts, and the seeding of its backward pass.
-- `weighting`: converts all ranks' counts into those seeds.
-- `autograd_terms`: reads a loss's means and their counts from its autograd graph.
-- `nodes`: classifies that graph's nodes.
-- `term_values`: remembers each mean's value, for the joint loss that a step returns.
+A loss is a function of *sums* over samples. Each rank records its sums and that function. The ranks add up
+their sums, evaluate the function on the totals, and seed each sum with the function's derivative.
+
+- `recording/`: records the sums, and what the program computes from them, during the forward pass.
+- `formula`: the part of that record which one loss depends on, and its evaluation.
+- `counts`: tells a count, such as `len(x)`, from a constant.
+- `local_loss`: one rank's loss, and its backward pass.
+- `solution`: the joint loss and its derivatives, from all ranks' sums.
+- `branches`: the same, where ranks have computed different terms.
+- `accumulation`: micro-batches, whose backward passes run before the totals are known.
+- `weighting`: the exchanges of a step, which give each rank its seeds.
+- `joint_loss`: the number that a step returns.
 """

@@ -1,207 +1,271 @@
-"""One rank's loss, and how its backward pass is seeded to make it the right part of the joint loss."""
+"""One rank's loss: what it reports to the others, and its backward pass."""
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch.autograd.graph import GradientEdge
+from torch import Tensor
 
 from paceline import gpu
-from paceline._torch.training import autograd
+from paceline._torch.training import autograd, subclasses
 from paceline.errors import PacelineError
+from paceline.executor.config import ExecutorConfig
 from paceline.executor.data import batch_context
 from paceline.executor.data.share import ShareContext
-from paceline.executor.data.tracked_tensor import REDUCED_SHARES, untracked
 from paceline.executor.gather import GATHER_ADVICE
-from paceline.executor.loss import autograd_terms, term_values
-from paceline.executor.loss.autograd_terms import Term, UnreadableLossError
+from paceline.executor.loss import counts, solution
+from paceline.executor.loss.counts import Role
+from paceline.executor.loss.formula import Formula
+from paceline.executor.loss.recording.nodes import Input, Operand, Reduction, Root, SampleSum
+from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.loss.recording.sites import MEMORY, current_site
+from paceline.executor.loss.solution import Entry, Report, Seeds
 
-Weight = float | torch.Tensor | str | None
+Weight = float | Tensor | str | None
 
+NO_GRADIENT = "The loss has no gradient: was it computed under torch.no_grad(), or detached?"
 _MIXED_FILLER = (
     "This loss is from several batches, as of two loops over executor.batches, and in only some of them a "
-    "rank has a filler, which must not count. Make the loss a sum of means that are each of one batch, and "
-    "pass no weight. Or use drop_last=True, or one loop over batches that hold both."
+    "rank has a filler, which must not count. Build the loss from means or sums that are each of one batch, "
+    "and pass no weight. Or use drop_last=True, or one loop over batches that hold both."
 )
 
 
-class CountEvidence(NamedTuple):
-    """What may show that a number in the program only looks like a count."""
-
-    divisor: float = 0.0  # Of the first sum that is divided by such a number.
-    summed: float = 0  # How many values that sum adds up.
-    samples: float = 0  # In this rank's share, or 0 if that is not known.
-    has_term_per_sample: bool = False  # Whether the loss averages as many means as the share has samples.
-
-
 class Loss:
-    """This rank's loss, as a sum of terms that are each a mean. A stated weight makes it one term.
+    """This rank's loss: a mean over a known count, or else a formula of sums over samples.
 
     Args:
-        weight: What the loss is a mean over: a count, "samples", or None to read it from the graph.
-        is_sum: Whether the ranks' losses are added up, so that no count is needed.
+        weight: What the loss is a mean over, if the program states it: a count, or "samples".
+        is_alone: Whether it makes a step by itself, with no other rank and no other micro-batch.
+        is_micro_batch: Whether it is one of several that this rank accumulates.
         scale: Multiplies the backward pass's seeds, as a `GradScaler` does.
 
     Attributes:
         context: That of the share which the loss was computed from.
-        is_filler: Whether all of it is from a filler.
-        has_filler: Whether any of it is.
-        counts: For each term, how many things it is a mean over on this rank.
-        factors: For each term, the constant that the loss multiplies it by.
+        is_filler: Whether it counts for nothing.
+        has_filler: Whether any of it is from a filler.
+        weight: The stated count, or None.
+        count: What it is a mean over. None if it is no mean, and so needs its `formula`.
+        is_watched: Whether it comes from a watched step.
+        violation: Why that step cannot give one process's result, if it cannot.
     """
 
     def __init__(
-        self, tensor: torch.Tensor, weight: Weight, is_sum: bool, scale: Callable[..., Any] | None = None
+        self,
+        tensor: Tensor,
+        weight: Weight,
+        config: ExecutorConfig,
+        is_alone: bool,
+        is_micro_batch: bool,
+        scale: Callable[..., Any] | None = None,
     ) -> None:
-        if not isinstance(tensor, torch.Tensor):
+        if not isinstance(tensor, Tensor):
             raise TypeError(f"The loss must be a tensor, not {type(tensor).__name__}.")
-        if tensor.numel() != 1:
-            raise ValueError(f"The loss must be one number, but has shape {list(tensor.shape)}.")
-        contexts = batch_context.contexts_of_loss(tensor, is_weighted=weight is not None)
-        self._tensor = tensor = untracked(tensor)
+        self._tensor = tensor  # It keeps the graph alive.
         self._scale = scale
-        self._read = gpu.read_later(tensor) if gpu.holds(tensor) else partial(float, tensor.item())
-        self._terms: list[Term] = []
-        self.assumes_equal_shares = False
-        if len(contexts) > 1 and len({context.filler_ranks for context in contexts}) > 1:
-            stated = self._read_by_share(contexts, needs_no_terms=weight is not None or is_sum)
-        else:
-            stated = self._read_as_one_share(contexts, weight, is_sum)
-        weights = [term.weight for term in self._terms if term.weight is not None]
-        first_count = weights[0] if weights else stated
-        # A term of parameters alone is the same on all ranks, so any count serves.
-        self.counts = [first_count if term.weight is None else term.weight for term in self._terms] or [
-            stated
-        ]
-        self.factors = [term.factor for term in self._terms] or [1.0]
-        if not all(0 <= count < math.inf for count in self.counts):
-            raise UnreadableLossError(f"its count is {self.counts}")
+        self.is_watched = RECORDER.watcher is not None
+        self.violation: str | None = None
+        with subclasses.dispatch_disabled():
+            if tensor.numel() != 1:
+                raise ValueError(f"The loss must be one number, but has shape {list(tensor.shape)}.")
+            self._read_context(weight, config)
+            self.root = Root.of(tensor)
+            self._read = gpu.read_later(tensor) if gpu.holds(tensor) else partial(float, tensor.item())
+            self.operand = RECORDER.operand_of(tensor) if config.exact else None
+            self._note_watched()
+            self.count = self._find_count(config, is_alone, is_micro_batch)
+        if self.count is not None and self._has_mixed_fillers:
+            raise PacelineError(_MIXED_FILLER)
+        if self.count and self.root is None:
+            raise ValueError(NO_GRADIENT)
 
     @property
     def value(self) -> float:
         """The loss. On a GPU this waits for the forward pass, so read it once the backward is launched."""
         return self._read()
 
-    def count_evidence(self) -> CountEvidence:
-        """What ranks compare at their first step, to find a false count."""
-        samples = self.context.samples or 0
-        has_term_per_sample = len(self._terms) == samples > 1 and are_equal([1 / samples, *self.factors])
-        for term in self._terms:
-            if term.summed:
-                return CountEvidence(term.divisor, term.summed, samples, has_term_per_sample)
-        return CountEvidence(samples=samples, has_term_per_sample=has_term_per_sample)
+    @functools.cached_property
+    def recorded(self) -> Formula | None:
+        """The loss as the program has computed it. None under `exact=False`."""
+        return None if self.operand is None else Formula(self.operand)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """`recorded`, or a single mean if the count is stated."""
+        if self.recorded and self.needs_record:
+            return self.recorded
+        with subclasses.dispatch_disabled():
+            mean = SampleSum(current_site(), 0, self._tensor, True, Reduction(self.count))
+            mean.keep(self._tensor)
+        return Formula(Operand(mean, None, True))
+
+    def analyze(self) -> counts.Analysis:
+        """The roles of the recorded inputs."""
+        assert self.recorded is not None
+        return counts.analyze(self.recorded, self.context, RECORDER.reads)
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether a watched step has seen all that the loss is made of."""
+        if self.operand and isinstance(self.operand.node, SampleSum):
+            return self.operand.node.key in MEMORY.watched
+        return self.recorded is not None and all(leaf.key in MEMORY.watched for leaf in self.recorded.leaves)
+
+    @property
+    def needs_record(self) -> bool:
+        """Whether its weights follow from the record."""
+        return self.count is None or self._is_recorded_mean
+
+    def find_problem(self) -> str | None:
+        """Why the formula cannot be evaluated on the ranks' totals, as far as this rank can tell alone."""
+        for leaf in self.formula.leaves:
+            if not isinstance(leaf, Input):
+                continue
+            if leaf.is_share_dependent:
+                return f"{leaf.site} uses a value of this rank's samples that is not known as a sum over them"
+            scaling = MEMORY.scalings.get(leaf.key)
+            if scaling and (scaling.degree is None or abs(scaling.offset) > 1):
+                return f"{leaf.site} uses a number that depends on this rank's share, and is no count"
+        return None
+
+    def report(self) -> Report:
+        """An entry for each leaf of the formula."""
+        entries = []
+        roles = self.analyze().roles if len(self.formula.leaves) > len(self.formula.sums) else {}
+        for leaf in self.formula.leaves:
+            if isinstance(leaf, SampleSum):
+                entries.append(self.entry_of(leaf))
+                continue
+            role = roles[leaf]
+            if self._has_mixed_fillers and role in (Role.COUNT, Role.LIKELY_COUNT):
+                raise PacelineError(_MIXED_FILLER)
+            entries.append(solution.entry_of_input(leaf, role))
+        return entries
+
+    def entry_of(self, node: SampleSum) -> Entry:
+        """A sum's entry, which for that of a filler adds nothing."""
+        return [0.0] * (1 + node.size) if self._is_of_filler(node) else solution.entry_of_sum(node)
+
+    def seeds(self, derivatives: list[list[float] | None], of_inputs: float) -> Seeds:
+        """The seeds for a solution's derivatives. Every leaf gets one, since its pass may hold collectives.
+
+        Args:
+            of_inputs: This rank's part of the gradient of inputs that all ranks compute alike.
+        """
+        seeds = []
+        for leaf, values in zip(self.formula.leaves, derivatives, strict=True):
+            if leaf.root is None:
+                continue
+            if values is None or (isinstance(leaf, SampleSum) and self._is_of_filler(leaf)):
+                seeds.append((leaf.root, [0.0] * leaf.size))
+            elif isinstance(leaf, SampleSum):
+                seeds.append((leaf.root, solution.seed_of_sum(leaf, values)))
+            else:
+                seeds.append((leaf.root, [value * of_inputs for value in values]))
+        return seeds
+
+    def seeds_of_mean(self, weight: float) -> Seeds:
+        """The seeds that multiply the whole loss by a number."""
+        return [(self.root, [weight])] if self.root else []
 
     def contributes(self, everyone_is_empty: bool = False) -> bool:
         """Whether this rank's gradients count. If not they are dropped: a zero seed clears no NaN."""
-        if any(self.counts):
+        if self.is_filler:
+            return False
+        if self.count != 0:
             return True
-        seeds_safely = bool(self._terms) or math.isfinite(self.value)
-        is_needed = everyone_is_empty or batch_context.has_cross_rank_grad()
-        return not self.is_filler and seeds_safely and is_needed
+        seeds_safely = self._is_recorded_mean or math.isfinite(self.value)
+        return seeds_safely and (everyone_is_empty or batch_context.has_cross_rank_grad())
 
-    def backward(self, seeds: Sequence[float]) -> None:
-        """Backpropagate each term times its seed."""
-        tensor = self._tensor
-        if tensor.grad_fn is None:
+    def backward(self, seeds: Seeds) -> None:
+        """Run the backward pass."""
+        if not seeds:
             return
-        if not self._terms or (all(self.counts) and are_equal(seeds)):
-            self._run_backward([tensor], [torch.full_like(tensor, seeds[0])])
-            return
-        roots = []
-        gradients = []
-        for seed, term in zip(seeds, self._terms, strict=True):
-            # From below the division, where a count of zero has made no NaN yet.
-            output = autograd.output_of(term.edge)
-            value = seed * term.factor / term.divisor if seed else 0.0
-            roots.append(GradientEdge(*term.edge))
-            gradients.append(torch.full(output.shape, value, dtype=output.dtype, device=output.device))
-        self._run_backward(roots, gradients)
-
-    def joint_part(self, seeds: Sequence[float]) -> float:
-        """What this rank adds to the joint loss: NaN if that depends on a term whose value is not known."""
-        if not any(seeds):
-            return 0.0
-        if are_equal(seeds):
-            return seeds[0] * self.value
-        if not term_values.is_available():  # An estimate serves a scheduler or a log better than NaN.
-            return sum(seeds) / len(seeds) * self.value if math.isfinite(self.value) else 0.0
-        part = 0.0
-        remainder = self.value  # Constants, and the terms whose values are not known.
-        seeds_of_unknown = []
-        for seed, term in zip(seeds, self._terms, strict=True):
-            if not seed:
-                continue
-            node, _ = term.edge
-            output = term_values.value_of(node)
-            if output is None:
-                seeds_of_unknown.append(seed)
-            else:
-                part += seed * output * term.factor / term.divisor
-                remainder -= output * term.factor / term.divisor
-        if not all(self.counts):  # The remainder is NaN, or holds a filler's term.
-            return math.nan if seeds_of_unknown else part
-        if seeds_of_unknown and not are_equal(seeds_of_unknown):
-            return math.nan
-        return part + (seeds_of_unknown or seeds)[0] * remainder
-
-    def _read_as_one_share(self, contexts: list[ShareContext], weight: Weight, is_sum: bool) -> float:
-        """Read the terms unless the count is stated. Returns the count of a loss that has none."""
-        self.context = context = contexts[0] if len(contexts) == 1 else batch_context.merge(contexts)
-        self.is_filler = self.has_filler = context.is_filler
-        if context.placement:
-            if context.gathered_without_grad and not context.gathered_with_grad:
-                raise PacelineError(f"This step follows a paceline.gather with no gradient. {GATHER_ADVICE}")
-            self.assumes_equal_shares = not is_sum and _is_size_of_equal_share(weight, context)
-        stated = _stated_count(weight, context) if weight is not None else None
-        if self.is_filler or stated == 0:
-            return 0.0
-        self._require_gradient()
-        if is_sum:
-            return 1.0
-        if stated is not None:
-            return stated
-        self._terms = autograd_terms.read(self._tensor)
-        return 1.0
-
-    def _read_by_share(self, contexts: list[ShareContext], needs_no_terms: bool) -> float:
-        """Read a loss from several shares, some of them fillers on some ranks: their terms count nothing."""
-        if needs_no_terms:
-            raise PacelineError(_MIXED_FILLER)
-        self._require_gradient()
-        terms = autograd_terms.read(self._tensor, REDUCED_SHARES)
-        labelled = set(itertools.chain.from_iterable(term.label or () for term in terms))
-        untracked_shares = [context for context in contexts if context not in labelled]
-        sources = [term.label or untracked_shares for term in terms if term.weight is not None]
-        is_each_of_one_kind = all(len({share.filler_ranks for share in shares}) == 1 for shares in sources)
-        if not is_each_of_one_kind or set(contexts) - set(itertools.chain(*sources)):
-            raise PacelineError(_MIXED_FILLER)
-        for term in terms:
-            is_filler = term.weight is not None and (term.label or untracked_shares)[0].is_filler
-            self._terms.append(term._replace(weight=0.0) if is_filler else term)
-        self.context = ShareContext()
-        self.is_filler = all(context.is_filler for context in contexts)
-        self.has_filler = any(context.is_filler for context in contexts)
-        return 1.0
-
-    def _require_gradient(self) -> None:
-        if self._tensor.grad_fn is None:
-            raise ValueError("The loss has no gradient: was it computed under torch.no_grad(), or detached?")
-
-    def _run_backward(
-        self, roots: Sequence[torch.Tensor | GradientEdge], gradients: list[torch.Tensor]
-    ) -> None:
+        gradients = [root.gradient(values) for root, values in seeds]
         if self._scale:
             gradients = [self._scale(gradient).to(gradient.dtype) for gradient in gradients]
-        autograd.run_backward(roots, gradients)
+        autograd.run_backward([root.edge for root, _ in seeds], gradients)
 
+    def _read_context(self, weight: Weight, config: ExecutorConfig) -> None:
+        contexts = self._contexts = batch_context.contexts_of_loss(
+            self._tensor, is_weighted=weight is not None
+        )
+        self._has_mixed_fillers = len(contexts) > 1 and len({each.filler_ranks for each in contexts}) > 1
+        if self._has_mixed_fillers:
+            if weight is not None:
+                raise PacelineError(_MIXED_FILLER)
+            self.context = ShareContext(sizes=(None,))
+            self.is_filler = all(each.is_filler for each in contexts)
+            self.has_filler = any(each.is_filler for each in contexts)
+        else:
+            self.context = contexts[0] if len(contexts) == 1 else batch_context.merge(contexts)
+            self.is_filler = self.has_filler = self.context.is_filler
+        context = self.context
+        self.assumes_equal_shares = False
+        if context.placement and config.exact:
+            if context.gathered_without_grad and not context.gathered_with_grad:
+                raise PacelineError(f"This step follows a paceline.gather with no gradient. {GATHER_ADVICE}")
+            self.assumes_equal_shares = not config.sums_losses and _is_size_of_equal_share(weight, context)
+        self.weight = None if weight is None else _stated_count(weight, context)
 
-def are_equal(numbers: Sequence[float]) -> bool:
-    """Whether numbers are equal but for rounding."""
-    return len(numbers) == 1 or all(math.isclose(number, numbers[0], rel_tol=1e-6) for number in numbers)
+    def _note_watched(self) -> None:
+        if self.is_watched and self.recorded:
+            MEMORY.watched.update(leaf.key for leaf in self.recorded.leaves if leaf.is_watched)
+
+    def _find_count(self, config: ExecutorConfig, is_alone: bool, is_micro_batch: bool) -> float | None:
+        """Decide whether the loss is weighted as a mean, and by what."""
+        self._is_recorded_mean = False
+        if self.weight == 0 or (self.is_filler and (is_alone or is_micro_batch or not self.operand)):
+            return 0.0
+        if config.sums_losses:
+            return None if not (is_alone or is_micro_batch) and self._is_sum_with_penalty() else 1.0
+        if is_alone:
+            return 1.0
+        if not self.operand:
+            return self.weight or float(self.context.samples or 1)
+        node = self.operand.node
+        is_mean = isinstance(node, SampleSum) and node.reduction.mean_over is not None and node.size == 1
+        if self.weight is not None and (is_micro_batch or not self._overrides_weight(is_mean)):
+            return self.weight
+        if is_mean and isinstance(node, SampleSum) and node.reduction.mean_over is not None and self.root:
+            self._is_recorded_mean = True
+            return float(node.reduction.mean_over)
+        assert self.recorded is not None
+        if is_micro_batch and not self.recorded.effective_sums():
+            has_graph = self.root is not None and not isinstance(self.root.edge, Tensor)
+            if not has_graph or self.recorded.sums:
+                return 0.0
+            if self.is_verified:  # All ranks compute it alike, as from gathered rows.
+                return float(self.context.samples or 1)
+        return None
+
+    def _overrides_weight(self, is_mean: bool) -> bool:
+        """Whether the record is sure enough to count where the stated weight may be wrong."""
+        if not self.is_verified or (is_mean and gpu.holds(self._tensor)):  # Reading its count would wait.
+            return False
+        assert self.recorded is not None
+        return not any(node.compiled_frames for node in self.recorded.nodes)
+
+    def _is_sum_with_penalty(self) -> bool:
+        """Whether adding up the ranks' losses would count a function of parameters once for each."""
+        if not self.recorded or not self.is_verified:
+            return False
+        has_penalty = any(isinstance(leaf, Input) and leaf.has_grad for leaf in self.recorded.leaves)
+        has_mean = any(leaf.reduction.mean_over is not None for leaf in self.recorded.sums)
+        return has_penalty and not has_mean and self.analyze().degree == 1
+
+    def _is_of_filler(self, node: SampleSum) -> bool:
+        if not self._has_mixed_fillers:
+            return self.is_filler
+        tracked = {origin.trace.context for leaf in self.formula.sums for origin in leaf.origins}
+        own = [origin.trace.context for origin in node.origins if origin.trace.context in self._contexts]
+        shares = own or [context for context in self._contexts if context not in tracked]
+        if len({share.filler_ranks for share in shares}) != 1:
+            raise PacelineError(_MIXED_FILLER)
+        return shares[0].is_filler
 
 
 def _is_size_of_equal_share(weight: Weight, context: ShareContext) -> bool:
@@ -221,12 +285,12 @@ def _stated_count(weight: Weight, context: ShareContext) -> float:
                 'weight="samples" needs one loop over executor.batches that the loss is known to be from, '
                 "and whose batches tell their size."
             )
-        return float(context.samples)
+        return 0.0 if context.is_filler else float(context.samples)
     if context.is_filler:
         return 0.0
-    if not isinstance(weight, Real) and not (isinstance(weight, torch.Tensor) and weight.numel() == 1):
+    if not isinstance(weight, Real) and not (isinstance(weight, Tensor) and weight.numel() == 1):
         raise TypeError(f'weight must be one number or "samples", not {weight!r}.')
-    count = float(weight.item() if isinstance(weight, torch.Tensor) else weight)
+    count = float(weight.item() if isinstance(weight, Tensor) else weight)
     if not 0 <= count < math.inf:
         raise ValueError(f"weight must be finite and not negative, but is {count}.")
     return count

@@ -41,6 +41,7 @@ class Watcher:
             mode_stacks.dispatch_mode(OperatorWatcher(self._state)),
             mode_stacks.function_mode(FunctionWatcher(self._state, self.paused)),
         )
+        self._uses: frozenset[Any] = frozenset()
         self._thread: int | None = None
         self._buffer_hook: RemovableHandle | None = None
         self.token = self._state.token
@@ -131,8 +132,20 @@ class Watcher:
                     site = store.write_site(tensor) or (state_tag.mixing and state_tag.mixing.site)
                     return mixing.state_refusal(name, site, model)
             tag = None if loss is None else store.get(loss)
-            found = tag and (tag.mixing or self._state.part_uses.find_role(tag.uses))
-            return mixing.loss_refusal(found, model) if found else None
+            return mixing.loss_refusal(tag.mixing, model) if tag and tag.mixing else None
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Remember which parts of the share a loss has used, for `find_role_by_position`."""
+        if tag := self._tag(loss):
+            self._uses |= tag.uses
+
+    def find_role_by_position(self, model: nn.Module) -> str | None:
+        """The text of a refusal, if the noted losses together treat some samples differently by position.
+
+        A share's chunks may each have a loss of their own, so ask only when the update is due.
+        """
+        found = self._state.part_uses.find_role(self._uses)
+        return mixing.loss_refusal(found, model) if found else None
 
     def declare_common(self, tensor: Tensor) -> None:
         """See `current.declare_common`."""

@@ -1,0 +1,228 @@
+"""Tells which inputs of a loss are counts, which add up over ranks, and which are constants.
+
+With equal shares `sum / len(x)` and `sum / 32` look alike. These decide, the first that applies:
+
+1. A watched step has seen the number come from the share's size, or from `.item()` of a sum.
+2. It does not divide a value that grows with the batch. Then it is a constant, the same on all ranks.
+3. It differs between ranks, or on each equals a sum that the program has read, as by `int(mask.sum())`.
+4. It is a constant if the code spells it out, if it fits the joint batch's size, or if not the share's.
+
+A number that is left could be either, and the loss is refused.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch import Tensor
+
+from paceline.executor.data.share import ShareContext
+from paceline.executor.loss.formula import Formula
+from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, SampleSum
+from paceline.executor.loss.recording.recorder import facts_of
+from paceline.executor.loss.recording.sites import MEMORY
+from paceline.executor.watch import ShareScaling
+
+_PROPORTIONAL = ShareScaling(1.0, 0.0)
+_DIVISIONS = ("div", "true_divide")
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
+
+
+class Role(enum.IntEnum):
+    """What one rank takes an input for. Where ranks differ, the first of these holds."""
+
+    CONFLICT = enum.auto()  # It must be equal on all ranks, and is not.
+    COUNT = enum.auto()
+    OF_PARAMETERS = enum.auto()  # Ranks compute it alike, but their CPUs may round differently.
+    CONSTANT = enum.auto()
+    # The rest are counts if they differ between ranks.
+    LIKELY_CONSTANT = enum.auto()
+    UNDECIDED = enum.auto()
+    LIKELY_COUNT = enum.auto()
+    EMPTY = enum.auto()  # A count of nothing that is kept from zero, as by `max(1, count)`.
+
+
+class Analysis(NamedTuple):
+    """The roles of a formula's inputs, and its degree: 0 for a mean, and 1 if it grows as a sum does."""
+
+    roles: dict[Input, Role]
+    degree: float
+
+
+def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -> Analysis:
+    """Find each input's role on this rank.
+
+    Args:
+        reads: The values of the sums that the program has turned into Python numbers.
+    """
+    roles: dict[Input, Role] = {}
+    degrees: dict[Node, float] = {}
+    for node in formula.nodes:
+        if isinstance(node, SampleSum):
+            degrees[node] = 1 / node.reduction.power if node.reduction.mean_over is None else 0.0
+        elif isinstance(node, Input):
+            scaling = MEMORY.scalings.get(node.key)
+            degrees[node] = (scaling and scaling.degree) or 0.0
+            roles[node] = Role.COUNT if degrees[node] else _role_of_constant(node)
+        elif isinstance(node, Call):
+            _judge_operands(node, roles, degrees, context, reads)
+            degrees[node] = _degree_of_call(node, degrees)
+    return Analysis(roles, degrees[formula.root.node])
+
+
+def scaling_of(count: Input) -> ShareScaling:
+    """How a count depends on the share's size."""
+    scaling = MEMORY.scalings.get(count.key)
+    return scaling if scaling and scaling.degree else _PROPORTIONAL
+
+
+def value_of(node: Input) -> float:
+    """An input's number. For several, a checksum by which ranks can compare them."""
+    if not isinstance(node.value, Tensor):
+        return node.value
+    return sum(position * value for position, value in enumerate(node.value.flatten().tolist(), 1))
+
+
+def _role_of_constant(node: Input) -> Role:
+    return Role.OF_PARAMETERS if node.has_grad and node.key in MEMORY.watched else Role.CONSTANT
+
+
+def _judge_operands(
+    call: Call,
+    roles: dict[Input, Role],
+    degrees: dict[Node, float],
+    context: ShareContext,
+    reads: Collection[float],
+) -> None:
+    """Revise the role of a divisor or a factor, now that it is known what it acts on."""
+    name = facts_of(call.op).name
+    if name not in (*_DIVISIONS, "mul") or len(call.operands) != 2:
+        return
+    first, second = (operand.node for operand in call.operands)
+    divides_sum = name != "mul" and degrees[first] > 0
+    if isinstance(second, Input) and second.size == 1 and not second.has_grad:
+        role = _known_role(second, first, context, reads)
+        if role is None and divides_sum:
+            role = _role_of_divisor(second, first, context, reads)
+        roles[second] = role = role or _role_of_factor(second, context, reads)
+        is_count = role in (Role.COUNT, Role.LIKELY_COUNT) or (role is Role.EMPTY and divides_sum)
+        if not degrees[second] and (is_count or (role is Role.UNDECIDED and not context.sizes)):
+            degrees[second] = 1.0
+    if divides_sum and degrees[second] > 0:  # This is the count, so an earlier divisor is not.
+        while isinstance(first, Call) and facts_of(first.op).name in _DIVISIONS:
+            first, earlier = (operand.node for operand in first.operands)
+            if isinstance(earlier, Input) and roles[earlier] in (Role.LIKELY_CONSTANT, Role.UNDECIDED):
+                roles[earlier] = Role.CONSTANT
+
+
+def _known_role(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> Role | None:
+    """The role that a watched step or an earlier one has given a number, which acts on `other`."""
+    scaling = MEMORY.scalings.get(node.key)
+    is_count = bool(scaling.degree) if scaling else MEMORY.is_count.get(node.key)
+    if is_count is None:
+        return None
+    if is_count and scaling_of(node).degree == 1 and _is_kept_from_zero(node, other, context, reads):
+        return Role.EMPTY
+    return Role.COUNT if is_count else Role.CONSTANT
+
+
+def _is_kept_from_zero(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> bool:
+    """Whether a number stands for a count of nothing, as the 1 of `max(1, count)` may."""
+    value = value_of(node)
+    if not 0 < value <= 1 or _is_among(value, reads):
+        return False
+    sums = _sums_in(other)
+    return 0 in reads or _have_no_rows(sums) or (context.samples != 1 and _are_zero(sums))
+
+
+def _role_of_factor(node: Input, context: ShareContext, reads: Collection[float]) -> Role:
+    """The role of a number that divides no sum. It is a constant, unless it may well be a count."""
+    value = value_of(node)
+    if value == node.site.literal or not context.sizes:
+        return Role.CONSTANT
+    if node.is_watched:
+        is_suspect = (
+            _is_among(value, reads) if value != 1 else type(value) is int and (0 in reads or 1 in reads)
+        )
+    else:
+        samples = context.samples or 1
+        is_suspect = node.key not in MEMORY.watched and samples > 1 and value in (samples, 1 / samples)
+    return Role.UNDECIDED if is_suspect else Role.CONSTANT
+
+
+def _role_of_divisor(node: Input, dividend: Node, context: ShareContext, reads: Collection[float]) -> Role:
+    """The role of a number that divides a value which grows with the batch."""
+    if _is_kept_from_zero(node, dividend, context, reads):
+        return Role.EMPTY
+    value = value_of(node)
+    is_read = _is_among(value, reads)
+    if not (is_read or (math.isfinite(value) and math.isclose(value, round(value), abs_tol=1e-3))):
+        return Role.CONSTANT
+    sums = _sums_in(dividend)
+    is_watched = node.key in MEMORY.watched
+    is_literal = value == node.site.literal
+    shape = sums[0].reduction.summed_shape if sums else ()
+    if not context.sizes:  # Outside a loop over batches, only the summed tensor tells the share's size.
+        if is_read or value % max(shape[0] if shape else 1, 1) == 0:
+            return Role.LIKELY_COUNT
+        return Role.CONSTANT if is_literal else Role.UNDECIDED
+    if is_literal:
+        return Role.CONSTANT
+    if is_read:
+        return Role.LIKELY_COUNT
+    samples = context.samples or 1
+    multiples = _products_besides(samples, shape)
+    is_of_joint_batch = value / max(sum(filter(None, context.sizes)), 1) in multiples
+    if is_watched:
+        is_of_share = value / samples in multiples and value != 1 and not isinstance(node.value, Tensor)
+        return Role.UNDECIDED if is_of_share and not is_of_joint_batch else Role.LIKELY_CONSTANT
+    if value % samples or (is_of_joint_batch and value != math.prod(shape)):
+        return Role.LIKELY_CONSTANT
+    return Role.LIKELY_COUNT
+
+
+def _is_among(value: float, reads: Collection[float]) -> bool:
+    """An epsilon may have been added."""
+    return any(math.isclose(value, read, rel_tol=1e-4) for read in reads)
+
+
+def _sums_in(node: Node) -> list[SampleSum]:
+    """The sums that a dividend is made of."""
+    return Formula(Operand(node, None, False)).sums
+
+
+def _have_no_rows(sums: list[SampleSum]) -> bool:
+    """Whether sums are of no values, or only of ignored labels."""
+    reductions = [each.reduction for each in sums]
+    return all(0 in each.summed_shape or (each.labels is not None and not each.labels) for each in reductions)
+
+
+def _are_zero(sums: list[SampleSum]) -> bool:
+    """Whether sums are zero, as those of masked values are where the mask has none."""
+    return not any(each.value is not None and each.value.any() for each in sums)
+
+
+def _products_besides(samples: int, shape: tuple[int, ...]) -> set[float]:
+    """What a count of a tensor's values may be for each sample: the products of its other dimensions."""
+    sizes = [size for size in shape if size > 1]
+    for position, size in enumerate(sizes):
+        if size % samples == 0:
+            sizes[position] //= samples
+            break
+    choices = itertools.product(*((1, size) for size in sizes))
+    return set(map(math.prod, choices))
+
+
+def _degree_of_call(call: Call, degrees: dict[Node, float]) -> float:
+    name = facts_of(call.op).name
+    operands = [degrees[operand.node] for operand in call.operands]
+    if name == "mul":
+        return sum(operands)
+    if name in _DIVISIONS:
+        return operands[0] - operands[1]
+    exponent = call.operands[-1].node
+    if name == "pow" and isinstance(exponent, Input) and exponent.size == 1:
+        return operands[0] * value_of(exponent)
+    return max(operands) * _POWERS.get(name, 1.0)

@@ -1,0 +1,157 @@
+"""A loss as a function of its leaves: sums over samples, and other inputs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.executor.loss.recording.nodes import Call, Input, Layout, Node, Operand, SampleSum
+from paceline.executor.loss.recording.recorder import facts_of
+
+Leaf = SampleSum | Input
+
+_DIGEST_MASK = (1 << 48) - 1  # A float holds it exactly.
+
+
+class Formula:
+    """The part of the record that one value depends on.
+
+    Attributes:
+        nodes: In the order in which they were recorded.
+        leaves: Those that are not computed from others.
+    """
+
+    def __init__(self, root: Operand) -> None:
+        self.root = root
+        self.nodes = _ancestors(root.node)
+        self.leaves: list[Leaf] = [node for node in self.nodes if isinstance(node, SampleSum | Input)]
+        self.sums = [leaf for leaf in self.leaves if isinstance(leaf, SampleSum)]
+
+    @functools.cached_property
+    def structure(self) -> int:
+        """A digest of the operators and shapes. It is the same in all processes."""
+        positions = {node: position for position, node in enumerate(self.nodes)}
+        parts: list[Any] = []
+        for node in self.nodes:
+            parts.append(node.layout[0] if node.layout else -1)
+            if isinstance(node, Call):
+                parts.append(node.key - node.site.number)
+                parts += [
+                    (positions[used], layout or (), has_grad) for used, layout, has_grad in node.operands
+                ]
+            elif isinstance(node, SampleSum):
+                parts.append((node.reduction.mean_over is None, node.reduction.power))
+        return hash((self.root.layout or (), *parts)) & _DIGEST_MASK
+
+    @functools.cached_property
+    def sites(self) -> int:
+        """A digest of where the program computes the sums."""
+        return hash(tuple(leaf.key for leaf in self.sums)) & _DIGEST_MASK
+
+    def effective_sums(self) -> list[SampleSum]:
+        """The sums but for those that are only multiplied by 0, which is how scripts write a loss of zero."""
+        effective = {self.root.node}
+        for node in reversed(self.nodes):
+            if node in effective and isinstance(node, Call) and not _is_times_zero(node):
+                effective.update(operand.node for operand in node.operands)
+        return [leaf for leaf in self.sums if leaf in effective]
+
+    def evaluate(self, values: Sequence[list[float] | None]) -> tuple[float, list[list[float] | None]]:
+        """The formula's value, and its gradient for each leaf that has one.
+
+        Args:
+            values: For each leaf its numbers, or for an input None to use those of this rank.
+        """
+        leaves = [_leaf_value(leaf, numbers) for leaf, numbers in zip(self.leaves, values, strict=True)]
+        results: dict[Node, Any] = dict(zip(self.leaves, leaves, strict=True))
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            for node in self.nodes:
+                if isinstance(node, Call):
+                    results[node] = _replay(node, results)
+            loss = _value_of(self.root, results)
+        variables = [value for leaf, value in zip(self.leaves, leaves, strict=True) if leaf.root]
+        gradients = iter(
+            torch.autograd.grad(loss, variables, allow_unused=True)
+            if loss.requires_grad and variables
+            else ()
+        )
+        found = [next(gradients, None) if leaf.root else None for leaf in self.leaves]
+        return loss.item(), [None if each is None else each.flatten().tolist() for each in found]
+
+
+def _ancestors(root: Node) -> list[Node]:
+    """A long sum is a deep graph, hence no recursion."""
+    seen = {root}
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Call):
+            for operand in node.operands:
+                if operand.node not in seen:
+                    seen.add(operand.node)
+                    pending.append(operand.node)
+    return sorted(seen, key=lambda node: node.index)
+
+
+def _is_times_zero(call: Call) -> bool:
+    numbers = (operand.node for operand in call.operands if operand.node.layout is None)
+    return facts_of(call.op).name == "mul" and any(isinstance(n, Input) and n.value == 0 for n in numbers)
+
+
+def _leaf_value(leaf: Leaf, numbers: list[float] | None) -> Any:
+    own = leaf.value
+    assert own is not None
+    if not isinstance(own, Tensor):
+        return own if numbers is None else numbers[0]
+    if numbers is None:
+        value = own.detach().cpu()
+    else:
+        value = torch.tensor(numbers, dtype=torch.float64, device="cpu").view(own.shape).to(own.dtype)
+    return value.requires_grad_(leaf.root is not None)
+
+
+def _replay(call: Call, results: dict[Node, Any]) -> Any:
+    def substitute(argument: Any) -> Any:
+        if isinstance(argument, Operand):
+            return _value_of(argument, results)
+        if isinstance(argument, torch.device):
+            return torch.device("cpu")
+        return list(map(substitute, argument)) if isinstance(argument, list) else argument
+
+    args = list(map(substitute, call.args))
+    kwargs = {name: substitute(argument) for name, argument in call.kwargs.items()}
+    whole = None
+    if call.overwritten:
+        target = call.operands[0]
+        whole = _laid_out(results[call.overwritten], call.overwritten)
+        args[0] = _view(whole, call.overwritten, target.layout) if target.layout else whole
+        if call.overwritten.has_grad and not target.requires_grad:  # As through `.data`.
+            args[0] = args[0].detach()
+    with torch.set_grad_enabled(call.is_grad_enabled):
+        result = call.op(*args, **kwargs)
+    if whole is not None:
+        return whole
+    return result if call.output is None else result[call.output]
+
+
+def _value_of(operand: Operand, results: dict[Node, Any]) -> Any:
+    node = operand.node
+    value = results[node]
+    if operand.layout:
+        value = _view(_laid_out(value, node), node, operand.layout)
+    return value.detach() if node.has_grad and not operand.requires_grad else value
+
+
+def _laid_out(value: Tensor, node: Node) -> Tensor:
+    """A copy with the strides that the node was recorded with."""
+    assert node.layout is not None
+    sizes, strides, _ = node.layout
+    return value.new_empty_strided(sizes, strides).copy_(value)
+
+
+def _view(whole: Tensor, node: Node, layout: Layout) -> Tensor:
+    assert node.layout is not None
+    sizes, strides, offset = layout
+    return whole.as_strided(sizes, strides, offset - node.layout[2])

@@ -1,0 +1,188 @@
+"""The record of how a loss is computed from sums over samples.
+
+A node is the content of one storage. Views therefore need no nodes, and an in-place operator gives the
+storage a new one. Nodes hold no tensor of the program's, so a tensor that is dropped takes its node along.
+"""
+
+import itertools
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from paceline._torch.training.compiled_frames import CompiledFrames
+from paceline.executor.loss.recording.sites import Key, Site
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # Sizes, strides, and the offset in the storage.
+
+_indices = itertools.count()
+
+
+class Root(NamedTuple):
+    """Where a backward pass can start: a tensor as it was at one moment."""
+
+    edge: GradientEdge | Tensor  # A leaf stands for itself.
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Root | None":
+        """The root for a tensor as it is now, or None if that needs no gradient."""
+        if not tensor.requires_grad:
+            return None
+        node = tensor.grad_fn
+        edge = tensor if node is None else GradientEdge(node, tensor.output_nr)
+        return cls(edge, tensor.shape, tensor.dtype, tensor.device)
+
+    def gradient(self, values: list[float]) -> Tensor:
+        """A gradient to start with, from its values in row-major order."""
+        if len(values) == 1:
+            return torch.full(self.shape, values[0], dtype=self.dtype, device=self.device)
+        return torch.tensor(values, dtype=self.dtype, device=self.device).view(self.shape)
+
+
+class Reduction(NamedTuple):
+    """How a reduction's results add up over ranks: `count * result ** power` does, and so does `count`."""
+
+    mean_over: float | Tensor | None = None  # A mean's count. None for a sum.
+    power: float = 1.0  # That of a norm.
+    summed_shape: tuple[int, ...] = ()  # Of the tensor that was reduced.
+    labels: Tensor | None = None  # For a sum of losses over labels, how many were not ignored.
+
+
+class Node:
+    """A value in the record.
+
+    Attributes:
+        index: Larger than that of each node which it is computed from.
+        layout: That of the tensor which it was recorded as. None for a Python number.
+        has_grad: Whether autograd follows it to a parameter.
+        is_of_model: Whether it is computed from any value that has a gradient, even if it is detached.
+        is_count: Whether it is made only of numbers, and of plain sums that have no gradient.
+        depth: How many operators lie between it and the furthest sum.
+        is_watched: Whether a watched step has seen where it comes from.
+        compiled_frames: In a watched step, the functions under `torch.compile` that were running.
+    """
+
+    compiled_frames: CompiledFrames | None = None
+    depth = 0
+    is_count = False
+    is_watched = False
+
+    def __init__(self, site: Site, key: Key, layout: Layout | None, has_grad: bool) -> None:
+        self.index = next(_indices)
+        self.site = site
+        self.key = key
+        self.layout = layout
+        self.has_grad = self.is_of_model = has_grad
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return math.prod(self.layout[0]) if self.layout else 1
+
+
+class SampleSum(Node):
+    """The result of a reduction over this rank's samples.
+
+    Attributes:
+        value: A copy of the result, from its first use on. None before.
+        root: Where its backward pass starts, once it has been used with a gradient.
+        origins: Those of the result as a `TrackedTensor`, which tell the batch.
+        version: The result's version counter when it was made, unless a watcher sees all changes.
+    """
+
+    value: Tensor | None = None
+    root: Root | None = None
+    origins: tuple[Any, ...] = ()
+    version: int | None = None
+
+    def __init__(self, site: Site, key: Key, result: Tensor, has_grad: bool, reduction: Reduction) -> None:
+        super().__init__(site, key, layout_of(result), has_grad)
+        self.result = weakref.ref(result)
+        self.dtype = result.dtype
+        self.reduction = reduction
+        self.is_count = reduction.mean_over is None and reduction.power == 1 and not has_grad
+
+    def keep(self, tensor: Tensor) -> None:
+        """Copy what a step needs from the result or a view of it, which the program may change next."""
+        if self.value is None:
+            assert self.layout is not None
+            self.value = tensor.detach().as_strided(*self.layout).clone()
+            self.origins = getattr(tensor, "origins", ())
+        if self.root is None and tensor.requires_grad:
+            result = self.result()
+            self.root = Root.of(tensor if result is None else result)
+            self.has_grad = self.is_of_model = True
+
+
+class Input(Node):
+    """A number or a tensor that is no function of sums: a constant, a count, or a function of parameters.
+
+    Attributes:
+        value: The number, or a copy of the tensor.
+        root: Where its backward pass starts, if it has a gradient.
+        is_share_dependent: Whether a watched step has seen it come from the share, unrecorded.
+    """
+
+    is_share_dependent = False
+
+    def __init__(self, site: Site, key: Key, value: float | Tensor) -> None:
+        self.root = None
+        if isinstance(value, Tensor):
+            self.root = Root.of(value)
+            super().__init__(site, key, layout_of(value), self.root is not None)
+            value = value.detach().clone()
+        else:
+            super().__init__(site, key, None, has_grad=False)
+        self.value = value
+
+
+class Operand(NamedTuple):
+    """One use of a node: as a view of some layout, or with None as it was recorded."""
+
+    node: Node
+    layout: Layout | None
+    requires_grad: bool
+
+
+class Call(Node):
+    """A result of an ATen operator on sums.
+
+    Attributes:
+        args, kwargs: The operator's, with an `Operand` for each tensor and each number.
+        output: Which of the operator's results this is. None if it has one.
+        overwritten: For an in-place operator, the node that its first argument is a part of.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        key: Key,
+        layout: Layout,
+        op: Any,
+        arguments: tuple[list[Any], dict[str, Any]],
+        operands: list[Operand],
+        output: int | None,
+        overwritten: Node | None,
+    ) -> None:
+        self.is_grad_enabled = torch.is_grad_enabled()
+        has_grad = self.is_grad_enabled and any(operand.requires_grad for operand in operands)
+        super().__init__(site, key, layout, has_grad or bool(overwritten and overwritten.has_grad))
+        self.op = op
+        self.args, self.kwargs = arguments
+        self.operands = operands
+        self.output = output
+        self.overwritten = overwritten
+        self.is_of_model = any(operand.node.is_of_model for operand in operands)
+        self.is_count = all(each.node.is_count or each.node.layout is None for each in operands)
+        self.depth = 1 + max(operand.node.depth for operand in operands)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    """Where a tensor's values lie in its storage."""
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())

@@ -1,0 +1,127 @@
+"""Recognises an operation of the program in later steps and on other ranks, by where it is called from."""
+
+import dis
+import functools
+import itertools
+import os
+import sys
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import xxhash
+
+from paceline.executor.watch import ShareScaling
+from paceline.util.callsite import describe, is_runtime
+
+_FRAMES = 3  # A helper such as `masked_mean` has another site for each of its callers.
+_MAX_SITES = 1 << 16  # A program may generate code without end.
+
+# A site's number plus an operator's, and for an argument its position. It is the same in all processes.
+Key = int
+
+
+class Site:
+    """The innermost instructions of the program's own frames, at a call of an operator."""
+
+    def __init__(self, calls: list[tuple[CodeType, int]]) -> None:
+        self._calls = calls  # This keeps the code objects alive, and so their ids unique.
+        # Python calls from two neighbouring instructions as it specialises code, but at one position.
+        places = [(os.path.basename(code.co_filename), _position(code, offset)) for code, offset in calls]
+        self.number = number_of(repr(places))
+
+    def __str__(self) -> str:
+        return describe((code.co_filename, _position(code, offset)[0] or 0) for code, offset in self._calls)
+
+    @functools.cached_property
+    def literal(self) -> object:
+        """The operand that is written out just before the operator, as in `x / 2`, or None."""
+        for code, offset in self._calls[:1]:
+            earlier = [each for each in dis.get_instructions(code) if each.offset < offset]
+            if earlier and earlier[-1].opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                return earlier[-1].argval
+        return None
+
+
+@dataclass
+class SiteMemory:
+    """What this process has learned about the program's operations.
+
+    Attributes:
+        is_sum: For the reductions that a watched step has seen, whether they run over samples.
+        guessed_is_sum: The same for others, by their arguments.
+        without_grad: The sums that a watched step has seen under `torch.no_grad()`.
+        scalings: For the numbers that a watched step has seen to come from a share's size, how.
+        is_count: For other numbers, what an earlier step has taken them for.
+        selected: The sums over rows that the data has chosen, as by a mask.
+        overloads: For each sum of a watched step, its operator, and the type of its device.
+        watched: The sums and numbers of the losses that watched steps have seen.
+    """
+
+    is_sum: dict[Key, bool] = field(default_factory=dict)
+    guessed_is_sum: dict[Key, bool] = field(default_factory=dict)
+    without_grad: set[Key] = field(default_factory=set)
+    scalings: dict[Key, ShareScaling] = field(default_factory=dict)
+    is_count: dict[Key, bool] = field(default_factory=dict)
+    selected: set[Key] = field(default_factory=set)
+    overloads: dict[Key, tuple[str, str]] = field(default_factory=dict)
+    watched: set[Key] = field(default_factory=set)
+
+    def to_json(self) -> dict[str, Any]:
+        """What other ranks need, since their shares may not have shown it."""
+        return {
+            "sums": [key for key, is_sum in self.is_sum.items() if is_sum],
+            "without_grad": list(self.without_grad),
+            "selected": list(self.selected),
+            "watched": list(self.watched),
+            "overloads": [[key, *overload] for key, overload in self.overloads.items()],
+            "scalings": [[key, *scaling] for key, scaling in self.scalings.items()],
+        }
+
+    def merge(self, other: dict[str, Any]) -> None:
+        """Add another rank's `to_json`."""
+        self.is_sum.update(dict.fromkeys(other["sums"], True))
+        self.without_grad.update(other["without_grad"])
+        self.selected.update(other["selected"])
+        self.watched.update(other["watched"])
+        self.overloads.update({key: (name, device) for key, name, device in other["overloads"]})
+        self.scalings.update({key: ShareScaling(*scaling) for key, *scaling in other["scalings"]})
+
+    def clear(self) -> None:
+        """Forget everything."""
+        for part in vars(self).values():
+            part.clear()
+
+
+MEMORY = SiteMemory()
+_sites: dict[tuple[int, ...], Site] = {}
+
+
+def current_site() -> Site:
+    """The site of the operator that is running."""
+    frames: list[FrameType] = []
+    identity: tuple[int, ...] = ()
+    frame = sys._getframe().f_back
+    while frame is not None and len(frames) < _FRAMES:
+        code = frame.f_code
+        if not is_runtime(code.co_filename):
+            frames.append(frame)
+            identity += (id(code), frame.f_lasti)
+        frame = frame.f_back
+    site = _sites.get(identity)
+    if site is None:
+        if len(_sites) == _MAX_SITES:
+            _sites.clear()
+        site = _sites[identity] = Site([(each.f_code, each.f_lasti) for each in frames])
+    return site
+
+
+@functools.lru_cache(maxsize=4096)
+def number_of(text: str) -> int:
+    """A hash that is the same in all processes, and that a float holds exactly."""
+    return xxhash.xxh3_64_intdigest(text.encode()) >> 16
+
+
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    """The lines and columns of the instruction at an offset in bytes."""
+    return next(itertools.islice(code.co_positions(), offset // 2, None))

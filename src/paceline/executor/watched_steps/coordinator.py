@@ -1,0 +1,167 @@
+"""Connects the loops and the executors of a process to its watched steps."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from types import CodeType
+
+import torch
+from torch import Tensor, nn
+
+from paceline._torch.operators import mode_stacks
+from paceline._torch.training import autograd, compiled_frames
+from paceline.executor.data.share import Share
+from paceline.executor.loss.formula import Formula
+from paceline.executor.loss.local_loss import Loss
+from paceline.executor.loss.recording.kernels import KERNELS
+from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.watched_steps.schedule import WatchSchedule
+from paceline.executor.watched_steps.session import WatchSession
+from paceline.kernels.overrides import counted
+
+logger = logging.getLogger(__name__)
+
+_NO_PAUSE = contextlib.nullcontext()
+_EAGER_WARNING = (
+    "The loss at {} is computed under torch.compile(fullgraph=True), which hides its sums over samples, so "
+    "compiled functions now run eagerly. Compute the loss outside, or pass the count that it is a mean over "
+    "as weight=."
+)
+
+
+class WatchCoordinator:
+    """Starts and ends the process's watch sessions. Its executors share it, as one's loop may serve another.
+
+    Attributes:
+        in_use: Gives the context in which an executor with `exact=True` is open.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = counted(self._in_use)
+        self._schedule: WatchSchedule | None = None  # While it is in use.
+        self._session: WatchSession | None = None
+        self._stack = contextlib.ExitStack()  # Until the last executor closes.
+        self._refusal: str | None = None
+        self._first_node: int | None = None  # How many autograd nodes there were when the iteration began.
+        self._eager_codes: set[CodeType] = set()
+        self._must_stay_eager = False
+
+    # For a loop over `batches`: see `LoopObserver`.
+
+    def before_loading(self) -> None:
+        """A loop is about to load a batch, or to end."""
+        if self._session:
+            self._session.pause()
+
+    def begin_iteration(self, loop: object, shares: Sequence[Share], is_first: bool) -> None:
+        """A loop is about to give these shares to the program."""
+        if not self._schedule:
+            return
+        if self._session and self._session.is_complete():
+            self._end_session()
+        RECORDER.begin_iteration()
+        self._first_node = autograd.count_nodes()
+        if not torch.is_grad_enabled():
+            return
+        if not self._session and self._schedule.is_due(shares[0].context, is_first):
+            self._begin_session()
+        if self._session:
+            self._session.show(loop, shares)
+            self._session.resume()
+
+    def end_loop(self, loop: object) -> None:
+        """A loop has ended. If it ran inside a watched iteration, that goes on."""
+        if not self._session or not self._session.is_in_own_thread:
+            return
+        if loop in self._session.loops:
+            self._end_session()
+        else:
+            self._session.resume()
+
+    # For an executor.
+
+    def paused(self, loss: object = None) -> contextlib.AbstractContextManager[None]:
+        """A block of the executor's own work, which is not watched. It may begin with a finished loss."""
+        if self._session and self._session.is_running:
+            return self._session.paused(loss)
+        if self._schedule and not self._session and self._first_node is not None:
+            self._schedule.note_graph_size(autograd.count_nodes() - self._first_node)
+        self._first_node = None
+        return _NO_PAUSE
+
+    def review(self, loss: Loss, tensor: Tensor, model: nn.Module | None) -> None:
+        """Act on a loss that an executor has read. With no `model`, nothing is refused."""
+        assert self._schedule is not None
+        if self._session:
+            loss.violation = self._session.find_violation(tensor, model)
+            if loss.violation:
+                self._schedule.is_always_due = True  # A program that catches the error must get it again.
+            elif loss.recorded and loss.needs_record:
+                self._prepare_to_follow(loss.recorded, self._schedule)
+        elif not loss.is_verified and loss.weight is None and loss.context.sizes and loss.recorded:
+            self._schedule.await_loss(leaf.key for leaf in loss.recorded.leaves)
+
+    def take_refusal(self) -> str | None:
+        """Why the gradients collected since the last call must not be applied, if they must not."""
+        if self._session:
+            self._check_positions(self._session)
+        refusal = self._refusal
+        self._refusal = None
+        return refusal
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._schedule = WatchSchedule()
+        self._schedule.is_always_due = not KERNELS.is_available()
+        with self._stack, KERNELS.in_use():
+            try:
+                yield
+            finally:
+                self._end_session()
+                self._schedule = self._refusal = None
+                self._eager_codes.clear()
+
+    def _begin_session(self) -> None:
+        if mode_stacks.MODES.is_available:
+            logger.debug("Watching an iteration.")
+            self._session = WatchSession()
+
+    def _end_session(self) -> None:
+        if self._session:
+            self._session.close()
+            self._check_positions(self._session)
+            self._session = None
+        if self._must_stay_eager:
+            self._must_stay_eager = False
+            self._stack.enter_context(compiled_frames.compilation_off())
+
+    def _check_positions(self, session: WatchSession) -> None:
+        refusal = session.find_role_by_position()
+        if refusal and self._schedule:
+            self._refusal = refusal
+            self._schedule.is_always_due = True
+
+    def _prepare_to_follow(self, formula: Formula, schedule: WatchSchedule) -> None:
+        """Let later steps record this loss unwatched, or if they cannot, have them watched."""
+        for node in formula.nodes:
+            has_other_uses = 0 < RECORDER.watched_sums[node.key] < KERNELS.calls[node.key]
+            if (has_other_uses or node.key in RECORDER.needs_watching) and not schedule.is_always_due:
+                logger.info("Every step is watched, since others would miss the sum at %s.", node.site)
+                schedule.is_always_due = True
+            if node.compiled_frames:
+                self._keep_eager(node.compiled_frames, node.site)
+
+    def _keep_eager(self, frames: compiled_frames.CompiledFrames, site: object) -> None:
+        codes = set(frames.codes) - self._eager_codes
+        if not codes:
+            return
+        logger.info("The functions around %s are left out of torch.compile's graphs.", site)
+        self._eager_codes |= codes
+        self._stack.enter_context(compiled_frames.kept_eager(codes))
+        if frames.is_full_graph and not self._must_stay_eager:  # That would refuse to run with no graph.
+            warnings.warn(_EAGER_WARNING.format(site), stacklevel=6)
+            self._must_stay_eager = True
+
+
+WATCHING = WatchCoordinator()

@@ -1,0 +1,72 @@
+"""Decides which iterations are watched. Watching changes no result, so each rank decides for itself."""
+
+from collections.abc import Iterable
+
+from paceline._torch.training import compiled_frames
+from paceline.executor.data.share import ShareContext
+from paceline.executor.loss.recording.sites import MEMORY, Key, current_site
+
+_MAX_WAIT = 32  # Iterations that are watched for a loss to come again.
+_MAX_GRAPH_SIZES = 256
+
+# An iteration that is watched with no new loop or loss takes a credit. That keeps their cost to about 1%.
+_MAX_CREDITS = 4
+_ITERATIONS_PER_CREDIT = 250
+
+
+class WatchSchedule:
+    """Calls for a watch at a new loop, after a loss with new terms, and as credits allow at other changes.
+
+    Attributes:
+        is_always_due: Whether every iteration is watched.
+    """
+
+    def __init__(self) -> None:
+        self.is_always_due = False
+        self._seen_loops: set[int] = set()
+        self._has_seen_only_single = False  # One sample shows little of how samples are mixed.
+        self._awaited: set[Key] = set()
+        self._ever_awaited: set[Key] = set()
+        self._wait = 0
+        self._credit = _MAX_CREDITS * _ITERATIONS_PER_CREDIT
+        self._graph_sizes: set[int] = set()
+        self._has_new_graph = False
+
+    def is_due(self, context: ShareContext, is_first: bool) -> bool:
+        """Whether to watch the iteration that begins now, which may be the first of its pass."""
+        self._credit += 1
+        is_due = self._is_needed(context, is_first) or self._spend_credit(is_first)
+        if is_due:
+            self._has_seen_only_single = context.samples == 1
+        return is_due
+
+    def await_loss(self, keys: Iterable[Key]) -> None:
+        """Watch until a loss with these leaves comes again, unless that has been tried."""
+        unseen = set(keys) - MEMORY.watched
+        if not unseen <= self._ever_awaited:
+            self._ever_awaited |= unseen
+            self._awaited = unseen
+            self._wait = _MAX_WAIT
+
+    def note_graph_size(self, nodes: int) -> None:
+        """Note how many autograd nodes a forward pass has made. A new number shows other operators."""
+        if nodes not in self._graph_sizes and len(self._graph_sizes) < _MAX_GRAPH_SIZES:
+            self._has_new_graph = bool(self._graph_sizes)
+            self._graph_sizes.add(nodes)
+
+    def _is_needed(self, context: ShareContext, is_first: bool) -> bool:
+        if is_first and (site := current_site().number) not in self._seen_loops:
+            self._seen_loops.add(site)
+            return True
+        if self._wait and not self._awaited <= MEMORY.watched:
+            self._wait -= 1
+            return True
+        return self.is_always_due or (self._has_seen_only_single and context.samples != 1)
+
+    def _spend_credit(self, is_first: bool) -> bool:
+        has_surplus = self._credit > (_MAX_CREDITS + 1) * _ITERATIONS_PER_CREDIT
+        if not (is_first or self._has_new_graph or has_surplus) or self._credit < _ITERATIONS_PER_CREDIT:
+            return False
+        self._credit -= _ITERATIONS_PER_CREDIT
+        self._has_new_graph = False
+        return not compiled_frames.has_compiled()  # A watched step runs eagerly, and would round differently.

@@ -1,0 +1,130 @@
+"""One watcher, from a batch's delivery until the iteration that follows a step."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from paceline._torch.training import compiled_frames, subclasses
+from paceline.executor.data.share import Share, ShareContext
+from paceline.executor.loss import counts
+from paceline.executor.loss.formula import Formula
+from paceline.executor.loss.recording import reductions
+from paceline.executor.loss.recording.kernels import KERNELS
+from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.watch import ShareNumber, Watcher
+
+_MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
+_MAX_BATCHES_OF_EVALUATION = 2
+
+
+class WatchSession:
+    """A watcher, which is on while the program's own code runs.
+
+    Attributes:
+        loops: That of each batch which the watcher has been shown.
+        is_running: Whether the watcher is on.
+    """
+
+    def __init__(self) -> None:
+        self.loops: list[object] = []
+        self.is_running = False
+        self._watcher = RECORDER.watcher = Watcher(_SumListener())
+        self._running = contextlib.ExitStack()
+        self._thread = threading.get_ident()
+        self._has_had_loss = False
+        self._unchecked_model: nn.Module | None = None  # Until `find_role_by_position`.
+        KERNELS.calls.clear()
+        RECORDER.watched_sums.clear()
+
+    @property
+    def is_in_own_thread(self) -> bool:
+        """Whether the caller may pause and resume it. PyTorch keeps its modes for each thread."""
+        return threading.get_ident() == self._thread
+
+    def is_complete(self) -> bool:
+        """Whether a further iteration would show nothing new."""
+        has_grad = any(node.has_grad for node in RECORDER.latest.values())
+        is_evaluation = self._watcher.has_seen_rows and not has_grad
+        limit = _MAX_BATCHES_OF_EVALUATION if is_evaluation else _MAX_BATCHES
+        return self._has_had_loss or len(self.loops) >= limit
+
+    def show(self, loop: object, shares: Sequence[Share]) -> None:
+        """Tell the watcher of the shares that the program gets next."""
+        self.loops.append(loop)
+        for batch, context in shares:
+            self._watcher.mark_batch(batch, context.samples, context.dim)
+
+    def resume(self) -> None:
+        """Turn the watcher on."""
+        if not self.is_running and self.is_in_own_thread:
+            self.is_running = True
+            self._running.enter_context(compiled_frames.compilation_off())
+            self._running.callback(self._watcher.stop)
+            self._watcher.start()
+
+    def pause(self) -> None:
+        """Turn the watcher off."""
+        if self.is_in_own_thread:
+            self.is_running = False
+            self._running.close()
+
+    @contextlib.contextmanager
+    def paused(self, loss: object) -> Iterator[None]:
+        """A block of the executor's own work, which may begin with a finished loss."""
+        if isinstance(loss, Tensor):
+            self._watcher.settle(loss)
+        self.pause()
+        try:
+            yield
+        finally:
+            if RECORDER.watcher is self._watcher:
+                self.resume()
+
+    def find_violation(self, loss: Tensor, model: nn.Module | None) -> str | None:
+        """Why a step on this loss would not give one process's result. With no `model`, it is None."""
+        self._has_had_loss = True
+        if model is None:
+            return None
+        self._unchecked_model = model
+        self._watcher.note_loss(loss)
+        return self._watcher.find_violation(loss, model)
+
+    def find_role_by_position(self) -> str | None:
+        """Why the losses so far would not, taken together."""
+        model = self._unchecked_model
+        self._unchecked_model = None
+        return None if model is None else self._watcher.find_role_by_position(model)
+
+    def close(self) -> None:
+        """End the session."""
+        self.pause()
+        RECORDER.watcher = None
+
+
+class _SumListener:
+    """Passes what a watcher finds to the recorder."""
+
+    def on_sum(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """Record a sum over samples. `op` is None for one that a loop over the samples has added up."""
+        if RECORDER.is_nested:
+            return
+        overload = op.__name__.removesuffix(".default") if op else None
+        first, *others = result if isinstance(result, tuple | list) else (result,)
+        labels = others[0] if overload in reductions.LABEL_LOSSES else None
+        RECORDER.add_watched_sum(overload, args, kwargs, first, labels)
+
+    def run_on_sums(self, op: Any, args: Any, kwargs: Any, numbers: Sequence[ShareNumber]) -> Any:
+        """Run and record an operator on sums."""
+        return RECORDER.run_operator(op, args, kwargs, numbers)
+
+    def on_escape(self, value: float) -> None:
+        """Note a count that has become a plain number."""
+        RECORDER.reads.append(value)
+
+    def degree_of_sum(self, tensor: Tensor) -> float:
+        """How a function of sums grows with the share: 0 for a mean, and 1 for a count."""
+        with subclasses.dispatch_disabled(), RECORDER.nested():
+            return counts.analyze(Formula(RECORDER.operand_of(tensor)), ShareContext(), ()).degree
