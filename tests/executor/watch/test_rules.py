@@ -73,6 +73,12 @@ def put_in_zeros(x, dim, draw):
     return result
 
 
+def written_flat(x, draw):
+    result = x.clone(memory_format=torch.contiguous_format)
+    result.view(-1)[1::2] = x.flatten().flip(0)[1::2]
+    return result
+
+
 def two_indices(x, draw):
     first, last = index_along(x, 0, draw, [3]), index_along(x, -1, draw, [2, 1])
     return x[first, ..., last]
@@ -112,6 +118,7 @@ OPERATORS = [
     reshaped,
     reshaped,
     two_indices,
+    written_flat,
     along(lambda x, dim, draw: x.unsqueeze(dim)),
     along(lambda x, dim, draw: x.select(dim, -1)),
     along(lambda x, dim, draw: x[key(dim, slice(draw.randint(0, 1), None, draw.randint(1, 2)))]),

@@ -50,7 +50,9 @@ class RowMap:
     def samples(self) -> frozenset[int]:
         """The samples that own any entry."""
         if self._samples is None:
-            self._samples = frozenset(np.unique(self.owners).tolist()) - {NOBODY}
+            flat = self.owners.ravel()
+            run_ends = flat[:-1][flat[:-1] != flat[1:]]  # Far fewer to sort.
+            self._samples = frozenset([*np.unique(run_ends).tolist(), int(flat[-1])]) - {NOBODY}
         return self._samples
 
     def same_as(self, other: "RowMap") -> bool:

@@ -122,6 +122,8 @@ def _after_write(view: Layout, tag: Tag | None, written: Layout, new: Tag, site:
         new = new._replace(rows=row_maps.unknown(len(written[0])))
     if view == written:
         return new
+    if 0 in view[0] or 0 in written[0]:
+        return tag
     if _end(view) <= written[2] or _end(written) <= view[2] or (tag and tag.kind is Kind.MIXED):
         return tag
     uses = new.uses | tag.uses if tag else new.uses
@@ -141,13 +143,52 @@ def _after_write(view: Layout, tag: Tag | None, written: Layout, new: Tag, site:
 
 def _end(layout: Layout) -> int:
     shape, strides, offset = layout
-    if 0 in shape:
-        return offset
     return offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _overlay(view: Layout, old: RowMap | None, written: Layout, new: RowMap) -> RowMap | None:
     """A view's rows with those of a write laid over them, or None if the two have no entry in common."""
+    old = old or row_maps.unknown(len(view[0]))
+    owners = _overlay_block(view, old, written, new)
+    if owners is None:
+        owners = _overlay_entries(view, old, written, new)
+    if owners is None:
+        return None
+    dims = list(zip(view[0], view[1], strict=True))
+    of_write = [(written[0][axis], written[1][axis]) for axis in new.axes]
+    return row_maps.from_owners(owners, old.axes or [dims.index(each) for each in of_write if each in dims])
+
+
+def _overlay_block(view: Layout, old: RowMap, written: Layout, new: RowMap) -> np.ndarray | None:
+    """The quick way, for a write that is a slice of the view in each dimension. None for any other."""
+    shape, strides, offset = view
+    dims = sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim])
+    by_stride = {strides[dim]: dim for dim in dims if strides[dim]}
+    lengths = {stride: size for size, stride in zip(written[0], written[1], strict=True) if size > 1}
+    is_slice = len(lengths) == sum(size > 1 for size in written[0]) and lengths.keys() <= by_stride.keys()
+    if len(by_stride) < len(dims) or not is_slice or written[2] < offset:
+        return None
+    block = [slice(None)] * len(shape)
+    remaining = written[2] - offset
+    for dim in dims:
+        start, remaining = divmod(remaining, strides[dim])
+        stop = start + lengths.get(strides[dim], 1)
+        if stop > shape[dim]:
+            return None
+        if stop - start < shape[dim]:
+            block[dim] = slice(start, stop)
+    if remaining:
+        return None
+    targets = [by_stride[stride] if size > 1 else None for size, stride in zip(written[0], written[1], strict=True)]
+    incoming = RowMap(new.owners, ()).moved(targets, len(shape)).owners
+    varying = [dim for dim in dims if block[dim] != slice(None) or incoming.shape[dim] > 1]
+    owners = old.spread(shape, varying).copy()
+    owners[tuple(block)] = incoming
+    return owners
+
+
+def _overlay_entries(view: Layout, old: RowMap, written: Layout, new: RowMap) -> np.ndarray | None:
+    """The general way, with an owner for each entry of the memory."""
     start = min(view[2], written[2])
     memory = np.full(max(_end(view), _end(written)) - start, _UNWRITTEN, OWNER_TYPE)
 
@@ -159,11 +200,4 @@ def _overlay(view: Layout, old: RowMap | None, written: Layout, new: RowMap) -> 
     entries(written)[...] = new.owners
     seen = entries(view)
     is_unwritten = seen == _UNWRITTEN
-    if is_unwritten.all():
-        return None
-    owners = np.where(is_unwritten, old.owners if old else NOBODY, seen)
-    if old and old.axes:
-        return row_maps.from_owners(owners, old.axes)
-    dims = list(zip(view[0], view[1], strict=True))
-    wanted = [(written[0][axis], written[1][axis]) for axis in new.axes]
-    return row_maps.from_owners(owners, [dims.index(each) for each in wanted if each in dims])
+    return None if is_unwritten.all() else np.where(is_unwritten, old.owners, seen)
