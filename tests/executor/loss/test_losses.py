@@ -182,7 +182,7 @@ def test_functions_of_sums_are_exact(workers):
     assert_no_failures(exact_failures, workers=workers)
 
 
-def test_only_the_first_step_is_watched_unless_others_would_miss_a_sum():
+def test_only_the_first_steps_are_watched_unless_others_would_miss_a_sum():
     def main():
         watched = []
         logger = logging.getLogger("paceline.executor.watched_steps.coordinator")
@@ -196,7 +196,7 @@ def test_only_the_first_step_is_watched_unless_others_would_miss_a_sum():
         return counts
 
     for counts in ranks.run(main):
-        assert counts == dict.fromkeys(counts, 1) | {"sample_by_sample": 5}
+        assert counts == dict.fromkeys(counts, 1) | {"sample_by_sample": 4}
 
 
 def test_a_stated_weight_cannot_make_a_recorded_loss_wrong():
@@ -281,6 +281,12 @@ def term_if_enough(v):
     return loss + masked_mean(errors(v), v.mask) if v.mask[:, 0].sum() > 1 else loss
 
 
+def centred_by_running_mean(v):
+    centre = getattr(v.model, "centre", 0)
+    v.model.centre = 0.5 * centre + 0.5 * v.out.detach().mean(0)
+    return (v.out - centre).square().mean()
+
+
 def reduced_by_the_script(v):
     count = v.mask.sum()
     if dist.is_initialized() and v.gather is paceline.gather:
@@ -299,6 +305,7 @@ REFUSED = {
     "pairs": (lambda v: (v.out @ v.t.T).logsumexp(1).mean(), None),
     "centred": (lambda v: (v.out - v.out.mean(0)).square().mean(), None),
     "term of each class": (term_of_each_class, None),
+    "running centre": (centred_by_running_mean, None),
     "term if enough": (term_if_enough, None),
 }
 
@@ -403,7 +410,7 @@ def test_a_loss_inside_a_compiled_model_is_exact_and_the_rest_stays_compiled(ful
 
         return outcome(loss_of, build=WithLoss), len(runs)
 
-    assert ranks.run(main) == [("equal", 0 if fullgraph else 4)] * 2
+    assert ranks.run(main) == [("equal", 0 if fullgraph else 3)] * 2
 
 
 def test_cached_gradients_of_gathered_rows_are_those_of_one_process():

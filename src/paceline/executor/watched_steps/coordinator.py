@@ -58,14 +58,14 @@ class WatchCoordinator:
         """A loop is about to give these shares to the program."""
         if not self._schedule:
             return
-        if self._session and self._session.is_complete():
+        if self._session and self._session.end_iteration():
             self._end_session()
         RECORDER.begin_iteration()
         self._first_node = autograd.count_nodes()
         if not torch.is_grad_enabled():
             return
-        if not self._session and self._schedule.is_due(shares[0].context, is_first):
-            self._begin_session()
+        if not self._session and (steps := self._schedule.steps_to_watch(shares[0].context, is_first)):
+            self._begin_session(steps)
         if self._session:
             self._session.show(loop, shares)
             self._session.resume()
@@ -122,10 +122,10 @@ class WatchCoordinator:
                 self._schedule = self._refusal = None
                 self._eager_codes.clear()
 
-    def _begin_session(self) -> None:
+    def _begin_session(self, steps: int) -> None:
         if mode_stacks.MODES.is_available:
-            logger.debug("Watching an iteration.")
-            self._session = WatchSession()
+            logger.debug("Watching the next %d steps.", steps)
+            self._session = WatchSession(steps)
 
     def _end_session(self) -> None:
         if self._session:

@@ -32,13 +32,17 @@ class WatchSchedule:
         self._graph_sizes: set[int] = set()
         self._has_new_graph = False
 
-    def is_due(self, context: ShareContext, is_first: bool) -> bool:
-        """Whether to watch the iteration that begins now, which may be the first of its pass."""
+    def steps_to_watch(self, context: ShareContext, is_first: bool) -> int:
+        """How many steps to watch from the iteration that begins now, which may be the first of its pass."""
         self._credit += 1
-        is_due = self._is_needed(context, is_first) or self._spend_credit(is_first)
-        if is_due:
+        if is_first and (site := current_site().number) not in self._seen_loops:
+            self._seen_loops.add(site)
+            steps = 2  # The second shows what the first has left for it, such as a running mean.
+        else:
+            steps = int(self._is_needed(context) or self._spend_credit(is_first))
+        if steps:
             self._has_seen_only_single = context.samples == 1
-        return is_due
+        return steps
 
     def await_loss(self, keys: Iterable[Key]) -> None:
         """Watch until a loss with these leaves comes again, unless that has been tried."""
@@ -54,10 +58,7 @@ class WatchSchedule:
             self._has_new_graph = bool(self._graph_sizes)
             self._graph_sizes.add(nodes)
 
-    def _is_needed(self, context: ShareContext, is_first: bool) -> bool:
-        if is_first and (site := current_site().number) not in self._seen_loops:
-            self._seen_loops.add(site)
-            return True
+    def _is_needed(self, context: ShareContext) -> bool:
         if self._wait and not self._awaited <= MEMORY.watched:
             self._wait -= 1
             return True

@@ -1,4 +1,4 @@
-"""One watcher, from a batch's delivery until the iteration that follows a step."""
+"""One watcher, from a batch's delivery until the iteration that follows its last step."""
 
 import contextlib
 import threading
@@ -23,18 +23,23 @@ _MAX_BATCHES_OF_EVALUATION = 2
 class WatchSession:
     """A watcher, which is on while the program's own code runs.
 
+    Args:
+        steps: How many iterations with a loss it lasts.
+
     Attributes:
         loops: That of each batch which the watcher has been shown.
         is_running: Whether the watcher is on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        self._remaining_steps = steps
         self.loops: list[object] = []
         self.is_running = False
         self._watcher = RECORDER.watcher = Watcher(_SumListener())
         self._running = contextlib.ExitStack()
         self._thread = threading.get_ident()
         self._has_had_loss = False
+        self._batches_without_loss = 0
         self._unchecked_model: nn.Module | None = None  # Until `find_role_by_position`.
         KERNELS.calls.clear()
         RECORDER.watched_sums.clear()
@@ -44,12 +49,18 @@ class WatchSession:
         """Whether the caller may pause and resume it. PyTorch keeps its modes for each thread."""
         return threading.get_ident() == self._thread
 
-    def is_complete(self) -> bool:
-        """Whether a further iteration would show nothing new."""
+    def end_iteration(self) -> bool:
+        """Note that an iteration has ended. Returns whether a further one would show nothing new."""
+        if self._has_had_loss:
+            self._has_had_loss = False
+            self._remaining_steps -= 1
+            self._batches_without_loss = 0
+            return not self._remaining_steps
+        self._batches_without_loss += 1
         has_grad = any(node.has_grad for node in RECORDER.latest.values())
         is_evaluation = self._watcher.has_seen_rows and not has_grad
         limit = _MAX_BATCHES_OF_EVALUATION if is_evaluation else _MAX_BATCHES
-        return self._has_had_loss or len(self.loops) >= limit
+        return self._batches_without_loss >= limit
 
     def show(self, loop: object, shares: Sequence[Share]) -> None:
         """Tell the watcher of the shares that the program gets next."""
