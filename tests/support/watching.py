@@ -24,7 +24,7 @@ class Recorder:
         self.escapes.append(value)
 
     def degree_of_sum(self, tensor):
-        return 1.0
+        return 0.0 if self.sums[-1] == "mean" else 1.0
 
 
 @contextlib.contextmanager

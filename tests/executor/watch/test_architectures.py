@@ -1,10 +1,13 @@
-"""No architecture of transformers is refused, and its loss is found to be a function of the right sums."""
+"""No architecture of transformers is refused: its sums are found, and it trains as in one process."""
 
 import pytest
-from support import architectures
+import torch
+from support import architectures, ranks
 from support.watching import watching
 from torch import nn
+from torch.utils.data import DataLoader
 
+import paceline
 from paceline.executor.watch import Kind
 
 pytest.importorskip("transformers")
@@ -36,3 +39,39 @@ def test_the_loss_is_a_function_of_sums(name):
         assert (watcher.find_violation(loss, model) or watcher.find_role_by_position(model)) is None
         assert watcher.kind_of(loss) is Kind.SUMMED
         assert watcher.recorder.sums[-len(expected) :] == expected
+
+
+def train(name, is_parallel):
+    """The losses and the state after three steps, of which the last has a shorter batch."""
+    model, samples, collate = architectures.build(name, samples=17)
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    loader = DataLoader(samples, 7, collate_fn=collate)
+    losses = []
+    if is_parallel:
+        with paceline.ParallelExecutor(model, optimizer) as executor:
+            losses = [float(executor.step(model(**batch).loss)) for batch in executor.batches(loader)]
+    else:
+        for batch in loader:
+            loss = model(**batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    return {"losses": torch.tensor(losses), **model.state_dict()}
+
+
+def differences(names):
+    """For each architecture that does not train as in one process, why."""
+    found = {}
+    for name in names:
+        try:
+            torch.testing.assert_close(train(name, True), train(name, False), rtol=1e-3, atol=1e-4)
+        except (AssertionError, paceline.PacelineError) as error:
+            found[name] = str(error)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 3])
+def test_each_trains_as_in_one_process(workers):
+    assert ranks.run(differences, list(architectures.ARCHITECTURES), ranks=workers) == [{}] * workers

@@ -99,7 +99,16 @@ def gradient_norm(model, out):
     return out.mean() * gradient.norm()
 
 
+def penalty_on_a_means_gradient(out, model):
+    (gradient,) = torch.autograd.grad(model(out).tanh().mean(), out, create_graph=True)  # Here.
+    return gradient.square().sum(1).mean()
+
+
 MIXING = [
+    (Reason.MEAN_GRADIENT, penalty_on_a_means_gradient),
+    (Reason.POSITION, lambda out: out[16:].sum()),
+    (Reason.POSITION, lambda out: out[torch.arange(len(out)) % 2 == 0].mean()),
+    (Reason.POSITION, lambda out: (out[:, 0].argsort().argsort().float() * out[:, 1]).mean()),
     (Reason.PAIRS, lambda out, t: F.cross_entropy(out @ t.T, torch.arange(len(out)))),
     (Reason.PAIRS, lambda out, t: torch.einsum("id,jd->ij", out, t).mean()),
     (Reason.PAIRS, lambda out: torch.cdist(out, out).mean()),
@@ -343,7 +352,25 @@ def mixup_by_element(model, x):
     return model(x).mean()
 
 
+def adversarial(model, out):
+    (gradient,) = torch.autograd.grad(model(out).tanh().mean(), out, retain_graph=True)
+    return model(out + gradient.sign() + F.normalize(gradient)).mean()
+
+
+def shrinking_batch(model, steps, lengths):
+    lengths, order = lengths.sort(descending=True)
+    steps, hidden = steps[order], torch.zeros(len(steps), WIDTH)
+    outputs = torch.zeros(steps.shape)
+    for time in range(lengths[0]):
+        count = sum(length > time for length in lengths.tolist())
+        hidden = model.cell(steps[:count, time], hidden[:count])
+        outputs[:count, time] = hidden
+    return F.mse_loss(outputs, steps)
+
+
 HARMLESS = [
+    (adversarial, ["mean", "mean"]),
+    (shrinking_batch, ["mse_loss"]),
     (mixup_by_element, ["mean"]),
     (lambda out, t: (out @ t.T).sigmoid().diag().mean(), ["mean"]),
     (lambda out, t: torch.minimum(out[:, None], t)[..., 0].exp().diagonal().sum(), ["sum"]),

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.executor.watch import positions, sizes
 from paceline.executor.watch import rows as row_maps
-from paceline.executor.watch import sizes
 from paceline.executor.watch.mixing import Mixing, Reason, SamplesMix, Site
 from paceline.executor.watch.numbers import COUNT, ShareNumber
 from paceline.executor.watch.operation import tensors_among
@@ -128,30 +128,23 @@ class FunctionWatcher:
         return int(value) if function is Tensor.__int__ else float(value)
 
     def _getitem(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """No operator shows an index that is read as a number, or a slice that takes a share of one."""
+        """No operator shows an index that is read as a number, or a slice that takes all the samples."""
         result = self._run(function, args, kwargs)
         state = self._state
         tensor, key = args
         first = key[0] if isinstance(key, tuple) and key else key
         is_number = isinstance(first, ShareNumber) or (isinstance(first, Tensor) and not first.dim())
-        is_first_sample = (
-            state.is_share_of_one and isinstance(first, slice) and type(first.stop) is int and first.stop == 1
-        )
-        if not (is_number or is_first_sample):
-            return result
-        with self._pause():
-            source, tag = state.tags.get(tensor), state.tags.get(result)
-            if not (source and source.rows and 0 in source.rows.axes and tag and tag.rows):
-                return result
-            if is_first_sample:
-                if tag.rows.is_known and len(tensor) == 1:
-                    state.tags.set_view(
-                        result, tag._replace(rows=RowMap(tag.rows.owners, ())), with_aliases=False
+        is_prefix = isinstance(first, slice) and type(first.stop) is int and first.step is None
+        if is_number or is_prefix:
+            with self._pause():
+                source, tag = state.tags.get(tensor), state.tags.get(result)
+                if source and source.rows and 0 in source.rows.axes and tag and tag.rows:
+                    tag = (
+                        _taken_by_number(state, first, tag)
+                        if is_number
+                        else _taken_whole(state, tensor, first, tag)
                     )
-                return result
-            index = first if isinstance(first, ShareNumber) else state.tags.get(first)
-            if index is not None and index.mixing and getattr(index, "kind", Kind.MIXED) is Kind.MIXED:
-                state.tags.set_view(result, Tag(Kind.MIXED, mixing=index.mixing))
+                    state.tags.set_view(result, tag, with_aliases=False)
         return result
 
     def _export(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -236,9 +229,14 @@ class FunctionWatcher:
         with self._pause():
             gradients = function(*args, **kwargs)
             mixed = next((tag for tag in outputs if tag.kind is Kind.MIXED), None)
-            for source, gradient in zip(tensors_among([args[1]]), tensors_among([gradients]), strict=False):
-                if gradient.shape == source.shape:
+            output = tensors_among([args[0]])[0]
+            is_of_mean = outputs[0].kind is Kind.SUMMED and self._state.listener.degree_of_sum(output) != 1
+            for source, gradient in zip(args[1], gradients, strict=False):
+                if isinstance(source, Tensor) and gradient is not None and gradient.shape == source.shape:
                     tag = mixed or _gradient_tag(store.get(source), outputs[0], gradient.dim())
+                    if tag.rows and is_of_mean:
+                        scaling = Mixing(Reason.MEAN_GRADIENT, Site.here("grad"))
+                        tag = tag._replace(content=Content.SCALED, mixing=scaling)
                     store.set_view(gradient, tag)
         return gradients
 
@@ -303,6 +301,25 @@ def _is_called_by_program() -> bool:
     while frame.f_back and frame.f_code.co_name == "__torch_function__":  # Of the program's own modes.
         frame = frame.f_back
     return not callsite.is_runtime(frame.f_code.co_filename)
+
+
+def _taken_by_number(state: WatchState, index: Tensor | ShareNumber, tag: Tag) -> Tag:
+    """The tag of `x[index]`, which is MIXED if a comparison of the samples has given the index."""
+    if isinstance(index, Tensor):
+        of_index = state.tags.get(index)
+        return of_index if of_index and of_index.kind is Kind.MIXED else tag
+    return Tag(Kind.MIXED, mixing=index.mixing) if index.mixing else tag
+
+
+def _taken_whole(state: WatchState, tensor: Tensor, part: slice, tag: Tag) -> Tag:
+    """The tag of `x[:stop]`. If that is all of `x`, a loop may go on to take parts in the same place."""
+    assert tag.rows is not None
+    size = len(tensor)
+    if part.start or part.stop < size or not tag.rows.is_known or tag.part:
+        return tag
+    if part.stop == 1 and state.is_share_of_one:
+        return tag._replace(rows=RowMap(tag.rows.owners, ()))
+    return tag._replace(part=positions.whole(tag.rows.samples()))
 
 
 def _gradient_tag(source: Tag | None, output: Tag, ndim: int) -> Tag:

@@ -22,6 +22,7 @@ _INPUTS = (Content.INPUT, Content.SHUFFLED)
 _LAYERS = name_set("addmm bmm convolution embedding mm")
 _PERMUTATIONS = name_set("flip index index_select roll")
 _PARTS = name_set("select slice split split_with_sizes unbind unsafe_split")
+_SIGNS = name_set("argmax argmin sgn sign")
 _SELECTIONS = name_set("masked_select nonzero")
 
 # These may begin a history, even if their operands have none.
@@ -47,8 +48,7 @@ def inherited(state: WatchState, operation: OperatorRun, result: Tensor) -> Tag:
         is_selected |= tag.is_selected
         is_sorted |= tag.is_sorted
     content = _content(operation, result)
-    offsets = (tag.mixing for _, tag in operation.operands if tag.content is Content.OFFSETS)
-    mixing = next(offsets) if content is Content.OFFSETS else None
+    mixing = next((tag.mixing for _, tag in operation.operands if tag.content is content), None)
     return Tag(Kind.ROWS, first.rows, content, uses, None, is_selected, is_sorted, mixing)
 
 
@@ -58,13 +58,16 @@ def _content(operation: OperatorRun, result: Tensor) -> Content:
         indices = operation.passed(operation.facts.indices)
         of_values = [tag.content for tensor, tag in operation.operands if id(tensor) not in indices]
         contents = of_values or [content for content in contents if content not in ADDRESSES]
+    name = operation.facts.name
+    if name in _SIGNS or (name == "div" and contents == [Content.SCALED] * 2):
+        return Content.COMPUTED
     if result.dtype is not torch.bool:
-        for content in (Content.PARTIAL_SUM, Content.OFFSETS):
+        for content in (Content.SCALED, Content.PARTIAL_SUM, Content.OFFSETS):
             if content in contents:
                 return content
         if Content.POSITIONS in contents and (len(contents) == 1 or not result.is_floating_point()):
             return Content.POSITIONS
-    if operation.facts.name in _LAYERS or not all(content in _INPUTS for content in contents):
+    if name in _LAYERS or not all(content in _INPUTS for content in contents):
         return Content.COMPUTED
     if any(tensor.requires_grad for tensor in operation.tensors):
         return Content.COMPUTED
@@ -81,12 +84,18 @@ def placed(
     assert source is not None
     if tag.is_sorted and not operation.facts.is_view and not _is_out_of_order(rows):
         tag = tag._replace(is_sorted=False)
+    if (
+        name == "sort"
+        and index == 1
+        and source.axes
+        and operation.argument("dim") % source.ndim in source.axes
+    ):
+        return tag._replace(rows=rows, content=Content.POSITIONS)
     if rows is source:
         return tag
-    if tag.part and not rows.is_known:
-        return tag._replace(rows=rows, part=None)
     if name in _PARTS and source.is_known and source.axes:
-        return tag._replace(rows=rows, part=_part(state, operation, rows, results, index) or tag.part)
+        part = _part(state, operation, rows, results, index)
+        return tag._replace(rows=rows, part=part or (tag.part if rows.is_known else None))
     if name in _PERMUTATIONS and tag.content is Content.INPUT and _permutes(operation, source, rows):
         return tag._replace(rows=rows, content=Content.SHUFFLED)
     return tag._replace(rows=rows)
@@ -117,6 +126,9 @@ def _part(
     if tag.is_sorted:
         return positions.part_of_sorted(taken, size)
     chosen = rows.samples()
+    if not taken and operation.facts.name == "slice" and not state.numbers and operation.argument("start"):
+        # As in `x[16:]` of a smaller share.
+        return positions.Part(chosen, tag.rows.samples(), may_be_loop=False)
     shares = [share for share in state.samples_by_size.values() if not chosen.isdisjoint(share)]
     among = tag.rows.samples() & frozenset().union(*shares)
     if chosen >= among:
@@ -124,7 +136,7 @@ def _part(
     is_by_size = operation.facts.name == "slice" and len(state.numbers) == 1  # As in `x[: len(x) // 2]`.
     if len(chosen) > 1 or is_by_size:
         loop_index = None
-    return state.part_uses.choose(chosen, tag.part.among if tag.part else among, loop_index)
+    return state.part_uses.choose(chosen, among | tag.part.among if tag.part else among, loop_index)
 
 
 def _taken(

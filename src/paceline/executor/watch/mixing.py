@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     SIZE = "applies a size or a total of the batch to each sample"
     POSITION = "treats samples differently by their position in the batch"
     GRADIENT = "gives a gradient that is summed over this worker's samples only"
+    MEAN_GRADIENT = "differentiates a mean, so that each gradient is divided by the size of the share"
     COLLECTIVE = "reduces a value over the workers, which the executor does as well"
 
 
@@ -94,6 +95,8 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
             "Sum over the samples first and scale the sum, or use the joint batch's number: "
             "executor.batch_size for its size, executor.sum for a total."
         )
+    if mixing.reason is Reason.MEAN_GRADIENT:
+        return "Differentiate the sum over the samples, and divide the gradient by executor.batch_size."
     if mixing.reason is Reason.GRADIENT:
         return "Compute that loss from tensors joined by paceline.gather, the model's inputs included."
     remedy = "Pass the tensors that this line uses through paceline.gather first"

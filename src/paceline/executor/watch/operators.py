@@ -150,6 +150,8 @@ class OperatorWatcher:
             self._tag(operation, results, [tag] * len(results))
             return None
         tag = history.inherited(self._state, operation, results[0])
+        if answer is Outcome.SUM and tag.content is Content.SCALED:
+            return tag.mixing
         if answer is Outcome.SUM:
             summed = Tag(Kind.SUMMED, uses=tag.uses, is_selected=tag.is_selected)
             self._tag(operation, results, [summed] * len(results))
@@ -292,7 +294,8 @@ def _mixing_by_operands(
             continue
         if tag.content is Content.OFFSETS and is_value:
             return tag.mixing
-        if is_float and with_owners and operation.facts.is_pointwise:
+        is_mask = result.dtype is torch.bool and len(operation.tensors) == 1 and not with_owners
+        if operation.facts.is_pointwise and (is_mask or (is_float and with_owners)):
             return operation.mixing(Reason.POSITION)
     return None
 

@@ -25,6 +25,11 @@ class Part(NamedTuple):
     may_be_loop: bool  # It is one sample, by an index that a loop may have given. A loop may skip samples.
 
 
+def whole(samples: frozenset[int]) -> Part:
+    """A part that happens to be everything, sorted or not."""
+    return Part(samples | {_FIRST, _LAST}, frozenset(), may_be_loop=False)
+
+
 def part_of_sorted(taken: range, size: int) -> Part:
     """A part of sorted rows. A sample's entries may lie anywhere, so the two ends stand for the samples."""
     ends = {_FIRST: 0, _LAST: size - 1}

@@ -179,7 +179,9 @@ def _overlay_block(view: Layout, old: RowMap, written: Layout, new: RowMap) -> n
             block[dim] = slice(start, stop)
     if remaining:
         return None
-    targets = [by_stride[stride] if size > 1 else None for size, stride in zip(written[0], written[1], strict=True)]
+    targets = [
+        by_stride[stride] if size > 1 else None for size, stride in zip(written[0], written[1], strict=True)
+    ]
     incoming = RowMap(new.owners, ()).moved(targets, len(shape)).owners
     varying = [dim for dim in dims if block[dim] != slice(None) or incoming.shape[dim] > 1]
     owners = old.spread(shape, varying).copy()

@@ -26,7 +26,9 @@ _TRAILING_DIMS = {
     "_upsample_bilinear2d_aa": 2,
     "_upsample_bicubic2d_aa": 2,
     **dict.fromkeys(groups.name_set("linalg_cholesky_ex linalg_inv_ex _linalg_det _linalg_slogdet"), 2),
-    **dict.fromkeys(groups.name_set("_linalg_eigh _linalg_svd linalg_qr linalg_matrix_exp"), 2),
+    **dict.fromkeys(
+        groups.name_set("_linalg_eigh _linalg_svd linalg_eig linalg_pinv linalg_qr linalg_matrix_exp"), 2
+    ),
     "multinomial": 1,
 }
 
