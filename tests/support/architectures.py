@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -62,13 +63,25 @@ def classified():
     return {**_text(), "labels": torch.randint(3, ())}
 
 
+def _padded(sample, length=12):
+    """For a head that reads padding too, whose result would depend on the longest sample of the share."""
+    return {
+        key: F.pad(value, (0, length - len(value))) if value.dim() else value for key, value in sample.items()
+    }
+
+
+def classified_by_last():
+    return _padded(classified())
+
+
 def tagged():
     text = _text()
     return {**text, "labels": torch.randint(3, text["input_ids"].shape)}
 
 
 def answered():
-    return {**_text(), "start_positions": torch.randint(3, ()), "end_positions": torch.randint(2, 5, ())}
+    span = {"start_positions": torch.randint(3, ()), "end_positions": torch.randint(2, 5, ())}
+    return _padded({**_text(), **span})
 
 
 def choices():
@@ -172,6 +185,7 @@ _WAV = {
     "num_conv_pos_embeddings": 8,
     "num_conv_pos_embedding_groups": 2,
     "apply_spec_augment": False,
+    "feat_extract_norm": "layer",  # Group norm would take its statistics over the padding too.
 }
 
 # Each with its class, its configuration, and the function that draws a sample.
@@ -199,7 +213,7 @@ ARCHITECTURES = {
     "xlnet": (
         "XLNetForSequenceClassification",
         {**_TOKENS, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "num_labels": 3},
-        classified,
+        classified_by_last,
     ),
     "gpt2": ("GPT2LMHeadModel", {**_TOKENS, "n_embd": 16, "n_layer": 2, "n_head": 2}, causal),
     "gpt_neox": ("GPTNeoXForSequenceClassification", _ENCODER, classified),

@@ -68,7 +68,8 @@ def test_shares_of_other_sizes_may_be_joined_and_taken_apart():
         watcher.mark_batch(unlabelled, N)
         out = model(torch.cat([labelled, unlabelled]))
         loss = out[: len(labelled)].mean() + out[len(labelled) :].square().mean()
-    assert watcher.find_violation(loss, model) is None
+    watcher.note_loss(loss)
+    assert watcher.find_violation(loss, model) is watcher.find_role_by_position(model) is None
 
 
 def test_a_tensor_made_of_a_shares_strings_has_rows():

@@ -93,9 +93,10 @@ def placed(
         return tag._replace(rows=rows, content=Content.POSITIONS)
     if rows is source:
         return tag
+    if tag.part and tag.part.chosen and not rows.is_known:  # Only constants of the part are left.
+        return tag._replace(rows=rows, part=None)
     if name in _PARTS and source.is_known and source.axes:
-        part = _part(state, operation, rows, results, index)
-        return tag._replace(rows=rows, part=part or (tag.part if rows.is_known else None))
+        return tag._replace(rows=rows, part=_part(state, operation, rows, results, index) or tag.part)
     if name in _PERMUTATIONS and tag.content is Content.INPUT and _permutes(operation, source, rows):
         return tag._replace(rows=rows, content=Content.SHUFFLED)
     return tag._replace(rows=rows)
