@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support import gpus, ranks
+from support.plain import plain_step
 from torch import nn
+from torch.optim.swa_utils import update_bn
 
-from paceline import PacelineError, ParallelExecutor, gpu
+from paceline import PacelineError, ParallelExecutor, gpu, whole_batch
 from paceline.executor.grads import buckets
 
 
@@ -58,6 +60,31 @@ def _equals_one_process(device):
 @pytest.mark.parametrize("device", gpus.DEVICES)
 def test_training_equals_one_process(device):
     gpus.run(_equals_one_process, device, 3)
+
+
+def _layers_and_replicas(device):
+    torch.manual_seed(0)
+    norms = nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten(), nn.SyncBatchNorm(8)
+    model = nn.Sequential(nn.Linear(4, 4), *norms, whole_batch(nn.Softmax(0)), nn.Linear(8, 3)).to(device)
+    plain = copy.deepcopy(model)
+    plain[3] = nn.BatchNorm1d(8).to(device)
+    batches = [(torch.randn(n, 2, 4).to(device), torch.randint(3, (n,)).to(device)) for n in (7, 2, 6)]
+    for x, y in batches:
+        plain_step(torch.optim.SGD(plain.parameters(), 0.1), F.cross_entropy(plain(x), y))
+    update_bn(batches, plain)
+    with ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1)) as executor:
+        for x, y in executor.batches(batches):
+            executor.step(F.cross_entropy(model(x), y))
+        update_bn(batches, model)
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+        model[3].running_mean += dist.get_rank()
+        with pytest.raises(PacelineError, match=r"buffer 3\.running_mean"):
+            executor.step(model(batches[0][0]).mean())
+
+
+@pytest.mark.parametrize("device", gpus.DEVICES)
+def test_layers_see_the_joint_batch_and_replicas_are_compared(device):
+    gpus.run(_layers_and_replicas, device, 3)
 
 
 def _overlap_and_streams(device):

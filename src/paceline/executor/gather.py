@@ -43,10 +43,10 @@ def fetch(group: Group, tensor: Tensor, dim: int | None, padding_value: float | 
     STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
     batch_context.note_joined()
     with watch.unwatched():
-        axis = _sample_axis(group, tensor, share, dim)
-        padded, rows = _pad_alike(group, _moved(untracked(tensor).detach(), axis, 0), share, padding_value)
+        axis = sample_axis(group, tensor, share, dim)
+        padded, rows = _pad_alike(group, moved(untracked(tensor).detach(), axis, 0), share, padding_value)
         joined, _ = gather_rows(group, padded[: rows[group.rank]])
-        return _moved(_in_joint_order(group, joined, share, rows), 0, axis)
+        return moved(_in_joint_order(group, joined, share, rows), 0, axis)
 
 
 def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
@@ -79,12 +79,12 @@ def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
         share.gathered_without_grad = True
     is_by_length = share.placement is not None and not share.may_span_batches
     with watch.unwatched():
-        axis = _sample_axis(group, tensor, share, dim)
-        padded, rows = _pad_alike(group, _moved(hidden_input(tensor), axis, 0), share, None)
+        axis = sample_axis(group, tensor, share, dim)
+        padded, rows = _pad_alike(group, moved(hidden_input(tensor), axis, 0), share, None)
         joined = _Gather.apply(padded, _Rows(group, rows, share.is_filler), is_by_length)
         if needs_grad:
             joined.register_hook(partial(_part_of_gradient, group.size - len(share.filler_ranks)))
-        joined = _moved(_in_joint_order(group, joined, share, rows), 0, axis)
+        joined = moved(_in_joint_order(group, joined, share, rows), 0, axis)
     keep_mixing(joined, tensor)
     return tracked_like(joined, tensor)
 
@@ -179,7 +179,7 @@ def _require_one_loss(group: Group, local: Tensor, total: Tensor) -> None:
         raise PacelineError(f"Ranks compute different losses from paceline.gather. {GATHER_ADVICE}")
 
 
-def _sample_axis(group: Group, tensor: Tensor, share: ShareContext, dim: int | None) -> int:
+def sample_axis(group: Group, tensor: Tensor, share: ShareContext, dim: int | None) -> int:
     """The axis to join along. A result may have its samples where the batch has them, or in dimension 0."""
     if dim is not None:
         if type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
@@ -197,7 +197,8 @@ def _sample_axis(group: Group, tensor: Tensor, share: ShareContext, dim: int | N
     return share.dim if fits_own else 0
 
 
-def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+def moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    """The tensor with one dimension in another place."""
     return tensor if source == destination else tensor.movedim(source, destination).contiguous()
 
 

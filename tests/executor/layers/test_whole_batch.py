@@ -155,7 +155,7 @@ def test_shares_by_length_keep_their_order_their_padding_and_their_selected_rows
 def test_outside_a_loop_ranks_may_have_the_whole_batch_or_their_own_or_evaluate_alone():
     def main():
         alone = Centre()
-        model, _, _executor = made(model=paceline.whole_batch(copy.deepcopy(alone)))
+        model, _, executor = made(model=paceline.whole_batch(copy.deepcopy(alone)))
         x = torch.randn(6, 4)
         expected, _, _ = alone(x)
         own = slice(3 * paceline.rank(), 3 * paceline.rank() + 3)
@@ -164,6 +164,11 @@ def test_outside_a_loop_ranks_may_have_the_whole_batch_or_their_own_or_evaluate_
             torch.testing.assert_close(model.eval()(x)[0], expected)
         columns = paceline.whole_batch(nn.Softmax(1), dim=1)
         torch.testing.assert_close(columns(x.T[:, own]), x.T.softmax(1)[:, own])
+        gru = paceline.whole_batch(nn.GRU(4, 2))
+        steps = torch.randn(5, 6, 4)
+        expected = gru(steps)
+        for share in executor.batches([steps], dim=1):
+            torch.testing.assert_close(gru(share), [each[:, own] for each in expected])
 
     ranks.run(main)
 

@@ -54,18 +54,33 @@ def test_parameters_that_change_on_one_rank(strategy):
     ranks.run(main)
 
 
+def test_one_value_of_a_large_parameter_that_changes_through_data():
+    def main():
+        model, _, executor = made(model=nn.Sequential(nn.Linear(3, 5000), nn.Linear(5000, 2)))
+        clamp = torch.compile(lambda layer: layer.bias.data.clamp_(-1, 1), backend="eager", fullgraph=True)
+        train(executor, model, lambda: clamp(model[0]))
+        if paceline.rank() == 1:
+            model[0].weight.data[77, 1] = 5
+        with refused("parameter 0.weight", r"`model\[0\].weight.data\[77, 1\] = 5`"):
+            executor.step(model(X).mean())
+        executor.close()
+        assert "data" not in vars(nn.Parameter)
+
+    ranks.run(main)
+
+
 def test_rounding_is_removed_and_then_seldom_looked_for():
     def main():
         model, _, executor = made(strategy="all_reduce")
         are_equal = []
-        for _ in range(20):
+        for _ in range(40):
             model[0].weight.data *= 1 + 2e-7 * paceline.rank()
             executor.step(model(X).mean())
             first, second = executor.fetch(model[0].weight[None])
             are_equal.append(first.equal(second))
         return sum(are_equal)
 
-    assert all(2 < count < 7 for count in ranks.run(main))
+    assert all(2 < count < 12 for count in ranks.run(main))
 
 
 def test_gradients_and_updates_with_noise_of_each_ranks_own():

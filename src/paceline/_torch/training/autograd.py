@@ -71,7 +71,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 def nodes_between(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> Iterator[Node]:
     """The nodes that lead back from the tensors among `outputs`, as far as those among `inputs`."""
     seen = {None, *(each.grad_fn for each in inputs if isinstance(each, torch.Tensor))}
-    pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
+    pending: list[Node] = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
     while pending:
         node = pending.pop()
         if node not in seen:

@@ -133,7 +133,7 @@ class _JointBatchNorm(torch.autograd.Function):
             batch_norm_math.update_running(call.running_var.data, joint.unbiased, call.momentum)
         ctx.save_for_backward(x, weight, joint.mean, joint.variance)
         ctx.group = call.part.group
-        ctx.counts = call.part.count, joint.values
+        ctx.counts = call.part.values, joint.values
         ctx.eps = call.eps
         if ctx.needs_input_grad[0]:
             batch_context.note_cross_rank_grad()

@@ -28,7 +28,7 @@ class Participant(NamedTuple):
 
     group: Group
     layer: int  # Its index among the open executors' layers, or -1. Ranks compare it.
-    count: int  # How many values each channel has here. A filler has none.
+    values: int  # How many each channel has here. A filler has none.
     is_share: bool  # Whether the input has one row for each sample of this rank's share.
 
 
@@ -84,8 +84,8 @@ def joint_moments(part: Participant, x: Tensor, dtype: torch.dtype) -> JointMome
     group = part.group
     is_on_gpu = gpu.holds(x)
     own = np.zeros(_MOMENTS + (0 if is_on_gpu else 2 * x.shape[1]))
-    own[:_MOMENTS] = part.count, part.layer, part.is_share
-    if part.count and not is_on_gpu:
+    own[:_MOMENTS] = part.values, part.layer, part.is_share
+    if part.values and not is_on_gpu:
         own[_MOMENTS:] = torch.cat(moments(x, dtype)).double().numpy()
     by_rank = np.empty((group.size, len(own)))
     group.exchange("batch norm over the joint batch", torch.from_numpy(by_rank), torch.from_numpy(own))
@@ -199,8 +199,8 @@ def _may_be_whole(real: list[list[float]]) -> bool:
 def _gather_on_gpu(part: Participant, x: Tensor, total: int, dtype: torch.dtype) -> tuple[Any, ...]:
     """Every rank's fraction of all values, its means and its variances."""
     own = x.new_zeros(3, x.shape[1], dtype=dtype)
-    if part.count:
-        own[0].fill_(part.count / total)
+    if part.values:
+        own[0].fill_(part.values / total)
         torch.stack(moments(x, dtype), out=own[1:])
     by_rank = own.new_empty(part.group.size, *own.shape)
     part.group.all_gather(by_rank, own)

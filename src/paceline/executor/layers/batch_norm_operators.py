@@ -63,12 +63,12 @@ def _forward(
         part = batch_norm_math.participant(x, weight, running_mean)
     number = next(_joint_calls) if part else _LOCAL
     if part is None:
-        part = Participant(_this_rank(), layer=0, count=x.numel() // x.shape[1], is_share=True)
+        part = Participant(_this_rank(), layer=0, values=x.numel() // x.shape[1], is_share=True)
     elif needs_dx:
         batch_context.note_cross_rank_grad()
     joint = batch_norm_math.joint_moments(part, x, batch_norm_math.statistics_dtype(x, weight, running_mean))
     y = _strided_like(batch_norm_math.normalised(x, weight, bias, joint, eps), x)
-    call = torch.tensor([part.count, joint.values, number], device="cpu")
+    call = torch.tensor([part.values, joint.values, number], device="cpu")
     return y, joint.mean, joint.variance, joint.unbiased, call
 
 

@@ -55,6 +55,7 @@ class JoinedTensor(NamedTuple):
     """A tensor that has been gathered. Its rows are in dimension 0, wherever the module has them."""
 
     given: Tensor  # As the program passed it.
+    axis: int  # Where that has its rows.
     own: Tensor
     joint: Tensor
     is_own: Tensor  # For each joint row. A filler has none.
@@ -76,7 +77,8 @@ class JointArguments:
 
     Args:
         named: This rank's arguments, by name.
-        dim: Where tensors have their rows. Those with fewer dimensions have them in dimension 0.
+        dim: Where tensors have their rows. Those with fewer dimensions have them in dimension 0. If None,
+            each is found as `gather` finds it.
         padding_values: By an argument's name. The others are padded as `gather` pads.
 
     Attributes:
@@ -93,7 +95,7 @@ class JointArguments:
         named: dict[str, Any],
         group: Group,
         share: ShareContext,
-        dim: int,
+        dim: int | None,
         padding_values: Mapping[str, float],
     ) -> None:
         self._group = group
@@ -103,11 +105,9 @@ class JointArguments:
             for name, value in named.items()
             for path, leaf in tree.leaves_with_paths(value, name, is_opaque)
         }
-        tensors = {
-            path: rows_first(gather.hidden_input(leaf), dim)
-            for path, (_, leaf) in leaves.items()
-            if _can_join(leaf)
-        }
+        given = {path: leaf for path, (_, leaf) in leaves.items() if _can_join(leaf)}
+        axes = {path: self._axis_of(tensor, dim) for path, tensor in given.items()}
+        tensors = {path: gather.moved(gather.hidden_input(given[path]), axes[path], 0) for path in given}
         others = {path: _describe(leaf) for path, (_, leaf) in leaves.items() if path not in tensors}
         shapes = {path: list(tensor.shape) for path, tensor in tensors.items()}
         checksums = {path: Checksum.of(tensor) for path, tensor in tensors.items()}
@@ -119,12 +119,18 @@ class JointArguments:
         self.joined: list[JoinedTensor] = []
         replaced = {path: leaf for path, (_, leaf) in leaves.items()}
         for path in self._paths_with_rows():
-            name, given = leaves[path]
+            name, _ = leaves[path]
             self._refuse_list_of_samples(path, name, named[name])
-            self.joined.append(self._join(path, given, tensors[path], padding_values.get(name)))
-            replaced[path] = rows_back(self.joined[-1].joint, dim)
+            joint, is_own, is_padded = self._join(path, tensors[path], padding_values.get(name))
+            self.joined.append(JoinedTensor(given[path], axes[path], tensors[path], joint, is_own, is_padded))
+            replaced[path] = gather.moved(joint, 0, axes[path])
         in_order = iter(replaced.values())
         self.named = tree.map_leaves(lambda _: next(in_order), named, is_opaque) if self.joined else named
+
+    def _axis_of(self, tensor: Tensor, dim: int | None) -> int:
+        if dim is None:
+            return gather.sample_axis(self._group, tensor, self._share, None)
+        return dim if dim < tensor.dim() else 0
 
     def _require_one_structure(self, own: _Described) -> None:
         forms = [
@@ -167,7 +173,8 @@ class JointArguments:
                 f"which cannot be gathered. {_advice()}"
             )
 
-    def _join(self, path: str, given: Tensor, own: Tensor, padding_value: float | None) -> JoinedTensor:
+    def _join(self, path: str, own: Tensor, padding_value: float | None) -> tuple[Tensor, Tensor, bool]:
+        """The last three fields of a `JoinedTensor`."""
         group = self._group
         rows = [0 if each.is_filler else each.shapes[path][0] for each in self._ranks]
         real = [each for each in self._ranks if not each.is_filler]
@@ -186,7 +193,7 @@ class JointArguments:
         if order is not None:
             joint = joint.index_select(0, order.to(joint.device))
             is_own = is_own[order]
-        return JoinedTensor(given, own, joint, is_own, is_padded)
+        return joint, is_own, is_padded
 
     def _mismatch(self, path: str, views: list[str]) -> MismatchError:
         by_rank = dict(zip(self._group.global_ranks, views, strict=True))
@@ -196,17 +203,6 @@ class JointArguments:
 def is_opaque(value: Any) -> bool:
     """Whether a container's tensors have no rows of their own, and so cannot be gathered one by one."""
     return isinstance(value, PackedSequence | Ragged)
-
-
-def rows_first(tensor: Tensor, dim: int) -> Tensor:
-    """A plain tensor with its rows in dimension 0."""
-    tensor = untracked(tensor)
-    return tensor.movedim(dim, 0) if 0 < dim < tensor.dim() else tensor
-
-
-def rows_back(tensor: Tensor, dim: int) -> Tensor:
-    """The inverse of `rows_first`."""
-    return tensor.movedim(0, dim).contiguous() if 0 < dim < tensor.dim() else tensor
 
 
 def _can_join(leaf: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.executor.gather import moved
 from paceline.executor.layers.joint_arguments import JoinedTensor
 
 
@@ -24,10 +25,13 @@ class OwnRows(NamedTuple):
     indices: Tensor
     argument: JoinedTensor
     depth: int
+    axis: int = 0  # Of the output.
 
     def example(self) -> Tensor:
         """A tensor with these rows, made from the program's own by operators that a watched step follows."""
         given = self.argument.given
+        if self.depth == 1:
+            return given.movedim(self.argument.axis, min(self.axis, given.dim() - 1))
         return given.flatten(0, self.depth - 1) if self.depth else given[given]
 
 
@@ -39,7 +43,7 @@ class OutputSplitter:
     """
 
     def __init__(self) -> None:
-        self._fixed: dict[tuple[int, int], int] = {}  # By the output's number and dimension.
+        self._fixed: dict[tuple[int, int, int], int] = {}  # By output, supposed axis of rows, and dimension.
 
     def own_part(
         self, number: int, output: Tensor, joined: Sequence[JoinedTensor]
@@ -48,38 +52,47 @@ class OutputSplitter:
 
         Args:
             number: Which of the module's outputs it is.
-            output: With its rows, if it has any, in dimension 0.
         """
-        if not output.dim():
-            return None
-        rows = _own_rows(len(output), joined)
-        if self._is_fixed(number, output, 0, has_match=rows is not None):
-            return None
-        assert rows is not None
+        for axis in sorted({0, *(each.axis for each in joined)}, reverse=True):
+            if axis >= output.dim():
+                continue
+            rows = _own_rows(output.shape[axis], joined, may_be_flat=axis == 0)
+            if not self._is_fixed((number, axis, 0), output.shape[axis], rows is not None) and rows:
+                part = self._cut(number, axis, output.movedim(axis, 0), rows, joined)
+                return moved(part, 0, axis), rows._replace(axis=axis)
+        return None
+
+    def _cut(
+        self, number: int, axis: int, output: Tensor, rows: OwnRows, joined: Sequence[JoinedTensor]
+    ) -> Tensor:
+        """This rank's part of an output whose rows have been moved from `axis` to dimension 0."""
         part = output.index_select(0, rows.indices.to(output.device))
         alike = [each for each in joined if len(each.joint) == len(output)]
-        for dim in range(1, output.dim()):
-            size = output.shape[dim]
+        for dim, size in enumerate(output.shape[1:], 1):
             own_sizes = [each.own.shape[dim] for each in alike if each.joint.shape[dim : dim + 1] == (size,)]
-            if not self._is_fixed(number, output, dim, bool(own_sizes)) and own_sizes[0] != size:
+            if not self._is_fixed((number, axis, dim), size, bool(own_sizes)) and own_sizes[0] != size:
                 part = part.index_select(dim, _first(own_sizes[0], size).to(output.device))
-        return part, rows
+        return part
 
-    def _is_fixed(self, number: int, output: Tensor, dim: int, has_match: bool) -> bool:
+    def _is_fixed(self, place: tuple[int, int, int], size: int, has_match: bool) -> bool:
         if not has_match:
-            self._fixed[number, dim] = output.shape[dim]
-        return self._fixed.get((number, dim)) == output.shape[dim]
+            self._fixed[place] = size
+        return self._fixed.get(place) == size
 
 
-def _own_rows(length: int, joined: Sequence[JoinedTensor]) -> OwnRows | None:
+def _own_rows(length: int, joined: Sequence[JoinedTensor], may_be_flat: bool) -> OwnRows | None:
     """This rank's rows in an output of this length, or None if it has no rows."""
-    for depth in range(1, max(each.joint.dim() for each in joined) + 1):
-        for each in joined:
-            is_features = depth > 1 and depth == each.joint.dim() and each.joint.is_floating_point()
-            if math.prod(each.joint.shape[:depth]) == length and not is_features:
+    for each in joined:
+        if len(each.joint) == length:
+            return OwnRows(_indices(each.is_own, len(each.own)), each, depth=1)
+    rows_first = [each for each in joined if may_be_flat and each.axis == 0]
+    for each in rows_first:
+        deepest = each.joint.dim() - each.joint.is_floating_point()  # Features are not flattened into rows.
+        for depth in range(2, deepest + 1):
+            if math.prod(each.joint.shape[:depth]) == length:
                 is_own = _own_positions(each, depth).flatten()
                 return OwnRows(_indices(is_own, math.prod(each.own.shape[:depth])), each, depth)
-    for each in joined:
+    for each in rows_first:
         if each.joint.dtype is torch.bool and each.joint.sum() == length:
             is_own = _own_positions(each, each.joint.dim())[each.joint.cpu()]
             return OwnRows(_indices(is_own, int(each.own.sum())), each, depth=0)
@@ -89,7 +102,8 @@ def _own_rows(length: int, joined: Sequence[JoinedTensor]) -> OwnRows | None:
 def _own_positions(each: JoinedTensor, depth: int) -> Tensor:
     """Marks this rank's elements in the first `depth` dimensions of a joint tensor."""
     marks = torch.zeros(each.joint.shape[:depth], dtype=torch.bool)
-    marks[(each.is_own, *map(slice, each.own.shape[1:depth]))] = True
+    within_own = [slice(size) for size in each.own.shape[1:depth]]
+    marks[(slice(None), *within_own)][each.is_own] = True
     return marks
 
 

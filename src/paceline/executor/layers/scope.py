@@ -7,6 +7,7 @@ the same. Any other call is local, so that one rank can evaluate alone.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,7 +28,7 @@ class OpenLayers:
 
     def __init__(self, is_of_kind: Callable[[nn.Module], bool]) -> None:
         self._is_of_kind = is_of_kind
-        self.layers: list[nn.Module] = []
+        self.layers: list[Any] = []
 
     @contextlib.contextmanager
     def including(self, model: nn.Module) -> Iterator[None]:

@@ -24,7 +24,7 @@ from paceline.executor.data.share import ShareContext
 from paceline.executor.data.tracked_tensor import TrackedTensor, tracked_like, untracked
 from paceline.executor.gather import keep_mixing
 from paceline.executor.layers import scope
-from paceline.executor.layers.joint_arguments import JointArguments, is_opaque, rows_back, rows_first
+from paceline.executor.layers.joint_arguments import JointArguments, is_opaque
 from paceline.executor.layers.own_rows import OutputSplitter, OwnRows
 from paceline.rng import STREAMS
 from paceline.util import callsite, tree
@@ -48,7 +48,7 @@ def whole_batch(
 
     Args:
         module: It is changed in place, and keeps its class and its `state_dict`.
-        dim: Where its arguments and outputs have their samples. By default, where the batches have them.
+        dim: Where its arguments have their samples. By default, where `paceline.gather` would look.
         padding_values: For arguments that ranks have padded to different lengths, the value to pad with, by
             the name of `forward`'s parameter. By default it is that of `paceline.gather`.
 
@@ -132,18 +132,17 @@ class WholeBatchForward:
             return self.__wrapped__(*args, **kwargs)
         if share.may_span_batches:
             share = ShareContext()
-        dim = share.dim if self._dim is None else self._dim
         names = self._positional_names(len(args))
         named = dict(zip(names, args, strict=True)) | kwargs
         with scope.hidden():
-            joint = JointArguments(named, job.group(), share, dim, self._padding_values)
+            joint = JointArguments(named, job.group(), share, self._dim, self._padding_values)
             with self._common_draws(joint.key), _explaining_padding(joint), job.alone():
                 output = self.__wrapped__(
                     *[joint.named[name] for name in names], **{name: joint.named[name] for name in kwargs}
                 )
             for node in autograd.nodes_between(tree.leaves(output), tree.leaves(joint.named)):
                 autograd.wrap_custom_backward(node, job.alone)
-        return self._own_outputs(output, joint, dim, source) if joint.joined else output
+        return self._own_outputs(output, joint, source) if joint.joined else output
 
     def _positional_names(self, count: int) -> list[str]:
         parameters = inspect.signature(self.__wrapped__).parameters.values()
@@ -169,7 +168,7 @@ class WholeBatchForward:
                 if repeated:
                     streams.install()
 
-    def _own_outputs(self, output: Any, joint: JointArguments, dim: int, source: Tensor) -> Any:
+    def _own_outputs(self, output: Any, joint: JointArguments, source: Tensor) -> Any:
         state = set(map(id, itertools.chain(self._module.parameters(), self._module.buffers())))
         numbers = itertools.count()
 
@@ -178,10 +177,10 @@ class WholeBatchForward:
                 return leaf
             with scope.hidden():
                 alias = untracked(leaf).view_as(leaf)
-                found = self._splitter.own_part(next(numbers), rows_first(alias, dim), joint.joined)
-                own = rows_back(found[0], dim) if found else alias
+                found = self._splitter.own_part(next(numbers), alias, joint.joined)
+            own, rows = found or (alias, None)
             if watch.active():
-                _declare(own, alias, found[1] if found else None, joint)
+                _declare(own, alias, rows, joint)
             return tracked_like(own, source, is_result=True)
 
         return tree.map_leaves(split, output, is_opaque)

@@ -1,11 +1,12 @@
 """Finds parameters and buffers that differ between ranks, before a step or a loop uses them.
 
 A step's first exchange carries two digests: of all buffers, and of a sample of every parameter. Values are
-compared only if those differ, at the first step, and after the program has written to a parameter in place.
+compared only if those differ, at the first step, and after the program has changed a parameter.
 Tensors on a GPU have no digest, which would make the host wait: they are compared on a schedule instead.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,18 +18,21 @@ from paceline import gpu, job
 from paceline._torch import tensors
 from paceline._torch.training.buffers import buffer_reader, is_persistent
 from paceline.collectives.group import Group
+from paceline.collectives.objects import gather_json
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.layers.patches import keeps_local_buffers
 from paceline.executor.optimizers import parameters_of
 from paceline.executor.replicas import broadcast, comparison
 from paceline.executor.replicas.comparison import Difference, name_parameters
+from paceline.executor.replicas.data_uses import DataUses
 from paceline.executor.replicas.digests import DIGEST_RANGE, MemoryDigest, readable
 from paceline.executor.replicas.outside import OutsideParameters
 from paceline.util import callsite
 
 _MAX_PERIOD = 256  # Steps between scheduled comparisons. At first they come at each power of two.
 _MAX_PAUSE = 64  # Steps for which differing digests are ignored, where ranks keep rounding differently.
-_CHANGED_IN_ONCE = -1  # In place of rank 0's digest of its buffers.
+_MAX_SUSPECTS = 3
+_CHANGED_ALONE = -1  # In place of rank 0's digest of its buffers, if it alone has changed them.
 
 _PARAMETER_ADVICE = (
     "Load and change parameters alike on all ranks, through .data too, and give every rank's optimizer the "
@@ -48,6 +52,7 @@ class ReplicaSummary(NamedTuple):
     parameter_digest: float
     buffer_digest: float
     has_written: float  # To a trained parameter, in place.
+    has_used_data: float  # See `DataUses.are_due`.
     has_new_outside: float  # See `OutsideParameters.has_candidates`.
 
 
@@ -72,17 +77,18 @@ class ReplicaChecker:
         self._last_buffer_digest = 0
         self._has_changed_in_once = False
         self._own_updates: dict[Optimizer, str] = {}  # Where the program calls each optimizer's `step`.
-        stack.enter_context(job.around_once(self._noting_changes))
+        self._data_uses = DataUses()
+        if group.size > 1:
+            stack.enter_context(job.around_once(self._noting_changes))
+            stack.callback(self._data_uses.close)
+            self._data_uses.start()
 
     def track(self, trained: Sequence[Tensor]) -> None:
         """Take the optimizers' parameters and the model's tensors as they are now."""
         config = self._config
         self._trained = trained
         self._parameters = list(dict.fromkeys([*config.model.parameters(), *trained]))
-        self._list_sampled()
-        modules = config.model.named_modules()
-        self._modules = {name: module for name, module in modules if not keeps_local_buffers(config, module)}
-        self._read_buffers = buffer_reader(self._modules.values())
+        self._list_tensors()
         self._is_on_gpu = any(map(gpu.holds, self._parameters))
         self._is_new = True
         self._buffer_offset = self._digest_buffers()
@@ -92,14 +98,15 @@ class ReplicaChecker:
     def summarize(self, has_moved: bool) -> ReplicaSummary:
         """This rank's summary. `has_moved` says that the program has given a parameter other memory."""
         if self._group.size == 1:
-            return ReplicaSummary(0, 0, 0, 0)
+            return ReplicaSummary(0, 0, 0, 0, 0)
         parameters = self._parameter_digest.of(self._sampled, self._steps)
         buffers = (self._digest_buffers() - self._buffer_offset) % DIGEST_RANGE
         has_written = self._versions is not None and self._versions != tensors.versions(self._trained)
         return ReplicaSummary(
             parameters,
-            _CHANGED_IN_ONCE if self._has_changed_in_once else buffers,
+            _CHANGED_ALONE if self._has_changed_in_once else buffers,
             has_written or has_moved,
+            self._data_uses.are_due(self._steps),
             self.outside.has_candidates,
         )
 
@@ -129,7 +136,7 @@ class ReplicaChecker:
         self._group.exchange("the start of a loop over batches", everyones, own)
         *columns, have_changed = everyones.T.tolist()
         if have_changed[0] and not any(have_changed[1:]):
-            columns[ReplicaSummary._fields.index("buffer_digest")][0] = _CHANGED_IN_ONCE
+            columns[ReplicaSummary._fields.index("buffer_digest")][0] = _CHANGED_ALONE
         self._check(columns, is_due=False)
         if self._versions is not None:
             self.end_step(has_updated=True)
@@ -153,9 +160,9 @@ class ReplicaChecker:
         self._versions = tensors.versions(self._trained) if has_updated else None
 
     def _check(self, columns: Sequence[Sequence[float]], is_due: bool) -> None:
-        parameter_digests, buffer_digests, have_written, have_new_outside = columns
+        parameter_digests, buffer_digests, have_written, have_used_data, have_new_outside = columns
         digests_differ = len(set(parameter_digests)) > 1 and self._steps >= self._paused_until
-        if is_due or digests_differ:
+        if is_due or digests_differ or any(have_used_data):
             self._compare_parameters(self._parameters)
             self.outside.require_equal()
         elif any(have_written):
@@ -165,16 +172,18 @@ class ReplicaChecker:
             self._paused_until = self._steps + self._pause
         if any(have_new_outside):
             self.outside.adopt_candidates()
-            self._list_sampled()
+            self._list_tensors()
         self._last_buffer_digest = int(buffer_digests[self._group.rank])
-        if is_due or len(set(buffer_digests)) > 1:
-            self._compare_buffers(takes_first=buffer_digests[0] == _CHANGED_IN_ONCE)
+        if is_due or any(have_new_outside) or len(set(buffer_digests)) > 1:
+            self._compare_buffers(takes_first=buffer_digests[0] == _CHANGED_ALONE)
 
     def _compare_parameters(self, parameters: Sequence[Tensor]) -> None:
         named = name_parameters(self._config.model, parameters)
         for difference in comparison.find_differences(named, self._group):
             if self._config.exact or not difference.has_one_form:
-                raise difference.error("The parameter", f"{self._when()} {_PARAMETER_ADVICE}")
+                raise difference.error(
+                    "The parameter", f"{self._when()} {self._suspects()}{_PARAMETER_ADVICE}"
+                )
             broadcast.copy_from(0, [named[difference.name]], self._group)
 
     def _compare_buffers(self, takes_first: bool) -> None:
@@ -193,11 +202,17 @@ class ReplicaChecker:
             if self._is_cache(difference) or (prefix in cached and not self._is_persistent(difference)):
                 continue
             if not (takes_first and difference.has_one_form):
-                module = f'model.get_submodule("{prefix}")' if prefix else "model"
+                module = self._expression_for(prefix)
                 raise difference.error("The buffer", f"{self._when()} {_BUFFER_ADVICE.format(module)}")
             broadcast.copy_from(0, [named[difference.name]], self._group)
         self._buffer_offset = self._digest_buffers()
         self._last_buffer_digest = 0
+
+    def _expression_for(self, name: str) -> str:
+        """How the program can write the module of this name."""
+        if name in self.outside.modules:
+            return name
+        return f'model.get_submodule("{name}")' if name else "model"
 
     def _is_cache(self, difference: Difference) -> bool:
         """Whether a buffer has grown, or has been filled further, on the ranks that have longer samples."""
@@ -212,12 +227,22 @@ class ReplicaChecker:
 
     def _when(self) -> str:
         since = "the executor was made" if self._is_new and self._steps < 2 else "the last step"
-        updates = "".join(
-            f" The program updates parameters at {line}." for line in self._own_updates.values()
-        )
-        return f"It has changed between {since} and {callsite.caller()}.{updates}"
+        return f"It has changed between {since} and {callsite.caller()}."
 
-    def _list_sampled(self) -> None:
+    def _suspects(self) -> str:
+        """The lines at which any rank's program may have changed parameters. All ranks call it."""
+        uses = itertools.chain(*gather_json(self._group, self._data_uses.describe()))
+        found = [f"The program has used .data at {line}. " for line in dict.fromkeys(uses)][:_MAX_SUSPECTS]
+        found += [f"The program updates parameters at {line}. " for line in self._own_updates.values()]
+        return "".join(found)
+
+    def _list_tensors(self) -> None:
+        config = self._config
+        modules = self.outside.modules | dict(config.model.named_modules())
+        self._modules = {
+            name: each for name, each in modules.items() if not keeps_local_buffers(config, each)
+        }
+        self._read_buffers = buffer_reader(self._modules.values())
         self._sampled = list(map(readable, [*self._parameters, *self.outside.replicated.values()]))
 
     def _digest_buffers(self) -> int:

@@ -1,4 +1,4 @@
-"""Finds parameters that the program trains, and that no executor was given: each rank's would see one share.
+"""Finds parameters and modules that take part in training, and that no executor was given.
 
 Having a gradient is no fault. A teacher, a GAN's other network and an input have one too. So:
 
@@ -6,9 +6,11 @@ Having a gradient is no fault. A teacher, a GAN's other network and an input hav
    gradient.
 2. Such parameters, and any tensor that an optimizer steps on two batches, are compared at each step from then
    on. A tensor that only some ranks have, or that started out different, is a rank's own and is left alone.
+3. A module that a watched step calls on the share on all ranks, such as a teacher or a criterion, is compared
+   at each step as the model is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -51,6 +53,7 @@ class OutsideParameters:
 
     Attributes:
         replicated: Those that all ranks have, and that must stay equal, by name.
+        modules: The modules of rule 3, by name. Their parameters are among the `replicated`.
         has_candidates: Whether this rank has seen new ones, for `adopt_candidates`.
     """
 
@@ -59,7 +62,9 @@ class OutsideParameters:
         self._group = group
         self._is_on = config.exact and group.size > 1
         self.replicated: dict[str, Tensor] = {}
+        self.modules: dict[str, nn.Module] = {}
         self.has_candidates = False
+        self._new_modules: dict[str, nn.Module] = {}
         self._candidates: dict[str, tuple[Tensor, str]] = {}
         self._losses = 0
         self._reached = WeakIdKeyDictionary()  # By a loss, and not yet stepped by an optimizer.
@@ -83,6 +88,24 @@ class OutsideParameters:
             if parameter in names:
                 self._propose(parameter, _Sighting(names[parameter], digest_of(parameter), self._losses))
 
+    def note_modules(self, called: Iterable[nn.Module]) -> None:
+        """Look for outside modules with parameters or buffers among those that a watched step has called."""
+        if not self._is_on:
+            return
+        known = [*self.modules.values(), *(each for config in _configs for each in config.model.modules())]
+        ids = set(map(id, known))
+        new = [module for module in called if id(module) not in ids and _has_state(module)]
+        if not new:
+            return
+        names = {
+            id(each): name
+            for variable, module in _modules_in_program()
+            for name, each in module.named_modules(prefix=variable)
+        }
+        for number, module in enumerate(new, len(self.modules)):
+            self._new_modules[names.get(id(module), f"<{type(module).__name__} number {number}>")] = module
+        self.has_candidates = True
+
     def adopt_candidates(self) -> None:
         """Keep the candidates that were the same on all ranks when they were first seen. All ranks call it.
 
@@ -91,6 +114,7 @@ class OutsideParameters:
         """
         candidates, self._candidates = self._candidates, {}
         self.has_candidates = False
+        self._adopt_modules()
         by_rank = gather_json(self._group, {name: digest for name, (_, digest) in candidates.items()})
         for name, digest in by_rank[0].items():
             if all(each.get(name) == digest for each in by_rank):
@@ -100,8 +124,22 @@ class OutsideParameters:
     def require_equal(self) -> None:
         """Raise a `MismatchError` on all ranks if one of the `replicated` differs."""
         if self.replicated:
-            advice = f"No executor trains it, and it has changed before {callsite.caller()}. {_REMEDY}"
+            advice = (
+                f"No executor was given it, and it has changed before {callsite.caller()}. Load and change "
+                "it alike on all ranks, and copy the model only after making the executor. Or is it trained? "
+                f"{_REMEDY}"
+            )
             comparison.require_equal(self.replicated, self._group, "The parameter", advice)
+
+    def _adopt_modules(self) -> None:
+        modules, self._new_modules = self._new_modules, {}
+        by_rank = gather_json(self._group, list(modules))
+        owned = _owned_parameters()
+        for prefix in by_rank[0]:
+            if all(prefix in names for names in by_rank):
+                self.modules[prefix] = modules[prefix]
+                named = modules[prefix].named_parameters(prefix, recurse=False)
+                self.replicated |= {name: parameter for name, parameter in named if parameter not in owned}
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         if any(optimizer in config.optimizers for config in _configs) or job.is_alone():
@@ -153,6 +191,13 @@ class OutsideParameters:
 
 def _forget(config: ExecutorConfig) -> None:
     _configs[:] = [each for each in _configs if each is not config]
+
+
+def _has_state(module: nn.Module) -> bool:
+    """PyTorch's losses do not count: programs make them for one batch, with a weight for each sample."""
+    if type(module).__module__ == nn.BCELoss.__module__:
+        return False
+    return bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
 def _owned_parameters() -> set[Tensor]:

@@ -21,7 +21,9 @@ from paceline.executor.watch.numbers import ShareNumber, ShareScaling, allow_in_
 from paceline.executor.watch.operators import OperatorWatcher
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
+from paceline.kernels.overrides import counted
 from paceline.util import current_watcher as current
+from paceline.util import tree
 
 _LEN = sizes.LenReplacement()
 
@@ -44,7 +46,9 @@ class Watcher:
         self._uses: frozenset[Any] = frozenset()
         self._thread: int | None = None
         self._buffer_hook: RemovableHandle | None = None
+        self._calls = contextlib.ExitStack()
         self.token = self._state.token
+        self.modules: dict[int, nn.Module] = {}  # By `id`: see `note_output`.
 
     @property
     def has_seen_rows(self) -> bool:
@@ -62,6 +66,7 @@ class Watcher:
         _LEN.update()
         allow_in_json()
         self._buffer_hook = register_module_buffer_registration_hook(self._note_buffer)
+        self._calls.enter_context(_reporting_calls())
         for mode in self._modes:
             mode.insert()
 
@@ -73,6 +78,7 @@ class Watcher:
             mode.remove()
         assert self._buffer_hook is not None
         self._buffer_hook.remove()
+        self._calls.close()
         del current.RUNNING[self._thread]
         self._thread = None
         _LEN.update()
@@ -171,6 +177,17 @@ class Watcher:
         """What `len(value)` gives the program."""
         return length if self._state.pauses else sizes.length_of(self._state, value, length)
 
+    def note_output(self, module: nn.Module, output: Any) -> None:
+        """Add a module to `modules`, if its output has rows of the share, or is a loss."""
+        if self._state.pauses or id(module) in self.modules:
+            return
+        with dispatch.torch_function_guard()():
+            for leaf in tree.leaves(output):
+                tag = self._state.tags.get(leaf) if isinstance(leaf, Tensor) else None
+                if tag and (tag.rows or leaf.requires_grad):
+                    self.modules[id(module)] = module
+                    return
+
     def note_escape(self, number: ShareNumber, is_float: bool) -> None:
         """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""
         if not self._state.numbers:
@@ -187,6 +204,28 @@ class Watcher:
         if buffer is not None and current.active() is self:
             with dispatch.torch_function_guard()():
                 self._state.tags.note_site(buffer, name)
+
+
+@counted
+@contextlib.contextmanager
+def _reporting_calls() -> Iterator[None]:
+    """A block in which each module's output goes to the `note_output` of its thread's watcher.
+
+    A global forward hook would do the same, but makes a compiled module warn.
+    """
+    original = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output = original(module, *args, **kwargs)
+        if watcher := current.active():
+            watcher.note_output(module, output)
+        return output
+
+    nn.Module.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__call__ = original  # type: ignore[method-assign]
 
 
 def _stop_all() -> None:
