@@ -178,7 +178,7 @@ class ParallelExecutor:
         if cost is None and config.batch_norm == "local" and any(map(is_batch_norm, config.model.modules())):
             cost = False  # Each rank's statistics would depend on its samples' length.
         synchronize = self._synchronize if self._is_async else None
-        on_start = self._context.replicas.check_loop
+        replicas = self._context.replicas
         self._repeated_work.stop()
         return Batches(
             data,
@@ -189,7 +189,7 @@ class ParallelExecutor:
             cost,
             dim,
             config.exact,
-            on_start,
+            replicas,
             WATCHING,
         )
 
@@ -396,6 +396,8 @@ class ParallelExecutor:
             WATCHING.review(read, loss, config.model if has_peers else None)
         self._had_filler = read.is_filler
         context.replicas.outside.note_loss(loss)
+        if RECORDER.watcher:
+            context.replicas.outside.note_modules(RECORDER.watcher.modules.values())
         return read
 
     def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:

@@ -42,6 +42,12 @@ def test_parameters_that_change_on_one_rank(strategy):
         with refused("parameter 2.bias"):
             train(executor, model, change)
 
+        model, _, executor = made(strategy=strategy)
+        with refused("parameter 2.bias"):
+            for x, _ in executor.batches(BATCHES[:1]):  # No step follows the change.
+                executor.step(model(x).mean())
+                change()
+
         model = network()
         model.average = nn.Linear(100, 100).requires_grad_(False)
         executor = made(model=model, strategy=strategy)[2]
@@ -214,6 +220,28 @@ def test_an_optimizer_that_the_executor_was_not_given():
         for x, y in BATCHES:
             plain_step(optim.SGD(alone.parameters(), 0.1), F.cross_entropy(alone(x), y))
         torch.testing.assert_close(both.state_dict(), alone.state_dict())
+
+    ranks.run(main)
+
+
+def test_a_teacher_and_a_criterion_outside_the_model():
+    def main():
+        model, _, executor = made()
+        teacher = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False)
+        teacher[0].bias += paceline.rank()
+        with refused(r"parameter teacher\.0\.bias"):
+            train(executor, lambda x: teacher(model(x)))
+        executor.close()
+
+        model, _, executor = made()
+        normaliser = Normaliser(initialises=False)
+        with refused(r"buffer normaliser\.mean", r"whole_batch\(normaliser\)"):
+            train(executor, lambda x: model(normaliser(x)))
+        executor.close()
+
+        model, _, executor = made()
+        for x, y in executor.batches(BATCHES):  # A criterion for one batch has a weight for each sample.
+            executor.step(nn.BCEWithLogitsLoss(x[:, 0].abs())(model(x)[:, 0], y.float()))
 
     ranks.run(main)
 

@@ -9,7 +9,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch.utils.data import default_collate
@@ -55,6 +55,16 @@ Start = Callable[[], Any]
 _unstarted: "weakref.WeakKeyDictionary[Start, int]" = weakref.WeakKeyDictionary()
 
 
+class ReplicaChecks(Protocol):
+    """Compares the ranks' models around a loop. All ranks make each call."""
+
+    def check_loop_start(self) -> None:
+        """Before the first batch."""
+
+    def check_loop_end(self) -> None:
+        """After the last batch, unless the program has left the loop early."""
+
+
 class Batches:
     """This rank's share of each batch of `data`. Like a `DataLoader`, it can be gone through many times.
 
@@ -67,7 +77,7 @@ class Batches:
         cost: Gives a sample's length. None measures it, and False keeps shares in order.
         dim: The sample axis of ready-made batches.
         exact: Whether to keep to one process's result where samples are mixed, or fillers may be counted.
-        on_start: Is called by all ranks at the start of each loop, unless a prefetch thread runs it.
+        replicas: Is called around each loop, unless a prefetch thread runs it.
         observer: Is told when the program's own code runs.
     """
 
@@ -81,7 +91,7 @@ class Batches:
         cost: Cost | Literal[False] | None = None,
         dim: int = 0,
         exact: bool = True,
-        on_start: Callable[[], None] | None = None,
+        replicas: ReplicaChecks | None = None,
         observer: LoopObserver | None = None,
     ) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -99,7 +109,7 @@ class Batches:
         self._group = group
         self._synchronize = synchronize
         self._prefetch = prefetch
-        self._on_start = on_start
+        self._replicas = replicas
         self._observer = observer
         self._is_sharded = sharded or loaders.distributed_sampler(data) is not None
         self._cost = False if synchronize or (cost is None and not exact) else cost
@@ -156,8 +166,8 @@ class Batches:
         with contextlib.ExitStack() as stack:
             is_own_thread = threading.get_ident() == self._thread
             iteration = stack.enter_context(observed(self._observer if is_own_thread else None))
-            if self._on_start:
-                self._on_start()
+            if self._replicas:
+                self._replicas.check_loop_start()
             stack.enter_context(self._own_streams())
             loops = [stack.enter_context(batch_context.open_loop(self._group))]
             shares = self._on_axis(self._shares(self._started(start)))
@@ -182,6 +192,8 @@ class Batches:
                 finally:
                     iteration.end()
                 STREAMS.is_loading = True
+            if self._replicas:
+                self._replicas.check_loop_end()
 
     def _started(self, start: Start) -> Any:
         """The result of `start`. All iterators that have been made start now, as those of a `zip` would."""

@@ -29,6 +29,8 @@ from paceline.executor.replicas.digests import DIGEST_RANGE, MemoryDigest, reada
 from paceline.executor.replicas.outside import OutsideParameters
 from paceline.util import callsite
 
+Column = Sequence[float]  # By rank.
+
 _MAX_PERIOD = 256  # Steps between scheduled comparisons. At first they come at each power of two.
 _MAX_PAUSE = 64  # Steps for which differing digests are ignored, where ranks keep rounding differently.
 _MAX_SUSPECTS = 3
@@ -56,6 +58,16 @@ class ReplicaSummary(NamedTuple):
     has_new_outside: float  # See `OutsideParameters.has_candidates`.
 
 
+class _Columns(NamedTuple):
+    """Every rank's value of each field of a `ReplicaSummary`."""
+
+    parameter_digest: Column
+    buffer_digest: Column
+    has_written: Column
+    has_used_data: Column
+    has_new_outside: Column
+
+
 class ReplicaChecker:
     """Raises on all ranks if their replicas have parted. With `exact=False` they take rank 0's parameters.
 
@@ -75,6 +87,7 @@ class ReplicaChecker:
         self._paused_until = 0
         self._buffer_offset = 0  # The digest when values were last compared: it takes caches out.
         self._last_buffer_digest = 0
+        self._are_buffers_due = False
         self._has_changed_in_once = False
         self._own_updates: dict[Optimizer, str] = {}  # Where the program calls each optimizer's `step`.
         self._data_uses = DataUses()
@@ -110,7 +123,7 @@ class ReplicaChecker:
             self.outside.has_candidates,
         )
 
-    def check_step(self, columns: Sequence[Sequence[float]]) -> None:
+    def check_step(self, columns: Sequence[Column]) -> None:
         """Compare the ranks' summaries, given as one column for each field. All ranks call it.
 
         Raises:
@@ -120,26 +133,30 @@ class ReplicaChecker:
             return
         self._steps += 1
         is_due = self._is_new or (self._is_on_gpu and _is_scheduled(self._steps))
-        self._check(columns, is_due)
+        self._are_buffers_due |= is_due
+        named = _Columns(*columns)
+        self._check_parameters(named, is_due)
+        self._check_buffers(named)
         self._is_new = False
 
-    def check_loop(self) -> None:
-        """At the start of a loop over `batches`, which may have no step. All ranks call it.
+    def check_loop_start(self) -> None:
+        """Before a loop over `batches`, which may have no step. All ranks call it.
 
         Buffers that only rank 0 has changed since the last step, as by evaluating alone, become everyone's.
         """
-        if self._group.size == 1:
-            return
-        summary = self.summarize(has_moved=False)
-        own = torch.tensor([*summary, summary.buffer_digest != self._last_buffer_digest], dtype=torch.float64)
-        everyones = own.new_empty(self._group.size, len(own))
-        self._group.exchange("the start of a loop over batches", everyones, own)
-        *columns, have_changed = everyones.T.tolist()
-        if have_changed[0] and not any(have_changed[1:]):
-            columns[ReplicaSummary._fields.index("buffer_digest")][0] = _CHANGED_ALONE
-        self._check(columns, is_due=False)
-        if self._versions is not None:
-            self.end_step(has_updated=True)
+        if self._group.size > 1:
+            columns, have_changed = self._exchange("the start of a loop over batches")
+            self._check_parameters(columns, is_due=False)
+            self._check_buffers(columns, takes_first=bool(have_changed[0] and not any(have_changed[1:])))
+
+    def check_loop_end(self) -> None:
+        """After a loop, whose last update no step may follow. All ranks call it.
+
+        Buffers may differ here: the program may be about to add up what each rank has counted in them.
+        """
+        if self._group.size > 1:
+            columns, _ = self._exchange("the end of a loop over batches")
+            self._check_parameters(columns, is_due=False)
 
     def check_gradients(self, optimizer: Optimizer) -> None:
         """Before the program's own `optimizer.step()`. The first time, all ranks compare its gradients."""
@@ -159,23 +176,38 @@ class ReplicaChecker:
         """Note the parameters' versions, unless the program has yet to update them itself."""
         self._versions = tensors.versions(self._trained) if has_updated else None
 
-    def _check(self, columns: Sequence[Sequence[float]], is_due: bool) -> None:
-        parameter_digests, buffer_digests, have_written, have_used_data, have_new_outside = columns
-        digests_differ = len(set(parameter_digests)) > 1 and self._steps >= self._paused_until
-        if is_due or digests_differ or any(have_used_data):
+    def _exchange(self, purpose: str) -> tuple[_Columns, Column]:
+        """Every rank's summary, and whether its buffers have changed since they were last checked."""
+        summary = self.summarize(has_moved=False)
+        if self._versions is not None:
+            self.end_step(has_updated=True)
+        own = torch.tensor([*summary, summary.buffer_digest != self._last_buffer_digest], dtype=torch.float64)
+        everyones = own.new_empty(self._group.size, len(own))
+        self._group.exchange(purpose, everyones, own)
+        *columns, have_changed = everyones.T.tolist()
+        return _Columns(*columns), have_changed
+
+    def _check_parameters(self, columns: _Columns, is_due: bool) -> None:
+        digests_differ = len(set(columns.parameter_digest)) > 1 and self._steps >= self._paused_until
+        if is_due or digests_differ or any(columns.has_used_data):
             self._compare_parameters(self._parameters)
             self.outside.require_equal()
-        elif any(have_written):
+        elif any(columns.has_written):
             self._compare_parameters(self._trained)
         if digests_differ and self._config.exact:  # Only by rounding, then, which is likely to go on.
             self._pause = min(2 * self._pause + 1, _MAX_PAUSE)
             self._paused_until = self._steps + self._pause
-        if any(have_new_outside):
+        if any(columns.has_new_outside):
             self.outside.adopt_candidates()
             self._list_tensors()
-        self._last_buffer_digest = int(buffer_digests[self._group.rank])
-        if is_due or any(have_new_outside) or len(set(buffer_digests)) > 1:
-            self._compare_buffers(takes_first=buffer_digests[0] == _CHANGED_ALONE)
+            self._are_buffers_due = True
+
+    def _check_buffers(self, columns: _Columns, takes_first: bool = False) -> None:
+        digests = columns.buffer_digest
+        self._last_buffer_digest = int(digests[self._group.rank])
+        if self._are_buffers_due or len(set(digests)) > 1:
+            self._compare_buffers(takes_first or digests[0] == _CHANGED_ALONE)
+            self._are_buffers_due = False
 
     def _compare_parameters(self, parameters: Sequence[Tensor]) -> None:
         named = name_parameters(self._config.model, parameters)
