@@ -44,6 +44,17 @@ def test_instance_norm_spectral_norm_and_max_norm():
     ranks.run(main, ranks=3)
 
 
+def test_local_norms_are_not_refused_and_keep_one_ranks_statistics():
+    def main():
+        norms = nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True)
+        model, _, executor = made(model=around(lambda: nn.Sequential(*norms))(), batch_norm="local")
+        for x, y in executor.batches(IMAGES):
+            executor.step(F.cross_entropy(model(x), y))
+        return model.state_dict()
+
+    torch.testing.assert_close(*ranks.run(main), rtol=0, atol=0)
+
+
 def test_observers_and_fake_quantisation():
     per_channel = {"ch_axis": 1, "qscheme": torch.per_channel_affine}
     moving_channels = quantization.MovingAveragePerChannelMinMaxObserver

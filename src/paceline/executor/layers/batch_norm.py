@@ -51,7 +51,7 @@ def joint_statistics(model: nn.Module) -> Iterator[None]:
                 f"{name or 'The model'} is scripted, so its batch norm cannot see the joint batch. Train the "
                 'model before scripting it, or pass batch_norm="local".'
             )
-    with _functional_replaced(), batch_norm_math.OPEN.including(model):
+    with functional_replaced(), batch_norm_math.OPEN.including(model):
         yield
 
 
@@ -66,14 +66,15 @@ def allow_sync_batch_norm_on_cpus() -> None:
 
 def _sync_forward(self: Any, input: Tensor) -> Tensor:
     """On GPUs PyTorch's own remains for a group of the program's, and where batch norm is local."""
-    if gpu.holds(input) and (self.process_group or F.batch_norm is not _batch_norm):
+    if gpu.holds(input) and (self.process_group or not batch_norm_math.OPEN.is_joint):
         return _gpu_sync_forward(self, input)
     return nn.BatchNorm1d.forward(self, input)
 
 
 @counted
 @contextlib.contextmanager
-def _functional_replaced() -> Iterator[None]:
+def functional_replaced() -> Iterator[None]:
+    """A block in which batch norm is ours. It is local, outside `joint_statistics`."""
     logger.debug("Replacing torch.nn.functional.batch_norm, to normalise over the joint batch.")
     with scope.replaced(F, "batch_norm", _batch_norm):
         yield
@@ -89,7 +90,8 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if not training or torch.compiler.is_exporting():
+    is_ours = training and (batch_norm_math.OPEN.is_joint or watch.active())
+    if not is_ours or torch.compiler.is_exporting():
         return _local_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     if torch.compiler.is_dynamo_compiling():
         return batch_norm_operators.batch_norm(input, running_mean, running_var, weight, bias, momentum, eps)
@@ -112,7 +114,9 @@ def _eager_batch_norm(
     with watch.unwatched():
         part = batch_norm_math.participant(x, weight, running_mean)
     if part is None:
-        return _local_batch_norm(x, running_mean, running_var, weight, bias, True, momentum, eps)
+        return scope.run_locally(
+            _local_batch_norm, x, running_mean, running_var, weight, bias, True, momentum, eps
+        )
     call = _Call(running_mean, running_var, momentum, eps, part)
     with watch.unwatched():
         y = _JointBatchNorm.apply(hidden_input(x), weight, bias, call)

@@ -58,6 +58,8 @@ class Saved(NamedTuple):
 
 def participant(x: Tensor, weight: Tensor | None, running_mean: Tensor | None) -> Participant | None:
     """This rank's part in a batch norm of these tensors, or None if it is local."""
+    if not OPEN.is_joint:
+        return None
     layer = index_of_layer(OPEN.layers, weight, running_mean)
     share = scope.share_of(x, layer >= 0)
     if share is None:

@@ -27,13 +27,14 @@ _open = scope.OpenLayers(
 @contextlib.contextmanager
 def joint_statistics(model: nn.Module) -> Iterator[None]:
     """A block in which the running statistics are means over the samples of all ranks."""
-    with _functional_replaced(), _open.including(model):
+    with functional_replaced(), _open.including(model):
         yield
 
 
 @counted
 @contextlib.contextmanager
-def _functional_replaced() -> Iterator[None]:
+def functional_replaced() -> Iterator[None]:
+    """A block in which instance norm is ours. It is local, outside `joint_statistics`."""
     logger.debug("Replacing torch.nn.functional.instance_norm, for the joint batch's running statistics.")
     with scope.replaced(F, "instance_norm", _instance_norm):
         yield
@@ -49,7 +50,8 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if running_mean is None or running_var is None or not use_input_stats or torch.compiler.is_exporting():
+    is_ours = use_input_stats and (_open.is_joint or watch.active())
+    if running_mean is None or running_var is None or not is_ours or torch.compiler.is_exporting():
         arguments = running_mean, running_var, weight, bias, use_input_stats, momentum, eps
         return _local_instance_norm(input, *arguments)
     return _with_running_statistics(input, running_mean, running_var, weight, bias, momentum, eps)
@@ -68,11 +70,12 @@ def _with_running_statistics(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    share = scope.share_of(x, any(layer.running_mean is running_mean for layer in _open.layers))
+    is_in_model = any(layer.running_mean is running_mean for layer in _open.layers)
+    share = scope.share_of(x, is_in_model) if _open.is_joint else None
     uses_cudnn = torch.backends.cudnn.enabled
     if share is None:
-        return torch.instance_norm(
-            x, weight, bias, running_mean, running_var, True, momentum, eps, uses_cudnn
+        return scope.run_locally(
+            torch.instance_norm, x, weight, bias, running_mean, running_var, True, momentum, eps, uses_cudnn
         )
     with scope.hidden():
         mean = torch.zeros_like(running_mean)  # With a momentum of 1, these become the share's.

@@ -51,7 +51,7 @@ def _replacement(original: Forward, joint: JointForward) -> Forward:
     def run(module: nn.Module, x: Tensor) -> Tensor:
         share = scope.share_of(x, module.training and module in _open.layers)
         if share is None:
-            return original(module, x)
+            return scope.run_locally(functools.partial(original, module), x)
         with scope.hidden():
             y = joint(original, module, x, share)
         if y is not x:

@@ -24,6 +24,8 @@ def install(config: ExecutorConfig, ranks: int, stack: ExitStack) -> None:
     freeze_compiler_rules()
     stack.enter_context(whole_batch.enabled())
     stack.enter_context(max_norm.joint_lookups(config.model))
+    stack.enter_context(batch_norm.functional_replaced())
+    stack.enter_context(instance_norm.functional_replaced())
     if config.batch_norm == "global":
         stack.enter_context(batch_norm.joint_statistics(config.model))
     if config.batch_norm == "global" and config.exact:

@@ -16,6 +16,8 @@ from paceline.executor import watch
 from paceline.executor.data import batch_context
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
+from paceline.executor.data.tracked_tensor import tracked_like
+from paceline.executor.gather import hidden_input
 from paceline.executor.loss.recording.recorder import RECORDER
 
 
@@ -24,20 +26,27 @@ class OpenLayers:
 
     Attributes:
         layers: In the same order on all ranks, so that an index names a layer.
+        is_joint: Whether any open executor has layers of this kind see the joint batch.
     """
 
     def __init__(self, is_of_kind: Callable[[nn.Module], bool]) -> None:
         self._is_of_kind = is_of_kind
+        self._blocks = 0
         self.layers: list[Any] = []
+        self.is_joint = False
 
     @contextlib.contextmanager
     def including(self, model: nn.Module) -> Iterator[None]:
         """A block in which the model's layers are among them."""
         added = list(filter(self._is_of_kind, model.modules()))
         self.layers.extend(added)
+        self._blocks += 1
+        self.is_joint = True
         try:
             yield
         finally:
+            self._blocks -= 1
+            self.is_joint = self._blocks > 0
             for layer in added:
                 self.layers.remove(layer)
 
@@ -58,6 +67,16 @@ def hidden() -> Iterator[None]:
     """A block of work on the joint batch, whose reductions are not sums over this rank's samples."""
     with watch.unwatched(), RECORDER.nested():
         yield
+
+
+def run_locally(layer: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+    """Call a layer's function on this rank's rows alone, which a watched step is not to take for a fault."""
+    if not watch.active():
+        return layer(x, *arguments)
+    with hidden():
+        y = layer(hidden_input(x), *arguments)
+    watch.declare_like(y, x)
+    return tracked_like(y, x, is_result=True)
 
 
 @contextlib.contextmanager
