@@ -98,7 +98,7 @@ def hidden_input(tensor: Tensor) -> Tensor:
     """A plain alias for unwatched code. To a gradient penalty that is watched, its gradient has its rows."""
     alias = untracked(tensor)
     if watch.active() and alias.requires_grad and torch.is_grad_enabled():
-        alias = alias.view_as(alias)
+        alias = alias[...]  # Unlike `view_as`, this keeps the strides that tell a memory format.
         alias.register_hook(partial(watch.declare_like, source=tensor))
     return alias
 

@@ -173,6 +173,25 @@ def test_caches_are_left_alone_and_a_growing_memory_is_not():
     ranks.run(main)
 
 
+def test_a_watched_step_accepts_a_cache_for_each_sample_and_advises_gather_outside_a_forward_pass():
+    def main():
+        model = network()
+        model.register_buffer("ones", torch.ones(1, 3), persistent=False)
+        model.register_buffer("total", torch.zeros(3))
+        executor = made(model=model)[2]
+        for x, _ in executor.batches(BATCHES):
+            model.ones = torch.ones(len(x), 3)
+            model.total += paceline.gather(x).sum(0)
+            executor.step(model(x * model.ones).mean())
+        torch.testing.assert_close(model.total, sum(x.sum(0) for x, _ in BATCHES))
+        with pytest.raises(paceline.PacelineError, match=r"(?s)total.*test_parting\.py.*paceline\.gather"):
+            for x, _ in executor.batches(BATCHES):
+                model.total += x.sum(0)
+                executor.step(model(x).mean())
+
+    ranks.run(main, ranks=3)
+
+
 def test_buffers_that_rank_0_updates_alone_become_everyones():
     def main():
         alone = nn.BatchNorm1d(3)

@@ -232,7 +232,7 @@ def test_a_write_into_the_model_is_refused_with_its_line(write, size):
 
     refusal, _, _ = run(loss, size)
     assert f"{__file__}:{line_of(write)} " in refusal
-    assert "paceline.whole_batch(model" in refusal
+    assert "paceline.gather" in refusal  # No module's `forward` makes these writes.
 
 
 def mixup(model, x, y):

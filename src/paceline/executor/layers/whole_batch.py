@@ -176,7 +176,7 @@ class WholeBatchForward:
             if not isinstance(leaf, Tensor) or id(leaf) in state:
                 return leaf
             with scope.hidden():
-                alias = untracked(leaf).view_as(leaf)
+                alias = untracked(leaf)[...]
                 found = self._splitter.own_part(next(numbers), alias, joint.joined)
             own, rows = found or (alias, None)
             if watch.active():

@@ -78,13 +78,23 @@ def loss_refusal(mixing: Mixing, model: nn.Module) -> str:
 
 def state_refusal(name: str, site: Site | None, model: nn.Module) -> str:
     """The text that refuses a write, at `site`, of the share's values into a parameter or buffer."""
-    owner = name.rpartition(".")[0]
+    writer = _innermost(site, model) if site else name.rpartition(".")[0]
     place = f"\n  At {site.line}" if site else ""
+    remedy = "Pass the tensors that this line uses through paceline.gather first"
+    if writer is not None:
+        remedy = (
+            f"Call {_whole_batch(writer, model)} before the executor is made, so that it sees the whole batch"
+        )
     return (
         f"`{name}` would differ from one process's: the step computes it from the batch, and each worker has "
-        f"only its share.{place}\nCall {_whole_batch(owner, model)} before the executor is made, so that the "
-        f"module sees the whole batch. {_INEXACT}"
+        f"only its share.{place}\n{remedy}. {_INEXACT}"
     )
+
+
+def _innermost(site: Site, model: nn.Module) -> str | None:
+    """The name of the model's smallest module whose `forward` was running at a site, if any was."""
+    names = {id(module): name for name, module in model.named_modules()}
+    return next((names[id(module)] for module in site.modules if id(module) in names), None)
 
 
 def _remedy(mixing: Mixing, model: nn.Module) -> str:
@@ -100,8 +110,7 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
     if mixing.reason is Reason.GRADIENT:
         return "Compute that loss from tensors joined by paceline.gather, the model's inputs included."
     remedy = "Pass the tensors that this line uses through paceline.gather first"
-    names = {id(module): name for name, module in model.named_modules()}
-    name = next((names[id(module)] for module in mixing.site.modules if id(module) in names), None)
+    name = _innermost(mixing.site, model)
     if name is not None:
         remedy += f", or call {_whole_batch(name, model)} before the executor is made"
     if mixing.reason is Reason.SEQUENCE:

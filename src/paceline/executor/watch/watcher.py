@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils.hooks import RemovableHandle
 
 from paceline._torch.operators import dispatch, mode_stacks
+from paceline._torch.training.buffers import is_persistent
 from paceline.executor.watch import batch as batches
 from paceline.executor.watch import mixing, sizes
 from paceline.executor.watch import rows as row_maps
@@ -134,7 +135,8 @@ class Watcher:
         with self.paused(), dispatch.torch_function_guard()():
             store = self._state.tags
             for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-                if state_tag := store.get(tensor):
+                state_tag = store.get(tensor)
+                if state_tag and not _is_cache(model, name, tensor, state_tag):
                     site = store.write_site(tensor) or (state_tag.mixing and state_tag.mixing.site)
                     return mixing.state_refusal(name, site, model)
             tag = None if loss is None else store.get(loss)
@@ -204,6 +206,14 @@ class Watcher:
         if buffer is not None and current.active() is self:
             with dispatch.torch_function_guard()():
                 self._state.tags.note_site(buffer, name)
+
+
+def _is_cache(model: nn.Module, name: str, tensor: Tensor, tag: Tag) -> bool:
+    """Whether a buffer that is not saved has only the share's size: one row, repeated for each sample."""
+    owner, _, attribute = name.rpartition(".")
+    if not (tag.rows and tag.rows.axes) or is_persistent(model.get_submodule(owner), attribute):
+        return False
+    return all(bool((tensor == tensor.narrow(axis, 0, 1)).all()) for axis in tag.rows.axes if tensor.numel())
 
 
 @counted
