@@ -404,7 +404,7 @@ HARMLESS = [
     ),
     (
         lambda model, x: model(torch.randn(len(x), WIDTH)).mean() - model(torch.randn(9, WIDTH)).mean(),
-        ["mean"] * 2,
+        ["mean"],
     ),
     (lambda steps: F.instance_norm(steps).mean() + F.group_norm(steps, 1).mean(), ["mean", "mean"]),
     (lambda out: F.dropout(out).mean(), ["mean"]),

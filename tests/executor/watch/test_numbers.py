@@ -123,7 +123,7 @@ def test_a_tensor_made_of_a_size_keeps_its_scaling():
         assert watcher.kind_of(torch.tensor(x.shape)) is Kind.COMMON
 
 
-def test_tensors_of_the_shares_size_and_random_ones_have_rows():
+def test_tensors_of_the_shares_size_have_rows():
     x, token = torch.randn(N, 6), torch.ones(1, 6)
     with watching(x, N) as watcher:
         n = len(x)
@@ -132,9 +132,9 @@ def test_tensors_of_the_shares_size_and_random_ones_have_rows():
             token.expand(n, -1),
             torch.arange(n),
             torch.ones_like(x),
-            torch.rand(9),
+            torch.rand(n),
         ]
-        common = [token, x.new_zeros(N), torch.rand(()), torch.zeros_like(x[0])]
+        common = [token, x.new_zeros(N), torch.rand(N, 9), torch.zeros_like(x[0])]
     assert {watcher.kind_of(tensor) for tensor in with_rows} == {Kind.ROWS}
     assert {watcher.kind_of(tensor) for tensor in common} == {Kind.COMMON}
 

@@ -236,3 +236,11 @@ def test_pytorchs_features_give_the_same_loss_and_gradient(forward):
     torch.testing.assert_close((loss, model.weight.grad), (expected, gradient))
     assert watcher.kind_of(loss) is Kind.SUMMED
     assert watcher.find_violation(loss, model) is None
+
+
+def test_a_view_of_the_shares_size_leaves_a_buffer_common():
+    x, model = torch.ones(N, 3), nn.Module()
+    model.register_buffer("labels", torch.ones(N))
+    with watching(x, N) as watcher:
+        assert watcher.kind_of(model.labels[: len(x)].view(-1)) is Kind.ROWS
+    assert watcher.find_violation(None, model) is None

@@ -3,7 +3,8 @@
 - `watcher`: the object that the executor drives. `state`: what its parts share.
 - `tags`: what is known of a tensor. `rows`: which sample owns each entry. `store`: where tags are kept.
 - `batch`: tags a share. `operators`: tags the results of each `operation`, by the `rules/` and `history`.
-- `functions`: what only Python's level shows. `sizes` and `numbers`: sizes that know how they scale.
+- `functions`: what only Python's level shows. `composites`: calls that are tagged as a whole.
+- `sizes` and `numbers`: sizes that know how they grow with the share.
 - `positions`: finds samples that have a role by position. `pairs`: the diagonal of a matrix of all pairs.
 - `mixing`: the kinds of mixing, and their refusals.
 

@@ -85,7 +85,7 @@ class _Marker:
 
     def _tag(self, tensor: Tensor, rows: RowMap) -> None:
         if not isinstance(tensor, nn.Parameter):
-            self._state.tags.set_view(tensor, Tag(Kind.ROWS, rows, Content.INPUT))
+            self._state.tags.set_input(tensor, Tag(Kind.ROWS, rows, Content.INPUT))
 
     def _visit(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor) and value.dim():

@@ -59,7 +59,9 @@ def _content(operation: OperatorRun, result: Tensor) -> Content:
         of_values = [tag.content for tensor, tag in operation.operands if id(tensor) not in indices]
         contents = of_values or [content for content in contents if content not in ADDRESSES]
     name = operation.facts.name
-    if name in _SIGNS or (name == "div" and contents == [Content.SCALED] * 2):
+    if (name in _SIGNS and Content.SCALED in contents) or (
+        name == "div" and contents == [Content.SCALED] * 2
+    ):
         return Content.COMPUTED
     if result.dtype is not torch.bool:
         for content in (Content.SCALED, Content.PARTIAL_SUM, Content.OFFSETS):

@@ -12,7 +12,7 @@ from paceline._torch.operators import op_schemas
 from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.rules import reductions
-from paceline.executor.watch.rules.call import RULES, Answer, Call, Rule
+from paceline.executor.watch.rules.call import RULES, Answer, Rule, RuleCall
 from paceline.executor.watch.store import TagStore
 from paceline.executor.watch.tags import Tag
 from paceline.util import operator_groups as groups
@@ -24,7 +24,7 @@ _INDEX_PARAMETERS = ("index", "indices")
 
 
 @dataclass(frozen=True, slots=True)
-class OperatorFacts:
+class OverloadFacts:
     """What holds for every call of one overload of an operator.
 
     Attributes:
@@ -46,16 +46,15 @@ class OperatorFacts:
     indices: tuple[str, ...] = ()
     is_view: bool = False
     is_pointwise: bool = False
-    is_random: bool = False
     reads_no_entry: bool = False
     keeps_shape: bool = False
 
 
 @functools.cache
-def facts_of(op: Any) -> OperatorFacts:
+def facts_of(op: Any) -> OverloadFacts:
     """The facts about an overload. Of a higher-order operator, only the name is known."""
     if not op_schemas.is_overload(op):
-        return OperatorFacts(str(op))
+        return OverloadFacts(str(op))
     full_name = str(op)
     name = groups.base_name(full_name) or full_name
     arguments = op_schemas.schema_of(op).arguments
@@ -64,7 +63,7 @@ def facts_of(op: Any) -> OperatorFacts:
     written = () if changes_layout else tuple(each.name for each in arguments if each.is_written)
     is_pointwise = torch.Tag.pointwise in op.tags or groups.is_in_group(full_name, groups.POINTWISE)
     is_alias = bool(arguments) and arguments[0].is_aliased and not written
-    return OperatorFacts(
+    return OverloadFacts(
         name=name,
         rule=reductions.pointwise if is_pointwise and name != "copy" else RULES.get(name),
         parameters=parameters,
@@ -74,7 +73,6 @@ def facts_of(op: Any) -> OperatorFacts:
         is_view=name == "_unsafe_view"
         or (is_alias and name != "lift_fresh" and not op_schemas.is_composite(op)),
         is_pointwise=is_pointwise,
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
         reads_no_entry=name in _LIKE or name in _NEW,
         keeps_shape=name in _LIKE,
     )
@@ -143,7 +141,7 @@ class OperatorRun:
         facts = self.facts
         assert facts.rule is not None
         return facts.rule(
-            Call(facts.name, facts.parameters, self.args, self.kwargs, results, known, is_share_of_one)
+            RuleCall(facts.name, facts.parameters, self.args, self.kwargs, results, known, is_share_of_one)
         )
 
     def mixing(self, reason: Reason) -> Mixing:

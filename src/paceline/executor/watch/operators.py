@@ -53,7 +53,7 @@ class OperatorWatcher:
             _leave_out_mixed_up_sample(operation)
         if facts.reads_no_entry or not (operation.operands or numbers):
             returned = operation.op(*operation.args, **operation.kwargs)
-            if facts.is_random or facts.keeps_shape or facts.name == "lift_fresh":
+            if facts.keeps_shape or facts.name == "lift_fresh":
                 self._tag_new(operation, operation.results_in(returned))
             return returned
 
@@ -207,7 +207,11 @@ class OperatorWatcher:
         )
 
     def _rows_of_new(self, operation: OperatorRun, result: Tensor) -> RowMap | None:
-        """It has rows if it has the shape of a tensor that has, is the batch's own data, or is random."""
+        """It has rows if it has the shape of a tensor that has, or is made of the batch's own data.
+
+        Random numbers of a fixed size differ between ranks, but each rank's stand for one process's. So they
+        are common, and a term that is computed from them alone is averaged over the ranks, not summed.
+        """
         facts, ndim = operation.facts, result.dim()
         if facts.keeps_shape and operation.operands:
             source = operation.operands[0][1]
@@ -221,8 +225,6 @@ class OperatorWatcher:
                 return row_maps.along(0, ndim, np.array(state.samples_of(size)))
             if size in state.plain_sizes | state.exported_sizes:
                 return row_maps.unknown(ndim, (0,))
-        if facts.is_random and result.numel() > 1 and _draws(operation):
-            return row_maps.unknown(ndim)
         return None
 
     def _tag(self, operation: OperatorRun, results: list[Tensor], tags: Sequence[Tag | None]) -> None:
@@ -332,11 +334,3 @@ def _guess(operation: OperatorRun, result: Tensor) -> RowMap:
         if tag.rows and (tag.rows.axes or len(samples) == 1):
             return row_maps.guess(tag.rows, tensor.shape, result.shape)
     return row_maps.unknown(result.dim())
-
-
-def _draws(operation: OperatorRun) -> bool:
-    """Whether an operator that can draw random numbers has done so."""
-    for name in ("dropout_p", "train", "training"):
-        if name in operation.facts.parameters:
-            return bool(operation.argument(name))
-    return True

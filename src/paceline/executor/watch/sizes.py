@@ -145,7 +145,7 @@ def tag_by_size(state: WatchState, name: str, args: Any, kwargs: dict[str, Any],
     is_picked = name == "__getitem__" and (tag.rows.axes or tag.rows.is_known)
     if not is_picked and (name in groups.RESHAPES or not tag.rows.axes):
         rows = row_maps.RowMap(tag.rows.owners, (axis,))
-        state.tags.set_view(result, tag._replace(rows=rows), with_aliases=not state.is_share_of_one)
+        state.tags.set_view(result, tag._replace(rows=rows))
 
 
 def _sized_axis(state: WatchState, name: str, arguments: list[Any], result: Tensor) -> int | None:

@@ -1,6 +1,8 @@
 """`WatchState`: all that the parts of a watcher share."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -13,12 +15,15 @@ from paceline.executor.watch.store import TagStore
 from paceline.executor.watch.tags import Content, Kind, SumListener, Tag
 from paceline.util import callsite
 
+logger = logging.getLogger(__name__)
+
 
 class WatchState:
     """What is known so far in one watched step.
 
     Attributes:
         is_strict: Whether an error in a rule is raised. Otherwise the result's owners are unknown.
+        paused: Opens a block of unwatched code.
         token: Stands for this step in its `ShareNumber`s.
         pauses: How many blocks of unwatched code are open.
         samples_by_size: The numbers that stand for the samples of shares, by the shares' size.
@@ -30,9 +35,15 @@ class WatchState:
         implied_numbers: Those that this call computes for itself, out of sight.
     """
 
-    def __init__(self, listener: SumListener, is_strict: bool) -> None:
+    def __init__(
+        self,
+        listener: SumListener,
+        is_strict: bool,
+        paused: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
         self.listener = listener
         self.is_strict = is_strict
+        self.paused = paused
         self.token = object()
         self.tags = TagStore()
         self.part_uses = PartUses()
@@ -46,6 +57,19 @@ class WatchState:
         self.implied_numbers: Sequence[ShareNumber] = ()
         self.has_seen_rows = False
         self.is_share_of_one = False
+
+    @contextlib.contextmanager
+    def tagging(self) -> Iterator[None]:
+        """A block of the watcher's own work in the function mode. An error in it leaves tags as they are."""
+        self.pauses += 1
+        try:
+            yield
+        except Exception:
+            if self.is_strict:
+                raise
+            logger.debug("The results of a call could not be tagged.", exc_info=True)
+        finally:
+            self.pauses -= 1
 
     def samples_of(self, size: int) -> range:
         """The numbers of a share's samples. Shares of one size have the same, so their rows may meet."""

@@ -24,14 +24,16 @@ class _Memory:
         views: Each known view's tag, and how many of the writes that includes. The key is its layout, or its
             `id` with its layout: in a share of one, `x[0]` and `x.flatten()` may have the same layout.
         writes: What has been written, oldest first. Views catch up with it when they are next used.
+        holds_share: Whether a tensor of a share views it.
         site: Of the first write of the share's values into memory that held none.
     """
 
-    __slots__ = ("site", "views", "writes")
+    __slots__ = ("holds_share", "site", "views", "writes")
 
     def __init__(self) -> None:
         self.views: dict[object, tuple[Tag | None, int]] = {}
         self.writes: list[tuple[Layout, Tag]] = []
+        self.holds_share = False
         self.site: Site | None = None
 
 
@@ -65,12 +67,18 @@ class TagStore:
         memory.writes.append((layout, tag))
         memory.views[layout] = tag, len(memory.writes)
 
-    def set_view(self, tensor: Tensor, tag: Tag | None, with_aliases: bool = True) -> None:
-        """Tag one view, and with `with_aliases` any unknown one of the same layout."""
+    def set_view(self, tensor: Tensor, tag: Tag) -> None:
+        """Tag one view. Its unseen aliases get the tag too, unless the memory is common."""
         memory, layout = self._locate(tensor)
         entry = memory.views[id(tensor), layout] = tag, len(memory.writes)
-        if with_aliases:
+        if memory.writes or memory.holds_share:
             memory.views.setdefault(layout, entry)
+
+    def set_input(self, tensor: Tensor, tag: Tag) -> None:
+        """Tag a tensor of a share, which may be a view of a whole data set that stays common."""
+        memory, layout = self._locate(tensor)
+        memory.holds_share = True
+        memory.views[id(tensor), layout] = memory.views[layout] = tag, len(memory.writes)
 
     def set_written(self, tensor: Tensor, tag: Tag, site: Site | None) -> None:
         """Tag a tensor that was changed in place, and so all that overlap it."""

@@ -39,10 +39,10 @@ class Watcher:
     """
 
     def __init__(self, listener: SumListener, *, strict: bool = False) -> None:
-        self._state = WatchState(listener, strict)
+        self._state = WatchState(listener, strict, self.paused)
         self._modes = (
             mode_stacks.dispatch_mode(OperatorWatcher(self._state)),
-            mode_stacks.function_mode(FunctionWatcher(self._state, self.paused)),
+            mode_stacks.function_mode(FunctionWatcher(self._state)),
         )
         self._uses: frozenset[Any] = frozenset()
         self._thread: int | None = None

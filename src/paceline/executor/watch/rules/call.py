@@ -17,7 +17,7 @@ class Outcome(enum.Enum):
     SUM = "sums or means over the samples"
 
 
-class Call:
+class RuleCall:
     """One call of an operator that has run, with at least one operand that has rows.
 
     Attributes:

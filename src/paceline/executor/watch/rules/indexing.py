@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Reason, SamplesMix
 from paceline.executor.watch.rows import NOBODY, OWNER_TYPE, RowMap
-from paceline.executor.watch.rules.call import Answer, Call, Outcome, rule
+from paceline.executor.watch.rules.call import Answer, Outcome, RuleCall, rule
 
 
 class _Indices(NamedTuple):
@@ -54,7 +54,7 @@ def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
-def _parse(call: Call, ndim: int, indices: Sequence[Tensor | None]) -> _Indices:
+def _parse(call: RuleCall, ndim: int, indices: Sequence[Tensor | None]) -> _Indices:
     by_dim: dict[int, Tensor] = {}
     operands = []
     dim = 0
@@ -86,7 +86,7 @@ def _masked(rows: RowMap, mask: Tensor) -> RowMap:
     return row_maps.from_owners(selected, (0,) if rows.axes else ())
 
 
-def _read(call: Call, source: Tensor, given: Sequence[Tensor | None]) -> RowMap:
+def _read(call: RuleCall, source: Tensor, given: Sequence[Tensor | None]) -> RowMap:
     rows = call.rows(source)
     indices = _parse(call, rows.ndim, given)
     index_rows = indices.rows.moved(indices.block, indices.ndim)
@@ -105,12 +105,12 @@ def _read(call: Call, source: Tensor, given: Sequence[Tensor | None]) -> RowMap:
 
 
 @rule("index _unsafe_index")
-def _index(call: Call) -> Answer:
+def _index(call: RuleCall) -> Answer:
     return _read(call, call.args[0], call.args[1])
 
 
 @rule("index_select")
-def _index_select(call: Call) -> Answer:
+def _index_select(call: RuleCall) -> Answer:
     source, _, index = call.args
     if not source.dim():
         return row_maps.guess(next(iter(call.known.values())), (), ())
@@ -120,12 +120,12 @@ def _index_select(call: Call) -> Answer:
 
 
 @rule("embedding")
-def _embedding(call: Call) -> Answer:
+def _embedding(call: RuleCall) -> Answer:
     return _read(call, call.args[0], [call.args[1]])
 
 
 @rule("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(call: Call) -> Answer:
+def _embedding_bag(call: RuleCall) -> Answer:
     _, ids, offsets = call.args[:3]
     rows = call.rows(ids)
     bags = row_maps.guess(rows, (), call.results[0].shape) if rows.is_single else row_maps.unknown(2, (0,))
@@ -140,19 +140,19 @@ def _embedding_bag(call: Call) -> Answer:
 
 
 @rule("masked_select")
-def _masked_select(call: Call) -> Answer:
+def _masked_select(call: RuleCall) -> Answer:
     source, mask = call.args
     mask = mask.expand(torch.broadcast_shapes(source.shape, mask.shape))
     return _masked(row_maps.merge(list(call.known.values()), mask.dim()), mask)
 
 
 @rule("nonzero")
-def _nonzero(call: Call) -> Answer:
+def _nonzero(call: RuleCall) -> Answer:
     return _masked(call.rows(call.args[0]), call.args[0]).moved([0], 2)
 
 
 @rule("repeat_interleave")
-def _repeat_interleave(call: Call) -> Answer:
+def _repeat_interleave(call: RuleCall) -> Answer:
     """The overload that reaches the dispatcher gives indices: each position, as often as its count says."""
     rows = call.rows(call.args[0])
     if call.ndim != 1 or rows.owners.size == 1:
@@ -173,7 +173,7 @@ def _compact(index: Tensor) -> np.ndarray:
 
 
 @rule("gather")
-def _gather(call: Call) -> Answer:
+def _gather(call: RuleCall) -> Answer:
     source, _, index = call.args[:3]
     dim = (call.dims() or [0])[0]
     rows = _cropped(call.rows(source), index.shape, dim)
@@ -197,18 +197,18 @@ def _place(table: np.ndarray, key: tuple[Any, ...], incoming: np.ndarray, accumu
         raise SamplesMix(Reason.PAIRS)
 
 
-def _fills_common_bins(call: Call, index: Tensor) -> bool:
+def _fills_common_bins(call: RuleCall, index: Tensor) -> bool:
     """Whether samples are added into a tensor that has no sample axis, at places that their data gives."""
     if call.has_rows(call.args[0]) or not call.rows(index).is_known:
         return False
     return call.name.endswith("_add") or bool(call.get("accumulate")) or call.get("reduce") in ("add", "sum")
 
 
-def _accumulates(call: Call) -> bool:
+def _accumulates(call: RuleCall) -> bool:
     return call.name.endswith(("_add", "_reduce")) or bool(call.get("accumulate") or call.get("reduce"))
 
 
-def _write(call: Call, given: Sequence[Tensor | None], values: RowMap) -> Answer:
+def _write(call: RuleCall, given: Sequence[Tensor | None], values: RowMap) -> Answer:
     target = call.args[0]
     rows = call.rows(target)
     indices = _parse(call, rows.ndim, given)
@@ -238,7 +238,7 @@ def _write(call: Call, given: Sequence[Tensor | None], values: RowMap) -> Answer
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
-def _index_put(call: Call) -> Answer:
+def _index_put(call: RuleCall) -> Answer:
     values = call.rows(call.args[2])
     indices = _parse(call, call.args[0].dim(), call.args[1])
     extra = values.ndim - indices.ndim
@@ -248,12 +248,12 @@ def _index_put(call: Call) -> Answer:
 
 
 @rule("index_add index_copy index_fill index_reduce")
-def _index_write(call: Call) -> Answer:
+def _index_write(call: RuleCall) -> Answer:
     return _write(call, [None] * call.dims()[0] + [call.args[2]], call.rows(call.args[3]))
 
 
 @rule("scatter scatter_add scatter_reduce")
-def _scatter(call: Call) -> Answer:
+def _scatter(call: RuleCall) -> Answer:
     target, _, index, source = call.args[:4]
     ndim, dim = call.ndim, (call.dims() or [0])[0]
     rows = call.rows(target)
@@ -281,7 +281,7 @@ def _scatter(call: Call) -> Answer:
 
 
 @rule("masked_scatter")
-def _masked_scatter(call: Call) -> Answer:
+def _masked_scatter(call: RuleCall) -> Answer:
     target, mask, source = call.args
     rows = row_maps.merge([call.rows(target), call.rows(mask)], call.ndim)
     values = call.rows(source)

@@ -5,7 +5,7 @@ import numpy as np
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Reason, SamplesMix
 from paceline.executor.watch.rows import RowMap
-from paceline.executor.watch.rules.call import Answer, Call, rule
+from paceline.executor.watch.rules.call import Answer, RuleCall, rule
 from paceline.util import operator_groups as groups
 
 # The forms in which `groups.LAYERS` reach the dispatcher's modes, and others like them.
@@ -33,7 +33,7 @@ _TRAILING_DIMS = {
 }
 
 
-def _leading(call: Call, count: int, reason: Reason = Reason.ACROSS) -> Answer:
+def _leading(call: RuleCall, count: int, reason: Reason = Reason.ACROSS) -> Answer:
     """Each result starts with `count` dimensions of the first operand. Other operands serve all of those."""
     source = call.args[0]
     rows = call.rows(source)
@@ -56,12 +56,12 @@ def _leading(call: Call, count: int, reason: Reason = Reason.ACROSS) -> Answer:
 
 
 @rule(_TRAILING_DIMS)
-def _layer(call: Call) -> Answer:
+def _layer(call: RuleCall) -> Answer:
     return _leading(call, call.args[0].dim() - _TRAILING_DIMS[call.name])
 
 
 @rule("convolution _convolution")
-def _convolution(call: Call) -> Answer:
+def _convolution(call: RuleCall) -> Answer:
     source, weight = call.args[:2]
     rows, count = call.rows(source), call.get("groups")
     if count > 1 and 1 in rows.axes:  # A sample for each group, as in modulated convolutions.
@@ -75,7 +75,7 @@ def _convolution(call: Call) -> Answer:
 
 
 @rule(groups.NORMS, "native_group_norm native_layer_norm _fused_rms_norm")
-def _norm(call: Call) -> Answer:
+def _norm(call: RuleCall) -> Answer:
     normalized = call.get("normalized_shape")
     return _leading(call, call.args[0].dim() - len(normalized) if normalized else 1)
 
@@ -84,7 +84,7 @@ def _norm(call: Call) -> Answer:
     "batch_norm cudnn_batch_norm native_batch_norm",
     "_native_batch_norm_legit _native_batch_norm_legit_no_training",
 )
-def _batch_norm(call: Call) -> Answer:
+def _batch_norm(call: RuleCall) -> Answer:
     rows = call.rows(call.args[0])
     if call.get("training") and not call.is_share_of_one:  # Instance norm passes its samples as channels.
         rows = rows.without([0, *range(2, rows.ndim)])
@@ -92,14 +92,14 @@ def _batch_norm(call: Call) -> Answer:
 
 
 @rule("grid_sampler_2d grid_sampler_3d")
-def _grid_sampler(call: Call) -> Answer:
+def _grid_sampler(call: RuleCall) -> Answer:
     image, grid = (call.rows(operand) for operand in call.args[:2])
     points = grid.moved([0, *range(2, call.ndim), None], call.ndim)
     return row_maps.merge([image.leading(2, call.ndim), points], call.ndim)
 
 
 @rule("_fft_c2c _fft_c2r _fft_r2c")
-def _fourier_transform(call: Call) -> Answer:
+def _fourier_transform(call: RuleCall) -> Answer:
     return call.rows(call.args[0]).without(call.dims())
 
 
@@ -108,7 +108,7 @@ def _fourier_transform(call: Call) -> Answer:
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
     "scaled_dot_product_attention",
 )
-def _attention(call: Call) -> Answer:
+def _attention(call: RuleCall) -> Answer:
     query, key, value = (call.rows(operand) for operand in call.args[:3])
     ndim = call.ndim
     if any(axis >= ndim - 2 for axis in (*key.axes, *value.axes)) and key.is_known:
@@ -122,7 +122,7 @@ def _attention(call: Call) -> Answer:
 
 
 @rule("_grouped_mm")
-def _grouped_product(call: Call) -> Answer:
+def _grouped_product(call: RuleCall) -> Answer:
     """A mixture's experts, each on its own run of rows. The offsets only say where the runs lie."""
     source = call.args[0]
     return row_maps.guess(call.rows(source), source.shape, call.results[0].shape)

@@ -8,7 +8,7 @@ import numpy as np
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Reason, SamplesMix
 from paceline.executor.watch.rows import RowMap
-from paceline.executor.watch.rules.call import Answer, Call, Outcome, rule
+from paceline.executor.watch.rules.call import Answer, Outcome, RuleCall, rule
 from paceline.util import operator_groups as groups
 
 # Ranks exchange each entry of a sum. For a larger one, gathering its operands costs less.
@@ -26,13 +26,13 @@ _NORMS = groups.name_set("linalg_vector_norm norm")
     "poisson random rrelu_with_noise uniform _standard_gamma _sample_dirichlet lift_fresh",
     "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask",
 )
-def pointwise(call: Call) -> Answer:
+def pointwise(call: RuleCall) -> Answer:
     """The rule of any operator whose operands meet as they broadcast."""
     return row_maps.merge(list(call.known.values()), call.ndim)
 
 
 @rule("copy")
-def _copy(call: Call) -> Answer:
+def _copy(call: RuleCall) -> Answer:
     target, source = call.args[:2]
     rows = call.rows(source).broadcast(call.ndim)
     if not rows.is_known:
@@ -41,7 +41,7 @@ def _copy(call: Call) -> Answer:
 
 
 @rule(groups.ALONG_DIMENSIONS, "_safe_softmax aminmax mode nanmedian renorm")
-def _along_dimensions(call: Call) -> Answer:
+def _along_dimensions(call: RuleCall) -> Answer:
     source = call.args[0]
     if len(call.known) > 1 or not call.has_rows(source):
         return pointwise(call)
@@ -54,7 +54,7 @@ def _along_dimensions(call: Call) -> Answer:
     return _reduced(call, call.rows(source), dims, is_additive)
 
 
-def _reduced(call: Call, rows: RowMap, dims: Sequence[int], is_additive: bool) -> RowMap | Outcome:
+def _reduced(call: RuleCall, rows: RowMap, dims: Sequence[int], is_additive: bool) -> RowMap | Outcome:
     along = [axis for axis in rows.axes if axis in dims]
     is_total = bool(dims) and len(dims) == rows.ndim and not rows.is_single
     if is_additive and (is_total or (along and len(along) == len(rows.axes))):
@@ -69,7 +69,7 @@ def _reduced(call: Call, rows: RowMap, dims: Sequence[int], is_additive: bool) -
 
 
 @rule("sort")
-def _sort(call: Call) -> Answer:
+def _sort(call: RuleCall) -> Answer:
     """Each entry keeps its owner, and so does its index. Only a later use of the order mixes samples."""
     source = call.args[0]
     rows, dims = call.rows(source), call.dims()
@@ -81,7 +81,7 @@ def _sort(call: Call) -> Answer:
 
 
 @rule("_unique _unique2 unique_consecutive unique_dim _pdist_forward trace")
-def _whole_tensor(call: Call) -> Answer:
+def _whole_tensor(call: RuleCall) -> Answer:
     rows = call.rows(call.args[0])
     if rows.axes:
         raise SamplesMix(Reason.ACROSS)
@@ -89,7 +89,7 @@ def _whole_tensor(call: Call) -> Answer:
 
 
 @rule("bincount histc")
-def _histogram(call: Call) -> Answer:
+def _histogram(call: RuleCall) -> Answer:
     rows = row_maps.merge(list(call.known.values()), call.args[0].dim())
     if rows.is_single:
         return row_maps.guess(rows, (), call.results[0].shape)
@@ -99,7 +99,7 @@ def _histogram(call: Call) -> Answer:
 
 
 @rule("isin searchsorted")
-def _search(call: Call) -> Answer:
+def _search(call: RuleCall) -> Answer:
     table, values = call.args[:2] if call.name == "searchsorted" else call.args[1::-1]
     rows = call.rows(table)
     dims = range(rows.ndim) if call.name == "isin" else [rows.ndim - 1]
@@ -111,13 +111,13 @@ def _search(call: Call) -> Answer:
     "binary_cross_entropy binary_cross_entropy_with_logits huber_loss",
     "mse_loss smooth_l1_loss soft_margin_loss",
 )
-def _pointwise_loss(call: Call) -> Answer:
+def _pointwise_loss(call: RuleCall) -> Answer:
     ndim = max(call.args[0].dim(), call.args[1].dim())
     return _loss(call, row_maps.merge(list(call.known.values()), ndim))
 
 
 @rule("multi_margin_loss multilabel_margin_loss_forward nll_loss_forward nll_loss2d_forward")
-def _class_loss(call: Call) -> Answer:
+def _class_loss(call: RuleCall) -> Answer:
     scores, target = call.args[:2]
     if call.rows(call.get("weight")).is_known:
         raise SamplesMix(Reason.ACROSS)
@@ -130,14 +130,14 @@ def _class_loss(call: Call) -> Answer:
     return answer if isinstance(answer, Outcome) else [answer, None][: len(call.results)]
 
 
-def _loss(call: Call, rows: RowMap) -> RowMap | Outcome:
+def _loss(call: RuleCall, rows: RowMap) -> RowMap | Outcome:
     if call.get("reduction") == _NO_REDUCTION:
         return rows
     return _reduced(call, rows, range(rows.ndim), is_additive=True)
 
 
 @rule("_ctc_loss")
-def _ctc_loss(call: Call) -> Answer:
+def _ctc_loss(call: RuleCall) -> Answer:
     rows = call.rows(call.args[0])
     if 0 in rows.axes:
         raise SamplesMix(Reason.SEQUENCE)
@@ -145,7 +145,7 @@ def _ctc_loss(call: Call) -> Answer:
 
 
 @rule(groups.MATRIX_PRODUCTS - {"linear", "matmul"}, "_addmm_activation addmv dot vdot")
-def _product(call: Call) -> Answer:
+def _product(call: RuleCall) -> Answer:
     has_bias = call.name.lstrip("_").startswith(("add", "badd"))
     left, right = (call.rows(operand) for operand in call.args[has_bias : has_bias + 2])
     product = _contracted(call, left, right)
@@ -158,7 +158,7 @@ def _product(call: Call) -> Answer:
     return row_maps.merge([product, call.rows(call.args[0])], call.ndim)
 
 
-def _contracted(call: Call, left: RowMap, right: RowMap) -> RowMap | Outcome:
+def _contracted(call: RuleCall, left: RowMap, right: RowMap) -> RowMap | Outcome:
     """Both operands are placed in the result's dimensions, and one more for the contracted dimension."""
     ndim = call.ndim
     if not (right.axes or right.is_known) and left.axes and left.axes[-1] < left.ndim - 1:
@@ -176,7 +176,7 @@ def _contracted(call: Call, left: RowMap, right: RowMap) -> RowMap | Outcome:
 
 
 @rule("_cdist_forward _euclidean_dist")
-def _distances(call: Call) -> Answer:
+def _distances(call: RuleCall) -> Answer:
     ndim = call.ndim
     left, right = (call.rows(operand).broadcast(ndim) for operand in call.args[:2])
     left = left.without([ndim - 1])

@@ -11,12 +11,12 @@ from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Reason, SamplesMix
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.rules import reductions  # noqa: F401  Its wider groups are registered first.
-from paceline.executor.watch.rules.call import Answer, Call, rule
+from paceline.executor.watch.rules.call import Answer, RuleCall, rule
 from paceline.util import operator_groups as groups
 
 
 @rule(groups.RESHAPES, "_reshape_alias _reshape_copy view_copy")
-def _reshape(call: Call) -> Answer:
+def _reshape(call: RuleCall) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
     key = (source.shape, call.results[0].shape, call.is_share_of_one)
@@ -83,13 +83,13 @@ def _axis_after_reshape(
 
 
 @rule("permute")
-def _permute(call: Call) -> Answer:
+def _permute(call: RuleCall) -> Answer:
     order = call.dims("dims")
     return call.rows(call.args[0]).moved([order.index(dim) for dim in range(call.ndim)], call.ndim)
 
 
 @rule("t transpose")
-def _transpose(call: Call) -> Answer:
+def _transpose(call: RuleCall) -> Answer:
     targets = list(range(call.ndim))
     if call.ndim > 1:
         first, second = call.get("dim0", 0), call.get("dim1", 1)
@@ -98,12 +98,12 @@ def _transpose(call: Call) -> Answer:
 
 
 @rule("expand")
-def _expand(call: Call) -> Answer:
+def _expand(call: RuleCall) -> Answer:
     return call.rows(call.args[0]).broadcast(call.ndim)
 
 
 @rule("unsqueeze")
-def _unsqueeze(call: Call) -> Answer:
+def _unsqueeze(call: RuleCall) -> Answer:
     return _with_new_dim(call.rows(call.args[0]), call.args[1] % call.ndim)
 
 
@@ -112,7 +112,7 @@ def _with_new_dim(rows: RowMap, new: int) -> RowMap:
 
 
 @rule("squeeze")
-def _squeeze(call: Call) -> Answer:
+def _squeeze(call: RuleCall) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
     if rows.ndim == call.ndim:
@@ -126,12 +126,12 @@ def _squeeze(call: Call) -> Answer:
 
 
 @rule("select")
-def _select(call: Call) -> Answer:
+def _select(call: RuleCall) -> Answer:
     return _selected(call.rows(call.args[0]), call.dims()[0], call.args[2])
 
 
 @rule("unbind")
-def _unbind(call: Call) -> Answer:
+def _unbind(call: RuleCall) -> Answer:
     rows, dim = call.rows(call.args[0]), call.dims()[0]
     return [_selected(rows, dim, index) for index in range(len(call.results))]
 
@@ -144,24 +144,24 @@ def _selected(rows: RowMap, dim: int, index: int) -> RowMap:
 
 
 @rule("slice")
-def _slice(call: Call) -> Answer:
+def _slice(call: RuleCall) -> Answer:
     return _sliced(call, slice(call.get("start"), call.get("end"), call.get("step")))
 
 
 @rule("narrow narrow_copy")
-def _narrow(call: Call) -> Answer:
+def _narrow(call: RuleCall) -> Answer:
     start = call.get("start") % max(call.args[0].shape[call.get("dim")], 1)
     return _sliced(call, slice(start, start + call.get("length")))
 
 
 @rule("chunk split split_with_sizes unsafe_chunk unsafe_split unsafe_split_with_sizes tensor_split")
-def _split(call: Call) -> Answer:
+def _split(call: RuleCall) -> Answer:
     dim = call.get("dim")
     ends = itertools.accumulate((piece.shape[dim] for piece in call.results), initial=0)
     return [_sliced(call, slice(start, end)) for start, end in itertools.pairwise(ends)]
 
 
-def _sliced(call: Call, part: slice) -> RowMap:
+def _sliced(call: RuleCall, part: slice) -> RowMap:
     source = call.args[0]
     rows, dim = call.rows(source), call.dims()[0]
     size = source.shape[dim]
@@ -176,7 +176,7 @@ def _sliced(call: Call, part: slice) -> RowMap:
 
 
 @rule("unfold")
-def _unfold(call: Call) -> Answer:
+def _unfold(call: RuleCall) -> Answer:
     rows, dim = call.rows(call.args[0]), call.dims("dimension")[0]
     if rows.owners.shape[dim] == 1:
         return rows.leading(rows.ndim, call.ndim)
@@ -187,7 +187,7 @@ def _unfold(call: Call) -> Answer:
 
 
 @rule("diagonal diagonal_copy")
-def _diagonal(call: Call) -> Answer:
+def _diagonal(call: RuleCall) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
     dims = call.dims("dim1") + call.dims("dim2")
@@ -199,7 +199,7 @@ def _diagonal(call: Call) -> Answer:
 
 
 @rule("cat stack")
-def _join(call: Call) -> Answer:
+def _join(call: RuleCall) -> Answer:
     ndim = call.ndim
     dim = call.get("dim") % ndim
     is_stack = call.name == "stack"
@@ -220,14 +220,14 @@ def _join(call: Call) -> Answer:
 
 
 @rule("repeat")
-def _repeat(call: Call) -> Answer:
+def _repeat(call: RuleCall) -> Answer:
     rows = call.rows(call.args[0]).broadcast(call.ndim)
     repeats = [count if size > 1 else 1 for count, size in zip(call.args[1], rows.owners.shape, strict=True)]
     return row_maps.from_owners(np.tile(rows.owners, repeats), rows.axes)
 
 
 @rule("flip")
-def _flip(call: Call) -> Answer:
+def _flip(call: RuleCall) -> Answer:
     rows = call.rows(call.args[0])
     return (
         RowMap(np.flip(rows.owners, tuple(call.dims("dims"))), rows.axes)
@@ -237,7 +237,7 @@ def _flip(call: Call) -> Answer:
 
 
 @rule("roll")
-def _roll(call: Call) -> Answer:
+def _roll(call: RuleCall) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
     if not call.get("dims"):
@@ -248,7 +248,7 @@ def _roll(call: Call) -> Answer:
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call) -> Answer:
+def _pad(call: RuleCall) -> Answer:
     source, amounts = call.args[:2]
     rows = call.rows(source)
     for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
@@ -263,7 +263,7 @@ def _pad(call: Call) -> Answer:
 
 
 @rule("_pack_padded_sequence")
-def _pack(call: Call) -> Answer:
+def _pack(call: RuleCall) -> Answer:
     source, _, batch_first = call.args
     batch_dim = 0 if batch_first else 1
     rows = call.rows(source)
