@@ -44,6 +44,14 @@ def test_instance_norm_spectral_norm_and_max_norm():
     ranks.run(main, ranks=3)
 
 
+def test_batch_norm_on_a_share_of_one_whose_strides_fit_no_memory_format():
+    def loss_of(model, x, y):
+        hidden = model[0](x).contiguous(memory_format=torch.channels_last)
+        return F.cross_entropy(model[3:](model[1](hidden.view_as(hidden))), y)
+
+    ranks.run(lambda: assert_as_one_process(around(lambda: nn.BatchNorm2d(4)), IMAGES[2::2], loss_of))
+
+
 def test_local_norms_are_not_refused_and_keep_one_ranks_statistics():
     def main():
         norms = nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True)

@@ -61,10 +61,14 @@ def test_losses_of_the_rows_of_the_scalars_and_of_both():
         (slope,) = torch.autograd.grad(model[1](model[0](x))[0].square().sum(), x, create_graph=True)
         return slope.square().mean()
 
+    def adversarial(model, x, y):
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(scalar(model, x, y), x)
+        return rows(model, x.detach() + slope, y)
+
     def main():
-        for loss_of in (rows, scalar, both):
+        for loss_of in (rows, scalar, both, gradient_penalty, adversarial):
             assert_as_one_process(three(Centre), BATCHES, loss_of)
-        assert_as_one_process(three(Centre), BATCHES, gradient_penalty)
 
     ranks.run(main, ranks=3)
 

@@ -144,6 +144,9 @@ def gradients(
     """
     x, weight, mean, variance = saved
     own_count, joint_count = counts
+    if len(x) == 1:  # Its strides may fit no memory format, and PyTorch's kernel then misreads it.
+        x = x.contiguous()
+        dy = dy.contiguous()
     inverse_std = (variance + eps).rsqrt()
     scale = inverse_std if weight is None else inverse_std * weight
     sums = mean.new_zeros(2, len(mean))  # The gradients of the weight and the bias.

@@ -6,6 +6,7 @@ parameters' by the executor, and the inputs' by the backward pass of the gatheri
 """
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +19,11 @@ from torch import Tensor, nn
 from paceline import gpu, job
 from paceline._torch.operators import running_node
 from paceline._torch.training import autograd
+from paceline.collectives.group import Group
+from paceline.collectives.objects import gather_json
 from paceline.errors import PacelineError
 from paceline.executor import watch
+from paceline.executor.data import batch_context
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.tracked_tensor import TrackedTensor, tracked_like, untracked
 from paceline.executor.gather import keep_mixing
@@ -142,7 +146,7 @@ class WholeBatchForward:
                 )
             for node in autograd.nodes_between(tree.leaves(output), tree.leaves(joint.named)):
                 autograd.wrap_custom_backward(node, job.alone)
-        return self._own_outputs(output, joint, source) if joint.joined else output
+        return self._own_outputs(output, joint, share, source) if joint.joined else output
 
     def _positional_names(self, count: int) -> list[str]:
         parameters = inspect.signature(self.__wrapped__).parameters.values()
@@ -168,7 +172,7 @@ class WholeBatchForward:
                 if repeated:
                     streams.install()
 
-    def _own_outputs(self, output: Any, joint: JointArguments, source: Tensor) -> Any:
+    def _own_outputs(self, output: Any, joint: JointArguments, share: ShareContext, source: Tensor) -> Any:
         state = set(map(id, itertools.chain(self._module.parameters(), self._module.buffers())))
         numbers = itertools.count()
 
@@ -179,11 +183,23 @@ class WholeBatchForward:
                 alias = untracked(leaf)[...]
                 found = self._splitter.own_part(next(numbers), alias, joint.joined)
             own, rows = found or (alias, None)
+            if not rows and own.requires_grad and own.numel() == 1:
+                own.register_hook(functools.partial(_part_of_loss, job.group(), share))
             if watch.active():
                 _declare(own, alias, rows, joint)
             return tracked_like(own, source, is_result=True)
 
         return tree.map_leaves(split, output, is_opaque)
+
+
+def _part_of_loss(group: Group, share: ShareContext, gradient: Tensor) -> Tensor:
+    """In a backward pass of the program's own, a loss that every rank has seeded alike counts once."""
+    if not batch_context.is_unweighted_backward():
+        return gradient
+    with scope.hidden():
+        seeds = gather_json(group, gradient.item())
+        real = [seed for rank, seed in enumerate(seeds) if rank not in share.filler_ranks]
+        return gradient / len(real) if len(set(real)) == 1 else gradient
 
 
 def _declare(own: Tensor, whole: Tensor, rows: OwnRows | None, joint: JointArguments) -> None:
