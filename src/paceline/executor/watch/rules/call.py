@@ -81,7 +81,7 @@ class RuleCall:
 
 # RowMap for all the results or for each, with None for a common one. Or it raises `SamplesMix`.
 Answer = RowMap | Outcome | Sequence[RowMap | None] | None
-Rule = Callable[[Call], Answer]
+Rule = Callable[[RuleCall], Answer]
 
 RULES: dict[str, Rule] = {}
 
