@@ -157,10 +157,11 @@ class RankStreams:
 
     def restore(self, common: RngState, own: RngState | None, iteration: int | None) -> None:
         """Go back to a `snapshot`, inside a loop or outside."""
-        self._set_iteration(iteration)
+        self.set_iteration(iteration)
         self._restore_generators(common, own)
 
-    def _set_iteration(self, iteration: int | None) -> None:
+    def set_iteration(self, iteration: int | None) -> None:
+        """Go on from this number. After None, the next loop starts anew."""
         self._has_iteration = iteration is not None
         if iteration not in (None, self.iteration):
             self.restarts += 1
@@ -212,7 +213,7 @@ class RankStreams:
         told = (digest, self.iteration if goes_on else int(digest[:_ITERATION_DIGITS], 16))
         digests, iterations = zip(*(gather_json(group, told) if is_collective else [told]), strict=True)
         if is_collective or not self._is_prefetched:
-            self._set_iteration(iterations[0])
+            self.set_iteration(iterations[0])
         # A rank that its program seeded apart loads data as rank 0 does, and gets its streams back after.
         self._diverged = state if digest != digests[0] else None
         self._common = state if len(set(digests)) == 1 else broadcast_object(state)

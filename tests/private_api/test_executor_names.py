@@ -20,6 +20,7 @@ from paceline._torch.training import (
     batch_norm,
     compiled_frames,
     dataloader,
+    fetcher,
     grad_hooks,
     numpy_rules,
     subclasses,
@@ -28,7 +29,7 @@ from paceline.executor.loss.joint_loss import JointLoss
 
 
 def declared():
-    modules = (autograd, batch_norm, compiled_frames, dataloader, numpy_rules, subclasses, tensors)
+    modules = (autograd, batch_norm, compiled_frames, dataloader, fetcher, numpy_rules, subclasses, tensors)
     return [api for module in modules for api in vars(module).values() if isinstance(api, PrivateApi)]
 
 

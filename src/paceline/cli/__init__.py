@@ -1,6 +1,7 @@
 """The `paceline` command. Each subcommand imports what it needs when it runs, so that `--help` is instant.
 
-run, doctor, k8s: start a job, check a host, print a Kubernetes manifest.
+run, check: start a job; compare its result with one worker's.
+doctor, k8s: check a host, print a Kubernetes manifest.
 server, status: run a parameter server, and ask how some are doing.
 serve: run a saved program as a service.
 bench: the benchmarks, with their JSON files and plots.
@@ -10,6 +11,7 @@ options: the options that several subcommands share.
 import click
 
 from paceline.cli.bench import bench
+from paceline.cli.check import check
 from paceline.cli.doctor import doctor
 from paceline.cli.k8s import k8s
 from paceline.cli.run import run
@@ -19,7 +21,7 @@ from paceline.cli.status import status
 
 
 @click.group(
-    commands=[run, server, serve, status, bench, doctor, k8s],
+    commands=[run, check, server, serve, status, bench, doctor, k8s],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="paceline")

@@ -1,5 +1,6 @@
 """The options and argument types that several commands take."""
 
+import os
 import socket
 from typing import Any
 
@@ -38,6 +39,12 @@ listen_option = click.option(
     show_default=True,
     help="Also tcp://HOST:PORT or grpc://HOST:PORT. Port 0 takes any free one.",
 )
+
+
+def require_script(script: str, is_module: bool) -> None:
+    """End the command with a usage error if SCRIPT should be a file, and is not."""
+    if not is_module and not os.path.isfile(script):
+        raise click.BadParameter(f"{script!r} is not a file.", param_hint="SCRIPT")
 
 
 def bind_or_exit(address: Address) -> socket.socket:

@@ -1,13 +1,12 @@
 """`paceline run`: starts a script on several workers, on one host or as one host of many."""
 
 import contextlib
-import os
 import re
 import socket
 
 import click
 
-from paceline.cli.options import max_restarts_option, module_option
+from paceline.cli.options import max_restarts_option, module_option, require_script
 from paceline.cluster.address import RENDEZVOUS_PORT
 from paceline.errors import PacelineError
 from paceline.launcher.limits import MAX_HOSTS, count_workers
@@ -95,8 +94,7 @@ def run(
 ) -> None:
     """Run SCRIPT on several workers. For a job across hosts, give this command on each."""
     min_hosts, max_hosts = nnodes
-    if not module and not os.path.isfile(script):
-        raise click.BadParameter(f"{script!r} is not a file.", param_hint="SCRIPT")
+    require_script(script, module)
     if max_hosts > 1 and not rdzv_endpoint:
         raise click.UsageError("Several hosts need --rdzv-endpoint: the name or address of one of them.")
     if (node_rank or 0) >= max_hosts:

@@ -20,6 +20,8 @@ from paceline.errors import PeerError
 from paceline.util import pickling
 from paceline.util.tracebacks import format_traceback
 
+_OWN_FRAMES = ("paceline.launcher.", "paceline.check.")  # The modules that call a task.
+
 _is_unpickling = False
 
 
@@ -59,7 +61,7 @@ def pickle_function(fn: Callable[..., Any], args: tuple) -> bytes:
 
 def pickle_script(script: str, arguments: Sequence[str], as_module: bool) -> bytes:
     """The task that does what `python SCRIPT ARGUMENTS` or `python -m SCRIPT ARGUMENTS` would."""
-    return cloudpickle.dumps(partial(_run_script, script, list(arguments), as_module))
+    return cloudpickle.dumps(partial(run_script, script, list(arguments), as_module))
 
 
 def run(task: bytes) -> TaskReport:
@@ -89,8 +91,8 @@ def _run_function(fn: Callable[..., Any], args: tuple) -> Any:
     return fn(*args)
 
 
-def _run_script(script: str, arguments: list[str], as_module: bool) -> None:
-    """Run it in the real `__main__`, where exit handlers and pickles still find its names afterwards."""
+def run_script(script: str, arguments: list[str], as_module: bool) -> None:
+    """Run a script in the real `__main__`, where exit handlers and pickles find its names afterwards."""
     sys.argv = [script, *arguments]
     if as_module:
         sys.path[0] = os.getcwd()
@@ -106,4 +108,4 @@ def _run_script(script: str, arguments: list[str], as_module: bool) -> None:
 def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"It exited with code {error.code}." if isinstance(error.code, int) else str(error.code)
-    return format_traceback(error, lambda module: module == "runpy" or module.startswith(f"{__package__}."))
+    return format_traceback(error, lambda module: module == "runpy" or module.startswith(_OWN_FRAMES))

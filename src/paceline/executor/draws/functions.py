@@ -87,7 +87,7 @@ def replaced() -> Iterator[None]:
     freeze_numpy_rules()
     replacements = [
         *(_Replacement(f"random:{name}", _draw_python) for name in _PYTHON_DRAWS.split()),
-        *(_Replacement(f"numpy.random:{name}", _draw_numpy) for name in _NUMPY_DRAWS.split()),
+        *(_Replacement(f"numpy.random:{name}", draw_numpy) for name in _NUMPY_DRAWS.split()),
         _Replacement("random:seed", functools.partial(_set_state, "random", True)),
         _Replacement("random:setstate", functools.partial(_set_state, "random", False)),
         _Replacement("numpy.random:seed", functools.partial(_set_state, "numpy", True)),
@@ -124,8 +124,8 @@ def _draw_python(function: _Replacement, *arguments: Any, **options: Any) -> Any
     return getattr(_common_python, function.name)(*arguments, **options)
 
 
-def _draw_numpy(function: _Replacement, *arguments: Any, **options: Any) -> Any:
-    """This rank's own stream draws first, which tells the shape however the arguments give it."""
+def draw_numpy(function: _Replacement, *arguments: Any, **options: Any) -> Any:
+    """A draw in a loop's body. This rank's own stream draws first, which tells the shape."""
     own = function.original(*arguments, **options)
     shape = own.shape if isinstance(own, np.ndarray) else ()
     seed = SEEDS.choose("numpy", shape[:-1] if function.name in _VECTOR_DRAWS else shape, _own_numpy)

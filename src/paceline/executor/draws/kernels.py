@@ -26,9 +26,14 @@ _ELEMENTWISE = "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor"
 _GENERATOR_LAST = {"poisson": 1, "_standard_gamma": 1, "_sample_dirichlet": 1, "binomial": 2}  # Its index.
 
 
+def has_generator(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether a call of one of `KERNELS` names its generator, and so does not draw from the global one."""
+    return bool(options.get("generator")) or len(arguments) > _GENERATOR_LAST.get(name, len(arguments))
+
+
 def _draw(name: str, original: Kernel, *arguments: Any, **options: Any) -> Any:
-    has_generator = options.get("generator") or len(arguments) > _GENERATOR_LAST.get(name, len(arguments))
-    if has_generator or not STREAMS.is_in_iteration() or _seeds_compiled_code(name, arguments):
+    is_exempt = has_generator(name, arguments, options) or _seeds_compiled_code(name, arguments)
+    if is_exempt or not STREAMS.is_in_iteration():
         return original(*arguments, **options)
     tensor = arguments[0] if isinstance(arguments[0], Tensor) else arguments[1]
     own = gpu.generator() if tensor.is_cuda else torch.default_generator
@@ -61,7 +66,7 @@ def _shape(name: str, tensor: Tensor, arguments: tuple[Any, ...]) -> Shape:
 
 
 def _position(generator: Generator) -> int:
-    return xxhash.xxh3_64_intdigest(generator.get_state().numpy())
+    return xxhash.xxh3_64_intdigest(generator.get_state().numpy().data)
 
 
 def _advance(generator: Generator, device: torch.device) -> None:

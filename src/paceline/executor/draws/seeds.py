@@ -16,6 +16,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
+from typing import TypeGuard
 
 import xxhash
 from torch import Tensor
@@ -77,6 +78,11 @@ class DrawSeeds:
         if STREAMS.is_in_body():
             self._current().seeded[library] = is_in_force
 
+    def is_seeded(self, library: str) -> bool:
+        """Whether rule 5 applies to a library's generator."""
+        is_in_force = self._current().seeded.get(library)
+        return is_in_force is not None and is_in_force()
+
     def choose(
         self,
         library: str,
@@ -96,8 +102,7 @@ class DrawSeeds:
         is_in_update = _is_in_update()
         if not (is_one_number or is_in_update or shape in self._shapes):
             return None
-        is_seeded = self._current().seeded.get(library)
-        if is_seeded and is_seeded():
+        if self.is_seeded(library):
             return None
         key = (position(), shape)
         if key not in self._remembered:
@@ -172,7 +177,7 @@ def _is_in_update() -> bool:
     return frame is not None
 
 
-def _has_shape(value: object, shape: Shape) -> bool:
+def _has_shape(value: object, shape: Shape) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not value.is_nested and value.shape == shape
 
 

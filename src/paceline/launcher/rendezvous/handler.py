@@ -51,10 +51,10 @@ class RendezvousHandler(Protocol):
 class StandaloneHandler:
     """The `RendezvousHandler` of a job on one host. Its store listens on loopback."""
 
-    def __init__(self, workers: int, max_restarts: int = 0) -> None:
+    def __init__(self, workers: int, max_restarts: int = 0, state: JobState | None = None) -> None:
         self.spec = JobSpec(run_id=secrets.token_hex(8), max_restarts=max_restarts)
         self._host = HostInfo(workers)
-        self._state = JobState()
+        self._state = state or JobState()
         self._store: dist.TCPStore | None = None
 
     def next_attempt(self) -> Attempt:
