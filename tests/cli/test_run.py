@@ -1,5 +1,8 @@
 """The options of `paceline run`. tests/launcher/ has what it does."""
 
+import subprocess
+import sys
+
 import pytest
 from click.testing import CliRunner
 
@@ -19,3 +22,15 @@ from paceline.cli import main
 def test_a_bad_option_is_refused(options, text):
     result = CliRunner().invoke(main, ["run", *options, __file__])
     assert result.exit_code == 2 and text in result.output
+
+
+@pytest.mark.slow
+def test_a_script_that_leaves_its_executor_open_ends_silently(tmp_path):
+    script = tmp_path / "open.py"
+    script.write_text(
+        "import paceline, torch\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "executor = paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1))\n"
+    )
+    command = [sys.executable, "-m", "paceline", "run", "-n", "2", script]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

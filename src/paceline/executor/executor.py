@@ -128,7 +128,9 @@ class ParallelExecutor:
             self._strategy = strategy_class(self._context)
             self._step_cleanup = cleanup.enter_context(contextlib.ExitStack())
             self._build_step()
-            self._kernels = self._context.install_patches(kernels, cleanup)
+            patches = cleanup.enter_context(contextlib.ExitStack())
+            self._kernels = self._context.install_patches(kernels, patches)
+            weakref.finalize(self, patches.close)  # Also at exit, before Python clears the modules they need.
             hook = StepHook(self._before_optimizer_step)
             self._hooked_optimizers = [each for each in config.optimizers if hook.register(each, cleanup)]
             self._close = weakref.finalize(self, cleanup.pop_all().close)
