@@ -79,7 +79,7 @@ def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
     with _variables(frame) as variables:
         for node in call.iterated:
             value = _look_up(node, variables)
-            is_length = isinstance(node, ast.Name) and node.id in call.lengths and type(value) is int
+            is_length = isinstance(node, ast.Name) and node.id in call.lengths and isinstance(value, int)
             if (is_length and value == rows) or _is_batch(value, rows):
                 return True
     return False
