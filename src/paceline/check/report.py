@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from paceline import errors
-from paceline.check.comparison import RunDifference, RunComparison
+from paceline.check.comparison import RunComparison, RunDifference
 from paceline.check.records import BatchRecord, CutRecord, DrawRecord, ExecutorRecord, PrintRecord, StopRecord
 from paceline.check.runs import Run, ScriptRunner
 from paceline.check.worker import CheckOptions, RunRole
