@@ -13,6 +13,7 @@ from torch.optim.swa_utils import update_bn
 
 from paceline import PacelineError, ParallelExecutor, gpu, whole_batch
 from paceline.executor.grads import buckets
+from paceline.executor.replicas import digests
 
 
 class Net(nn.Module):
@@ -63,6 +64,7 @@ def test_training_equals_one_process(device):
 
 
 def _layers_and_replicas(device):
+    digests._PLAIN_TYPES = ()  # The stand-in's tensors are in CPU memory too.
     torch.manual_seed(0)
     norms = nn.InstanceNorm1d(2, track_running_stats=True), nn.Flatten(), nn.SyncBatchNorm(8)
     model = nn.Sequential(nn.Linear(4, 4), *norms, whole_batch(nn.Softmax(0)), nn.Linear(8, 3)).to(device)
@@ -79,7 +81,8 @@ def _layers_and_replicas(device):
         torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
         model[3].running_mean += dist.get_rank()
         with pytest.raises(PacelineError, match=r"buffer 3\.running_mean"):
-            executor.step(model(batches[0][0]).mean())
+            for _ in range(2):  # The fourth step launches a digest, and the fifth reads it.
+                executor.step(model(batches[0][0]).mean())
 
 
 @pytest.mark.parametrize("device", gpus.DEVICES)
@@ -100,6 +103,7 @@ def _overlap_and_streams(device):
                 (hidden := model.first(x)).register_hook(lambda _: gpus.LOG.append("first layer"))
                 gpus.LOG.clear()
                 executor.step(model.last(hidden).mean())
+                in_step = list(gpus.LOG)
                 draws.append(torch.rand((), generator=generator).item())
     bucket = ["side waits for main", "allreduce on side"]
     assert [
@@ -109,7 +113,7 @@ def _overlap_and_streams(device):
         "read the loss",
         "main waits for side",
         "update",
-    ] == gpus.LOG
+    ] == in_step
     assert generator.get_state().equal(common)
     return draws
 
@@ -157,7 +161,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(device):
 def _never_waits(device):
     model, _, optimizer, _, batches = _twins(device, norm=True)
     with ParallelExecutor(model, optimizer, max_grad_norm=1) as executor:
-        for mode in ("default", "error"):
+        for mode in ("default", "error", "error"):  # The third step reads the replicas' digest.
             torch.cuda.set_sync_debug_mode(mode)
             executor.step(F.cross_entropy(model(batches[0][0]), batches[0][1]), weight=1 + dist.get_rank())
 

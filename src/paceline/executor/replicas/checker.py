@@ -2,12 +2,12 @@
 
 A step's first exchange carries two digests: of all buffers, and of a sample of every parameter. Values are
 compared only if those differ, at the first step, and after the program has changed a parameter.
-Tensors on a GPU have no digest, which would make the host wait: they are compared on a schedule instead.
+The digest of tensors on a GPU is launched on a schedule, and read a step later, so that the host never waits.
 """
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,13 +25,13 @@ from paceline.executor.optimizers import parameters_of
 from paceline.executor.replicas import broadcast, comparison
 from paceline.executor.replicas.comparison import Difference, name_parameters
 from paceline.executor.replicas.data_uses import DataUses
-from paceline.executor.replicas.digests import DIGEST_RANGE, MemoryDigest, readable
+from paceline.executor.replicas.digests import DIGEST_RANGE, MemoryDigest, readable, start_gpu_digest
 from paceline.executor.replicas.outside import OutsideParameters
 from paceline.util import callsite
 
 Column = Sequence[float]  # By rank.
 
-_MAX_PERIOD = 256  # Steps between scheduled comparisons. At first they come at each power of two.
+_GPU_PERIOD = 32  # Steps between digests on a GPU. At first they come at each power of two.
 _MAX_PAUSE = 64  # Steps for which differing digests are ignored, where ranks keep rounding differently.
 _MAX_SUSPECTS = 3
 _CHANGED_ALONE = -1  # In place of rank 0's digest of its buffers, if it alone has changed them.
@@ -82,6 +82,7 @@ class ReplicaChecker:
         self._steps = 0
         self._parameter_digest = MemoryDigest(is_sampled=True)
         self._buffer_digest = MemoryDigest(is_sampled=False)
+        self._read_gpu_digest: Callable[[], int] | None = None
         self._versions: list[int] | None = None
         self._pause = 0
         self._paused_until = 0
@@ -113,6 +114,9 @@ class ReplicaChecker:
         if self._group.size == 1:
             return ReplicaSummary(0, 0, 0, 0, 0)
         parameters = self._parameter_digest.of(self._sampled, self._steps)
+        if self._read_gpu_digest:
+            parameters ^= self._read_gpu_digest()
+            self._read_gpu_digest = None
         buffers = (self._digest_buffers() - self._buffer_offset) % DIGEST_RANGE
         has_written = self._versions is not None and self._versions != tensors.versions(self._trained)
         return ReplicaSummary(
@@ -132,11 +136,13 @@ class ReplicaChecker:
         if self._group.size == 1:
             return
         self._steps += 1
-        is_due = self._is_new or (self._is_on_gpu and _is_scheduled(self._steps))
-        self._are_buffers_due |= is_due
+        self._are_buffers_due |= self._is_new
         named = _Columns(*columns)
-        self._check_parameters(named, is_due)
+        self._check_parameters(named, is_due=self._is_new)
         self._check_buffers(named)
+        if self._is_on_gpu and _is_scheduled(self._steps) and not self._is_new:
+            outside = self.outside.replicated.values()
+            self._read_gpu_digest = start_gpu_digest([*self._parameters, *outside, *self._read_buffers()])
         self._is_new = False
 
     def check_loop_start(self) -> None:
@@ -192,6 +198,7 @@ class ReplicaChecker:
         if is_due or digests_differ or any(columns.has_used_data):
             self._compare_parameters(self._parameters)
             self.outside.require_equal()
+            self._are_buffers_due |= self._is_on_gpu and digests_differ  # That digest has the buffers too.
         elif any(columns.has_written):
             self._compare_parameters(self._trained)
         if digests_differ and self._config.exact:  # Only by rounding, then, which is likely to go on.
@@ -300,4 +307,4 @@ def _split(difference: Difference) -> tuple[str, str]:
 
 
 def _is_scheduled(step: int) -> bool:
-    return step.bit_count() == 1 or step % _MAX_PERIOD == 0
+    return step.bit_count() == 1 or step % _GPU_PERIOD == 0

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline import gpu
 from paceline.executor.data.tracked_tensor import TrackedTensor
 from paceline.jit.compile import entry, helper, kernel
 from paceline.jit.pointers import at
@@ -65,9 +66,27 @@ def digest_of(tensor: Tensor) -> str:
     if readable(tensor) is tensor:
         table = _make_table([tensor], is_sampled=False)
         return str(_compiled()(table.ctypes.data, 1, 0))
-    values = tensor.detach()
-    values = values if values.is_floating_point() or values.is_complex() else values.double()
-    return f"{values.sum().item()} {values.norm().item()}"
+    with torch.no_grad():
+        total = tensor.sum().item() if tensor.itemsize > 1 else 0
+        return f"{total} {_norm(tensor).item()}"
+
+
+def start_gpu_digest(tensors: Sequence[Tensor | None]) -> Callable[[], int]:
+    """Launch a digest of the strided tensors on the GPU. The function reads it, and drains no stream."""
+    on_gpu = [t.detach() for t in tensors if t is not None and t.layout is torch.strided and gpu.holds(t)]
+    with torch.no_grad():
+        total = torch.stack([_norm(tensor).double().to(on_gpu[0].device) for tensor in on_gpu]).sum()
+        read = gpu.read_later(total.nan_to_num())
+    return lambda: hash(read()) % DIGEST_RANGE
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    """The norm, in at least float32. For integers and one-byte floats, the sum of their bits."""
+    if tensor.itemsize == 1:
+        return tensor.view(torch.uint8).sum()
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize == 2 else None)
+    return tensor.sum()
 
 
 def _make_table(tensors: Sequence[Tensor], is_sampled: bool) -> np.ndarray:
