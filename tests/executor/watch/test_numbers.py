@@ -6,6 +6,8 @@ import json
 import math
 import pickle
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -105,6 +107,28 @@ def test_len_is_put_back():
     with watching(torch.ones(2), 2):
         assert builtins.len is not original
     assert builtins.len is original
+
+
+COMPILING = """
+import numpy as np, torch
+from support.watching import watching
+
+def sizes(x):
+    return np.zeros(len(x)).size + len((1, 2))
+
+with watching(torch.ones(3), 3):
+    import numba, torch._dynamo
+    assert numba.njit(sizes)(np.ones(3)) == 5
+    scripted = torch.jit.CompilationUnit("def size(x):\\n    return len(x)\\n").size
+    assert scripted(torch.ones(3)) == 3
+assert numba.njit(sizes)(np.ones(4, np.int32)) == 6
+assert torch.compile(lambda x: x * len(x) * len([x]), backend="eager", fullgraph=True)(torch.ones(3))[0] == 3
+"""
+
+
+@pytest.mark.slow
+def test_compilers_that_start_in_a_watched_step_know_len(request):
+    subprocess.run([sys.executable, "-c", COMPILING], cwd=request.config.rootpath / "tests", check=True)
 
 
 def test_conversions_and_numbers_in_the_batch_are_reported():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -16,6 +17,9 @@ KERNEL_OVERRIDES = PrivateApi(
     "torch:_C._SafeKernelFunction.call_boxed",
     "torch:library.Library._destroy",
     probe=lambda: hide_from_dynamo((lambda: None).__code__),
+)
+DYNAMO_BUILTINS = PrivateApi(
+    "Importing torch.compile in a watched step", "torch._dynamo.trace_rules:_builtin_function_ids.add"
 )
 
 
@@ -48,3 +52,10 @@ def hide_from_dynamo(code: CodeType) -> None:
     eval_frame = torch._C._dynamo.eval_frame
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def keep_known_to_dynamo(builtin: object) -> None:
+    """Tell Dynamo of a built-in function that was replaced for a while. It lists them when it is imported."""
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    if rules is not None and DYNAMO_BUILTINS.is_available:
+        rules._builtin_function_ids.add(id(builtin))

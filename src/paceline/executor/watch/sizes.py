@@ -1,7 +1,9 @@
 """Gives the program `ShareNumber`s for the sizes and values of tensors, and tags what it makes of them."""
 
 import builtins
+import functools
 import operator
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -101,27 +103,39 @@ def _sample_of(state: WatchState, item: Any) -> int | None:
 
 
 class LenReplacement:
-    """Stands in for the built-in `len` while any watcher runs, since that can give only plain ints."""
+    """Stands in for the built-in `len` while any watcher runs, since that can give only plain ints.
+
+    It equals the original, so that compilers such as Numba find either in their tables.
+    """
 
     def __init__(self) -> None:
         self._original: Callable[[Any], int] = builtins.len
-        original = self._original
+        functools.update_wrapper(self, self._original)
 
-        def len(value: Any, /) -> int:
-            length = original(value)
-            if type(value) in (str, dict) or callsite.is_runtime(sys._getframe(1).f_code.co_filename):
-                return length
-            watcher = current.active()
-            return length if watcher is None else watcher.length_of(value, length)
+    def __call__(self, value: Any, /) -> int:
+        """The length of `value`."""
+        length = self._original(value)
+        if type(value) in (str, dict) or callsite.is_runtime(sys._getframe(1).f_code.co_filename):
+            return length
+        watcher = current.active()
+        return length if watcher is None else watcher.length_of(value, length)
 
-        self._replacement = len
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("builtins:len",)
 
     def update(self) -> None:
         """Put it in place or take it away, as `current.RUNNING` now requires."""
         if current.RUNNING and builtins.len is self._original:
-            builtins.len = self._replacement
-        elif not current.RUNNING and builtins.len is self._replacement:
+            builtins.len = self
+        elif not current.RUNNING and builtins.len is self:
             builtins.len = self._original
+            dispatch.keep_known_to_dynamo(self._original)
 
 
 def _is_count(state: WatchState, value: Any) -> bool:
