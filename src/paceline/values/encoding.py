@@ -137,8 +137,8 @@ def _node(value: Any, parts: list[memoryview], depth: int) -> Any:
             except _Unsendable as unsendable:
                 unsendable.path.append((value, ""))
                 raise
-    if getattr(kind, "saves_as_plain", False):  # A tensor subclass that asks to travel as a plain tensor.
-        return _node(value.as_subclass(Tensor), parts, depth)
+    if getattr(kind, "saves_as_plain", False):  # A subclass that asks to travel as a plain float or tensor.
+        return _node(float(value) if isinstance(value, float) else value.as_subclass(Tensor), parts, depth)
     raise _Unsendable(f"of type {kind.__qualname__}")
 
 

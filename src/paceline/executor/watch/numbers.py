@@ -16,6 +16,7 @@ import numpy as np
 
 from paceline.executor.watch.mixing import Mixing
 from paceline.util import current_watcher as current
+from paceline.util.plain_numbers import reduce_number
 
 _UFUNCS = {
     np.add: operator.add,
@@ -65,7 +66,7 @@ class ShareNumber:
         return watcher is not None and watcher.token is self.watch
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.plain), (self.plain,)
+        return reduce_number(self.plain, protocol)
 
     def __copy__(self) -> "ShareNumber":
         return self
@@ -140,6 +141,8 @@ class ShareInt(np.int64, ShareNumber):  # type: ignore[misc]
 
 class ShareFloat(ShareNumber, float):  # type: ignore[misc]
     """A sum's value, or what arithmetic has made of a size."""
+
+    saves_as_plain = True  # For the codec.
 
 
 def share_number(
