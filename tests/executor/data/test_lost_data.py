@@ -106,6 +106,11 @@ def test_a_sampler_may_shuffle_by_itself_but_not_shard():
         generator = torch.Generator().manual_seed(place()[0])
         return DataLoader(X, 6, sampler=SubsetRandomSampler(indices, generator))
 
+    def repeating():
+        sampler = Sampler(lambda: range(8))
+        sampler.rank = place()[0]
+        return DataLoader(X, 4, sampler=sampler)
+
     def endless():
         return itertools.cycle(strided())
 
@@ -122,6 +127,7 @@ def test_a_sampler_may_shuffle_by_itself_but_not_shard():
                 training(lambda: DataLoader(X, batch_sampler=BatchSampler(strided(), 4, False))),
                 advice,
             ),
+            "each sample repeated on all ranks": (training(repeating), advice),
             "endless": (training(sampled(endless)), advice),
             "an unseeded split": (training(lambda: subset(unseeded()[:12])), advice),
         },

@@ -437,7 +437,7 @@ def assert_exact_or_refused(programs, size, exact=()):
 
 
 def unseen(tensor):
-    """A copy that tracking neither follows nor notices."""
+    """A copy that tracking does not follow."""
     return torch.vmap(torch.clone)(tensor)
 
 
@@ -462,8 +462,6 @@ def test_data_that_tracking_loses_is_exact_or_refused_in_any_order(body, size):
     }
     programs = in_every_order(bodies[body], [short_last, by_length])
     programs = {name: each for name, each in programs.items() if "thread" not in name}
-    if body == "unseen":  # A skip just before the last batch then looks like reading ahead.
-        programs = {name: each for name, each in programs.items() if "at the last" not in name}
     exact = ["short_last, in its own iteration", "short_last, all but the second"]
     assert_exact_or_refused(programs, size, programs if body == "classify" else exact)
 

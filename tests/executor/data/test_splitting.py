@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import ranks
 from support.one_process import OneProcess, check, outcome
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import paceline
 
@@ -18,6 +18,7 @@ GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(25, 4, generator=GENERATOR).double()
 SEQUENCES = torch.randn(25, 8, 4, generator=GENERATOR).double()
 EDGES = torch.randint(25, (2, 300), generator=GENERATOR)
+PARTS = [slice(0, 12), slice(12, 23), slice(23, 25)]
 
 
 def seen(make_data, epochs=1, axis=0, **options):
@@ -68,6 +69,10 @@ class WithoutShort(DataLoader):
 
 
 def test_a_subclass_of_the_loader_is_split_by_index_where_that_keeps_its_meaning():
+    def with_distributed_sampler(trainer, model):
+        sampler = None if isinstance(trainer, OneProcess) else DistributedSampler(X, shuffle=False)
+        return sum(trainer.sum(x.sum(0)) for x in trainer.batches(Scaled(X, 4, sampler=sampler)))
+
     def by_time(kind, **options):
         return seen(lambda: kind(SEQUENCES, 8, shuffle=True, collate_fn=time_major, **options), 2, axis=1)
 
@@ -76,6 +81,7 @@ def test_a_subclass_of_the_loader_is_split_by_index_where_that_keeps_its_meaning
             "own iter": by_time(Scaled),
             "workers": by_time(Scaled, num_workers=1, persistent_workers=True),
             "thread": by_time(InBackground),
+            "padded by its sampler": with_distributed_sampler,
             "mixing": seen(lambda: Centred(X, 8, shuffle=True), 2),
             "more batches": seen(lambda: Echoing(X, 8, shuffle=True)),
             "fewer, as a stream": seen(lambda: iter(WithoutShort(X, 8))),
@@ -114,6 +120,10 @@ def with_negatives(samples):
     return torch.cat([x, x.roll(1, 0)], 1)
 
 
+def cropped(samples):
+    return torch.stack([sample[: min(map(len, samples))] for sample in samples])
+
+
 def subgraph(nodes):
     inside = torch.isin(EDGES, torch.tensor(nodes)).all(0)
     return {"x": X[nodes], "edges": EDGES[:, inside]}
@@ -135,6 +145,7 @@ def test_a_collate_function_that_mixes_samples_gets_the_joint_batch():
             "mixup": seen(lambda: DataLoader(X, 8, shuffle=True, collate_fn=mixup), 2),
             "negatives": seen(lambda: DataLoader(X, 8, collate_fn=with_negatives, num_workers=1)),
             "statistics": seen(lambda: DataLoader(X, 8, collate_fn=lambda b: torch.stack(b) - sum(b))),
+            "cropped": seen(lambda: DataLoader([X[:n, 0] for n in range(9, 25)], 8, collate_fn=cropped)),
             "whole subgraphs": on_subgraphs(is_whole=True),
         },
         refused={"subgraphs": (on_subgraphs(is_whole=False), "loop over the loader itself")},
@@ -172,9 +183,6 @@ def test_ready_made_batches_are_split_and_joined_along_their_sample_axis():
         return list(trainer.batches(make()))
 
     check({"time-major": program}, {"square": (square, "dim="), "without": (without_dim, "dim=")})
-
-
-PARTS = [slice(0, 12), slice(12, 23), slice(23, 25)]
 
 
 def test_a_list_that_belongs_to_the_whole_batch_is_not_split():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -81,3 +82,11 @@ def allow_in_compiled_graphs() -> None:
         if config.check_custom_op_aliasing:
             config.check_custom_op_aliasing = False  # type: ignore[attr-defined]
             logger.debug("Turned off torch.compile's check of custom operators for aliasing.")
+
+
+def is_asked_by_vmap() -> bool:
+    """In a function that `__torch_function__` calls: whether `vmap` is looking at one of its arguments.
+
+    A subclass hears nothing else of `vmap`, whose results are plain tensors.
+    """
+    return sys._getframe(3).f_globals.get("__name__") == "torch._functorch.vmap"

@@ -155,7 +155,7 @@ class Batches:
     def _loop(self, start: Start, with_contexts: bool) -> Generator[Any, None, None]:
         if self._group.size > 1:
             metrics.adapt()
-            reductions.watch(self._is_exact)
+            reductions.set_checking(self._is_exact)
         if threading.get_ident() != self._thread:
             if not with_contexts and self._can_run_in_background():
                 with self._own_streams(body_thread=self._thread):
@@ -235,6 +235,9 @@ class Batches:
     def _own_shares(self) -> Iterator[Share]:
         if loaders.has_indices(self._data):
             return loaders.own_shares(self._data, is_alone=self._group.size == 1)
+        is_padded = self._group.size > 1 and loaders.distributed_sampler(self._data) is not None
+        if is_padded and subclasses.can_split(self._data) and self._keeps_meaning_by_index():
+            return subclasses.shares(self._data, self._group, is_sharded=True)
         return _own_batches(iter(self._data), self._dim)
 
     def _shares_by_index(self, batches: Iterator[Any], is_in_background: bool = False) -> Iterator[Share]:
@@ -256,11 +259,14 @@ class Batches:
 
     def _shares_of_subclass(self) -> Iterator[Share | ZippedShare]:
         """By index, unless that would change what the loader does."""
-        if not self._is_async() and mixing.classify_subclass(self._data, self._group) is Mixing.NONE:
+        if self._keeps_meaning_by_index():
             datasets.require_same(self._data, self._group)
-            return subclasses.split_shares(self._data, self._group)
+            return subclasses.shares(self._data, self._group, is_sharded=False)
         with STREAMS.common():
             return self._ready_made_shares(iter(self._data))
+
+    def _keeps_meaning_by_index(self) -> bool:
+        return not self._is_async() and mixing.classify_subclass(self._data, self._group) is Mixing.NONE
 
     def _ready_made_shares(self, batches: Iterator[Any]) -> Iterator[Share | ZippedShare]:
         source = ReadyMadeShares(self._data, self._group, self._dim)

@@ -30,7 +30,10 @@ _TOLERANCE = 1e-4  # Hosts with different CPUs round differently.
 def digest(value: Any) -> int:
     """A 64-bit hash of some of the values in a batch or a sample of any form."""
     result = 0
-    for item in value if type(value) in (list, tuple) and len(value) <= _MAX_ITEMS else (value,):
+    items: Any = [value]
+    if type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
+        items = value.values() if type(value) is dict else value
+    for item in items:
         if type(item) is torch.Tensor:  # The usual batch needs no walk.
             result = xxhash.xxh3_64_intdigest(_picked(item), result)
             continue
@@ -110,15 +113,15 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 def _picked(values: torch.Tensor | np.ndarray) -> np.ndarray:
     """A contiguous array of all of a few values, or of some that are spread over many."""
-    if isinstance(values, torch.Tensor):
+    array: Any = values
+    if type(values) is torch.Tensor:
         try:
-            values = values.numpy() if type(values) is torch.Tensor else _picked_from_tensor(values)
+            array = values.numpy()
         except (TypeError, RuntimeError):  # NumPy lacks its dtype, layout or device, or it needs a gradient.
-            values = _picked_from_tensor(values)
-    assert isinstance(values, np.ndarray)
-    if values.nbytes <= _MAX_BYTES:
-        return np.ascontiguousarray(values)
-    return values.flat[:: _stride(values.size)]
+            return _picked_from_tensor(values)
+    elif isinstance(values, torch.Tensor):
+        return _picked_from_tensor(values)
+    return array.ravel() if array.nbytes <= _MAX_BYTES else array.flat[:: _stride(array.size)]
 
 
 def _picked_from_tensor(tensor: Any) -> np.ndarray:

@@ -64,11 +64,15 @@ def shares(
         MismatchError: The sampler may give each rank its own part of the data.
     """
     digests = IntAllGather(group, "the next batches' indices")
+    sampler_rank = _rank_of_sampler(loader)  # A shard of repeated samples can be the same on all ranks.
     for turn, count in enumerate(_counts_ahead(loader, is_async, all_at_once)):
         with STREAMS.common():
             coming = list(itertools.islice(batches, count))
         is_last = len(coming) < count
-        if not (is_async and turn) and len(set(digests.exchange(_digest((coming, is_last))))) > 1:
+        if (
+            not (is_async and turn)
+            and len(set(digests.exchange(_digest((coming, is_last, sampler_rank))))) > 1
+        ):
             if turn == 0 and _inner_sampler(loader) not in _WHOLE_DATA_SAMPLERS:
                 coming = _whole_pass(loader, coming, batches, group)
                 is_last = True
@@ -103,6 +107,13 @@ def _inner_sampler(loader: DataLoader) -> type | None:
     return type(sampler.sampler) if type(sampler) is BatchSampler else None
 
 
+def _rank_of_sampler(loader: DataLoader) -> int | None:
+    """The rank that a sampler says it is for."""
+    samplers = (loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    ranks = (getattr(sampler, "rank", None) for sampler in samplers)
+    return next((rank for rank in ranks if isinstance(rank, int)), None)
+
+
 def _whole_pass(loader: DataLoader, first: list[Any], rest: Iterator[Any], group: Group) -> list[Any]:
     """All batches of a sampler that differs between ranks, provided that rank 0's lose no data.
 
@@ -118,7 +129,11 @@ def _whole_pass(loader: DataLoader, first: list[Any], rest: Iterator[Any], group
             drawn.append(indices)
             count += len(indices)
     samples = Counter(str(index) for indices in drawn for index in indices)
-    own = [count, _digest(sorted(samples.items())), str([*(drawn[0] if drawn else ())][:4])[1:-1]]
+    own = [
+        count,
+        _digest((sorted(samples.items()), _rank_of_sampler(loader))),
+        str([*(drawn[0] if drawn else ())][:4])[1:-1],
+    ]
     counts, contents, beginnings = zip(*gather_json(group, own), strict=True)
     covers_data = len(set(contents)) == 1 or min(counts) >= (1 - _PASS_TOLERANCE) * length
     keeps_position = hasattr(loader, "state_dict")  # Which would be the pass's end from now on.

@@ -1,5 +1,6 @@
 """Shares of a `DataLoader` over a map-style data set: each rank loads and collates only its own samples."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -55,26 +56,28 @@ def split_shares(loader: DataLoader, shares: Iterator[Share], collate: Collate) 
 
 def own_shares(loader: DataLoader, is_alone: bool) -> Iterator[Share]:
     """The batches of this rank's own loader, less what a `DistributedSampler` repeats at the end."""
-
-    def shares() -> Iterator[Share]:
-        remaining = _unpadded_length(loader)
-        assert loader.batch_sampler is not None
-        for batch in loader.batch_sampler:
-            real = batch
-            if remaining is not None:
-                real = batch[:remaining]
-                remaining -= len(real)
-            yield local_share(real, len(real)) if len(real) else local_share(batch, 0, is_filler=True)
-
+    shares = functools.partial(own_indices, loader, loader.batch_sampler)
     return _load(loader, shares, loader.generator if is_alone else None, loader.collate_fn)
 
 
-def _unpadded_length(loader: DataLoader) -> int | None:
-    """How many of this rank's samples are real, if the loader's `DistributedSampler` pads them."""
+def own_indices(loader: DataLoader, batches: Any) -> Iterator[Share]:
+    """The lists of indices of this rank's own loader, less a `DistributedSampler`'s padding."""
+    padding = _padding(loader)
+    for batch in batches:
+        real = batch if padding is None else [index for index in batch if index != padding]
+        yield local_share(real, len(real)) if len(real) else local_share(batch, 0, is_filler=True)
+
+
+def _padding(loader: DataLoader) -> int | None:
+    """The index that the loader's `DistributedSampler` repeats on this rank, which has it only once."""
     sampler: Any = distributed_sampler(loader)
-    if sampler is None or sampler.drop_last or type(sampler).__iter__ is not DistributedSampler.__iter__:
+    if sampler is None or sampler.drop_last:
         return None
-    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    keeps_order = type(sampler).__iter__ is DistributedSampler.__iter__ or hasattr(sampler, "state_dict")
+    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    if not keeps_order or real == sampler.num_samples:
+        return None
+    return list(DistributedSampler.__iter__(sampler))[-1]
 
 
 class _ShareSampler:

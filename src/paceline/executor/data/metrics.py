@@ -25,7 +25,7 @@ from paceline.executor.data import batch_context, digests, reductions
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.tracked_tensor import TrackedTensor, untracked
-from paceline.util import tree
+from paceline.util import current_watcher, tree
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _wrap(torchmetrics: Any) -> None:
             if source is not None:
                 gather = dist_sync_fn or torchmetrics.utilities.distributed.gather_all_tensors
                 dist_sync_fn = functools.partial(_gather_one, gather, source)
-        with reductions.unwatched():
+        with reductions.unchecked():
             sync(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
     metric_class.__getattribute__ = torchmetrics.MetricCollection.__getattribute__ = get_attribute
@@ -100,8 +100,9 @@ def _update(metric_class: type, owner: Any, method: Callable[..., Any], /, *args
     if any(type(value) is TrackedTensor for value in values):  # A metric's state is of no one batch.
         args, kwargs = tree.map_leaves(untracked, (args, kwargs))
     is_filler = context is not None and context.is_filler
-    digest = digests.digest([*args, kwargs])
-    is_distinctive = _are_distinctive(values, context)
+    with current_watcher.unwatched():
+        digest = digests.digest([*args, kwargs])
+        is_distinctive = _are_distinctive(values, context)
     for metric in metrics:
         old = _history(metric)
         new = _History(
@@ -172,7 +173,7 @@ def _only_source(own: _History) -> int | None:
     is_joint = are_equal and all(each.is_distinctive for each in histories)
     if is_joint and complete:
         return complete[0]
-    if is_joint or (reductions.is_watched() and any(each.may_hold_filler for each in histories)):
+    if is_joint or (reductions.is_checking() and any(each.may_hold_filler for each in histories)):
         raise reductions.filler_error("The metric that is computed")
     return None
 

@@ -1,10 +1,11 @@
 """Loaders whose collate function, or own `__iter__`, does not treat samples independently.
 
 A share that is collated alone would then not be a part of the joint batch. Trials on the samples of a
-loader's first batch look for two signs of that:
+loader's first batch look for three signs of that:
 
 - A sample's rows change with the other samples, as in Mixup or with negatives from the batch.
 - A batch holds more than its two halves do, other than by padding, as a subgraph holds more edges.
+- It holds less than one of them, as when samples are cropped to the shortest.
 
 Such a batch is collated whole on every rank and then split, or refused if it cannot be split.
 """
@@ -217,13 +218,17 @@ class _Trials:
         with_rows = [path for path in first if _has_rows(first[path], doubled.get(path), 2 * kept)]
         repeatable = [path for path in with_rows if _rows(first[path]) == _rows(repeated[path])]
         self._is_random |= repeatable != with_rows or _shapes(first) != _shapes(repeated)
-        exceeds_halves = self._exceeds_halves(run=1) and self._exceeds_halves(run=2)
-        if not exceeds_halves and _keeps_rows(first, changed, repeatable, kept):
+        lengths_by_split = [self._lengths_with_halves(run) for run in (1, 2)]
+        exceeds_halves = all(any(map(self._exceeds_halves, each)) for each in lengths_by_split)
+        is_cropped = all(any(whole < max(halves) for whole, *halves in each) for each in lengths_by_split)
+        changes_rows = not _keeps_rows(first, changed, repeatable, kept)
+        if not (exceeds_halves or is_cropped or changes_rows):
             return Mixing.NONE
         arrays = [path for path, shape in _shapes(first).items() if shape and _is_array(first[path])]
         if set(arrays) <= set(with_rows) and _can_split(batch):
             return Mixing.SPLITTABLE
-        return Mixing.NONE if self._is_random and not exceeds_halves else Mixing.UNSPLITTABLE
+        is_certain = exceeds_halves or (changes_rows and not self._is_random)
+        return Mixing.UNSPLITTABLE if is_certain else Mixing.NONE
 
     def _batch(self, indices: Any) -> Any:
         with rolled_back(*self._state):
@@ -233,23 +238,23 @@ class _Trials:
             self._is_random |= RngState.capture().digest() != before
         return batch
 
-    def _exceeds_halves(self, run: int) -> bool:
-        """Whether a field is longer than those of two halves, which take runs of samples in turn."""
+    def _lengths_with_halves(self, run: int) -> list[tuple[int, ...]]:
+        """Each axis of each field: its length in a batch and in two halves, which take runs in turn."""
         whole_batch = range(self._count // (2 * run) * 2 * run)
         halves = ([index for index in whole_batch if index // run % 2 == turn] for turn in range(2))
-        parts = whole_batch, *halves
-        whole, even, odd = (_shapes(_fields(self._batch(part))) for part in parts)
+        if not whole_batch:
+            return []
+        whole, first, second = (_shapes(_fields(self._batch(part))) for part in (whole_batch, *halves))
+        paths = whole.keys() & first.keys() & second.keys()
+        growing = tuple(f"{path}/" for path in paths if whole[path] != first[path])  # As a list of samples.
+        paths = {path for path in paths if not path.startswith(growing)}
+        return [axis for path in paths for axis in zip(whole[path], first[path], second[path], strict=False)]
+
+    def _exceeds_halves(self, lengths: tuple[int, ...]) -> bool:
+        whole, *halves = lengths
+        is_padded = abs(whole - 2 * max(halves)) <= _SLACK  # And then flattened.
         margin = _RANDOM_MARGIN if self._is_random else 1
-        in_all = whole.keys() & even.keys() & odd.keys()
-        growing = tuple(f"{path}/" for path in in_all if whole[path] != even[path])  # As a list of samples.
-        for path in in_all:
-            if path.startswith(growing):
-                continue
-            for joint, *sizes in zip(whole[path], even[path], odd[path], strict=False):
-                is_padded = joint == 2 * max(sizes)  # And then flattened.
-                if joint > margin * sum(sizes) + _SLACK and not is_padded:
-                    return True
-        return False
+        return whole > margin * sum(halves) + _SLACK and not is_padded
 
 
 def _keeps_rows(first: Fields, second: Fields, paths: list[str], count: int) -> bool:

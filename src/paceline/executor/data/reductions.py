@@ -21,6 +21,7 @@ from paceline.executor.data import batch_context
 from paceline.executor.data.loop import Use
 from paceline.executor.data.tracked_tensor import untracked
 from paceline.rng import STREAMS
+from paceline.util import current_watcher
 from paceline.util.callsite import caller
 
 
@@ -31,16 +32,11 @@ def sum_over_ranks(group: Group, value: Any) -> Any:
     is_filler = _is_of_filler(value)
     batch_context.note_joined()
     STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
-    if isinstance(value, Tensor):
-        return _sum_tensors(group, untracked(value).detach(), is_filler)
-    if isinstance(value, np.ndarray):
-        return _sum_tensors(group, torch.from_numpy(value.copy()), is_filler).numpy()
-    own = [0, False] if is_filler else [float(value), not isinstance(value, Integral | np.bool_)]
-    total, floats = _sum_tensors(group, torch.tensor(own, dtype=torch.float64, device="cpu"), False).tolist()
-    return total if floats else int(total)
+    with current_watcher.unwatched():
+        return _sum(group, value, is_filler)
 
 
-def watch(is_on: bool) -> None:
+def set_checking(is_on: bool) -> None:
     """Have the job's process group check the program's sums and gathers from now on, or no longer."""
     world = dist.group.WORLD
     if isinstance(world, ProcessGroupPaceline):
@@ -48,17 +44,17 @@ def watch(is_on: bool) -> None:
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def unchecked() -> Iterator[None]:
     """Around collectives whose values are known to hold no filler."""
-    was_on = is_watched()
-    watch(False)
+    was_on = is_checking()
+    set_checking(False)
     try:
         yield
     finally:
-        watch(was_on)
+        set_checking(was_on)
 
 
-def is_watched() -> bool:
+def is_checking() -> bool:
     """Whether the program's collectives are checked."""
     return getattr(dist.group.WORLD, "before_combining", None) is not None
 
@@ -97,6 +93,16 @@ def _is_of_filler(value: Any) -> bool:
     if batch_context.has_filler(value) or (loop.had_filler and not loop.has_summed):
         raise filler_error("executor.sum")
     return batch_context.is_in_batch(value) and batch_context.context_of(value, Use.ROWS).is_filler
+
+
+def _sum(group: Group, value: Any, is_filler: bool) -> Any:
+    if isinstance(value, Tensor):
+        return _sum_tensors(group, untracked(value).detach(), is_filler)
+    if isinstance(value, np.ndarray):
+        return _sum_tensors(group, torch.from_numpy(value.copy()), is_filler).numpy()
+    own = [0, False] if is_filler else [float(value), not isinstance(value, Integral | np.bool_)]
+    total, floats = _sum_tensors(group, torch.tensor(own, dtype=torch.float64, device="cpu"), False).tolist()
+    return total if floats else int(total)
 
 
 def _sum_tensors(group: Group, tensor: Tensor, is_filler: bool) -> Tensor:

@@ -73,7 +73,7 @@ def count_samples(batch: Any, dim: int = 0) -> int:
         UnsplittableError: If they disagree on it, if there are none, or if the batch holds other objects.
     """
     if not dim and _is_flat(batch):
-        counts = {tensor.shape[0] for tensor in batch}
+        counts = {tensor.shape[0] for tensor in _items(batch)}
         if len(counts) == 1:
             return counts.pop()
     lengths: dict[str, int] = {}
@@ -108,6 +108,8 @@ def take(batch: Any, samples: int, part: slice, dim: int = 0, whole: Container[s
         whole: The paths of lists that belong to the whole batch, however long they are.
     """
     if not dim and _is_flat(batch):
+        if type(batch) is dict:
+            return {name: tensor[part] for name, tensor in batch.items()}
         return type(batch)([tensor[part] for tensor in batch])
     paths = (path for path, _ in tree.leaves_with_paths(batch, "batch", _is_leaf))
 
@@ -132,13 +134,17 @@ def _axis(values: torch.Tensor | np.ndarray, dim: int) -> int:
 
 
 def _is_flat(batch: Any) -> bool:
-    """Whether a batch is the usual list or tuple of tensors, which needs no walk."""
-    if type(batch) is not tuple and type(batch) is not list:
+    """Whether a batch is the usual list, tuple or dict of tensors, which needs no walk."""
+    if type(batch) not in (tuple, list, dict):
         return False
-    for item in batch:  # noqa: SIM110 (`all` takes twice as long)
+    for item in _items(batch):  # noqa: SIM110 (`all` takes twice as long)
         if type(item) is not torch.Tensor or not item.dim():
             return False
     return True
+
+
+def _items(batch: Any) -> Any:
+    return batch.values() if type(batch) is dict else batch
 
 
 def _has_rows(value: Any) -> bool:

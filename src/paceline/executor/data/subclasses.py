@@ -41,8 +41,8 @@ def is_stateful(loader: DataLoader) -> bool:
     return hasattr(loader, "state_dict")
 
 
-def split_shares(loader: DataLoader, group: Group) -> Iterator[Share]:
-    """This rank's share of each of rank 0's batches, in order. Called by all ranks.
+def shares(loader: DataLoader, group: Group, is_sharded: bool) -> Iterator[Share]:
+    """This rank's share of each of rank 0's batches, or if `is_sharded` its own. Called by all ranks.
 
     Raises:
         PacelineError: The loader does not give one batch for each list of indices.
@@ -50,8 +50,11 @@ def split_shares(loader: DataLoader, group: Group) -> Iterator[Share]:
     sampler = dataloader.reused_sampler(loader)
     if sampler is None:
         sampler = (_StatefulSampler if _has_state(loader.batch_sampler) else _Sampler)(loader.batch_sampler)
-    # Any other `__iter__` may read its batches in a thread, where ranks cannot compare indices.
-    current = _Pass(loader, group, all_at_once=not is_stateful(loader))
+    cut = functools.partial(loaders.own_indices, loader)
+    if not is_sharded:
+        all_at_once = not is_stateful(loader)  # Its `__iter__` may read in a thread, which cannot compare.
+        cut = functools.partial(indices.shares, loader, group=group, is_async=False, all_at_once=all_at_once)
+    current = _Pass(cut)
     seed_worker = functools.partial(_seed_worker, group.rank, loader.worker_init_fn)
     sampler.current = current
     try:
@@ -76,13 +79,14 @@ class _Pass:
 
     As a context manager it installs the common random streams until the first indices are asked for. So the
     loader's preparations draw as in one process, and loading draws from this rank's own streams.
+
+    Args:
+        cut: Makes this rank's shares from the sampler's lists of indices.
     """
 
-    def __init__(self, loader: DataLoader, group: Group, all_at_once: bool) -> None:
+    def __init__(self, cut: Callable[[Iterator[Any]], Iterator[Share]]) -> None:
         self.pending: deque[ShareContext] = deque()
-        self._shares = functools.partial(
-            indices.shares, loader, group=group, is_async=False, all_at_once=all_at_once
-        )
+        self._cut = cut
         self._preparing = contextlib.ExitStack()
         self._is_preparing = False
 
@@ -102,7 +106,7 @@ class _Pass:
 
     def _own_indices(self, batches: Iterator[Any]) -> Iterator[Any]:
         self.__exit__()
-        for own, context in self._shares(batches):
+        for own, context in self._cut(batches):
             self.pending.append(context)
             yield own
 

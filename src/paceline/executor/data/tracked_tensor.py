@@ -281,7 +281,7 @@ def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
 def _follow(function: Callable[..., Any], result: Any, args: Any, kwargs: Any) -> None:
     """Give the results of a call the origins of its operands."""
     name = getattr(function, "__name__", "")
-    if name in _EXPORTS:
+    if name in _EXPORTS or (name == "size" and subclasses.is_asked_by_vmap()):
         _mark_escaped(args[0].origins)
         return
     results = [args[0]] if name == "__setitem__" else tensors_among([result])
