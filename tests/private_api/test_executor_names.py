@@ -202,6 +202,37 @@ def test_a_table_copies_its_gradient_without_these_names(is_private):
     assert table.export()[1].tolist() == [[-3], [-4]]
 
 
+def test_a_loaders_iterator_tells_its_sampler_and_its_batches_in_flight():
+    loader = DataLoader(range(9), num_workers=1, persistent_workers=True)
+    assert dataloader.reused_sampler(loader) is None
+    batches = iter(loader)
+    assert dataloader.reused_sampler(loader) is loader.batch_sampler
+    assert dataloader.batches_in_flight(batches) == loader.prefetch_factor
+    assert dataloader.batches_in_flight(iter(DataLoader(range(9)))) == 0
+    assert dataloader.batches_in_flight(iter([])) is None
+    assert [batch.tolist() for batch in dataloader.copy_for_trial(loader, [[5, 0]])] == [[5, 0]]
+
+
+def test_a_subclass_can_tell_that_vmap_is_asking_for_its_size():
+    asked = []
+
+    def note():
+        asked.append(subclasses.is_asked_by_vmap())
+
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ == "size":
+                note()
+            with subclasses.dispatch_disabled():
+                return function(*args, **(kwargs or {}))
+
+    x = torch.ones(2).as_subclass(Noting)
+    x.size()
+    torch.vmap(torch.clone)(x)
+    assert asked[:2] == [False, True]
+
+
 def test_a_listed_filler_is_refused_where_tensors_cannot_be_tracked():
     def main():
         model = nn.Linear(1, 1)

@@ -21,9 +21,10 @@ from paceline.errors import PacelineError
 from paceline.executor import gather, profiling
 from paceline.executor.config import ExecutorConfig
 from paceline.executor.context import ExecutorContext
-from paceline.executor.data import batch_context, reductions
+from paceline.executor.data import batch_context
 from paceline.executor.data.batches import Batches
 from paceline.executor.data.repeated_work import RepeatedWorkDetector
+from paceline.executor.data.totals import reductions
 from paceline.executor.draws.seeds import SEEDS
 from paceline.executor.grads.local import add_gradients
 from paceline.executor.loss.joint_loss import JointLoss
@@ -502,7 +503,7 @@ class ParallelExecutor:
         limit_growth()
         # A rank that steps by itself has no loss on a filler, and gives its last one again.
         if not (self._is_async and self._had_filler and math.isnan(joint_loss)):
-            self._loss = JointLoss(joint_loss)
+            self._loss = JointLoss(joint_loss, loss.context if loss else None)
         return self._loss
 
     def _reduce_and_apply(self, loss: Loss | None) -> JointLoss:

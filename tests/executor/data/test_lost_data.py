@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRa
 
 import paceline
 from paceline.executor.data import digests
-from paceline.executor.data.fingerprint import fingerprint
+from paceline.executor.data.checks.fingerprint import fingerprint
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(0)).double()
 

@@ -64,6 +64,20 @@ def test_sums_leave_out_fillers():
     )
 
 
+def test_losses_times_the_shares_size_divide_to_one_processs_mean():
+    def program(trainer, model):
+        total = samples = 0
+        doubled = []
+        for x, _ in trainer.batches(loader()):
+            loss = trainer.step(model(x).square().mean())
+            total += len(x) * (loss if isinstance(trainer, OneProcess) else loss.item())
+            samples += len(x)
+            doubled += [float(loss * 4), loss * 4 / 4, loss * 4 / 100]  # A share has four samples.
+        return total / 25, total / samples, total / 26, doubled
+
+    check({"totals": program})
+
+
 def test_batch_size_is_that_of_the_joint_batch_or_unknown():
     def program(trainer, model):
         with pytest.raises(paceline.PacelineError, match="needs a loop"):

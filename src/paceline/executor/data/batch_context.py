@@ -248,6 +248,7 @@ def _zip(delivery: Delivery, others: list[Delivery], previous_number: int) -> No
     ]
     delivery.loop.zipped_with = zipped
     if any(other.context.filler_ranks != delivery.context.filler_ranks for other in zipped):
+        delivery.loop.had_filler = True
         delivery.track_before_delivery()
         for other in zipped:
             other.track()

@@ -16,23 +16,15 @@ from torch.utils.data import default_collate
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather, broadcast_object, gather_json
-from paceline.executor.data import (
-    batch_context,
-    datasets,
-    indices,
-    loaders,
-    metrics,
-    mixing,
-    reductions,
-    split_batch,
-    subclasses,
-)
+from paceline.executor.data import batch_context, indices, loaders, split_batch, subclasses
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
-from paceline.executor.data.mixing import Mixing
+from paceline.executor.data.checks import datasets, mixing
+from paceline.executor.data.checks.mixing import Verdict
 from paceline.executor.data.observer import LoopObserver, observed
 from paceline.executor.data.ready_made import ReadyMadeShares
 from paceline.executor.data.share import Share, ShareContext, ZippedShare, local_share
+from paceline.executor.data.totals import metrics, reductions
 from paceline.kernels.fast.allocator import limit_growth
 from paceline.rng import STREAMS
 
@@ -266,7 +258,7 @@ class Batches:
             return self._ready_made_shares(iter(self._data))
 
     def _keeps_meaning_by_index(self) -> bool:
-        return not self._is_async() and mixing.classify_subclass(self._data, self._group) is Mixing.NONE
+        return not self._is_async() and mixing.classify_subclass(self._data, self._group) is Verdict.NONE
 
     def _ready_made_shares(self, batches: Iterator[Any]) -> Iterator[Share | ZippedShare]:
         source = ReadyMadeShares(self._data, self._group, self._dim)

@@ -111,7 +111,7 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
             yield from _leaves(field, f"{path}[{key!r}]", depth - 1)
 
 
-def _picked(values: torch.Tensor | np.ndarray) -> np.ndarray:
+def _picked(values: torch.Tensor | np.ndarray) -> Any:
     """A contiguous array of all of a few values, or of some that are spread over many."""
     array: Any = values
     if type(values) is torch.Tensor:

@@ -69,10 +69,8 @@ def shares(
         with STREAMS.common():
             coming = list(itertools.islice(batches, count))
         is_last = len(coming) < count
-        if (
-            not (is_async and turn)
-            and len(set(digests.exchange(_digest((coming, is_last, sampler_rank))))) > 1
-        ):
+        compares = turn == 0 or not is_async
+        if compares and len(set(digests.exchange(_digest((coming, is_last, sampler_rank))))) > 1:
             if turn == 0 and _inner_sampler(loader) not in _WHOLE_DATA_SAMPLERS:
                 coming = _whole_pass(loader, coming, batches, group)
                 is_last = True
@@ -129,11 +127,8 @@ def _whole_pass(loader: DataLoader, first: list[Any], rest: Iterator[Any], group
             drawn.append(indices)
             count += len(indices)
     samples = Counter(str(index) for indices in drawn for index in indices)
-    own = [
-        count,
-        _digest((sorted(samples.items()), _rank_of_sampler(loader))),
-        str([*(drawn[0] if drawn else ())][:4])[1:-1],
-    ]
+    beginning = ", ".join(map(str, drawn[0][:4])) if drawn else ""
+    own = [count, _digest((sorted(samples.items()), _rank_of_sampler(loader))), beginning]
     counts, contents, beginnings = zip(*gather_json(group, own), strict=True)
     covers_data = len(set(contents)) == 1 or min(counts) >= (1 - _PASS_TOLERANCE) * length
     keeps_position = hasattr(loader, "state_dict")  # Which would be the pass's end from now on.

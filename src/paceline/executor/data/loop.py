@@ -83,7 +83,7 @@ class BatchLoop:
         active: The batches that the program may be working on, the latest last.
         zipped_with: The batches that other loops have delivered for this loop's current iteration.
         is_listed: Whether it has ended before any of its batches was used.
-        had_filler: Whether any rank has had a filler in this loop.
+        had_filler: Whether any rank has had a filler in this loop, or in one that is zipped with it.
         has_been_used: Whether a loss, fetched rows or a sum have been taken from any of its batches.
         has_joined: Whether `fetch`, `gather` or `sum` has given all ranks one value in it.
         has_summed: Whether `sum` has.

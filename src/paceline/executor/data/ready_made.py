@@ -15,7 +15,7 @@ from paceline.executor.data.split_batch import UnsplittableError
 from paceline.rng import STREAMS
 from paceline.util.callsite import caller
 
-_END = object()
+_END: Any = object()
 _NO_BATCH = -1  # In place of a digest, which is not negative.
 
 

@@ -4,17 +4,29 @@ from typing import Any, Self
 
 from paceline._torch.training.comparison import register_float
 from paceline.util.plain_numbers import reduce_number
+from paceline.executor.data.share import ShareContext
+from paceline.executor.data.totals import loss_total
 
 
 class JointLoss(float):
     """The joint batch's loss. It is a float, and takes the calls by which scripts read a loss tensor."""
 
-    __slots__ = ()
     saves_as_plain = True  # For the codec.
+    __slots__ = ("_context",)
 
-    def item(self) -> float:
-        """The loss as a plain float."""
-        return float(self)
+    def __new__(cls, value: float, context: ShareContext | None = None) -> Self:
+        loss = float.__new__(cls, value)
+        loss._context = context
+        return loss
+
+    def __mul__(self, factor: Any) -> Any:
+        return loss_total.multiply(self, factor, self._context)
+
+    __rmul__ = __mul__
+
+    def item(self) -> Self:
+        """The loss itself, which is a number already."""
+        return self
 
     def detach(self) -> Self:
         """The loss itself, which has no gradient."""

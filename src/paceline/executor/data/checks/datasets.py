@@ -14,7 +14,7 @@ from paceline.collectives.objects import gather_json
 from paceline.errors import MismatchError
 from paceline.executor.data import digests
 from paceline.executor.data.by_length.rollback import rolled_back
-from paceline.executor.data.fingerprint import fingerprint
+from paceline.executor.data.checks.fingerprint import fingerprint
 from paceline.util.callsite import caller
 from paceline.util.generators import seed_from_text
 

@@ -28,12 +28,13 @@ from paceline._torch.training import dataloader
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather
 from paceline.errors import PacelineError
-from paceline.executor.data import datasets, loaders, split_batch, subclasses
+from paceline.executor.data import loaders, split_batch, subclasses
 from paceline.executor.data.by_length import lengths, transfer
 from paceline.executor.data.by_length.collation import are_offsets
 from paceline.executor.data.by_length.rollback import rolled_back
+from paceline.executor.data.checks import datasets
+from paceline.executor.data.checks.first_batch import FirstBatch
 from paceline.executor.data.containers import fields
-from paceline.executor.data.first_batch import FirstBatch
 from paceline.executor.data.share import Share
 from paceline.executor.data.split_batch import UnsplittableError
 from paceline.rng import STREAMS
@@ -50,7 +51,7 @@ _MAX_DEPTH = 6
 Fields = dict[str, Any]  # A batch's tensors, arrays and lists, by their paths.
 
 
-class Mixing(enum.IntEnum):
+class Verdict(enum.IntEnum):
     """How a loader's batches depend on which samples are in them together."""
 
     NONE = 0
@@ -58,7 +59,7 @@ class Mixing(enum.IntEnum):
     UNSPLITTABLE = 2
 
 
-_verdicts: "weakref.WeakKeyDictionary[DataLoader, Mixing]" = weakref.WeakKeyDictionary()
+_verdicts: "weakref.WeakKeyDictionary[DataLoader, Verdict]" = weakref.WeakKeyDictionary()
 
 
 def checked_shares(
@@ -87,7 +88,7 @@ def checked_shares(
         if not first:
             return
         _verdicts[loader] = _agreed(_try_collate(loader, recorder.joint_samples(group)), group)
-        if _verdicts[loader] is Mixing.NONE:
+        if _verdicts[loader] is Verdict.NONE:
             del again  # It would keep all indices.
             yield first.pop()
             yield from shares
@@ -95,9 +96,9 @@ def checked_shares(
         del shares
         streams.install()  # So that it makes no difference in which loop the trials fall.
         indices = again
-    if _verdicts[loader] is Mixing.NONE:
+    if _verdicts[loader] is Verdict.NONE:
         yield from make_shares(FirstBatch(loader, indices).load)
-    elif _verdicts[loader] is Mixing.UNSPLITTABLE:
+    elif _verdicts[loader] is Verdict.UNSPLITTABLE:
         raise refusal(loader, "its batches have no row for each sample, by which to split them")
     elif not can_exchange:
         raise PacelineError(
@@ -109,10 +110,10 @@ def checked_shares(
         yield from _whole_batch_shares(loader, indices, group)
 
 
-def classify_subclass(loader: DataLoader, group: Group) -> Mixing:
+def classify_subclass(loader: DataLoader, group: Group) -> Verdict:
     """The verdict on a loader with its own `__iter__`, from the data set's first samples. All call it."""
     if loader not in _verdicts:
-        _verdicts[loader] = _agreed(_try_subclass(loader) if group.rank == 0 else Mixing.NONE, group)
+        _verdicts[loader] = _agreed(_try_subclass(loader) if group.rank == 0 else Verdict.NONE, group)
     return _verdicts[loader]
 
 
@@ -154,14 +155,14 @@ class _Samples:
         self.samples = list(samples)
 
 
-def _agreed(own: Mixing, group: Group) -> Mixing:
-    return Mixing(IntAllGather(group, "whether the loader mixes samples").exchange(own)[0])
+def _agreed(own: Verdict, group: Group) -> Verdict:
+    return Verdict(IntAllGather(group, "whether the loader mixes samples").exchange(own)[0])
 
 
-def _try_collate(loader: DataLoader, samples: list[Any]) -> Mixing:
+def _try_collate(loader: DataLoader, samples: list[Any]) -> Verdict:
     try:
         if len(samples) < 3 or lengths.is_unloaded(samples[0]):
-            return Mixing.NONE
+            return Verdict.NONE
         longest_first = np.argsort(-lengths.sizes(samples).sum(0), kind="stable")  # These decide the padding.
         packed = [transfer.pack(samples[index]) for index in longest_first]
 
@@ -170,10 +171,10 @@ def _try_collate(loader: DataLoader, samples: list[Any]) -> Mixing:
 
         return _Trials(collate, [loader.collate_fn], len(samples)).verdict()
     except Exception:  # The program's own code. If it is at fault, it raises again on a real batch.
-        return Mixing.NONE
+        return Verdict.NONE
 
 
-def _try_subclass(loader: DataLoader) -> Mixing:
+def _try_subclass(loader: DataLoader) -> Verdict:
     dataset: Any = loader.dataset
     try:
         count = min(len(dataset), max(loader.batch_size or 0, 3 * _KEPT))
@@ -181,9 +182,9 @@ def _try_subclass(loader: DataLoader) -> Mixing:
             state = [loader.__iter__, loader.collate_fn, dataset.__getitem__]
             return _Trials(functools.partial(_iterate, loader), state, count).verdict()
     except Exception:  # Whole batches are always safe.
-        return Mixing.UNSPLITTABLE
+        return Verdict.UNSPLITTABLE
     if loader.collate_fn is default_collate or loader.batch_size == 1:
-        return Mixing.NONE
+        return Verdict.NONE
     return _try_collate(loader, [sample for _, sample in datasets.load(dataset, list(range(count)))])
 
 
@@ -207,7 +208,7 @@ class _Trials:
         self._count = count
         self._is_random = False
 
-    def verdict(self) -> Mixing:
+    def verdict(self) -> Verdict:
         """The verdict. Random mixing that cannot be split stays within each share, as other draws do."""
         kept = min(_KEPT, self._count // 3)
         batch = self._batch(range(2 * kept))
@@ -223,12 +224,12 @@ class _Trials:
         is_cropped = all(any(whole < max(halves) for whole, *halves in each) for each in lengths_by_split)
         changes_rows = not _keeps_rows(first, changed, repeatable, kept)
         if not (exceeds_halves or is_cropped or changes_rows):
-            return Mixing.NONE
+            return Verdict.NONE
         arrays = [path for path, shape in _shapes(first).items() if shape and _is_array(first[path])]
         if set(arrays) <= set(with_rows) and _can_split(batch):
-            return Mixing.SPLITTABLE
+            return Verdict.SPLITTABLE
         is_certain = exceeds_halves or (changes_rows and not self._is_random)
-        return Mixing.UNSPLITTABLE if is_certain else Mixing.NONE
+        return Verdict.UNSPLITTABLE if is_certain else Verdict.NONE
 
     def _batch(self, indices: Any) -> Any:
         with rolled_back(*self._state):

@@ -92,7 +92,12 @@ def _is_of_filler(value: Any) -> bool:
         return batch_context.context_of(value, Use.ROWS).is_filler
     if batch_context.has_filler(value) or (loop.had_filler and not loop.has_summed):
         raise filler_error("executor.sum")
-    return batch_context.is_in_batch(value) and batch_context.context_of(value, Use.ROWS).is_filler
+    if not batch_context.is_in_batch(value):
+        return False
+    context = batch_context.context_of(value, Use.ROWS)
+    if context.filler_ranks and not loop.has_joined:  # It may be the total of a loop inside that batch's.
+        raise filler_error("executor.sum")
+    return context.is_filler
 
 
 def _sum(group: Group, value: Any, is_filler: bool) -> Any:

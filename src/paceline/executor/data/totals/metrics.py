@@ -21,9 +21,10 @@ from torch import Tensor
 from paceline import job
 from paceline.collectives.objects import gather_json
 from paceline.errors import PacelineError
-from paceline.executor.data import batch_context, digests, reductions
+from paceline.executor.data import batch_context, digests
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
+from paceline.executor.data.totals import reductions
 from paceline.executor.data.tracked_tensor import TrackedTensor, untracked
 from paceline.util import current_watcher, tree
 
@@ -90,7 +91,7 @@ def _wrap(torchmetrics: Any) -> None:
     metric_class.sync = wrapped_sync
 
 
-def _update(metric_class: type, owner: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _update(metric_class: Any, owner: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call an update of a metric or a collection, and record it in each of its metrics that ranks sum."""
     metrics = [each for each in owner.modules() if isinstance(each, metric_class) and each.sync_on_compute]
     if _is_updating() or not metrics:
