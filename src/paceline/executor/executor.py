@@ -183,6 +183,7 @@ class ParallelExecutor:
         synchronize = self._synchronize if self._is_async else None
         replicas = self._context.replicas
         self._repeated_work.stop()
+        WATCHING.note_idle()
         return Batches(
             data,
             self._context.world,
@@ -488,6 +489,7 @@ class ParallelExecutor:
         finally:
             batch_context.end_backward()
             RECORDER.end_backward()
+            WATCHING.note_idle()
             _backward_passes += 1
             self._passes_seen = _backward_passes
             self._returned_at = time.perf_counter()

@@ -166,14 +166,6 @@ def by_hinge(model, ids, gather):
     return (out @ out.T).relu().triu(1).sum() / (len(out) * (len(out) - 1))
 
 
-def in_pairs(samples):
-    return pad(samples[0::2] + samples[1::2])
-
-
-def by_pairs(model, ids, gather):
-    return F.mse_loss(*model.table(ids).sum(1).div(9).chunk(2))
-
-
 def longest_first(samples):
     return pad(sorted(samples, key=len, reverse=True))
 
@@ -221,7 +213,7 @@ def test_training_gives_one_processs_result(size):
         (pad, by_tokens, 17),
         (pad, by_contrast, 19),
         (pad, by_hinge, 16),
-        (in_pairs, by_pairs, 16) if size == 2 else (pad, by_tokens, 21),
+        (pad, by_tokens, 21),
         (longest_first, by_packing, 17),
         (concatenated, by_nodes, 17),
     ] + [(pad, by_two_means, 16)] * (size == 2)
@@ -319,14 +311,13 @@ def test_only_rows_of_samples_are_padded_unasked():
     ranks.run(main)
 
 
-def test_the_size_of_an_equal_share_is_refused_as_a_weight():
+def test_the_size_of_an_equal_share_as_a_weight_gives_way_to_the_losss_own_count():
     def main():
         model = nn.Linear(1, 1)
         made = executor(model)
+        expected = model(pad(TOKENS[:8])[:, :1].float()).mean().item()
         for ids in made.batches(loader(TOKENS[:8])):
-            made.step(model(ids[:, :1].float()).mean(), weight=len(ids))
-            with pytest.raises(paceline.PacelineError, match="is the size of an equal share"):
-                made.step(model(ids[:, :1].float()).mean(), weight=4)
+            assert made.step(model(ids[:, :1].float()).mean(), weight=4) == pytest.approx(expected)
 
     ranks.run(main)
 
@@ -347,23 +338,16 @@ def test_gathered_rows_that_are_located_by_rank_are_refused(has_gradient):
     torch.testing.assert_close(ranks.run(main)[0], train(pad, local_loss, 16, True))
 
 
-def test_a_divisor_that_is_the_same_on_all_ranks_must_be_their_tokens():
-    def main():
-        model = nn.Embedding(200, 4)
-        made = executor(model)
-        for ids in made.batches(
-            loader([t.repeat(3, 1).T[..., None] for t in TOKENS[:8]])
-        ):  # Shares of 2 and 6.
-            with pytest.raises(ValueError, match="divides a sum by 6 on every rank"):
-                made.step(model(ids).sum() / 6)
-        made = executor(model)
-        graphs = [torch.ones(length).long() for length in (6, 7, 2, 2, 2, 2, 2, 3)]
-        graphs = [graph * index for index, graph in enumerate(graphs)]
-        for nodes in made.batches(loader(graphs, torch.cat)):
-            assert len(nodes) == 13
-            made.step(model(nodes).sum() / len(nodes))
+def test_a_divisor_may_be_a_constant_or_the_shares_tokens():
+    def by_constant(model, ids, gather):
+        return model.table(ids).square().sum() / 6  # Shares have 2 and 6 samples.
 
-    ranks.run(main)
+    def by_count(model, nodes, gather):
+        return model.table(nodes).square().sum() / len(nodes)
+
+    programs = [(pad, by_constant, 8), (torch.cat, by_count, 8)]
+    results = ranks.run(lambda: [train(*program, False) for program in programs])[0]
+    torch.testing.assert_close(results, [train(*program, True) for program in programs])
 
 
 class Unloadable:

@@ -234,6 +234,29 @@ def test_batches_may_be_used_in_any_order(body, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+def test_steps_are_watched_in_any_order(size):
+    def program(order, mixes):
+        def run(trainer, model):
+            losses = []
+            for ids, labels in order(trainer.batches(ready_made()[3:5] + ready_made())):
+                count = len(ids)
+                logits = model(ids)
+                each = F.cross_entropy(logits.cumsum(0) if mixes else logits, labels, reduction="none")
+                losses.append(trainer.step((each.sum() / count).sqrt() + each.sum() / 4))
+            return losses
+
+        return run
+
+    names = ["listed", "reversed", "cycled", "in a thread", "prefetched", "in chunks"]
+    assert_as_one_process({name: program(ORDERS[name], False) for name in names}, size)
+    refusals = ranks.run(
+        lambda: {name: outcome(program(ORDERS[name], True), False) for name in names}, ranks=size
+    )
+    for by_name in refusals:
+        assert [name for name in names if "cumsum" not in str(by_name[name])] == []
+
+
+@pytest.mark.parametrize("size", [2, 3])
 def test_a_table_learns_from_batches_in_any_order(size):
     def body(trainer, model, batch):
         ids, labels = moved(batch)
@@ -331,7 +354,7 @@ def test_state_that_is_carried_between_steps_does_not_tie_a_loss_to_an_earlier_b
             for ids, labels in order(trainer.batches(ready_made())):
                 logits = model(ids) + state
                 losses.append(trainer.step(F.cross_entropy(logits, labels)))
-                state = 0 * logits.detach().mean(0)
+                state = logits.detach().new_zeros(4)
             return losses
 
         return run

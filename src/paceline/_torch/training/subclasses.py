@@ -6,7 +6,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -89,4 +89,7 @@ def is_asked_by_vmap() -> bool:
 
     A subclass hears nothing else of `vmap`, whose results are plain tensors.
     """
-    return sys._getframe(3).f_globals.get("__name__") == "torch._functorch.vmap"
+    frame: FrameType | None = sys._getframe(3)
+    while frame and frame.f_globals.get("__name__", "").startswith("paceline."):  # A mode has passed it on.
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch._functorch.vmap"

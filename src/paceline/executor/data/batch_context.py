@@ -15,6 +15,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import threading
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, cast
@@ -24,9 +25,9 @@ from torch import Tensor
 from paceline.collectives.group import Group
 from paceline.errors import PacelineError
 from paceline.executor.data import digests
-from paceline.executor.data.loop import BatchLoop, Delivery, Use
+from paceline.executor.data.loop import BatchLoop, Delivery, Use, UseObserver
 from paceline.executor.data.share import Share, ShareContext
-from paceline.executor.data.tracked_tensor import TrackedTensor
+from paceline.executor.data.tracked_tensor import Trace, TrackedTensor
 from paceline.rng import STREAMS
 from paceline.util.callsite import caller
 
@@ -80,6 +81,23 @@ def position() -> int:
 def latest_loop() -> BatchLoop | None:
     """The loop that has delivered the latest batch. It may have ended."""
     return _state.latest_loop
+
+
+def is_in_loop() -> bool:
+    """Whether a loop is open."""
+    return bool(_state.open_loops)
+
+
+def zipped_shares() -> list[Share]:
+    """The batches that other loops have delivered for the iteration that begins now."""
+    loop = _state.latest_loop
+    return [delivery.as_share() for delivery in loop.zipped_with] if loop else []
+
+
+def has_untracked_copies() -> bool:
+    """Whether the program may go on to use copies of an earlier batch of the latest loop, which are plain."""
+    loop = _state.latest_loop
+    return loop is not None and any(delivery.was_plain for delivery in loop.active[:-1])
 
 
 def joint_size() -> int:
@@ -143,6 +161,7 @@ def end_backward() -> None:
     for delivery in _state.in_loss:
         delivery.retire_results()
     _state.in_forward = _state.in_loss = ()
+    Trace.latest = None
     STREAMS.end_backward()
 
 
@@ -171,10 +190,10 @@ def count_loops() -> int:
 
 
 @contextlib.contextmanager
-def open_loop(group: Group) -> Iterator[BatchLoop]:
+def open_loop(group: Group, observer: UseObserver | None) -> Iterator[BatchLoop]:
     """Around one pass through `Batches`."""
     _begin_loop()
-    loop = BatchLoop(group)
+    loop = BatchLoop(group, threading.get_ident(), observer)
     is_exhausted = False
     try:
         yield loop
@@ -200,14 +219,16 @@ def deliver(loop: BatchLoop, share: Share) -> None:
         delivery.track_before_delivery()
 
 
-def in_background(group: Group, shares: Iterator[Share]) -> Iterator[Any]:
+def in_background(
+    group: Group, shares: Iterator[Share], body_thread: int, observer: UseObserver | None
+) -> Iterator[Any]:
     """The batches of a loop that a prefetch thread runs, all tracked so that timing decides nothing.
 
     How far that thread has come differs between ranks. So the loop is never among the open ones, and its
     batches do not advance the count that `position` gives for those.
     """
     _begin_loop()
-    loop = BatchLoop(group, is_in_background=True)
+    loop = BatchLoop(group, body_thread, observer, is_in_background=True)
     for index, (number, share) in enumerate(enumerate(shares, _state.delivered + 1)):
         loop.deliver(share, number)
         if index == 0:
@@ -360,6 +381,7 @@ def _sources_of_tracked(traced: list[Delivery], use: Use) -> list[Delivery]:
     joined = _joined_unseen(traced)
     for delivery in traced:
         delivery.loop.note_tracked_use(delivery)
+        delivery.loop.has_had_loss |= use is Use.LOSS
     for delivery in zipped:
         delivery.loop.note_use(delivery)
     return list(dict.fromkeys(traced + zipped + joined))

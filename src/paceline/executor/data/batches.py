@@ -152,7 +152,7 @@ class Batches:
             if not with_contexts and self._can_run_in_background():
                 with self._own_streams(body_thread=self._thread):
                     shares = self._on_axis(self._background_shares(self._started(start)))
-                    yield from batch_context.in_background(self._group, shares)
+                    yield from batch_context.in_background(self._group, shares, self._thread, self._observer)
                 return
             warnings.warn(_THREAD_WARNING, stacklevel=2)
         with contextlib.ExitStack() as stack:
@@ -161,7 +161,7 @@ class Batches:
             if self._replicas:
                 self._replicas.check_loop_start()
             stack.enter_context(self._own_streams())
-            loops = [stack.enter_context(batch_context.open_loop(self._group))]
+            loops = [stack.enter_context(batch_context.open_loop(self._group, self._observer))]
             shares = self._on_axis(self._shares(self._started(start)))
             if self._prefetch:
                 shares = _shown_early(shares, self._prefetch)
@@ -170,7 +170,7 @@ class Batches:
                 members = _members(share)
                 STREAMS.begin_iteration(members[0].context.samples)
                 while len(loops) < len(members):  # Each member of a `zip` counts as a loop of its own.
-                    loops.append(stack.enter_context(batch_context.open_loop(self._group)))
+                    loops.append(stack.enter_context(batch_context.open_loop(self._group, self._observer)))
                 for index, member in enumerate(members):
                     batch_context.deliver(
                         loops[index], Share(None, member.context) if with_contexts else member

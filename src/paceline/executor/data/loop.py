@@ -8,7 +8,8 @@ several.
 import enum
 import itertools
 import logging
-from typing import Any
+import threading
+from typing import Any, Protocol
 
 import torch
 
@@ -66,16 +67,36 @@ class Delivery(Trace):
         is_lost_in_model = self.has_reached_model and not self.has_reached_loss
         return not self.is_used and (self.has_escaped or is_lost_in_model)
 
+    def take_up(self, is_result: bool, is_query: bool) -> None:
+        """Tell the loop's observer, unless this is a prefetch thread."""
+        loop = self.loop
+        if threading.get_ident() == loop.thread:
+            Trace.latest = self
+            if loop.observer:
+                loop.observer.take_up(self, is_result, is_query)
+
+    def as_share(self) -> Share:
+        """What the program still has of the batch."""
+        return Share(dict(enumerate(self.live_tensors())), self.context)
+
     def enter_model(self) -> None:
         """A forward pass after the loop's end draws from this rank's own random streams, as in the loop."""
         if not self.loop.is_open and self.loop.group.size > 1:
             STREAMS.hold_own(self.loop.group, self.context.samples)
 
 
+class UseObserver(Protocol):
+    """What follows the program from one tracked batch to the next."""
+
+    def take_up(self, delivery: Delivery, is_result: bool, is_query: bool) -> None:
+        """The program is about to use another batch than before: see `Trace.take_up`."""
+
+
 class BatchLoop:
     """The state of one pass through `batches`.
 
     Args:
+        thread: The one that uses its batches.
         is_in_background: Whether a prefetch thread runs the loop. To the thread that uses its batches it
             looks like one that has ended, and whose batches were kept.
 
@@ -85,6 +106,7 @@ class BatchLoop:
         is_listed: Whether it has ended before any of its batches was used.
         had_filler: Whether any rank has had a filler in this loop, or in one that is zipped with it.
         has_been_used: Whether a loss, fetched rows or a sum have been taken from any of its batches.
+        has_had_loss: Whether a tracked loss has.
         has_joined: Whether `fetch`, `gather` or `sum` has given all ranks one value in it.
         has_summed: Whether `sum` has.
         has_own_reductions: Whether the program has called `torch.distributed`'s sums or gathers in it.
@@ -92,14 +114,19 @@ class BatchLoop:
             have been from them. If the loop was reading ahead instead, a use follows its end.
     """
 
-    def __init__(self, group: Group, is_in_background: bool = False) -> None:
+    def __init__(
+        self, group: Group, thread: int, observer: UseObserver | None, is_in_background: bool = False
+    ) -> None:
         self.group = group
+        self.thread = thread
+        self.observer = observer
         self.is_open = not is_in_background
         self.active: list[Delivery] = []
         self.zipped_with: list[Delivery] = []
         self.is_listed = False
         self.had_filler = False
         self.has_been_used = False
+        self.has_had_loss = False
         self.has_joined = False
         self.has_summed = False
         self.has_own_reductions = False

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from paceline.executor.data.loop import UseObserver
 from paceline.executor.data.share import Share
 
 
-class LoopObserver(Protocol):
+class LoopObserver(UseObserver, Protocol):
     """What follows the iterations of loops. `loop` stands for one pass."""
 
     def before_loading(self) -> None:

@@ -9,7 +9,7 @@ it only to programs that do not use each batch in its own iteration.
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,14 +17,17 @@ from torch import Tensor, nn
 
 from paceline._torch.training import subclasses
 from paceline.executor.data.share import ShareContext
+from paceline.util import current_watcher
 from paceline.values.ragged import Ragged
 
 _MAX_DEPTH = 5  # Objects may refer to each other.
 _MAX_KEYS = 256  # A larger mapping is something that a batch refers to, such as a vocabulary.
+_MAX_COPIES = 256
 _MAX_ORIGINS = 32  # A running total would otherwise collect one for each batch.
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, type(None))
 
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})  # The data goes on outside PyTorch.
+_QUERIES = frozenset({"__get__", "__len__", "size", "numel"})
 _CONVERSIONS = frozenset({"to", "type_as"})  # A second tensor gives only its dtype and device.
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "vstack", "hstack"})
 _REDUCTIONS = frozenset(
@@ -40,6 +43,8 @@ Interceptor = Callable[[Callable[..., Any], Any, Any], Any]  # Takes a function,
 
 class Trace:
     """What is known of where one share's data has gone. It keeps none of that data alive."""
+
+    latest: ClassVar[object] = None  # The trace whose tensors the program has used last.
 
     __slots__ = (
         "_data",
@@ -92,6 +97,19 @@ class Trace:
         """Whether the program still has the batch, or a tracked copy of some of it."""
         return self.is_whole() if self._data is None else self._data() is not None
 
+    def live_tensors(self) -> list[Tensor]:
+        """Those of the batch's tensors, and of their tracked copies, that still exist."""
+        origin = self._data() if self._data else None
+        references = (*self._tensors, *(origin.copies if origin else ()))
+        return [tensor for reference in references if (tensor := reference()) is not None]
+
+    def take_up(self, is_result: bool, is_query: bool) -> None:
+        """Called before a call on the share's data, or on a result of it, unless this trace is the `latest`.
+
+        Args:
+            is_query: Whether the call may ask for a size.
+        """
+
     def enter_model(self) -> None:
         """Called when the share's data meets a parameter, and gives a result that has a gradient."""
 
@@ -121,6 +139,13 @@ class Origin:
         self.is_result = is_result
         self.is_stale = False
         self.is_constant = False
+        self.copies: list[weakref.ref[Tensor]] = []  # For a share's data: the tensors that are made of it.
+
+    def note_copy(self, tensor: Tensor) -> None:
+        """Record a tensor that is made of the share's data alone."""
+        if len(self.copies) >= _MAX_COPIES:
+            self.copies = [each for each in self.copies if each() is not None][-_MAX_COPIES // 2 :]
+        self.copies.append(weakref.ref(tensor))
 
 
 class TrackedTensor(Tensor):
@@ -163,7 +188,11 @@ class TrackedTensor(Tensor):
             for operand in operands:
                 if type(operand) is cls:
                     interceptor = interceptor or operand.interceptor
-                    has_origins = has_origins or bool(operand.origins)
+                    for origin in operand.origins:
+                        has_origins = True
+                        if origin.trace is not Trace.latest and not origin.is_stale:
+                            is_query = getattr(function, "__name__", "") in _QUERIES
+                            origin.trace.take_up(origin.is_result, is_query)
             result = interceptor(function, args, kwargs) if interceptor else function(*args, **kwargs)
             if has_origins:
                 _follow(function, result, args, kwargs)
@@ -181,6 +210,7 @@ class TrackedTensor(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         copied = copy.deepcopy(untracked(self.detach()), memo).requires_grad_(self.requires_grad)
+        current_watcher.declare_like(copied, self)
         return tracked_like(copied, self)
 
 
@@ -404,6 +434,8 @@ def _set_origins(tensor: Any, origins: tuple[Origin, ...]) -> None:
         tensor.__class__ = TrackedTensor
     if type(tensor) is TrackedTensor:
         tensor.origins = origins
+        if len(origins) == 1 and not origins[0].is_result:
+            origins[0].note_copy(tensor)
 
 
 def _mark_escaped(origins: Iterable[Origin]) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from paceline._torch.operators import mode_stacks
 from paceline._torch.training import autograd, compiled_frames
+from paceline.executor.data import batch_context
+from paceline.executor.data.loop import Delivery
 from paceline.executor.data.share import Share
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
@@ -44,6 +46,9 @@ class WatchCoordinator:
         self._stack = contextlib.ExitStack()  # Until the last executor closes.
         self._refusal: str | None = None
         self._first_node: int | None = None  # How many autograd nodes there were when the iteration began.
+        self._idle_nodes = 0  # How many there were at `note_idle`.
+        self._has_been_idle = False  # Since the last iteration on a kept batch began.
+        self._kept: Delivery | None = None  # That iteration's batch.
         self._eager_codes: set[CodeType] = set()
         self._must_stay_eager = False
 
@@ -65,13 +70,17 @@ class WatchCoordinator:
         if not torch.is_grad_enabled():
             return
         if not self._session and (steps := self._schedule.steps_to_watch(shares[0].context, is_first)):
+            if batch_context.has_untracked_copies():  # The watcher would take them for common values.
+                return
             self._begin_session(steps)
+            shares = [*batch_context.zipped_shares(), *shares]
         if self._session:
             self._session.show(loop, shares)
             self._session.resume()
 
     def end_loop(self, loop: object) -> None:
         """A loop has ended. If it ran inside a watched iteration, that goes on."""
+        self.note_idle()
         if not self._session or not self._session.is_in_own_thread:
             return
         if loop in self._session.loops:
@@ -79,7 +88,24 @@ class WatchCoordinator:
         else:
             self._session.resume()
 
+    def take_up(self, delivery: Delivery, is_result: bool, is_query: bool) -> None:
+        """The program is about to use a tracked batch. Outside all loops, that may begin an iteration."""
+        if not self._schedule:
+            return
+        if not (is_result or batch_context.is_in_loop()) and self._begins_iteration(delivery):
+            self._begin_kept_iteration(delivery, self._schedule)
+        session = self._session
+        if session and session.is_running and not session.knows(delivery.context):
+            session.mark(delivery.as_share())
+            if is_query and delivery.context.samples:  # The watcher has missed the size that is read.
+                RECORDER.reads.append(delivery.context.samples)
+
     # For an executor.
+
+    def note_idle(self) -> None:
+        """No forward pass is under way, as after a backward pass."""
+        self._idle_nodes = autograd.count_nodes()
+        self._has_been_idle = True
 
     def paused(self, loss: object = None) -> contextlib.AbstractContextManager[None]:
         """A block of the executor's own work, which is not watched. It may begin with a finished loss."""
@@ -119,8 +145,37 @@ class WatchCoordinator:
                 yield
             finally:
                 self._end_session()
-                self._schedule = self._refusal = None
+                self._schedule = self._refusal = self._kept = None
                 self._eager_codes.clear()
+
+    def _begins_iteration(self, delivery: Delivery) -> bool:
+        """Whether no forward pass has begun, and this is not another loop's batch for the same iteration."""
+        if autograd.count_nodes() != self._idle_nodes:
+            return False
+        previous = self._kept
+        return self._has_been_idle or (previous is not None and previous.loop is delivery.loop)
+
+    def _begin_kept_iteration(self, delivery: Delivery, schedule: WatchSchedule) -> None:
+        """As `begin_iteration`. No session begins where the watcher would miss a batch, or its results."""
+        is_same_batch = delivery is self._kept
+        if is_same_batch and not self._has_been_idle:
+            return
+        self._kept = delivery
+        self._has_been_idle = False
+        if self._session and self._session.end_iteration():
+            self._end_session()
+        if is_same_batch:
+            self._has_been_idle = True  # It may only be looked at, after its step.
+            return
+        RECORDER.begin_iteration()
+        self._first_node = self._idle_nodes
+        if self._session or not torch.is_grad_enabled():
+            return
+        steps = schedule.steps_to_watch(delivery.context, is_first=not delivery.loop.has_had_loss)
+        if steps and not (delivery.loop.plain_copies() or compiled_frames.running()):
+            self._begin_session(steps)
+        if self._session:
+            self._session.resume()
 
     def _begin_session(self, steps: int) -> None:
         if mode_stacks.MODES.is_available:

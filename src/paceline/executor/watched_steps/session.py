@@ -34,6 +34,7 @@ class WatchSession:
     def __init__(self, steps: int) -> None:
         self._remaining_steps = steps
         self.loops: list[object] = []
+        self._shown: set[ShareContext] = set()
         self.is_running = False
         self._watcher = RECORDER.watcher = Watcher(_SumListener())
         self._running = contextlib.ExitStack()
@@ -56,7 +57,7 @@ class WatchSession:
             self._remaining_steps -= 1
             self._batches_without_loss = 0
             return not self._remaining_steps
-        self._batches_without_loss += 1
+        self._batches_without_loss += self._watcher.has_seen_rows  # Until then they are skipped or listed.
         has_grad = any(node.has_grad for node in RECORDER.latest.values())
         is_evaluation = self._watcher.has_seen_rows and not has_grad
         limit = _MAX_BATCHES_OF_EVALUATION if is_evaluation else _MAX_BATCHES
@@ -65,8 +66,17 @@ class WatchSession:
     def show(self, loop: object, shares: Sequence[Share]) -> None:
         """Tell the watcher of the shares that the program gets next."""
         self.loops.append(loop)
-        for batch, context in shares:
-            self._watcher.mark_batch(batch, context.samples, context.dim)
+        for share in shares:
+            self.mark(share)
+
+    def mark(self, share: Share) -> None:
+        """Tell the watcher of a share that the program has, or is about to get."""
+        self._shown.add(share.context)
+        self._watcher.mark_batch(share.batch, share.context.samples, share.context.dim)
+
+    def knows(self, context: ShareContext) -> bool:
+        """Whether the watcher has been told of this share."""
+        return context in self._shown
 
     def resume(self) -> None:
         """Turn the watcher on."""
