@@ -3,16 +3,17 @@
 from typing import Any, Self
 
 from paceline._torch.training.comparison import register_float
-from paceline.util.plain_numbers import reduce_number
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.totals import loss_total
+from paceline.util.plain_numbers import reduce_number
 
 
 class JointLoss(float):
     """The joint batch's loss. It is a float, and takes the calls by which scripts read a loss tensor."""
 
-    saves_as_plain = True  # For the codec.
     __slots__ = ("_context",)
+    _context: ShareContext | None  # That of the step's share.
+    saves_as_plain = True  # For the codec.
 
     def __new__(cls, value: float, context: ShareContext | None = None) -> Self:
         loss = float.__new__(cls, value)

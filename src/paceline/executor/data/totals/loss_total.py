@@ -8,7 +8,9 @@ too. So it keeps its plain value until it is divided by a number that is one of 
 from numbers import Real
 from typing import Any, NamedTuple
 
+from paceline._torch.training.comparison import register_float
 from paceline.executor.data.share import ShareContext
+from paceline.util.plain_numbers import reduce_number
 
 
 class _Counts(NamedTuple):
@@ -24,6 +26,8 @@ class LossTotal(float):
     """A sum of joint losses that have each been multiplied by the size of this rank's share."""
 
     __slots__ = ("_counts",)
+    _counts: _Counts
+    saves_as_plain = True  # For the codec.
 
     def __new__(cls, value: float, counts: _Counts) -> "LossTotal":
         total = super().__new__(cls, value)
@@ -55,8 +59,11 @@ class LossTotal(float):
                 return counts.joint_total / counts.joint_samples
         return float.__truediv__(self, divisor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return float, (float(self),)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return reduce_number(float(self), protocol)
+
+
+register_float(LossTotal)
 
 
 def multiply(loss: float, factor: Any, context: ShareContext | None) -> Any:
