@@ -4,7 +4,8 @@
 - `step`: the graph of one training step. `variables` names the values on its edges.
 - `data/`: splits each batch among the ranks.
 - `draws/`: gives all ranks the same random draw where it decides for the whole batch.
-- `loss/`: weights each rank's loss, and so its gradients, by its part of the joint batch.
+- `loss/`: seeds each rank's backward pass, so that the gradients add up to the joint loss's.
+- `watch/`: follows the samples through a step's operators. `watched_steps/` decides when, and acts on it.
 - `grads/`: collects gradients in buckets, sums them over the ranks and clips them.
 - `strategies/`: where gradients are summed and the optimizer runs.
 - `consistency`, `replicas/`: keep the ranks' models and optimizers equal, or say where they differ.

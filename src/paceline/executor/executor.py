@@ -62,7 +62,7 @@ class ParallelExecutor:
             rank. "auto" takes "reduce" wherever it can. docs/strategies.md lists the others.
         strategy_options: The options of that strategy, if it has any.
         max_grad_norm: Clips the joint gradient, like `torch.nn.utils.clip_grad_norm_`.
-        gradient_scale: "mean" for a loss that is a mean; "sum" adds up the ranks' losses.
+        gradient_scale: "sum" adds up the ranks' losses, even if they are means.
         batch_norm: "global" normalises over the joint batch, "local" over each rank's share.
         exact: If False, each rank's loss and buffers stand for its share, as in DDP, and nothing is refused
             for mixing samples.
@@ -202,14 +202,14 @@ class ParallelExecutor:
 
         Args:
             loss: This rank's loss. Without one, the step is made of what has been accumulated.
-            weight: The count that this rank's loss is a mean over, or "samples". By default it is read from
-                the loss's autograd graph.
+            weight: The count that this rank's loss is a mean over, or "samples". It is needed only where
+                the loss cannot be recorded as a function of sums over samples.
 
         Returns:
             The joint loss, which is the same on all ranks.
 
         Raises:
-            ValueError: The loss's count cannot be read, and no `weight` is given.
+            PacelineError: The step would not give one process's result. The message has the line at fault.
             MismatchError: The ranks differ in their batch, hyperparameters, parameters or form of the loss.
             PeerError: Another rank has died or failed.
         """
@@ -220,7 +220,7 @@ class ParallelExecutor:
             return self._run_backward(self._reduce_and_apply, last)
 
     def accumulate(self, loss: Tensor, weight: Weight = None) -> None:
-        """Add a micro-batch to the next step, which takes the weighted mean of them all. Do not divide.
+        """Add a micro-batch to the next step, which is that of one batch with them all. Do not divide.
 
         It needs no other rank. The arguments are those of `step`.
 

@@ -306,6 +306,7 @@ REFUSED = {
     "centred": (lambda v: (v.out - v.out.mean(0)).square().mean(), None),
     "term of each class": (term_of_each_class, None),
     "running centre": (centred_by_running_mean, None),
+    "term if many": (lambda v: errors(v).mean() * (2 if (v.y >= 0).sum() > 6 else 1), None),
     "term if enough": (term_if_enough, None),
 }
 

@@ -42,7 +42,6 @@ class BranchedLoss:
             "structure": loss.formula.structure,
             "has_gradient": loss.root is not None,
             "samples": loss.context.samples,
-            "has_failed_threshold": RECORDER.has_failed_threshold,
         }
 
     def solve(self, ranks: list[Description]) -> tuple[float, Derivatives]:
@@ -87,10 +86,6 @@ class BranchedLoss:
     def _entry_of_skipped(self, rank: Description, node: SampleSum) -> Entry | None:
         """A sum that a rank has skipped is zero there. A mean over all samples still counts that rank's."""
         is_selected = node.key in MEMORY.selected
-        if node.has_grad and rank["has_failed_threshold"]:
-            raise UnreadableLossError(
-                f"a rank has skipped {node.site} since a count is too small for its share alone"
-            )
         if is_selected and f"{node.key}:0" in rank["entries"]:
             raise UnreadableLossError(
                 f"ranks reach {node.site} unequally often, so its results do not match up"

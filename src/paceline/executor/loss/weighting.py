@@ -8,8 +8,9 @@ That takes one exchange, or two for a formula of many sums. Watched steps, accum
 different formulas, and errors take several more.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,12 @@ from paceline.errors import PacelineError
 from paceline.executor.loss import branches, solution
 from paceline.executor.loss.accumulation import Accumulation, OutOfProportionError
 from paceline.executor.loss.local_loss import NO_GRADIENT, Loss
+from paceline.executor.loss.recording import thresholds
 from paceline.executor.loss.recording.kernels import KERNELS
 from paceline.executor.loss.recording.nodes import SampleSum
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
+from paceline.executor.loss.recording.thresholds import Threshold
 from paceline.executor.loss.solution import Report, Seeds, UnreadableLossError
 
 Column = tuple[float, ...]  # Every rank's value of one field.
@@ -94,6 +97,7 @@ class LossNormalizer:
         self._is_watched = False
         self._assumes_equal_shares = False
         self._refusal: str | None = None
+        self._thresholds: list[Threshold] = []
 
     def accumulate(self, loss: Loss) -> Seeds:
         """Count a micro-batch, and return its seeds."""
@@ -138,6 +142,8 @@ class LossNormalizer:
         self._is_watched |= loss.is_watched
         self._assumes_equal_shares |= loss.assumes_equal_shares
         self.refuse(loss.violation)
+        if RECORDER.thresholds and not loss.is_filler and loss.operand:
+            self._thresholds += RECORDER.thresholds.values()
 
     def _accumulate_last(self, loss: Loss) -> None:
         """Seed the last loss as a micro-batch. An error waits until all ranks can raise it."""
@@ -156,6 +162,8 @@ class LossNormalizer:
         formula = self._accumulation.formula
         is_real = bool(count or formula)
         has_details = self._is_watched or self._refusal is not None
+        if self._thresholds and self._group.size > 1:
+            has_details = has_details or any(threshold.may_flip for threshold in self._thresholds)
         weight = math.nan
         if loss and self._last_seeds is None:
             is_real = is_real or not (loss.is_filler or loss.weight == 0)
@@ -220,13 +228,15 @@ class LossNormalizer:
         """Pool what watched steps have learned, and raise any rank's refusal. Returns any loss's problem."""
         is_solved = loss and loss.count is None and self._last_seeds is None and not loss.is_filler
         problem = loss.find_problem() if loss and is_solved else None
-        ranks = gather_json(self._group, (self._refusal, problem, MEMORY.to_json()))
-        for _, _, memory in ranks:
+        compared = [threshold.to_json() for threshold in self._thresholds if self._group.size > 1]
+        ranks = gather_json(self._group, (self._refusal, problem, compared, MEMORY.to_json()))
+        refusals, problems, comparisons, memories = zip(*ranks, strict=True)
+        for memory in memories:
             MEMORY.merge(memory)
         KERNELS.wrap_learned()
-        for refusal in filter(None, (refusal for refusal, _, _ in ranks)):
+        if refusal := _first(refusals) or thresholds.find_refusal(list(itertools.chain(*comparisons))):
             raise PacelineError(refusal)
-        return next(filter(None, (problem for _, problem, _ in ranks)), None)
+        return _first(problems)
 
     def _weigh_formula(self, loss: Loss, real: list[int], has_inline: bool) -> LossWeights:
         """All ranks have the same formula, and each solves it."""
@@ -293,7 +303,7 @@ class LossNormalizer:
         if loss and self._last_seeds is None:
             self._accumulate_last(loss)
         described = gather_json(self._group, (self._refusal, self._accumulation.to_json()))
-        for refusal in filter(None, (refusal for refusal, _ in described)):
+        if refusal := _first(refusal for refusal, _ in described):
             raise PacelineError(refusal)
         ranks = [rank for _, rank in described]
         chosen = next(index for index, rank in enumerate(ranks) if rank["structure"] is not None)
@@ -319,6 +329,10 @@ class LossNormalizer:
         if "refusal" in outcome:
             raise PacelineError(outcome["refusal"])
         return outcome["result"]
+
+
+def _first(texts: Iterable[str | None]) -> str | None:
+    return next(filter(None, texts), None)
 
 
 def _report_length(loss: Loss) -> int:

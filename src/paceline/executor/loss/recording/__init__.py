@@ -7,5 +7,6 @@ of reductions are wrapped, and only operators on their results are seen.
 - `nodes`: the record.
 - `reductions`: how the result of each kind of reduction adds up over ranks.
 - `recorder`: makes the record.
+- `thresholds`: branches on counts.
 - `kernels`: reports reductions to the recorder in steps that are not watched.
 """

@@ -21,6 +21,7 @@ from paceline.executor.data.tracked_tensor import intercept, release, tensors_am
 from paceline.executor.loss.recording import reductions
 from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, Reduction, SampleSum, layout_of
 from paceline.executor.loss.recording.sites import MEMORY, Key, Site, current_site, number_of
+from paceline.executor.loss.recording.thresholds import Threshold
 from paceline.executor.watch import Kind, ShareNumber, Watcher
 
 MAX_VALUES = 1 << 16  # In one sum. Every rank receives every other's.
@@ -72,7 +73,7 @@ class Recorder:
         is_nested: Whether a reduction is running, whose inner operators do not count.
         latest: The last sum at each site. Another rank's loss may use one that this rank's does not.
         reads: The values of sums that the program has turned into Python numbers, or compared with one.
-        has_failed_threshold: Whether a count above 0 was found too small, as by `mask.sum() > 1`.
+        thresholds: The last comparison of a count with a literal at each site.
         watched_sums: In a watched step, how often each reduction has run over samples.
         needs_watching: The operations of watched steps that other steps would miss.
     """
@@ -82,7 +83,7 @@ class Recorder:
         self.is_nested = False
         self.latest: dict[Key, SampleSum] = {}
         self.reads: deque[float] = deque(maxlen=_MAX_READS)
-        self.has_failed_threshold = False
+        self.thresholds: dict[Key, Threshold] = {}
         self.watched_sums: Counter[Key] = Counter()
         self.needs_watching: set[Key] = set()
         self._marked: deque[weakref.ref[Tensor]] = deque(maxlen=_MAX_MARKED)
@@ -179,7 +180,7 @@ class Recorder:
     def begin_iteration(self) -> None:
         """Forget what only concerns the last batch."""
         self.reads.clear()
-        self.has_failed_threshold = False
+        self.thresholds.clear()
 
     def end_backward(self) -> None:
         """Make the model's results plain tensors again. Counts stay, since a later loss may share them."""
@@ -192,7 +193,7 @@ class Recorder:
                     release(tensor)
         self._marked.clear()
         self.latest.clear()
-        self.has_failed_threshold = False
+        self.thresholds.clear()
 
     def _run_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a Python-level call that has a marked operand, and mark its results."""
@@ -204,7 +205,7 @@ class Recorder:
                 self.reads.append(value)
             return value
         if name in _COMPARISONS:
-            self._note_comparison(*args)
+            self._note_comparison(name.strip("_"), *args)
         was_in_call = self._is_in_call
         self._is_in_call = True
         try:
@@ -219,12 +220,14 @@ class Recorder:
                 self._mark(tensor)
         return result
 
-    def _note_comparison(self, tensor: Any = None, other: Any = None, *_: Any) -> None:
+    def _note_comparison(self, relation: str, tensor: Any = None, other: Any = None, *_: Any) -> None:
         """`max(1, count)` gives the number where the count is no larger, so it is a way to read the count."""
         if isinstance(other, int | float) and tensor.numel() == 1 and tensor.is_cpu and _is_count(tensor):
             value = tensor.reshape(()).tolist()
             self.reads.append(value)
-            self.has_failed_threshold |= 0 < value <= other
+            site = current_site()
+            if site.is_comparison and site.literal == other:
+                self.thresholds[site.number] = Threshold(site, relation, value, other)
 
     def _mark(self, tensor: Tensor) -> None:
         if intercept(tensor, self._run_call):

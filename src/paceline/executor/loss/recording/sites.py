@@ -15,6 +15,7 @@ from paceline.executor.watch import ShareScaling
 from paceline.util.callsite import describe, is_runtime
 
 _FRAMES = 3  # A helper such as `masked_mean` has another site for each of its callers.
+_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _MAX_SITES = 1 << 16  # A program may generate code without end.
 
 # A site's number plus an operator's, and for an argument its position. It is the same in all processes.
@@ -36,11 +37,18 @@ class Site:
     @functools.cached_property
     def literal(self) -> object:
         """The operand that is written out just before the operator, as in `x / 2`, or None."""
-        for code, offset in self._calls[:1]:
-            earlier = [each for each in dis.get_instructions(code) if each.offset < offset]
-            if earlier and earlier[-1].opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-                return earlier[-1].argval
-        return None
+        earlier = self._instructions()[:-1]
+        return earlier[-1].argval if earlier and earlier[-1].opname in _LITERALS else None
+
+    @functools.cached_property
+    def is_comparison(self) -> bool:
+        """Whether the program compares here by an operator, and not through a function such as `max`."""
+        return any(last.opname == "COMPARE_OP" for last in self._instructions()[-1:])
+
+    def _instructions(self) -> list[dis.Instruction]:
+        """Those of the innermost function, up to the one that is running."""
+        calls = self._calls[:1]
+        return [each for code, end in calls for each in dis.get_instructions(code) if each.offset <= end]
 
 
 @dataclass
