@@ -478,17 +478,18 @@ class ParallelExecutor:
         if foreign:
             self._step.gradients.clear_grad_attributes()
 
-    def _run_backward(self, run: Callable[..., Result], *arguments: object) -> Result:
+    def _run_backward(self, run: Callable[..., Result], loss: Loss | None, *arguments: object) -> Result:
         """Call `run`, which makes a backward pass, with the bookkeeping that every such call needs."""
         global _backward_passes
         if self._returned_at is not None:
             self._context.timeline.record(profiling.BETWEEN_STEPS, self._returned_at, time.perf_counter())
         batch_context.begin_backward()
         try:
-            return run(*arguments)
+            return run(loss, *arguments)
         finally:
             batch_context.end_backward()
-            RECORDER.end_backward()
+            if loss:
+                loss.release()
             WATCHING.note_idle()
             _backward_passes += 1
             self._passes_seen = _backward_passes

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from support import ranks
 from support.losses import WIDTH, batches, network, outcome, train, train_alone, view_of
+from support.plain import plain_step
 from torch import nn
 
 import paceline
@@ -247,6 +248,32 @@ def test_accumulating_through_backward_is_exact_for_any_loss():
         return model.state_dict()
 
     torch.testing.assert_close(ranks.run(run, False), [run(True)] * 2)
+
+
+def test_losses_may_wait_for_their_turn():
+    def run(is_plain):
+        models = [network(), network()]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        executors = [] if is_plain else list(map(paceline.ParallelExecutor, models, optimizers))
+        for batch in batches() if is_plain else executors[0].batches(list(batches())):
+            views = [view_of(model, batch, None) for model in models]
+            count = views[0].mask.sum()
+            losses = [errors(views[0]).sum() / count, (errors(views[1]).sum() / count).sqrt()]
+            for index, loss in enumerate(losses):
+                if is_plain:
+                    plain_step(optimizers[index], loss)
+                else:
+                    executors[index].step(loss)
+        return [model.state_dict() for model in models]
+
+    torch.testing.assert_close(ranks.run(run, False), [run(True)] * 2)
+
+
+def test_a_term_of_gathered_rows_is_accumulated_with_its_micro_batchs_weight():
+    def loss_of(v):
+        return errors(v).mean() + v.gather(v.out).abs().mean()
+
+    assert ranks.run(outcome, loss_of, list(batches([6, 4, 7, 2])), network, 2) == ["equal"] * 2
 
 
 class Opaque(torch.autograd.Function):

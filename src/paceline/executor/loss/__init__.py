@@ -4,7 +4,8 @@ A loss is a function of *sums* over samples. Each rank records its sums and that
 their sums, evaluate the function on the totals, and seed each sum with the function's derivative.
 
 - `recording/`: records the sums, and what the program computes from them, during the forward pass.
-- `formula`: the part of that record which one loss depends on, and its evaluation.
+- `formula`: the part of that record which one loss depends on, and its evaluation. `scalars`: a
+  fast path for that.
 - `counts`: tells a count, such as `len(x)`, from a constant.
 - `local_loss`: one rank's loss, and its backward pass.
 - `solution`: the joint loss and its derivatives, from all ranks' sums.

@@ -12,7 +12,7 @@ from paceline.errors import PacelineError
 from paceline.executor.loss import solution
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
-from paceline.executor.loss.recording.nodes import SampleSum
+from paceline.executor.loss.recording.nodes import Input, SampleSum
 from paceline.executor.loss.solution import Report, Seeds, Solution, UnreadableLossError
 
 _TOLERANCE = 1e-4
@@ -110,6 +110,9 @@ class Accumulation:
             raise OutOfProportionError(formula.root.node.site)
 
         part = 1 / scale if scale else 0.0
+        for index, leaf in enumerate(formula.leaves):
+            if isinstance(leaf, Input) and leaf.root and leaf.size == 1 and loss.is_verified:
+                report[index] = solution.entry_of_average(leaf, abs(part))
         if self.formula:
             report = list(map(solution.combine, formula.leaves, zip(self._report, report, strict=True)))
         earlier = self._input_gradients or [0.0] * len(of_inputs)

@@ -10,10 +10,9 @@ from typing import Any
 
 from paceline.executor.loss import solution
 from paceline.executor.loss.counts import Role
-from paceline.executor.loss.formula import Leaf
 from paceline.executor.loss.local_loss import Loss
-from paceline.executor.loss.recording.nodes import SampleSum
-from paceline.executor.loss.recording.recorder import RECORDER, node_of
+from paceline.executor.loss.recording.nodes import Leaf, SampleSum, node_of
+from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.loss.solution import Entry, Seeds, UnreadableLossError
 
@@ -134,4 +133,4 @@ def _is_still_known(node: SampleSum) -> bool:
     result = node.result()
     if result is not None and node_of(result) is node:
         node.keep(result)
-    return node.value is not None and (node.root is not None or not node.has_grad)
+    return node.has_values and (node.root is not None or not node.has_grad)

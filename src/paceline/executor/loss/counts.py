@@ -16,17 +16,16 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from torch import Tensor
-
 from paceline.executor.data.share import ShareContext
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, SampleSum
-from paceline.executor.loss.recording.recorder import facts_of
+from paceline.executor.loss.recording.operands import facts_of
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareScaling
 
 _PROPORTIONAL = ShareScaling(1.0, 0.0)
 _DIVISIONS = ("div", "true_divide")
+_SCALINGS = (*_DIVISIONS, "mul")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 
 
@@ -34,6 +33,7 @@ class Role(enum.IntEnum):
     """What one rank takes an input for. Where ranks differ, the first of these holds."""
 
     CONFLICT = enum.auto()  # It must be equal on all ranks, and is not.
+    AVERAGED = enum.auto()  # Over micro-batches.
     COUNT = enum.auto()
     OF_PARAMETERS = enum.auto()  # Ranks compute it alike, but their CPUs may round differently.
     CONSTANT = enum.auto()
@@ -72,7 +72,7 @@ def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -
     return Analysis(roles, degrees[formula.root.node])
 
 
-def scaling_of(count: Input) -> ShareScaling:
+def scaling_of(count: Node) -> ShareScaling:
     """How a count depends on the share's size."""
     scaling = MEMORY.scalings.get(count.key)
     return scaling if scaling and scaling.degree else _PROPORTIONAL
@@ -80,9 +80,8 @@ def scaling_of(count: Input) -> ShareScaling:
 
 def value_of(node: Input) -> float:
     """An input's number. For several, a checksum by which ranks can compare them."""
-    if not isinstance(node.value, Tensor):
-        return node.value
-    return sum(position * value for position, value in enumerate(node.value.flatten().tolist(), 1))
+    values = node.values()
+    return values[0] if node.size == 1 else sum(position * value for position, value in enumerate(values, 1))
 
 
 def _role_of_constant(node: Input) -> Role:
@@ -98,7 +97,7 @@ def _judge_operands(
 ) -> None:
     """Revise the role of a divisor or a factor, now that it is known what it acts on."""
     name = facts_of(call.op).name
-    if name not in (*_DIVISIONS, "mul") or len(call.operands) != 2:
+    if name not in _SCALINGS or len(call.operands) != 2:
         return
     first, second = (operand.node for operand in call.operands)
     divides_sum = name != "mul" and degrees[first] > 0
@@ -176,7 +175,7 @@ def _role_of_divisor(node: Input, dividend: Node, context: ShareContext, reads: 
     multiples = _products_besides(samples, shape)
     is_of_joint_batch = value / max(sum(filter(None, context.sizes)), 1) in multiples
     if is_watched:
-        is_of_share = value / samples in multiples and value != 1 and not isinstance(node.value, Tensor)
+        is_of_share = value / samples in multiples and value != 1 and node.dtype is None
         return Role.UNDECIDED if is_of_share and not is_of_joint_batch else Role.LIKELY_CONSTANT
     if value % samples or (is_of_joint_batch and value != math.prod(shape)):
         return Role.LIKELY_CONSTANT
@@ -201,7 +200,7 @@ def _have_no_rows(sums: list[SampleSum]) -> bool:
 
 def _are_zero(sums: list[SampleSum]) -> bool:
     """Whether sums are zero, as those of masked values are where the mask has none."""
-    return not any(each.value is not None and each.value.any() for each in sums)
+    return not any(any(each.values()) for each in sums)
 
 
 def _products_besides(samples: int, shape: tuple[int, ...]) -> set[float]:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.executor.loss.recording.nodes import Call, Input, Layout, Node, Operand, SampleSum
-from paceline.executor.loss.recording.recorder import facts_of
-
-Leaf = SampleSum | Input
+from paceline.executor.loss import scalars
+from paceline.executor.loss.recording.nodes import Call, Input, Layout, Leaf, Node, Operand, SampleSum
+from paceline.executor.loss.recording.operands import facts_of
 
 _DIGEST_MASK = (1 << 48) - 1  # A float holds it exactly.
 
@@ -26,7 +25,7 @@ class Formula:
     def __init__(self, root: Operand) -> None:
         self.root = root
         self.nodes = _ancestors(root.node)
-        self.leaves: list[Leaf] = [node for node in self.nodes if isinstance(node, SampleSum | Input)]
+        self.leaves = [node for node in self.nodes if isinstance(node, Leaf)]
         self.sums = [leaf for leaf in self.leaves if isinstance(leaf, SampleSum)]
 
     @functools.cached_property
@@ -58,12 +57,16 @@ class Formula:
                 effective.update(operand.node for operand in node.operands)
         return [leaf for leaf in self.sums if leaf in effective]
 
-    def evaluate(self, values: Sequence[list[float] | None]) -> tuple[float, list[list[float] | None]]:
+    def evaluate(self, values: Sequence[list[float] | None]) -> scalars.Evaluation:
         """The formula's value, and its gradient for each leaf that has one.
 
         Args:
             values: For each leaf its numbers, or for an input None to use those of this rank.
         """
+        found = scalars.evaluate(self.nodes, self.root, values)
+        return found or self._evaluate_by_autograd(values)
+
+    def _evaluate_by_autograd(self, values: Sequence[list[float] | None]) -> scalars.Evaluation:
         leaves = [_leaf_value(leaf, numbers) for leaf, numbers in zip(self.leaves, values, strict=True)]
         results: dict[Node, Any] = dict(zip(self.leaves, leaves, strict=True))
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
@@ -97,18 +100,16 @@ def _ancestors(root: Node) -> list[Node]:
 
 def _is_times_zero(call: Call) -> bool:
     numbers = (operand.node for operand in call.operands if operand.node.layout is None)
-    return facts_of(call.op).name == "mul" and any(isinstance(n, Input) and n.value == 0 for n in numbers)
+    return facts_of(call.op).name == "mul" and any(
+        isinstance(n, Input) and n.values() == [0] for n in numbers
+    )
 
 
 def _leaf_value(leaf: Leaf, numbers: list[float] | None) -> Any:
-    own = leaf.value
-    assert own is not None
-    if not isinstance(own, Tensor):
-        return own if numbers is None else numbers[0]
-    if numbers is None:
-        value = own.detach().cpu()
-    else:
-        value = torch.tensor(numbers, dtype=torch.float64, device="cpu").view(own.shape).to(own.dtype)
+    numbers = leaf.values() if numbers is None else numbers
+    if leaf.layout is None:
+        return numbers[0]
+    value = torch.tensor(numbers, dtype=torch.float64, device="cpu").view(leaf.layout[0]).to(leaf.dtype)
     return value.requires_grad_(leaf.root is not None)
 
 

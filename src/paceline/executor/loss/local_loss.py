@@ -19,7 +19,7 @@ from paceline.executor.gather import GATHER_ADVICE
 from paceline.executor.loss import counts, solution
 from paceline.executor.loss.counts import Role
 from paceline.executor.loss.formula import Formula
-from paceline.executor.loss.recording.nodes import Input, Operand, Reduction, Root, SampleSum
+from paceline.executor.loss.recording.nodes import Input, Leaf, Operand, Reduction, Root, SampleSum
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY, current_site
 from paceline.executor.loss.solution import Entry, Report, Seeds
@@ -139,6 +139,7 @@ class Loss:
             if isinstance(leaf, SampleSum):
                 entries.append(self.entry_of(leaf))
                 continue
+            assert isinstance(leaf, Input)
             role = roles[leaf]
             if self._has_mixed_fillers and role in (Role.COUNT, Role.LIKELY_COUNT):
                 raise PacelineError(_MIXED_FILLER)
@@ -188,6 +189,13 @@ class Loss:
         if self._scale:
             gradients = [self._scale(gradient).to(gradient.dtype) for gradient in gradients]
         autograd.run_backward([root.edge for root, _ in seeds], gradients)
+
+    def release(self) -> None:
+        """After its backward pass: give the program plain tensors again."""
+        if self.operand and isinstance(self.operand.node, Leaf):  # The usual loss needs no `Formula`.
+            RECORDER.end_backward((self.operand.node,))
+        elif self.recorded:
+            RECORDER.end_backward(set(self.recorded.nodes))
 
     def _read_context(self, weight: Weight, config: ExecutorConfig) -> None:
         contexts = self._contexts = batch_context.contexts_of_loss(

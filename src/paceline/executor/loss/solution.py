@@ -13,8 +13,8 @@ from typing import NamedTuple
 from paceline.errors import MismatchError
 from paceline.executor.loss import counts
 from paceline.executor.loss.counts import Role
-from paceline.executor.loss.formula import Formula, Leaf
-from paceline.executor.loss.recording.nodes import Input, Root, SampleSum
+from paceline.executor.loss.formula import Formula
+from paceline.executor.loss.recording.nodes import Input, Leaf, Root, SampleSum
 from paceline.executor.loss.recording.sites import MEMORY
 
 Entry = list[float]
@@ -46,9 +46,8 @@ class Solution(NamedTuple):
 
 def entry_of_sum(node: SampleSum) -> Entry:
     """A sum's entry. A mean of nothing is NaN, and adds nothing."""
-    assert node.value is not None
     count = _count_of(node)
-    values = node.value.flatten().tolist() if count else [0.0] * node.size
+    values = node.values() if count else [0.0] * node.size
     return [count, *(count * value**node.reduction.power for value in values)]
 
 
@@ -62,6 +61,11 @@ def entry_of_input(node: Input, role: Role) -> Entry:
     return [role, value, math.copysign(abs(value - offset) ** (1 / degree), value - offset)]
 
 
+def entry_of_average(node: Input, weight: float) -> Entry:
+    """The entry of an input that has another value in each micro-batch, as a loss of gathered rows does."""
+    return [Role.AVERAGED, weight, weight * counts.value_of(node)]
+
+
 def entry_length(leaf: Leaf) -> int:
     """How many numbers a leaf's entry has."""
     return 1 + leaf.size if isinstance(leaf, SampleSum) else 3
@@ -73,6 +77,8 @@ def combine(leaf: Leaf, entries: Sequence[Entry]) -> Entry:
         return list(map(sum, zip(*entries, strict=True)))
     roles, values, additive = zip(*entries, strict=True)
     role = min(roles)
+    if role == Role.AVERAGED:
+        return [role, sum(values), sum(additive)]
     tolerance = _TOLERANCE_OF_PARAMETERS if role == Role.OF_PARAMETERS else _TOLERANCE
     if role > Role.COUNT and not are_close(values, tolerance):
         is_reciprocal = any(0 < value < 1 for each, value, _ in entries if each == Role.UNDECIDED)
@@ -110,9 +116,7 @@ def solve(formula: Formula, joint: Report, is_of_one_batch: bool = False) -> Sol
 
 def seed_of_sum(node: SampleSum, derivatives: list[float]) -> list[float]:
     """The gradient of this rank's sum, from the derivatives by its entry's values."""
-    assert node.value is not None
-    values = [1.0] * node.size if node.reduction.power == 1 else node.value.flatten().tolist()
-    slopes = _slopes(node, values, _count_of(node))
+    slopes = _slopes(node, node.values(), _count_of(node))
     return [each * slope if slope else 0.0 for each, slope in zip(derivatives, slopes, strict=True)]
 
 
@@ -146,9 +150,11 @@ def _joint_sum(node: SampleSum, entry: Entry) -> list[float]:
     return [(total / divisor) ** (1 / node.reduction.power) if divisor else math.nan for total in entry[1:]]
 
 
-def _joint_input(node: Input, entry: Entry) -> list[float] | None:
+def _joint_input(node: Leaf, entry: Entry) -> list[float] | None:
     """A count's total, or None for a constant. Later steps keep to the decision."""
     role, value, total = entry
+    if role == Role.AVERAGED:
+        return [total / value] if value else None
     if role == Role.CONFLICT:
         what = "a value that was not recorded as a sum" if node.has_grad else "a number that is no count"
         raise UnreadableLossError(f"{node.site} uses {what} and differs between ranks")

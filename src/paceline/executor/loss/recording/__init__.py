@@ -6,7 +6,7 @@ of reductions are wrapped, and only operators on their results are seen.
 - `sites`: recognises a line of the program again, and holds what watched steps have learned about it.
 - `nodes`: the record.
 - `reductions`: how the result of each kind of reduction adds up over ranks.
-- `recorder`: makes the record.
+- `recorder`: makes the record. `operands`: reads each operator's arguments for it.
 - `thresholds`: branches on counts.
 - `kernels`: reports reductions to the recorder in steps that are not watched.
 """

@@ -18,8 +18,8 @@ from torch import Tensor
 from paceline._torch.training import autograd, subclasses
 from paceline.executor.data.tracked_tensor import prepare_compiler
 from paceline.executor.loss.recording import reductions
-from paceline.executor.loss.recording.nodes import Reduction
-from paceline.executor.loss.recording.recorder import RECORDER, has_gradient, node_of
+from paceline.executor.loss.recording.nodes import Reduction, node_of
+from paceline.executor.loss.recording.recorder import RECORDER, has_gradient
 from paceline.executor.loss.recording.sites import MEMORY, Key, current_site, number_of
 from paceline.executor.watch import Kind, unwatched
 from paceline.kernels import overrides

@@ -16,8 +16,11 @@ from torch.autograd.graph import GradientEdge
 from paceline._torch.training.compiled_frames import CompiledFrames
 from paceline.executor.loss.recording.sites import Key, Site
 
+MAX_VALUES = 1 << 16  # In one node. Every rank receives every other's sums.
+
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # Sizes, strides, and the offset in the storage.
 
+_ATTRIBUTE = "paceline_node"
 _indices = itertools.count()
 
 
@@ -60,6 +63,7 @@ class Node:
     Attributes:
         index: Larger than that of each node which it is computed from.
         layout: That of the tensor which it was recorded as. None for a Python number.
+        size: How many numbers it holds.
         has_grad: Whether autograd follows it to a parameter.
         is_of_model: Whether it is computed from any value that has a gradient, even if it is detached.
         is_count: Whether it is made only of numbers, and of plain sums that have no gradient.
@@ -78,68 +82,85 @@ class Node:
         self.site = site
         self.key = key
         self.layout = layout
+        self.size = math.prod(layout[0]) if layout else 1
         self.has_grad = self.is_of_model = has_grad
 
+
+class Leaf(Node):
+    """A node that is not computed from others.
+
+    Attributes:
+        dtype: None for a Python number.
+        root: Where its backward pass starts, if it has been used with a gradient.
+    """
+
+    dtype: torch.dtype | None = None
+    root: Root | None = None
+    _values: list[float] | Tensor | None = None
+
     @property
-    def size(self) -> int:
-        """How many numbers it holds."""
-        return math.prod(self.layout[0]) if self.layout else 1
+    def has_values(self) -> bool:
+        """Whether they have been copied."""
+        return self._values is not None
+
+    def values(self) -> list[float]:
+        """Its numbers in row-major order. For a GPU's, this waits."""
+        if isinstance(self._values, Tensor):
+            self._values = self._values.flatten().tolist()
+        assert self._values is not None
+        return self._values
+
+    def _copy_values(self, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        self._values = [tensor.item()] if self.size == 1 and tensor.is_cpu else tensor.detach().clone()
 
 
-class SampleSum(Node):
+class SampleSum(Leaf):
     """The result of a reduction over this rank's samples.
 
     Attributes:
-        value: A copy of the result, from its first use on. None before.
-        root: Where its backward pass starts, once it has been used with a gradient.
         origins: Those of the result as a `TrackedTensor`, which tell the batch.
         version: The result's version counter when it was made, unless a watcher sees all changes.
     """
 
-    value: Tensor | None = None
-    root: Root | None = None
     origins: tuple[Any, ...] = ()
     version: int | None = None
 
     def __init__(self, site: Site, key: Key, result: Tensor, has_grad: bool, reduction: Reduction) -> None:
         super().__init__(site, key, layout_of(result), has_grad)
         self.result = weakref.ref(result)
-        self.dtype = result.dtype
         self.reduction = reduction
         self.is_count = reduction.mean_over is None and reduction.power == 1 and not has_grad
 
     def keep(self, tensor: Tensor) -> None:
         """Copy what a step needs from the result or a view of it, which the program may change next."""
-        if self.value is None:
+        result = self.result()
+        if self._values is None:
             assert self.layout is not None
-            self.value = tensor.detach().as_strided(*self.layout).clone()
+            self._copy_values(tensor if self.size == 1 else tensor.detach().as_strided(*self.layout))
             self.origins = getattr(tensor, "origins", ())
         if self.root is None and tensor.requires_grad:
-            result = self.result()
             self.root = Root.of(tensor if result is None else result)
             self.has_grad = self.is_of_model = True
 
 
-class Input(Node):
+class Input(Leaf):
     """A number or a tensor that is no function of sums: a constant, a count, or a function of parameters.
 
     Attributes:
-        value: The number, or a copy of the tensor.
-        root: Where its backward pass starts, if it has a gradient.
         is_share_dependent: Whether a watched step has seen it come from the share, unrecorded.
     """
 
     is_share_dependent = False
 
     def __init__(self, site: Site, key: Key, value: float | Tensor) -> None:
-        self.root = None
         if isinstance(value, Tensor):
             self.root = Root.of(value)
             super().__init__(site, key, layout_of(value), self.root is not None)
-            value = value.detach().clone()
+            self._copy_values(value)
         else:
             super().__init__(site, key, None, has_grad=False)
-        self.value = value
+            self._values = [value]
 
 
 class Operand(NamedTuple):
@@ -170,17 +191,38 @@ class Call(Node):
         output: int | None,
         overwritten: Node | None,
     ) -> None:
-        self.is_grad_enabled = torch.is_grad_enabled()
-        has_grad = self.is_grad_enabled and any(operand.requires_grad for operand in operands)
-        super().__init__(site, key, layout, has_grad or bool(overwritten and overwritten.has_grad))
+        super().__init__(site, key, layout, has_grad=False)
         self.op = op
         self.args, self.kwargs = arguments
         self.operands = operands
         self.output = output
         self.overwritten = overwritten
-        self.is_of_model = any(operand.node.is_of_model for operand in operands)
-        self.is_count = all(each.node.is_count or each.node.layout is None for each in operands)
-        self.depth = 1 + max(operand.node.depth for operand in operands)
+        self.is_grad_enabled = torch.is_grad_enabled()
+        self.is_count = True
+        for node, _, requires_grad in operands:
+            self.has_grad |= requires_grad and self.is_grad_enabled
+            self.is_of_model |= node.is_of_model
+            self.is_count &= node.is_count or node.layout is None
+            self.depth = max(self.depth, node.depth + 1)
+        if overwritten:
+            self.has_grad |= overwritten.has_grad
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """The node that a tensor's storage holds, if any."""
+    try:
+        return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+    except RuntimeError:  # It is sparse, or inside `vmap`.
+        return None
+
+
+def set_node(tensor: Tensor, node: Node | None) -> None:
+    """Record what a tensor's storage holds, if it has one."""
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:
+        return
+    setattr(storage, _ATTRIBUTE, node)
 
 
 def layout_of(tensor: Tensor) -> Layout:

@@ -5,64 +5,63 @@ mode that records them. Its node is an attribute of its storage, which its views
 """
 
 import contextlib
-import functools
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline._torch import tensors
-from paceline._torch.operators import op_schemas
 from paceline._torch.training import compiled_frames, subclasses
-from paceline.executor.data.tracked_tensor import intercept, release, tensors_among
+from paceline.executor.data.tracked_tensor import TrackedTensor, intercept, release, tensors_among
 from paceline.executor.loss.recording import reductions
-from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, Reduction, SampleSum, layout_of
+from paceline.executor.loss.recording.nodes import (
+    MAX_VALUES,
+    Call,
+    Node,
+    Operand,
+    Reduction,
+    SampleSum,
+    layout_of,
+    node_of,
+    set_node,
+)
+from paceline.executor.loss.recording.operands import ArgumentReader, facts_of, recorded_operand
 from paceline.executor.loss.recording.sites import MEMORY, Key, Site, current_site, number_of
 from paceline.executor.loss.recording.thresholds import Threshold
-from paceline.executor.watch import Kind, ShareNumber, Watcher
+from paceline.executor.watch import ShareNumber, Watcher
 
-MAX_VALUES = 1 << 16  # In one sum. Every rank receives every other's.
 _MAX_COUNT_DEPTH = 32  # A deeper value with no gradient is a running total, whose record would never end.
 _MAX_MARKED = 4096
 _MAX_READS = 256
-_NODE = "paceline_node"
 
 # Python-level calls that need not be recorded.
 _READS = frozenset({"item", "__float__", "__int__", "__index__"})
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__"})
 _NO_RESULT = frozenset({"__get__", "__set__", "__bool__", "backward", "grad", "tolist", "numpy", "detach"})
 
-# Operators whose integer arguments are values, where those of others are dimensions or sizes.
-_ARITHMETIC = frozenset(
-    "add sub rsub mul div true_divide floor_divide pow clamp clamp_min clamp_max fill".split()  # noqa: SIM905
-)
-_SHAPE_ONLY = frozenset({"empty_like", "full_like", "ones_like", "zeros_like"})
+# On tensors and plain numbers these are one ATen operator each, so they need no dispatch mode to be seen.
+_SINGLE_OPERATORS = {
+    getattr(Tensor, name): getattr(torch.ops.aten, name).Tensor
+    for name in ("add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_")
+}
+_PLAIN_OPERANDS = (TrackedTensor, float, int, Tensor)
 
 
-class OperatorFacts(NamedTuple):
-    """What the recorder needs to know of an ATen overload."""
+class _Nested:
+    """The context of `Recorder.nested`."""
 
-    name: str  # Without the overload, and without the underscore of an in-place operator.
-    number: int
-    is_recorded: bool
-    is_in_place: bool
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
 
+    def __enter__(self) -> None:
+        self._was_nested = self._recorder.is_nested
+        self._recorder.is_nested = True
 
-@functools.cache
-def facts_of(op: Any) -> OperatorFacts:
-    """The facts about an overload. Views, factories and random draws are not recorded."""
-    name = op.overloadpacket.__name__.removesuffix("_")
-    arguments = op_schemas.schema_of(op).arguments
-    is_in_place = bool(arguments) and arguments[0].is_written
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags
-    is_factory = (
-        name in _SHAPE_ONLY or name.startswith("new_") or torch.Tag.nondeterministic_seeded in op.tags
-    )
-    writes_others = any(argument.is_written for argument in arguments[1:])
-    return OperatorFacts(name, number_of(name), not (is_view or is_factory or writes_others), is_in_place)
+    def __exit__(self, *_: object) -> None:
+        self._recorder.is_nested = self._was_nested
 
 
 class Recorder:
@@ -99,7 +98,7 @@ class Recorder:
         node = self.latest[key] = SampleSum(site, key, result, has_grad, reduction)
         if not self.watcher:
             node.version = tensors.version(result)
-        _set_node(result, node)
+        set_node(result, node)
         self._mark(result)
         return node
 
@@ -154,9 +153,9 @@ class Recorder:
             return op(*args, **kwargs)
         if not facts.is_recorded or any(tensor.numel() > MAX_VALUES for tensor in given):
             if facts.is_in_place and torch.Tag.inplace_view not in op.tags:
-                _set_node(args[0], None)
+                set_node(args[0], None)
             return op(*args, **kwargs)
-        reader = _ArgumentReader(self.watcher, current_site(), facts, numbers)
+        reader = ArgumentReader(self.watcher, current_site(), facts, numbers)
         arguments = reader.read(args, kwargs)
         with self.nested():
             result = op(*args, **kwargs)
@@ -165,38 +164,42 @@ class Recorder:
 
     def operand_of(self, loss: Tensor) -> Operand:
         """The use of the record that a finished loss is."""
-        return _recorded_operand(loss) or _ArgumentReader(self.watcher, current_site()).operand(loss)
+        return recorded_operand(loss) or ArgumentReader(self.watcher, current_site()).operand(loss)
 
-    @contextlib.contextmanager
-    def nested(self) -> Iterator[None]:
+    def nested(self) -> contextlib.AbstractContextManager[None]:
         """A block whose operators are not recorded."""
-        was_nested = self.is_nested
-        self.is_nested = True
-        try:
-            yield
-        finally:
-            self.is_nested = was_nested
+        return _Nested(self)
 
     def begin_iteration(self) -> None:
         """Forget what only concerns the last batch."""
         self.reads.clear()
+        self.latest.clear()
         self.thresholds.clear()
 
-    def end_backward(self) -> None:
-        """Make the model's results plain tensors again. Counts stay, since a later loss may share them."""
-        for reference in self._marked:
+    def end_backward(self, used: Collection[Node]) -> None:
+        """Unmark the tensors that a finished loss has used, and the model's detached results.
+
+        Other losses may be waiting for their turn, and they may share this one's counts.
+        """
+        for _ in range(len(self._marked)):
+            reference = self._marked.popleft()
             tensor = reference()
-            if tensor is not None:
-                node = node_of(tensor)
-                if node is None or node.is_of_model:
-                    _set_node(tensor, None)
-                    release(tensor)
-        self._marked.clear()
+            if tensor is None:
+                continue
+            node = node_of(tensor)
+            if node is None or (node.is_of_model and (node in used or not node.has_grad)):
+                set_node(tensor, None)
+                release(tensor)
+            elif node.is_of_model:
+                self._marked.append(reference)
         self.latest.clear()
         self.thresholds.clear()
 
     def _run_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a Python-level call that has a marked operand, and mark its results."""
+        op = _SINGLE_OPERATORS.get(function)
+        if op and not (kwargs or self.watcher) and len(args) == 2 and type(args[1]) in _PLAIN_OPERANDS:
+            return self._run_single_operator(op, function, *args)
         name = getattr(function, "__name__", "")
         if name in _READS:
             value = function(*args, **kwargs)
@@ -220,6 +223,21 @@ class Recorder:
                 self._mark(tensor)
         return result
 
+    def _run_single_operator(
+        self, op: Any, function: Callable[..., Tensor], first: Tensor, second: Any
+    ) -> Tensor:
+        """`_run_call`, for the arithmetic that most losses consist of."""
+        if self.is_nested or first.dim() or (isinstance(second, Tensor) and second.dim()):
+            result: Tensor = self._mode.run(function, (first, second), {})
+        else:
+            reader = ArgumentReader(None, current_site(), facts_of(op))
+            arguments = reader.read((first, second), {})
+            result = function(first, second)
+            self._add_calls(op, reader, arguments, result)
+        if node_of(result):
+            self._mark(result)
+        return result
+
     def _note_comparison(self, relation: str, tensor: Any = None, other: Any = None, *_: Any) -> None:
         """`max(1, count)` gives the number where the count is no larger, so it is a way to read the count."""
         if isinstance(other, int | float) and tensor.numel() == 1 and tensor.is_cpu and _is_count(tensor):
@@ -234,17 +252,18 @@ class Recorder:
             self._marked.append(weakref.ref(tensor))
 
     def _add_calls(
-        self, op: Any, reader: "_ArgumentReader", arguments: tuple[list[Any], dict[str, Any]], result: Any
+        self, op: Any, reader: ArgumentReader, arguments: tuple[list[Any], dict[str, Any]], result: Any
     ) -> None:
         is_single = isinstance(result, Tensor)
-        for output, tensor in enumerate(tensors_among((result,))):
+        results = (result,) if is_single else tensors_among((result,))
+        for output, tensor in enumerate(results):
             overwritten = reader.operands[0].node if reader.facts.is_in_place else None
             layout = overwritten.layout if overwritten else layout_of(tensor)
             assert layout is not None
             index = None if is_single else output
             node = Call(reader.site, reader.key, layout, op, arguments, reader.operands, index, overwritten)
             is_endless = node.depth > _MAX_COUNT_DEPTH and not node.is_of_model
-            _set_node(tensor, None if is_endless or node.size > MAX_VALUES else node)
+            set_node(tensor, None if is_endless or node.size > MAX_VALUES else node)
             if overwritten and (base := tensors.base_of(tensor)) is not None:
                 self._mark(base)
             if self.watcher:
@@ -253,105 +272,15 @@ class Recorder:
                     self.needs_watching.add(node.key)
 
 
-class _ArgumentReader:
-    """Turns the arguments of one call into `Operand`s, before the call can change them."""
-
-    def __init__(
-        self,
-        watcher: Watcher | None,
-        site: Site,
-        facts: OperatorFacts = OperatorFacts("", 0, True, False),  # noqa: B008
-        numbers: Sequence[ShareNumber] = (),
-    ) -> None:
-        self.site = site
-        self.facts = facts
-        self.key = site.number + facts.number
-        self.operands: list[Operand] = []
-        self._watcher = watcher
-        self._numbers = numbers
-
-    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments, with an operand for each tensor and each number."""
-        return list(map(self._read, args)), {name: self._read(value) for name, value in kwargs.items()}
-
-    def operand(self, value: float | Tensor) -> Operand:
-        """The operand for a number, or for a tensor that is not in the record."""
-        whole = value
-        if self.facts.is_in_place and not self.operands:  # The write changes all that shares its storage.
-            assert isinstance(value, Tensor)
-            base = tensors.base_of(value)
-            whole = value if base is None or base.numel() > MAX_VALUES else base
-        node = Input(self.site, self.key + 1 + len(self.operands), whole)
-        if self._watcher:
-            self._learn_origin(node, whole, self._watcher)
-        layout = layout_of(value) if whole is not value and isinstance(value, Tensor) else None
-        return Operand(node, layout, node.has_grad)
-
-    def _read(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(self._read, value))
-        if isinstance(value, Tensor):
-            operand = _recorded_operand(value) or self.operand(value)
-        elif type(value) is float or (type(value) is int and self.facts.name in _ARITHMETIC):
-            operand = self.operand(value)
-        else:
-            return value
-        self.operands.append(operand)
-        return operand
-
-    def _learn_origin(self, node: Input, value: float | Tensor, watcher: Watcher) -> None:
-        node.is_watched = True
-        if isinstance(value, Tensor):
-            scaling = watcher.degree_of(value)
-            node.is_share_dependent = scaling is None and watcher.kind_of(value) is not Kind.COMMON
-        else:
-            scaling = next((number.scaling for number in self._numbers if number == value), None)
-        if scaling is not None:
-            MEMORY.scalings[node.key] = scaling
-
-
 def has_gradient(args: Sequence[Any]) -> bool:
     """Whether the result of an operator with these arguments gets a gradient."""
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
-
-
-def node_of(tensor: Tensor) -> Node | None:
-    """The node that a tensor's storage holds, if any."""
-    try:
-        return getattr(tensor.untyped_storage(), _NODE, None)
-    except RuntimeError:  # It is sparse, or inside `vmap`.
-        return None
 
 
 def _is_count(tensor: Tensor) -> bool:
     """Whether a tensor is made of plain sums of the data, such as that of a mask."""
     node = node_of(tensor)
     return node is not None and node.is_count
-
-
-def _set_node(tensor: Tensor, node: Node | None) -> None:
-    with contextlib.suppress(RuntimeError):
-        setattr(tensor.untyped_storage(), _NODE, node)
-
-
-def _recorded_operand(tensor: Tensor) -> Operand | None:
-    """A use of the tensor's node. None if it has none, or if autograd knows a step that the record lacks."""
-    node = node_of(tensor)
-    if node is None:
-        return None
-    requires_grad = tensor.requires_grad
-    is_custom = isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
-    if isinstance(node, SampleSum):
-        # A custom function may compute a sum, but not act on one.
-        if is_custom and node.result() is not tensor:
-            return None
-        if node.value is None and node.version is not None and node.version != tensors.version(tensor):
-            return None  # A composite operator has changed it.
-        node.keep(tensor)
-    elif is_custom or (requires_grad and not node.has_grad):
-        return None
-    layout = layout_of(tensor)
-    return Operand(node, None if layout == node.layout else layout, requires_grad)
 
 
 RECORDER = Recorder()
