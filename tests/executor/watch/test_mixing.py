@@ -368,7 +368,15 @@ def shrinking_batch(model, steps, lengths):
     return F.mse_loss(outputs, steps)
 
 
+def first_tokens(model, steps, lengths):
+    is_token = torch.arange(STEPS) < lengths[:, None]
+    flat, samples = model(steps)[is_token], is_token.nonzero()[:, 0]
+    within = torch.arange(len(flat)) - (lengths.cumsum(0) - lengths)[samples]
+    return flat[within < 2].mean()
+
+
 HARMLESS = [
+    (first_tokens, ["mean"]),
     (adversarial, ["mean", "mean"]),
     (shrinking_batch, ["mse_loss"]),
     (mixup_by_element, ["mean"]),

@@ -63,11 +63,13 @@ def _content(operation: OperatorRun, result: Tensor) -> Content:
         name == "div" and contents == [Content.SCALED] * 2
     ):
         return Content.COMPUTED
+    if name == "sub" and contents == [Content.POSITIONS, Content.OFFSETS]:  # Positions within each sample.
+        return Content.COMPUTED
     if result.dtype is not torch.bool:
         for content in (Content.SCALED, Content.PARTIAL_SUM, Content.OFFSETS):
             if content in contents:
                 return content
-        if Content.POSITIONS in contents and (len(contents) == 1 or not result.is_floating_point()):
+        if set(contents) == {Content.POSITIONS}:
             return Content.POSITIONS
     if name in _LAYERS or not all(content in _INPUTS for content in contents):
         return Content.COMPUTED

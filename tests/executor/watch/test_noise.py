@@ -1,0 +1,44 @@
+"""A term of random numbers alone counts once, although each rank draws its own."""
+
+import torch
+import torch.nn.functional as F
+from support import ranks
+from torch import nn
+
+import paceline
+
+TINY = 1e-6  # The ranks' draws differ, and the results do not.
+
+
+def noisy_weights(model, x, t):
+    weight = model.weight + TINY * torch.randn_like(model.weight)
+    return F.mse_loss(F.linear(x, weight), t) + 0.1 * weight.square().sum()
+
+
+def fixed_batch_of_noise(model, x, t):
+    return F.mse_loss(model(x), t) + 0.01 * model(1 + TINY * torch.randn(16, 4)).sum()
+
+
+def train(loss_of, is_parallel):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    batches = [(torch.randn(7, 4), torch.randn(7, 3)) for _ in range(3)]
+    if is_parallel:
+        with paceline.ParallelExecutor(model, optimizer) as executor:
+            for batch in executor.batches(batches):
+                executor.step(loss_of(model, *batch))
+    else:
+        for batch in batches:
+            loss_of(model, *batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_sums_over_noise_of_a_fixed_size_count_once():
+    def main():
+        for loss_of in (noisy_weights, fixed_batch_of_noise):
+            torch.testing.assert_close(train(loss_of, True), train(loss_of, False))
+
+    ranks.run(main)
