@@ -44,7 +44,7 @@ class Formula:
                 parts.append((node.reduction.mean_over is None, node.reduction.power))
         return hash((self.root.layout or (), *parts)) & _DIGEST_MASK
 
-    @functools.cached_property
+    @property
     def sites(self) -> int:
         """A digest of where the program computes the sums."""
         return hash(tuple(leaf.key for leaf in self.sums)) & _DIGEST_MASK

@@ -192,10 +192,11 @@ class Loss:
 
     def release(self) -> None:
         """After its backward pass: give the program plain tensors again."""
-        if self.operand and isinstance(self.operand.node, Leaf):  # The usual loss needs no `Formula`.
-            RECORDER.end_backward((self.operand.node,))
-        elif self.recorded:
-            RECORDER.end_backward(set(self.recorded.nodes))
+        with subclasses.dispatch_disabled():
+            if self.operand and isinstance(self.operand.node, Leaf):  # The usual loss needs no `Formula`.
+                RECORDER.end_backward((self.operand.node,))
+            elif self.recorded:
+                RECORDER.end_backward(set(self.recorded.nodes))
 
     def _read_context(self, weight: Weight, config: ExecutorConfig) -> None:
         contexts = self._contexts = batch_context.contexts_of_loss(

@@ -110,11 +110,12 @@ def current_site() -> Site:
     frames: list[FrameType] = []
     identity: tuple[int, ...] = ()
     frame = sys._getframe().f_back
-    while frame is not None and len(frames) < _FRAMES:
-        code = frame.f_code
-        if not is_runtime(code.co_filename):
+    while frame:
+        if not is_runtime(frame.f_code.co_filename):
             frames.append(frame)
-            identity += (id(code), frame.f_lasti)
+            identity += (id(frame.f_code), frame.f_lasti)
+            if len(frames) == _FRAMES:
+                break
         frame = frame.f_back
     site = _sites.get(identity)
     if site is None:

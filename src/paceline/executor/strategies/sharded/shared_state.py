@@ -1,5 +1,7 @@
 """Keeps the fused parameters and their optimizer state in shared memory, whatever the program does."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from paceline.shm.segment import Segment, aligned
 
 # Buffers an odd number of cache lines apart do not compete for the same sets of the cache.
 _BUFFER_SKEW = 17 * 64
+
+_VALUES = operator.methodcaller("values")
 
 
 class FusedParameter(NamedTuple):
@@ -57,6 +61,11 @@ class SharedState:
         self._published: list[dict[str, Tensor]] = [{} for _ in self.parameters]
         self._versions: dict[Tensor, int] = {}
         self._is_new = True
+        self._published_buffers: list[Tensor] = []
+        self._optimizers = list(dict.fromkeys(fused.optimizer for fused in self.parameters))
+        self._seen: list[Any] = [
+            None
+        ]  # The values of the optimizers' state, if it was as published.
         self.attach()
 
     def attach(self) -> bool:
@@ -71,17 +80,12 @@ class SharedState:
 
         Clearing it in place is no edit: that gives the same however many ranks do it.
         """
-        is_replaced = self._is_new
-        buffers = []
-        for fused, published in zip(self.parameters, self._published, strict=True):
-            state: Any = fused.optimizer.state.get(fused.parameter) or {}
-            if state and not published:
-                is_replaced |= any(value is not None for value in state.values())
-            for name, tensor in published.items():
-                if state.get(name) is not tensor:
-                    is_replaced = True
-                elif name != "step":
-                    buffers.append(tensor)
+        states = itertools.chain.from_iterable([optimizer.state.values() for optimizer in self._optimizers])
+        values = list(itertools.chain.from_iterable(map(_VALUES, states)))
+        is_as_before = len(values) == len(self._seen) and all(map(operator.is_, values, self._seen))
+        is_replaced = self._is_new or not (is_as_before or self._is_published())
+        self._seen = [None] if is_replaced else values
+        buffers = self._published_buffers
         is_edited = False
         versions = tensors.versions(buffers)
         if any(versions):
@@ -93,6 +97,7 @@ class SharedState:
     def adopt(self, state_names: Sequence[StateNames]) -> None:
         """Take over rank 0's `optimizer.state`, given each parameter's names. All ranks call it."""
         is_written = torch.zeros(len(self.parameters), MAX_STATE_BUFFERS, dtype=torch.bool)
+        self._published_buffers = []
         for row, (fused, names) in enumerate(zip(self.parameters, state_names, strict=True)):
             state = fused.optimizer.state.get(fused.parameter) or {}
             has_state = any(state.get(name) is not None for name in names)
@@ -110,6 +115,7 @@ class SharedState:
                 self._group.broadcast(self._buffer(self.parameters[row], number))
         self._is_new = False
         self._versions.clear()
+        self._seen = [None]
 
     def publish(self, row: int, names: StateNames) -> None:
         """Show a parameter's state in its optimizer, as PyTorch does from its first gradient on."""
@@ -122,7 +128,9 @@ class SharedState:
         for number, name in enumerate(names):
             if name and name not in published:
                 published[name] = self._buffer(fused, number)
+                self._published_buffers.append(published[name])
         fused.optimizer.state[fused.parameter].update(published)
+        self._seen = [None]
 
     def release(self) -> None:
         """Give this rank private copies of whatever still lies here."""
@@ -133,6 +141,16 @@ class SharedState:
             for name, tensor in published.items():
                 if state.get(name) is tensor:
                     state[name] = tensor.clone()
+
+    def _is_published(self) -> bool:
+        """Whether the optimizers hold just what `publish` has shown them."""
+        for fused, published in zip(self.parameters, self._published, strict=True):
+            state: Any = fused.optimizer.state.get(fused.parameter) or {}
+            if not published and any(value is not None for value in state.values()):
+                return False
+            if any(state.get(name) is not tensor for name, tensor in published.items()):
+                return False
+        return True
 
     def _write_buffer(self, fused: FusedParameter, number: int, given: Tensor | None) -> bool:
         """Set a buffer to `given` or to its initial value. Return False if it needed no writing."""
