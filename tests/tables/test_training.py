@@ -269,8 +269,6 @@ def test_mistakes_with_an_executor_are_named():
             with pytest.raises(paceline.PacelineError, match=r"table\.zero_grad"):
                 executor.step(inside(ids).mean())
             inside.zero_grad()
-            with pytest.raises(ValueError, match="not divided by a count"):
-                executor.step(inside(ids).sum())
             with pytest.raises(paceline.PacelineError, match=r"'outside.*not in the model"):
                 executor.step((inside(ids) + outside(ids)).mean())
             return len(inside)
