@@ -213,7 +213,7 @@ class ParallelExecutor:
             MismatchError: The ranks differ in their batch, hyperparameters, parameters or form of the loss.
             PeerError: Another rank has died or failed.
         """
-        with WATCHING.paused(loss):
+        with WATCHING.paused(loss, self._context.normalizer.is_accumulating):
             last = self._last_loss(loss, weight)
             self._prepare()
             self._refuse_foreign_gradients()
@@ -227,7 +227,7 @@ class ParallelExecutor:
         Raises:
             PacelineError: The loss's terms have other factors or proportions than earlier micro-batches'.
         """
-        with WATCHING.paused(loss):
+        with WATCHING.paused(loss, is_micro_batch=True):
             micro_batch = self._read_loss(loss, weight, is_micro_batch=True)
             self._prepare()
             self._refuse_foreign_gradients()
@@ -254,7 +254,7 @@ class ParallelExecutor:
                 f"reduce needs a hook on the optimizer's step, and this {name} takes none. Give the executor "
                 "the optimizer that it wraps, or use step or backward."
             )
-        with WATCHING.paused(loss):
+        with WATCHING.paused(loss, self._context.normalizer.is_accumulating):
             last = self._last_loss(loss, weight)
             self._prepare_for("reduce")
             self._refuse_foreign_gradients()
@@ -270,7 +270,7 @@ class ParallelExecutor:
         Raises:
             PacelineError: The executor has a scaler, or a strategy that must make the update itself.
         """
-        with WATCHING.paused(loss), contextlib.ExitStack() as stack:
+        with WATCHING.paused(loss, self._context.normalizer.is_accumulating), contextlib.ExitStack() as stack:
             last = self._last_loss(loss, weight)
             self._prepare_for("backward")
             step = self._step

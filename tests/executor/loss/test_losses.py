@@ -133,6 +133,8 @@ EXACT = {
     "overlap": lambda v: 1 - (v.out.sigmoid() * v.mask).sum() / (v.out.sigmoid().sum() + v.mask.sum() + 1),
     "by class": lambda v: ((v.out.sigmoid() * v.mask).sum(0) / (v.out.sigmoid().sum(0) + 1)).square().mean(),
     "batch entropy": lambda v: (v.out.softmax(1).mean(0) * v.out.softmax(1).mean(0).log()).sum(),
+    "histogram": lambda v: (torch.histc(v.y.double(), WIDTH, 0, WIDTH) / len(v.y) * v.out.mean(0)).sum(),
+    "bins": lambda v: v.t.new_zeros(WIDTH).scatter_add_(0, v.y, errors(v).sum(1)).square().mean(),
     "norms": lambda v: v.out.norm() + 0.1 * torch.linalg.vector_norm(v.out, 1, dim=0).max(),
     "second moments": lambda v: (v.out.T @ v.out / len(v.x) - torch.eye(WIDTH)).square().sum(),
     "dot product": lambda v: torch.dot(v.out.flatten(), v.t.flatten()),
@@ -190,7 +192,15 @@ def test_only_the_first_steps_are_watched_unless_others_would_miss_a_sum():
         logger.setLevel("DEBUG")
         logger.addFilter(lambda record: watched.append(record.levelname) and False)
         counts = {}
-        for name in ("labels", "smoothed labels", "by class", "in_a_vector", "penalty", "sample_by_sample"):
+        for name in (
+            "labels",
+            "smoothed labels",
+            "by class",
+            "in_a_vector",
+            "bins",
+            "penalty",
+            "sample_by_sample",
+        ):
             watched.clear()
             train(EXACT[name], list(batches([8] * 5)))
             counts[name] = watched.count("DEBUG")
@@ -234,6 +244,24 @@ def test_micro_batches_make_the_step_of_one_batch_or_are_refused(workers):
         return failures(losses, **options)
 
     assert_no_failures(main, workers=workers)
+
+
+def test_a_share_may_be_accumulated_in_chunks_of_any_size():
+    def run(name, chunk):
+        model = network()
+        with paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.01)) as executor:
+            losses = []
+            for batch in executor.batches(list(batches([6, 6, 7, 8]))):
+                for part in zip(*(each.split(chunk) for each in batch), strict=True):
+                    executor.accumulate(EXACT[name](view_of(model, part, None)))
+                losses.append(executor.step())
+        return losses, model.state_dict()
+
+    names = ["labels", "sum", "over len", "two terms halved", "clamped count"]
+    for found in ranks.run(lambda: {(name, chunk): run(name, chunk) for name in names for chunk in (1, 2)}):
+        for (name, chunk), result in found.items():
+            expected = train_alone(EXACT[name], list(batches([6, 6, 7, 8])))
+            torch.testing.assert_close(result, expected, msg=f"{name}, in chunks of {chunk}")
 
 
 def test_accumulating_through_backward_is_exact_for_any_loss():

@@ -169,7 +169,8 @@ def _role_of_divisor(node: Input, dividend: Node, context: ShareContext, reads: 
         return Role.CONSTANT if is_literal else Role.UNDECIDED
     if is_literal:
         return Role.CONSTANT
-    if is_read:
+    is_length_of_chunk = value == 1 and shape[:1] == (1,) and context.samples != 1
+    if is_read or is_length_of_chunk:
         return Role.LIKELY_COUNT
     samples = context.samples or 1
     multiples = _products_besides(samples, shape)

@@ -56,6 +56,11 @@ class Watcher:
         """Whether any operator has run on a marked batch."""
         return self._state.has_seen_rows
 
+    @property
+    def has_share_numbers(self) -> bool:
+        """Whether the running call of PyTorch's Python API has a `ShareNumber` among its arguments."""
+        return bool(self._state.numbers)
+
     def start(self) -> None:
         """Begin or go on watching this thread. Any other watcher of it stops."""
         if self._thread is not None:
@@ -112,6 +117,13 @@ class Watcher:
         """Each entry's sample, or `NOBODY`, in an array that broadcasts to the tensor."""
         tag = self._tag(tensor)
         return tag.rows.owners if tag and tag.rows else None
+
+    def only_sample_of(self, tensor: Tensor) -> int | None:
+        """The one sample of a larger share that all of a tensor is from, or None."""
+        tag = self._tag(tensor)
+        if not (tag and tag.rows and tag.rows.is_single) or self._state.is_share_of_one:
+            return None
+        return next(iter(tag.rows.samples()), None)
 
     def degree_of(self, tensor: Tensor) -> ShareScaling | None:
         """How a tensor that was made of a `ShareNumber` grows with the share. None for any other."""

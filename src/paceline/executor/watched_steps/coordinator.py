@@ -107,10 +107,12 @@ class WatchCoordinator:
         self._idle_nodes = autograd.count_nodes()
         self._has_been_idle = True
 
-    def paused(self, loss: object = None) -> contextlib.AbstractContextManager[None]:
+    def paused(
+        self, loss: object = None, is_micro_batch: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
         """A block of the executor's own work, which is not watched. It may begin with a finished loss."""
         if self._session and self._session.is_running:
-            return self._session.paused(loss)
+            return self._session.paused(loss, is_micro_batch)
         if self._schedule and not self._session and self._first_node is not None:
             self._schedule.note_graph_size(autograd.count_nodes() - self._first_node)
         self._first_node = None

@@ -13,7 +13,9 @@ from paceline.executor.loss import counts
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.recording import reductions
 from paceline.executor.loss.recording.kernels import KERNELS
+from paceline.executor.loss.recording.nodes import Operand, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
 
 _MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
@@ -93,9 +95,9 @@ class WatchSession:
             self._running.close()
 
     @contextlib.contextmanager
-    def paused(self, loss: object) -> Iterator[None]:
+    def paused(self, loss: object, is_micro_batch: bool) -> Iterator[None]:
         """A block of the executor's own work, which may begin with a finished loss."""
-        if isinstance(loss, Tensor):
+        if isinstance(loss, Tensor) and not (is_micro_batch and self._adopt_one_sample(loss)):
             self._watcher.settle(loss)
         self.pause()
         try:
@@ -118,6 +120,17 @@ class WatchSession:
         model = self._unchecked_model
         self._unchecked_model = None
         return None if model is None else self._watcher.find_role_by_position(model)
+
+    def _adopt_one_sample(self, loss: Tensor) -> bool:
+        """If a micro-batch is one sample, its reductions are sums over samples. Returns whether it is."""
+        with self._watcher.paused(), subclasses.dispatch_disabled():
+            node = node_of(loss)
+        if node is None or node.sample is None:
+            return False
+        for leaf in Formula(Operand(node, None, requires_grad=True)).sums:
+            MEMORY.is_sum[leaf.key] = True
+            RECORDER.watched_sums[leaf.key] += 1
+        return True
 
     def close(self) -> None:
         """End the session."""

@@ -109,6 +109,7 @@ class ReductionKernels:
         self._labels = None
         recorder.is_nested = True
         try:
+            adds_to_other = name in reductions.INTO_BINS and bool(args[0].any())
             results = original(*args, **kwargs)
         finally:
             recorder.is_nested = False
@@ -116,7 +117,7 @@ class ReductionKernels:
         if type(results) is tuple:
             result = results[0]
             self._labels = results[1] if name in reductions.LABEL_LOSSES else None
-        if type(result) is not Tensor or node_of(args[0]):
+        if type(result) is not Tensor or node_of(args[0]) or adds_to_other:
             return results
 
         site = current_site()
@@ -127,12 +128,19 @@ class ReductionKernels:
             if name == _COMPOSITE and recorder.watcher.kind_of(result) is Kind.SUMMED:
                 with unwatched():
                     recorder.add_watched_sum(overload, args, kwargs, result, self._labels)
+            elif not result.dim() and (sample := recorder.watcher.only_sample_of(args[0])) is not None:
+                reduction = reductions.describe(name, args, kwargs, result, self._labels)
+                with unwatched():
+                    node = reduction and recorder.add_sum(site, key, result, has_gradient(args), reduction)
+                if node:
+                    node.sample = sample
+                    node.is_watched = True
         elif (is_grad_enabled or key in MEMORY.without_grad) and _is_sum(key, overload, args, result):
             reduction = reductions.describe(name, args, kwargs, result, self._labels)
             if reduction and key not in MEMORY.is_sum and name not in reductions.LOSSES:
                 reduction = _after_earlier_reductions(args[0], reduction)
             if reduction:
-                recorder.add_sum(site, key, result, has_gradient(args), reduction)
+                recorder.add_sum(site, key, result, has_gradient(args), reduction, args[0])
         return results
 
 

@@ -67,6 +67,8 @@ class Node:
         has_grad: Whether autograd follows it to a parameter.
         is_of_model: Whether it is computed from any value that has a gradient, even if it is detached.
         is_count: Whether it is made only of numbers, and of plain sums that have no gradient.
+        sample: In a watched step, the one sample of a larger share that it is from. It then counts only if it
+            becomes the loss of a micro-batch.
         depth: How many operators lie between it and the furthest sum.
         is_watched: Whether a watched step has seen where it comes from.
         compiled_frames: In a watched step, the functions under `torch.compile` that were running.
@@ -75,6 +77,7 @@ class Node:
     compiled_frames: CompiledFrames | None = None
     depth = 0
     is_count = False
+    sample: int | None = None
     is_watched = False
 
     def __init__(self, site: Site, key: Key, layout: Layout | None, has_grad: bool) -> None:
@@ -204,6 +207,8 @@ class Call(Node):
             self.is_of_model |= node.is_of_model
             self.is_count &= node.is_count or node.layout is None
             self.depth = max(self.depth, node.depth + 1)
+            if node.sample is not None:
+                self.sample = node.sample
         if overwritten:
             self.has_grad |= overwritten.has_grad
 

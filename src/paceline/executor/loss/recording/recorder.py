@@ -31,7 +31,7 @@ from paceline.executor.loss.recording.nodes import (
 from paceline.executor.loss.recording.operands import ArgumentReader, facts_of, recorded_operand
 from paceline.executor.loss.recording.sites import MEMORY, Key, Site, current_site, number_of
 from paceline.executor.loss.recording.thresholds import Threshold
-from paceline.executor.watch import ShareNumber, Watcher
+from paceline.executor.watch import Kind, ShareNumber, Watcher
 
 _MAX_COUNT_DEPTH = 32  # A deeper value with no gradient is a running total, whose record would never end.
 _MAX_MARKED = 4096
@@ -90,13 +90,23 @@ class Recorder:
         self._mode = subclasses.DispatchCallback(self.run_operator)
 
     def add_sum(
-        self, site: Site, key: Key, result: Tensor, has_grad: bool, reduction: Reduction
+        self,
+        site: Site,
+        key: Key,
+        result: Tensor,
+        has_grad: bool,
+        reduction: Reduction,
+        written: Tensor | None = None,
     ) -> SampleSum | None:
-        """Record that `result` is a reduction over this rank's samples, unless it is too large to."""
+        """Record that `result` is a reduction over this rank's samples, unless it is too large to.
+
+        Args:
+            written: The operator's first argument. If it is the result, its version is about to change.
+        """
         if result.numel() > MAX_VALUES or result.is_complex() or result.is_inference():
             return None
         node = self.latest[key] = SampleSum(site, key, result, has_grad, reduction)
-        if not self.watcher:
+        if not self.watcher and result is not written:
             node.version = tensors.version(result)
         set_node(result, node)
         self._mark(result)
@@ -121,6 +131,8 @@ class Recorder:
         site = current_site()
         key = site.number + number_of(name)
         with self.nested():
+            if name in reductions.INTO_BINS and not reductions.started_from_zero(name, args, kwargs, result):
+                return
             reduction = reductions.describe(name, args, kwargs, result, labels) if name else Reduction()
         has_grad = has_gradient(args) if name else result.requires_grad
         node = reduction and self.add_sum(site, key, result, has_grad, reduction)
@@ -132,7 +144,7 @@ class Recorder:
         MEMORY.is_sum[key] = True
         if not torch.is_grad_enabled():
             MEMORY.without_grad.add(key)
-        if overload and reductions.can_follow_unwatched(name):
+        if overload:
             MEMORY.overloads[key] = overload, result.device.type
         else:
             self.needs_watching.add(key)
@@ -156,6 +168,10 @@ class Recorder:
                 set_node(args[0], None)
             return op(*args, **kwargs)
         reader = ArgumentReader(self.watcher, current_site(), facts, numbers)
+        if self.watcher:
+            MEMORY.calls.add(reader.key)
+        elif reader.key not in MEMORY.calls and _may_meet_rows(given):
+            return op(*args, **kwargs)
         arguments = reader.read(args, kwargs)
         with self.nested():
             result = op(*args, **kwargs)
@@ -209,10 +225,11 @@ class Recorder:
             return value
         if name in _COMPARISONS:
             self._note_comparison(name.strip("_"), *args)
+        has_one_sample = self.watcher and _keep_if_of_one_sample((*args, *kwargs.values()), self.watcher)
         was_in_call = self._is_in_call
         self._is_in_call = True
         try:
-            if self.watcher or name in _NO_RESULT:
+            if name in _NO_RESULT or (self.watcher and not has_one_sample):
                 result = function(*args, **kwargs)
             else:
                 result = self._mode.run(function, args, kwargs)
@@ -275,6 +292,31 @@ class Recorder:
 def has_gradient(args: Sequence[Any]) -> bool:
     """Whether the result of an operator with these arguments gets a gradient."""
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in args)
+
+
+def _may_meet_rows(operands: Sequence[Tensor]) -> bool:
+    """Whether counts alone meet a tensor that may hold samples, as a mixture of experts' offsets do."""
+    nodes = list(map(node_of, operands))
+    has_rows = any(node is None and tensor.dim() for tensor, node in zip(operands, nodes, strict=True))
+    return has_rows and not any(node.is_of_model for node in filter(None, nodes))
+
+
+def _keep_if_of_one_sample(arguments: Sequence[Any], watcher: Watcher) -> bool:
+    """Whether a call's recorded operands are all of the same `Node.sample`. If not, those of one are dropped.
+
+    The watcher takes them for that sample's values, and reports what a loop over the samples makes of them.
+    """
+    operands = tensors_among(arguments)
+    nodes = [(tensor, node) for tensor in operands if (node := node_of(tensor))]
+    samples = {node.sample for _, node in nodes}
+    others = (tensor for tensor in operands if not node_of(tensor))
+    is_of_one = len(samples) == 1 and samples != {None} and not watcher.has_share_numbers
+    if is_of_one and all(watcher.kind_of(tensor) is Kind.COMMON for tensor in others):
+        return True
+    for tensor, node in nodes:
+        if node.sample is not None:
+            set_node(tensor, None)
+    return False
 
 
 def _is_count(tensor: Tensor) -> bool:

@@ -25,9 +25,12 @@ _CLASS_LOSSES = {"cross_entropy_loss": 3, "multi_margin_loss": 5, "multilabel_ma
 LABEL_LOSSES = {"nll_loss_forward": 3, "nll_loss2d_forward": 3}  # Their second result counts the labels.
 LOSSES = _ELEMENTWISE_LOSSES | _CLASS_LOSSES | LABEL_LOSSES
 
-_SUMS = frozenset({"sum", "nansum", "count_nonzero", "any", "dot", "vdot", "mv", "mm", "bmm", "bincount"})
+_SUMS = frozenset(
+    {"sum", "nansum", "count_nonzero", "any", "dot", "vdot", "mv", "mm", "bmm", "bincount", "histc"}
+)
 _NORMS = frozenset({"linalg_vector_norm", "norm"})
-_INTO_BINS = frozenset({"index_add", "index_add_", "scatter_add", "scatter_add_"})
+# These are sums only if the bins were zero. Anything else in them would count once for each rank.
+INTO_BINS = frozenset({"index_add", "index_add_", "scatter_add", "scatter_add_"})
 
 
 def describe(
@@ -49,14 +52,9 @@ def describe(
     if name in _NORMS:
         power = args[1] if len(args) > 1 else None
         return Reduction(power=2.0 if power is None else float(power), summed_shape=shape)
-    if name in _INTO_BINS and _started_from_zero(name, args, kwargs, result):
+    if name in INTO_BINS:
         return Reduction(summed_shape=args[3].shape)
     return None
-
-
-def can_follow_unwatched(name: str) -> bool:
-    """Whether a wrapped kernel can tell all about a reduction. It cannot see what bins have held before."""
-    return name not in _INTO_BINS
 
 
 def _describe_loss(
@@ -74,7 +72,7 @@ def _describe_loss(
     return None
 
 
-def _started_from_zero(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> bool:
-    """Whether the bins hold only what this call has added. Anything else would count once for each rank."""
+def started_from_zero(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Tensor) -> bool:
+    """After a call of one of `INTO_BINS`: whether the bins hold only what it has added."""
     added = getattr(torch, name.rstrip("_"))(torch.zeros_like(result), *args[1:], **kwargs)
     return torch.allclose(added, result)

@@ -63,6 +63,7 @@ class SiteMemory:
         is_count: For other numbers, what an earlier step has taken them for.
         selected: The sums over rows that the data has chosen, as by a mask.
         overloads: For each sum of a watched step, its operator, and the type of its device.
+        calls: The operators on sums that watched steps have seen.
         watched: The sums and numbers of the losses that watched steps have seen.
     """
 
@@ -73,6 +74,7 @@ class SiteMemory:
     is_count: dict[Key, bool] = field(default_factory=dict)
     selected: set[Key] = field(default_factory=set)
     overloads: dict[Key, tuple[str, str]] = field(default_factory=dict)
+    calls: set[Key] = field(default_factory=set)
     watched: set[Key] = field(default_factory=set)
 
     def to_json(self) -> dict[str, Any]:
@@ -81,6 +83,7 @@ class SiteMemory:
             "sums": [key for key, is_sum in self.is_sum.items() if is_sum],
             "without_grad": list(self.without_grad),
             "selected": list(self.selected),
+            "calls": list(self.calls),
             "watched": list(self.watched),
             "overloads": [[key, *overload] for key, overload in self.overloads.items()],
             "scalings": [[key, *scaling] for key, scaling in self.scalings.items()],
@@ -91,6 +94,7 @@ class SiteMemory:
         self.is_sum.update(dict.fromkeys(other["sums"], True))
         self.without_grad.update(other["without_grad"])
         self.selected.update(other["selected"])
+        self.calls.update(other["calls"])
         self.watched.update(other["watched"])
         self.overloads.update({key: (name, device) for key, name, device in other["overloads"]})
         self.scalings.update({key: ShareScaling(*scaling) for key, *scaling in other["scalings"]})

@@ -63,9 +63,7 @@ class SharedState:
         self._is_new = True
         self._published_buffers: list[Tensor] = []
         self._optimizers = list(dict.fromkeys(fused.optimizer for fused in self.parameters))
-        self._seen: list[Any] = [
-            None
-        ]  # The values of the optimizers' state, if it was as published.
+        self._seen: list[Any] = [None]  # The values of the optimizers' state, if it was as published.
         self.attach()
 
     def attach(self) -> bool:
