@@ -85,6 +85,8 @@ def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
         if needs_grad:
             joined.register_hook(partial(_part_of_gradient, group.size - len(share.filler_ranks)))
         joined = moved(_in_joint_order(group, joined, share, rows), 0, axis)
+    if needs_grad and (watcher := watch.active()):
+        watcher.check_gathered_order(joined, tensor, axis)
     keep_mixing(joined, tensor)
     return tracked_like(joined, tensor)
 

@@ -26,6 +26,7 @@ class Reason(enum.Enum):
     POSITION = "treats samples differently by their position in the batch"
     GRADIENT = "gives a gradient that is summed over this worker's samples only"
     MEAN_GRADIENT = "differentiates a mean, so that each gradient is divided by the size of the share"
+    ORDER = "joins rows that are not in the samples' order, and so puts them in another than one process has"
     COLLECTIVE = "reduces a value over the workers, which the executor does as well"
 
 
@@ -104,6 +105,11 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
         return (
             "Sum over the samples first and scale the sum, or use the joint batch's number: "
             "executor.batch_size for its size, executor.sum for a total."
+        )
+    if mixing.reason is Reason.ORDER:
+        return (
+            "Gather first, and reorder or concatenate afterwards: for two views of each sample, "
+            "torch.cat([paceline.gather(view) for view in z.chunk(2)])."
         )
     if mixing.reason is Reason.MEAN_GRADIENT:
         return "Differentiate the sum over the samples, and divide the gradient by executor.batch_size."

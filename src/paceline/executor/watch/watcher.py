@@ -187,6 +187,17 @@ class Watcher:
             declared = Tag(tag.kind, rows, uses=uses, is_selected=tag.is_selected, mixing=mixed)
             self._state.tags.set_result(tensor, declared)
 
+    def check_gathered_order(self, joined: Tensor, source: Tensor, axis: int) -> None:
+        """Mark gathered rows as mixed if a rank's are out of its samples' order, as after `cat([a, b])`."""
+        tag = self._tag(source)
+        if not (tag and tag.rows and tag.rows.is_known and axis in tag.rows.axes):
+            return
+        owners = tag.rows.owners.max(tuple(dim for dim in range(source.dim()) if dim != axis))
+        if (np.diff(owners[owners >= 0]) < 0).any():
+            found = mixing.Mixing(mixing.Reason.ORDER, mixing.Site.here("paceline.gather"))
+            with dispatch.torch_function_guard()():
+                self._state.tags.set_result(joined, Tag(Kind.MIXED, mixing=found))
+
     def length_of(self, value: Any, length: int) -> int:
         """What `len(value)` gives the program."""
         return length if self._state.pauses else sizes.length_of(self._state, value, length)

@@ -16,7 +16,7 @@ from torch import Tensor
 from paceline._torch import tensors
 from paceline._torch.training import compiled_frames, subclasses
 from paceline.executor.data.tracked_tensor import TrackedTensor, intercept, release, tensors_among
-from paceline.executor.loss.recording import reductions
+from paceline.executor.loss.recording import own_backward, reductions
 from paceline.executor.loss.recording.nodes import (
     MAX_VALUES,
     Call,
@@ -40,7 +40,8 @@ _MAX_READS = 256
 # Python-level calls that need not be recorded.
 _READS = frozenset({"item", "__float__", "__int__", "__index__"})
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__"})
-_NO_RESULT = frozenset({"__get__", "__set__", "__bool__", "backward", "grad", "tolist", "numpy", "detach"})
+_BACKWARD = frozenset({"backward", "grad"})
+_NO_RESULT = frozenset({"__get__", "__set__", "__bool__", "tolist", "numpy", "detach"})
 
 # On tensors and plain numbers these are one ATen operator each, so they need no dispatch mode to be seen.
 _SINGLE_OPERATORS = {
@@ -223,6 +224,8 @@ class Recorder:
             if not isinstance(value, ShareNumber) and _is_count(args[0]):
                 self.reads.append(value)
             return value
+        if name in _BACKWARD:
+            return own_backward.run(function, args, kwargs)
         if name in _COMPARISONS:
             self._note_comparison(name.strip("_"), *args)
         has_one_sample = self.watcher and _keep_if_of_one_sample((*args, *kwargs.values()), self.watcher)
