@@ -1,8 +1,10 @@
 """Any function of sums over samples gives one process's result. What is not one is refused with its line."""
 
+import gc
 import logging
 import pickle
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -93,6 +95,23 @@ def from_the_second_step(v):
     return loss + 0.3 * masked_mean(errors(v), v.mask) if v.step else loss
 
 
+def one_line_for_count_and_constant(v):
+    return sum(values.sum() * factor for values, factor in [(errors(v), 1 / len(v.x)), (v.out.abs(), 0.1)])
+
+
+def with_hook(v):
+    loss = errors(v).mean() + F.cross_entropy(v.out, v.y)
+    loss.register_hook(lambda gradient: gradient * 3)
+    return loss
+
+
+def logged_and_skipped(v):
+    loss = F.cross_entropy(v.out, v.y)
+    term = errors(v)[rare(v)].mean()
+    assert term.item() != loss.item()
+    return loss + term if rare(v).any() else loss
+
+
 def masked_mean_and_root(out, targets, mask):
     return ((out - targets).square() * mask).sum() / mask.sum() + out.abs().mean().sqrt()
 
@@ -128,6 +147,7 @@ EXACT = {
     "max of item": lambda v: errors(v).sum() / max(rare(v).sum().item(), 1),
     "int count": lambda v: errors(v).sum() / max(int(rare(v).sum()), 1),
     "len of selected": lambda v: errors(v)[rare(v)].sum() / max(len(v.x[rare(v)]), 1),
+    "selected over len": lambda v: errors(v)[rare(v)].sum() / len(v.x),
     "root": lambda v: errors(v).mean().sqrt(),
     "logarithm": lambda v: -10 * torch.log10(1 / errors(v).mean()),
     "overlap": lambda v: 1 - (v.out.sigmoid() * v.mask).sum() / (v.out.sigmoid().sum() + v.mask.sum() + 1),
@@ -161,6 +181,9 @@ EXACT = {
             left_out_if_nan,
             counted_without_grad,
             from_the_second_step,
+            one_line_for_count_and_constant,
+            with_hook,
+            logged_and_skipped,
         )
     },
 }
@@ -336,6 +359,26 @@ def term_if_enough(v):
     return loss + masked_mean(errors(v), v.mask) if v.mask[:, 0].sum() > 1 else loss
 
 
+def overlap_if_labelled(v):
+    loss = F.cross_entropy(v.out, v.y)
+    if rare(v).any():
+        p = v.out[:, 0].sigmoid()
+        loss = loss - (p * rare(v)).sum() / (p.sum() + rare(v).sum())
+    return loss
+
+
+def late_term_over_len(v):
+    loss = F.cross_entropy(v.out, v.y)
+    if v.step == 4 and rare(v)[0]:
+        loss = loss + errors(v)[rare(v)].sum() / len(v.x)
+    return loss
+
+
+def halved_if_large(v):
+    loss = errors(v).mean()
+    return loss / 2 if loss.item() > 1.1 else loss
+
+
 def centred_by_running_mean(v):
     centre = getattr(v.model, "centre", 0)
     v.model.centre = 0.5 * centre + 0.5 * v.out.detach().mean(0)
@@ -363,6 +406,12 @@ REFUSED = {
     "running centre": (centred_by_running_mean, None),
     "term if many": (lambda v: errors(v).mean() * (2 if (v.y >= 0).sum() > 6 else 1), None),
     "term if enough": (term_if_enough, None),
+    "term if over a variable": (lambda v: errors(v).mean() * (2 if (v.y >= 0).sum() > WIDTH else 1), None),
+    "count with a floor": (lambda v: errors(v).sum() / max((v.y >= 0).sum(), 6), None),
+    "term with a floor": (lambda v: v.out.abs().mean() + max(errors(v).mean(), 1.1), None),
+    "skipped sum of all samples": (overlap_if_labelled, None),
+    "skipped count of all samples": (late_term_over_len, None),
+    "branch on a value": (halved_if_large, None),
 }
 
 
@@ -504,6 +553,26 @@ def test_a_step_returns_a_float_that_reads_like_a_tensor_and_leaves_plain_tensor
             assert type(pickle.loads(pickle.dumps(joint))) is float
             paceline.save(tmp_path / "checkpoint", best={"loss": joint})
             assert paceline.load(tmp_path / "checkpoint")["best"] == {"loss": joint}
+
+    ranks.run(main)
+
+
+def test_detached_losses_keep_no_graph_alive_and_close_leaves_plain_tensors():
+    def main():
+        model = network()
+        with paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.1)) as executor:
+            total, history, saved = 0, [], []
+            for batch in executor.batches(list(batches([4] * 8))):  # Validation, without `no_grad`.
+                view = view_of(model, batch, None)
+                view.out.grad_fn.metadata["marker"] = marker = nn.Identity()
+                saved.append(weakref.ref(marker))
+                loss = EXACT["two terms halved"](view)
+                total += loss.detach()
+                history.append(loss.detach())
+            gc.collect()
+            assert not any(reference() for reference in saved[2:-2])
+            count = view.mask.sum()
+        assert type(loss) is type(total) is type(count) is torch.Tensor
 
     ranks.run(main)
 

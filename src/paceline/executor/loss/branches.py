@@ -2,22 +2,29 @@
 
 One process would compute each term that any share calls for. So the rank that has them all evaluates its
 formula, and the others add what they have. Leaves are matched by where the program computes them.
+
+That is right only if a rank has left out a term because its share adds nothing to it. Other branches are
+refused, such as one on a loss's value, or one around a sum over all samples.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from paceline.executor.loss import solution
+from paceline.executor.loss import counts, solution
 from paceline.executor.loss.counts import Role
+from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
-from paceline.executor.loss.recording.nodes import Leaf, SampleSum, node_of
+from paceline.executor.loss.recording.nodes import Call, Input, Leaf, Operand, SampleSum, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.loss.solution import Entry, Seeds, UnreadableLossError
 
 Description = dict[str, Any]  # What a rank tells of its loss, as JSON.
 Derivatives = dict[str, list[float] | None]  # By a leaf's name.
+
+_EVERY_TERM = "Compute each term on all ranks, even from no samples, or test executor.sum(count)"
 
 
 class BranchedLoss:
@@ -35,8 +42,11 @@ class BranchedLoss:
         loss = self._loss
         effective = set(loss.formula.effective_sums())
         entries = dict(zip(self._leaves, loss.report(), strict=True))
+        inspected = {leaf for node in RECORDER.inspected for leaf in Formula(Operand(node, None, False)).sums}
         return {
             "entries": entries | {name: loss.entry_of(node) for name, node in self._unused.items()},
+            "left_out": {name: node in inspected and node.has_grad for name, node in self._unused.items()},
+            "calls": [node.key for node in loss.formula.nodes if isinstance(node, Call)],
             "terms": {name: str(leaf.site) for name, leaf in self._leaves.items() if leaf in effective},
             "structure": loss.formula.structure,
             "has_gradient": loss.root is not None,
@@ -46,6 +56,9 @@ class BranchedLoss:
     def solve(self, ranks: list[Description]) -> tuple[float, Derivatives]:
         """On the rank that `choose_rank` gives: the joint loss, and its derivatives."""
         formula = self._loss.formula
+        own = self.describe()
+        for rank in ranks:
+            self._refuse_branch_on_value(own, rank)
         joint = []
         for name, leaf in self._leaves.items():
             entries = (self._entry_from(rank, name, leaf) for rank in ranks)
@@ -63,6 +76,22 @@ class BranchedLoss:
                 seeds.append((node.root, solution.seed_of_sum(node, values)))
         return seeds
 
+    def _refuse_branch_on_value(self, own: Description, rank: Description) -> None:
+        """Refuse a rank's other formula, unless a sum that is empty there explains it."""
+        empty = _empty_terms(rank, own["terms"])
+        if empty - _empty_terms(own, own["terms"]):
+            return
+        nodes = self._loss.formula.nodes
+        sites = [self._leaves[name].site for name in own["terms"] if rank["left_out"].get(name)]
+        if rank["terms"].keys() == own["terms"].keys() and rank["structure"] != own["structure"]:
+            calls = [node for node in nodes if isinstance(node, Call) and node.key not in rank["calls"]]
+            sites = [node.site for node in (*calls, nodes[-1])]
+        if sites:
+            raise UnreadableLossError(
+                f"ranks take different branches at or after {sites[0]}, each by its own share. Decide by "
+                "torch.where or clamp, which see the joint values"
+            )
+
     def _entry_from(self, rank: Description, name: str, leaf: Leaf) -> Entry | None:
         """What another rank adds to one of this rank's leaves."""
         entry: Entry | None = rank["entries"].get(name)
@@ -73,14 +102,25 @@ class BranchedLoss:
         if entry:  # In another formula a constant may differ, as the length of a list of terms does.
             is_constant = entry[0] in (Role.CONSTANT, Role.OF_PARAMETERS)
             return None if is_constant and rank["structure"] != self._loss.formula.structure else entry
-        samples = self._loss.context.samples
-        if (
-            leaf.key in MEMORY.scalings
-            and samples
-            and solution.entry_of_input(leaf, Role.COUNT)[2] % samples == 0
-        ):
-            raise UnreadableLossError(f"only some ranks reach {leaf.site}, whose count may be of all samples")
+        assert isinstance(leaf, Input)
+        if self._may_count_all_samples(leaf):
+            raise UnreadableLossError(
+                f"only some ranks reach {leaf.site}, whose count may be of all samples. {_EVERY_TERM}"
+            )
         return None
+
+    def _may_count_all_samples(self, node: Input) -> bool:
+        """Whether a number may be a count such as `len(x)`, which would not be zero on the other ranks."""
+        samples = self._loss.context.samples
+        if not samples or solution.entry_of_input(node, Role.COUNT)[2] % samples:
+            return False
+        value = counts.value_of(node)
+        if node.key in MEMORY.watched:
+            return node.scaling is not None and not (
+                value == samples and node.key in MEMORY.unlike_share_size
+            )
+        is_count = self._loss.analyze().roles[node] in (Role.COUNT, Role.LIKELY_COUNT)
+        return is_count and value not in RECORDER.reads
 
     def _entry_of_skipped(self, rank: Description, node: SampleSum) -> Entry | None:
         """A sum that a rank has skipped is zero there. A mean over all samples still counts that rank's."""
@@ -91,6 +131,11 @@ class BranchedLoss:
             )
         count = node.reduction.mean_over
         samples = self._loss.context.samples
+        is_of_all_rows = node.key in MEMORY.watched or node.reduction.summed_shape[:1] == (samples,)
+        if is_of_all_rows and not MEMORY.is_masked.get(node.key, True):
+            raise UnreadableLossError(
+                f"only some ranks reach {node.site}, to which every sample adds something. {_EVERY_TERM}"
+            )
         if not isinstance(count, int) or is_selected or node.key not in MEMORY.watched:
             return None
         if not samples or not rank["samples"]:
@@ -107,15 +152,22 @@ def choose_rank(ranks: list[Description | None]) -> int:
         UnreadableLossError: If there is none.
     """
     real = {index: rank for index, rank in enumerate(ranks) if rank}
-    chosen = max(real, key=lambda index: (len(real[index]["terms"]), real[index]["has_gradient"]))
+    chosen = max(real, key=lambda index: _completeness(real[index]))
     for rank in real.values():
         for name, site in rank["terms"].items():
             if name not in real[chosen]["terms"]:
-                raise UnreadableLossError(
-                    f"no rank has all of its terms: some skip {site}. Compute each term on all ranks, even "
-                    "from no samples"
-                )
+                raise UnreadableLossError(f"no rank has all of its terms: some skip {site}. {_EVERY_TERM}")
     return chosen
+
+
+def _completeness(rank: Description) -> tuple[int, ...]:
+    return len(rank["terms"]), rank["has_gradient"], -len(_empty_terms(rank, rank["terms"]))
+
+
+def _empty_terms(rank: Description, names: Iterable[str]) -> set[str]:
+    """Those of these sums that a rank has computed, and found to be zero or not finite."""
+    known = {name: rank["entries"][name][1:] for name in names if name in rank["entries"]}
+    return {name for name, values in known.items() if not (any(values) and math.isfinite(sum(values)))}
 
 
 def _names(leaves: Iterable[Leaf]) -> list[str]:

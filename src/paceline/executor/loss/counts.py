@@ -20,7 +20,8 @@ from paceline.executor.data.share import ShareContext
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, SampleSum
 from paceline.executor.loss.recording.operands import facts_of
-from paceline.executor.loss.recording.sites import MEMORY
+from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.loss.recording.sites import MEMORY, Key
 from paceline.executor.watch import ShareScaling
 
 _PROPORTIONAL = ShareScaling(1.0, 0.0)
@@ -63,7 +64,7 @@ def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -
         if isinstance(node, SampleSum):
             degrees[node] = 1 / node.reduction.power if node.reduction.mean_over is None else 0.0
         elif isinstance(node, Input):
-            scaling = MEMORY.scalings.get(node.key)
+            scaling = node.scaling
             degrees[node] = (scaling and scaling.degree) or 0.0
             roles[node] = Role.COUNT if degrees[node] else _role_of_constant(node)
         elif isinstance(node, Call):
@@ -72,9 +73,25 @@ def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -
     return Analysis(roles, degrees[formula.root.node])
 
 
-def scaling_of(count: Node) -> ShareScaling:
+def note_watched(formula: Formula) -> None:
+    """Remember the leaves that a watched step has seen, in place of what earlier steps have guessed."""
+    scalings: dict[Key, ShareScaling | None] = {}
+    for leaf in formula.leaves:
+        if not leaf.is_watched:
+            continue
+        if leaf.key not in MEMORY.watched:
+            MEMORY.watched.add(leaf.key)
+            MEMORY.is_count.pop(leaf.key, None)
+        if not isinstance(leaf, Input) or (not leaf.watched_scaling and value_of(leaf) == 1):
+            continue  # The 1 may be that of `max(1, count)`.
+        if scalings.setdefault(leaf.key, leaf.watched_scaling) != leaf.watched_scaling:
+            MEMORY.ambiguous.add(leaf.key)
+            RECORDER.needs_watching.add(leaf.key)
+
+
+def scaling_of(count: Input) -> ShareScaling:
     """How a count depends on the share's size."""
-    scaling = MEMORY.scalings.get(count.key)
+    scaling = count.scaling
     return scaling if scaling and scaling.degree else _PROPORTIONAL
 
 
@@ -118,13 +135,24 @@ def _judge_operands(
 
 def _known_role(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> Role | None:
     """The role that a watched step or an earlier one has given a number, which acts on `other`."""
-    scaling = MEMORY.scalings.get(node.key)
-    is_count = bool(scaling.degree) if scaling else MEMORY.is_count.get(node.key)
-    if is_count is None:
+    scaling = node.scaling
+    if scaling:
+        is_count = bool(scaling.degree)
+    elif node.key in MEMORY.is_count and node.key not in MEMORY.ambiguous:
+        is_count = MEMORY.is_count[node.key]
+    else:
         return None
-    if is_count and scaling_of(node).degree == 1 and _is_kept_from_zero(node, other, context, reads):
-        return Role.EMPTY
-    return Role.COUNT if is_count else Role.CONSTANT
+    if not is_count:
+        return Role.CONSTANT
+    may_be_empty = scaling_of(node).degree == 1 and not _is_share_size(node, context)
+    return Role.EMPTY if may_be_empty and _is_kept_from_zero(node, other, context, reads) else Role.COUNT
+
+
+def _is_share_size(node: Input, context: ShareContext) -> bool:
+    """Whether a count has been the number of samples in all steps so far, as `len(x)` is."""
+    if value_of(node) != context.samples or (node.is_watched and not node.watched_scaling):
+        MEMORY.unlike_share_size.add(node.key)
+    return node.scaling is not None and node.key not in MEMORY.unlike_share_size
 
 
 def _is_kept_from_zero(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> bool:

@@ -73,6 +73,7 @@ class Formula:
             for node in self.nodes:
                 if isinstance(node, Call):
                     results[node] = _replay(node, results)
+                    _register_hooks(node, results[node])
             loss = _value_of(self.root, results)
         variables = [value for leaf, value in zip(self.leaves, leaves, strict=True) if leaf.root]
         gradients = iter(
@@ -135,6 +136,12 @@ def _replay(call: Call, results: dict[Node, Any]) -> Any:
     if whole is not None:
         return whole
     return result if call.output is None else result[call.output]
+
+
+def _register_hooks(call: Call, result: Tensor) -> None:
+    if result.requires_grad:
+        for hook in call.hooks:
+            result.register_hook(hook)
 
 
 def _value_of(operand: Operand, results: dict[Node, Any]) -> Any:

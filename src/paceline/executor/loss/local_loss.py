@@ -75,7 +75,8 @@ class Loss:
             self.root = Root.of(tensor)
             self._read = gpu.read_later(tensor) if gpu.holds(tensor) else partial(float, tensor.item())
             self.operand = RECORDER.operand_of(tensor) if config.exact else None
-            self._note_watched()
+            if self.is_watched and self.recorded:
+                counts.note_watched(self.recorded)
             self.count = self._find_count(config, is_alone, is_micro_batch)
         if self.count is not None and self._has_mixed_fillers:
             raise PacelineError(_MIXED_FILLER)
@@ -125,8 +126,11 @@ class Loss:
             if not isinstance(leaf, Input):
                 continue
             if leaf.is_share_dependent:
-                return f"{leaf.site} uses a value of this rank's samples that is not known as a sum over them"
-            scaling = MEMORY.scalings.get(leaf.key)
+                return (
+                    f"{leaf.site} uses a value of this rank's samples that is not known as a sum over them. "
+                    "To scale a function of parameters by the batch's size, use executor.batch_size"
+                )
+            scaling = leaf.scaling
             if scaling and (scaling.degree is None or abs(scaling.offset) > 1):
                 return f"{leaf.site} uses a number that depends on this rank's share, and is no count"
         return None
@@ -219,10 +223,6 @@ class Loss:
                 raise PacelineError(f"This step follows a paceline.gather with no gradient. {GATHER_ADVICE}")
             self.assumes_equal_shares = not config.sums_losses and _is_size_of_equal_share(weight, context)
         self.weight = None if weight is None else _stated_count(weight, context)
-
-    def _note_watched(self) -> None:
-        if self.is_watched and self.recorded:
-            MEMORY.watched.update(leaf.key for leaf in self.recorded.leaves if leaf.is_watched)
 
     def _find_count(self, config: ExecutorConfig, is_alone: bool, is_micro_batch: bool) -> float | None:
         """Decide whether the loss is weighted as a mean, and by what."""

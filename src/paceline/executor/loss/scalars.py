@@ -23,7 +23,7 @@ def evaluate(nodes: Sequence[Node], root: Operand, values: Sequence[list[float] 
     """As `Formula.evaluate`. None if the formula has any other operator, or a value that is not finite."""
     results: dict[Node, float] = {}
     slopes: list[tuple[Node, Node, float]] = []  # A result, an operand, and the derivative by that.
-    leaves = []
+    leaves: list[Leaf] = []
     for node in nodes:
         if node.size != 1:
             return None
@@ -35,7 +35,7 @@ def evaluate(nodes: Sequence[Node], root: Operand, values: Sequence[list[float] 
             continue
         assert isinstance(node, Call)
         rule = _RULE_OF.get(node.op)
-        if rule is None or node.kwargs or len(node.args) != 2 or _is_hidden_from_autograd(node):
+        if rule is None or node.kwargs or node.hooks or len(node.args) != 2 or _is_hidden_from_autograd(node):
             return None
         first, second = node.operands
         try:

@@ -100,6 +100,7 @@ def solve(formula: Formula, joint: Report, is_of_one_batch: bool = False) -> Sol
         if isinstance(leaf, SampleSum):
             values.append(_joint_sum(leaf, entry))
         else:
+            assert isinstance(leaf, Input)
             values.append(None if is_of_one_batch else _joint_input(leaf, entry))
     try:
         value, gradients = formula.evaluate(values)
@@ -150,7 +151,7 @@ def _joint_sum(node: SampleSum, entry: Entry) -> list[float]:
     return [(total / divisor) ** (1 / node.reduction.power) if divisor else math.nan for total in entry[1:]]
 
 
-def _joint_input(node: Leaf, entry: Entry) -> list[float] | None:
+def _joint_input(node: Input, entry: Entry) -> list[float] | None:
     """A count's total, or None for a constant. Later steps keep to the decision."""
     role, value, total = entry
     if role == Role.AVERAGED:

@@ -39,6 +39,7 @@ _WITHOUT_HIDDEN_INPUTS = frozenset(
 )
 _PARTIAL_REDUCTIONS = ("Mean", "Sum")
 _POINTWISE = frozenset("Abs Add Clamp ClampMin Div Exp Log Mul Neg Pow Relu Rsub Sqrt Sub".split())  # noqa: SIM905
+_SELECTIONS = frozenset({"Index", "IndexSelect", "MaskedSelect"})
 _MAX_NODES_SEARCHED = 32
 
 
@@ -93,6 +94,7 @@ class ReductionKernels:
         self._wrapped.clear()
         self._used_without_grad.clear()
         MEMORY.clear()
+        RECORDER.clear()
 
     def _run(
         self, overload: str, name: str, number: int, original: Callable[..., Any], *args: Any, **kwargs: Any
@@ -152,7 +154,18 @@ def _is_sum(key: Key, overload: str, args: Sequence[Any], result: Tensor) -> boo
     if is_sum is None:
         is_full = overload in _ALWAYS and not result.dim()
         is_sum = MEMORY.guessed_is_sum[key] = is_full and not _is_of_parameters(args[0])
+        if is_sum:
+            MEMORY.note_masked(key, _may_be_masked(overload, args))
     return is_sum
+
+
+def _may_be_masked(name: str, args: Sequence[Any]) -> bool:
+    """A guess at `SiteMemory.is_masked`, without a watcher."""
+    nearest = itertools.islice(autograd.nodes_between(args[:2]), _MAX_NODES_SEARCHED)
+    if not has_gradient(args) or not _SELECTIONS.isdisjoint(map(autograd.kind_of, nearest)):
+        return True
+    with RECORDER.nested():
+        return reductions.has_zeros(name, args)
 
 
 def _after_earlier_reductions(tensor: Tensor, reduction: Reduction) -> Reduction | None:

@@ -7,6 +7,7 @@ storage a new one. Nodes hold no tensor of the program's, so a tensor that is dr
 import itertools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from paceline._torch.training.compiled_frames import CompiledFrames
-from paceline.executor.loss.recording.sites import Key, Site
+from paceline.executor.loss.recording.sites import MEMORY, Key, Site
+from paceline.executor.watch import ShareScaling
 
 MAX_VALUES = 1 << 16  # In one node. Every rank receives every other's sums.
 
@@ -152,9 +154,11 @@ class Input(Leaf):
 
     Attributes:
         is_share_dependent: Whether a watched step has seen it come from the share, unrecorded.
+        watched_scaling: In a watched step, how it grows with the share, if it does.
     """
 
     is_share_dependent = False
+    watched_scaling: ShareScaling | None = None
 
     def __init__(self, site: Site, key: Key, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
@@ -164,6 +168,11 @@ class Input(Leaf):
         else:
             super().__init__(site, key, None, has_grad=False)
             self._values = [value]
+
+    @property
+    def scaling(self) -> ShareScaling | None:
+        """How it grows with the share, if a watched step has seen it do so."""
+        return self.watched_scaling if self.key in MEMORY.ambiguous else MEMORY.scalings.get(self.key)
 
 
 class Operand(NamedTuple):
@@ -181,7 +190,10 @@ class Call(Node):
         args, kwargs: The operator's, with an `Operand` for each tensor and each number.
         output: Which of the operator's results this is. None if it has one.
         overwritten: For an in-place operator, the node that its first argument is a part of.
+        hooks: Those that the program has registered on the result. Its own backward pass never runs.
     """
+
+    hooks: tuple[Callable[[Tensor], Tensor | None], ...] = ()
 
     def __init__(
         self,

@@ -100,7 +100,7 @@ class ArgumentReader:
         else:
             scaling = next((number.scaling for number in self._numbers if number == value), None)
         if scaling is not None:
-            MEMORY.scalings[node.key] = scaling
+            MEMORY.scalings[node.key] = node.watched_scaling = scaling
 
 
 def recorded_operand(tensor: Tensor) -> Operand | None:

@@ -7,7 +7,7 @@ mode that records them. Its node is an attribute of its storage, which its views
 import contextlib
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -73,7 +73,8 @@ class Recorder:
         is_nested: Whether a reduction is running, whose inner operators do not count.
         latest: The last sum at each site. Another rank's loss may use one that this rank's does not.
         reads: The values of sums that the program has turned into Python numbers, or compared with one.
-        thresholds: The last comparison of a count with a literal at each site.
+        inspected: The values of the model that the program has read or compared, and so may branch on.
+        thresholds: The last comparison of a count with a number at each site.
         watched_sums: In a watched step, how often each reduction has run over samples.
         needs_watching: The operations of watched steps that other steps would miss.
     """
@@ -83,10 +84,12 @@ class Recorder:
         self.is_nested = False
         self.latest: dict[Key, SampleSum] = {}
         self.reads: deque[float] = deque(maxlen=_MAX_READS)
+        self.inspected: deque[Node] = deque(maxlen=_MAX_READS)
         self.thresholds: dict[Key, Threshold] = {}
         self.watched_sums: Counter[Key] = Counter()
         self.needs_watching: set[Key] = set()
         self._marked: deque[weakref.ref[Tensor]] = deque(maxlen=_MAX_MARKED)
+        self._marked_counts: deque[weakref.ref[Tensor]] = deque(maxlen=_MAX_MARKED)  # They outlast a step.
         self._is_in_call = False
         self._mode = subclasses.DispatchCallback(self.run_operator)
 
@@ -151,6 +154,8 @@ class Recorder:
             self.needs_watching.add(key)
         if args and self.watcher.is_selected(args[0]):
             MEMORY.selected.add(key)
+        with self.nested():
+            MEMORY.note_masked(key, not args or key in MEMORY.selected or reductions.has_zeros(name, args))
 
     def run_operator(
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], numbers: Sequence[ShareNumber] = ()
@@ -190,8 +195,7 @@ class Recorder:
     def begin_iteration(self) -> None:
         """Forget what only concerns the last batch."""
         self.reads.clear()
-        self.latest.clear()
-        self.thresholds.clear()
+        self._forget_step()
 
     def end_backward(self, used: Collection[Node]) -> None:
         """Unmark the tensors that a finished loss has used, and the model's detached results.
@@ -209,8 +213,42 @@ class Recorder:
                 release(tensor)
             elif node.is_of_model:
                 self._marked.append(reference)
+            else:
+                self._marked_counts.append(reference)
+        self._forget_step()
+
+    def clear(self) -> None:
+        """Unmark all tensors, and forget everything."""
+        self._marked_counts += self._marked
+        self._marked.clear()
+        with subclasses.dispatch_disabled():
+            for tensor in _alive(self._marked_counts):
+                _unmark(tensor)
+        self._marked_counts.clear()
+        self.needs_watching.clear()
+        self.begin_iteration()
+
+    def _forget_step(self) -> None:
         self.latest.clear()
+        self.inspected.clear()
         self.thresholds.clear()
+        if self._marked:
+            with subclasses.dispatch_disabled():
+                self._unmark_detached()
+
+    def _unmark_detached(self) -> None:
+        """Unmark the model's values that can no longer become a loss. Their nodes keep its graph alive."""
+        marked = _alive(self._marked)
+        waiting = {node_of(tensor) for tensor in marked if tensor.requires_grad}
+        self._marked.clear()
+        for tensor in marked:
+            node = node_of(tensor)
+            if node and not node.is_of_model:
+                self._marked_counts.append(weakref.ref(tensor))
+            elif node and node in waiting:
+                self._marked.append(weakref.ref(tensor))
+            else:
+                _unmark(tensor)
 
     def _run_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a Python-level call that has a marked operand, and mark its results."""
@@ -220,14 +258,14 @@ class Recorder:
         name = getattr(function, "__name__", "")
         if name in _READS:
             value = function(*args, **kwargs)
-            # A `ShareNumber` tells by itself where it is from.
-            if not isinstance(value, ShareNumber) and _is_count(args[0]):
-                self.reads.append(value)
+            self._note_read(node_of(args[0]), value)
             return value
         if name in _BACKWARD:
             return own_backward.run(function, args, kwargs)
         if name in _COMPARISONS:
             self._note_comparison(name.strip("_"), *args)
+        elif name == "register_hook" and isinstance(node := node_of(args[0]), Call):
+            node.hooks += (*args[1:], *kwargs.values())
         has_one_sample = self.watcher and _keep_if_of_one_sample((*args, *kwargs.values()), self.watcher)
         was_in_call = self._is_in_call
         self._is_in_call = True
@@ -258,13 +296,20 @@ class Recorder:
             self._mark(result)
         return result
 
+    def _note_read(self, node: Node | None, value: float) -> None:
+        if node and node.is_of_model:
+            self.inspected.append(node)
+        elif node and node.is_count and not isinstance(value, ShareNumber):  # That tells where it is from.
+            self.reads.append(value)
+
     def _note_comparison(self, relation: str, tensor: Any = None, other: Any = None, *_: Any) -> None:
         """`max(1, count)` gives the number where the count is no larger, so it is a way to read the count."""
+        self.inspected += filter(None, map(node_of, tensors_among((tensor, other))))
         if isinstance(other, int | float) and tensor.numel() == 1 and tensor.is_cpu and _is_count(tensor):
             value = tensor.reshape(()).tolist()
             self.reads.append(value)
             site = current_site()
-            if site.is_comparison and site.literal == other:
+            if not isinstance(other, ShareNumber) and (site.is_comparison or other > 1):
                 self.thresholds[site.number] = Threshold(site, relation, value, other)
 
     def _mark(self, tensor: Tensor) -> None:
@@ -320,6 +365,15 @@ def _keep_if_of_one_sample(arguments: Sequence[Any], watcher: Watcher) -> bool:
         if node.sample is not None:
             set_node(tensor, None)
     return False
+
+
+def _alive(references: Iterable[weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
+
+
+def _unmark(tensor: Tensor) -> None:
+    set_node(tensor, None)
+    release(tensor)
 
 
 def _is_count(tensor: Tensor) -> bool:

@@ -57,6 +57,15 @@ def describe(
     return None
 
 
+def has_zeros(name: str, args: Sequence[Any]) -> bool:
+    """Whether a mask may have left values out of a reduction: by zeros, or as ignored labels."""
+    if name in LABEL_LOSSES or name in _CLASS_LOSSES or not args[0].numel():
+        return True
+    factors = args[:3:2] if name in LOSSES else args  # A loss's target is no factor, but its weight is.
+    dense = [each for each in factors if isinstance(each, Tensor) and each.layout is torch.strided]
+    return not (dense and all(each.all() for each in dense))
+
+
 def _describe_loss(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any], labels: Tensor | None
 ) -> Reduction | None:

@@ -17,6 +17,7 @@ from paceline.util.callsite import describe, is_runtime
 _FRAMES = 3  # A helper such as `masked_mean` has another site for each of its callers.
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _MAX_SITES = 1 << 16  # A program may generate code without end.
+_SHARED_SETS = ("without_grad", "ambiguous", "unlike_share_size", "selected", "calls", "watched")
 
 # A site's number plus an operator's, and for an argument its position. It is the same in all processes.
 Key = int
@@ -61,7 +62,10 @@ class SiteMemory:
         without_grad: The sums that a watched step has seen under `torch.no_grad()`.
         scalings: For the numbers that a watched step has seen to come from a share's size, how.
         is_count: For other numbers, what an earlier step has taken them for.
+        ambiguous: The numbers that scale in several ways at one site, as in a loop over terms.
+        unlike_share_size: The counts that have been seen to differ from the share's number of samples.
         selected: The sums over rows that the data has chosen, as by a mask.
+        is_masked: Whether a sum has ever been seen to leave out values, as by zeros or by `selected` rows.
         overloads: For each sum of a watched step, its operator, and the type of its device.
         calls: The operators on sums that watched steps have seen.
         watched: The sums and numbers of the losses that watched steps have seen.
@@ -72,19 +76,24 @@ class SiteMemory:
     without_grad: set[Key] = field(default_factory=set)
     scalings: dict[Key, ShareScaling] = field(default_factory=dict)
     is_count: dict[Key, bool] = field(default_factory=dict)
+    ambiguous: set[Key] = field(default_factory=set)
+    unlike_share_size: set[Key] = field(default_factory=set)
     selected: set[Key] = field(default_factory=set)
+    is_masked: dict[Key, bool] = field(default_factory=dict)
     overloads: dict[Key, tuple[str, str]] = field(default_factory=dict)
     calls: set[Key] = field(default_factory=set)
     watched: set[Key] = field(default_factory=set)
+
+    def note_masked(self, key: Key, is_masked: bool) -> None:
+        """Add one observation to `is_masked`."""
+        self.is_masked[key] = is_masked or self.is_masked.get(key, False)
 
     def to_json(self) -> dict[str, Any]:
         """What other ranks need, since their shares may not have shown it."""
         return {
             "sums": [key for key, is_sum in self.is_sum.items() if is_sum],
-            "without_grad": list(self.without_grad),
-            "selected": list(self.selected),
-            "calls": list(self.calls),
-            "watched": list(self.watched),
+            "sets": {name: list(getattr(self, name)) for name in _SHARED_SETS},
+            "is_masked": list(self.is_masked.items()),
             "overloads": [[key, *overload] for key, overload in self.overloads.items()],
             "scalings": [[key, *scaling] for key, scaling in self.scalings.items()],
         }
@@ -92,10 +101,10 @@ class SiteMemory:
     def merge(self, other: dict[str, Any]) -> None:
         """Add another rank's `to_json`."""
         self.is_sum.update(dict.fromkeys(other["sums"], True))
-        self.without_grad.update(other["without_grad"])
-        self.selected.update(other["selected"])
-        self.calls.update(other["calls"])
-        self.watched.update(other["watched"])
+        for name, keys in other["sets"].items():
+            getattr(self, name).update(keys)
+        for key, is_masked in other["is_masked"]:
+            self.note_masked(key, is_masked)
         self.overloads.update({key: (name, device) for key, name, device in other["overloads"]})
         self.scalings.update({key: ShareScaling(*scaling) for key, *scaling in other["scalings"]})
 
