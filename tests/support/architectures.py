@@ -63,17 +63,6 @@ def classified():
     return {**_text(), "labels": torch.randint(3, ())}
 
 
-def _padded(sample, length=12):
-    """For a head that reads padding too, whose result would depend on the longest sample of the share."""
-    return {
-        key: F.pad(value, (0, length - len(value))) if value.dim() else value for key, value in sample.items()
-    }
-
-
-def classified_by_last():
-    return _padded(classified())
-
-
 def tagged():
     text = _text()
     return {**text, "labels": torch.randint(3, text["input_ids"].shape)}
@@ -81,7 +70,7 @@ def tagged():
 
 def answered():
     span = {"start_positions": torch.randint(3, ()), "end_positions": torch.randint(2, 5, ())}
-    return _padded({**_text(), **span})
+    return {**_text(), **span}
 
 
 def choices():
@@ -185,8 +174,11 @@ _WAV = {
     "num_conv_pos_embeddings": 8,
     "num_conv_pos_embedding_groups": 2,
     "apply_spec_augment": False,
-    "feat_extract_norm": "layer",  # Group norm would take its statistics over the padding too.
+    "feat_extract_norm": "layer",
 }
+
+# By a softmax over positions, by the last token, and by group norm.
+READING_PADDING = ("distilbert", "xlnet", "wav2vec2")
 
 # Each with its class, its configuration, and the function that draws a sample.
 ARCHITECTURES = {
@@ -213,7 +205,7 @@ ARCHITECTURES = {
     "xlnet": (
         "XLNetForSequenceClassification",
         {**_TOKENS, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "num_labels": 3},
-        classified_by_last,
+        classified,
     ),
     "gpt2": ("GPT2LMHeadModel", {**_TOKENS, "n_embd": 16, "n_layer": 2, "n_head": 2}, causal),
     "gpt_neox": ("GPTNeoXForSequenceClassification", _ENCODER, classified),
@@ -311,7 +303,11 @@ ARCHITECTURES = {
         },
         image_in_text,
     ),
-    "wav2vec2": ("Wav2Vec2ForCTC", {**_WAV, "ctc_loss_reduction": "mean"}, transcribed),
+    "wav2vec2": (
+        "Wav2Vec2ForCTC",
+        {**_WAV, "ctc_loss_reduction": "mean", "feat_extract_norm": "group"},
+        transcribed,
+    ),
     "hubert": ("HubertForSequenceClassification", {**_WAV, "classifier_proj_size": 8}, classified_sound),
     "wavlm": ("WavLMForCTC", _WAV, transcribed),
     "whisper": (

@@ -499,6 +499,9 @@ class ParallelExecutor:
         if call != "backward":
             self._context.normalizer.refuse(WATCHING.take_refusal())
         joint_loss = self._step.reduce(loss, call)
+        if refusal := WATCHING.agree_on_refusal(self._context.group):
+            self._step.discard()
+            raise PacelineError(refusal)
         assert self._step.joint is not None
         self._grad_norm = self._step.joint.norm
         self._steps += 1

@@ -96,7 +96,7 @@ class Step:
         try:
             self._reduce.run(values)
         except BaseException:
-            self._discard()
+            self.discard()
             raise
         finally:
             del values[variables.LOSS]
@@ -110,7 +110,7 @@ class Step:
         try:
             self._apply.run(self._values)
         except BaseException:
-            self._discard()
+            self.discard()
             raise
         self._end(has_updated=self._values[variables.CALL] == "step")
 
@@ -128,7 +128,7 @@ class Step:
             self._checker.exchange_and_check("optimizer.step")
             self._placeholders.require_untouched()
         except BaseException:
-            self._discard()
+            self.discard()
             raise
         finally:
             self._placeholders.remove()
@@ -253,7 +253,7 @@ class Step:
         self._replicas.end_step(has_updated)
         self._clear()
 
-    def _discard(self) -> None:
+    def discard(self) -> None:
         """After a failure: drop all of this step's gradients, so that the next step starts clean."""
         self._reducer.wait()
         self._tables.clear_gradients()

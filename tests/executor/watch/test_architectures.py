@@ -1,4 +1,4 @@
-"""No architecture of transformers is refused: its sums are found, and it trains as in one process."""
+"""No architecture of transformers is refused, unless it reads padding, and each trains as in one process."""
 
 import pytest
 import torch
@@ -49,7 +49,15 @@ def train(name, is_parallel):
     losses = []
     if is_parallel:
         with paceline.ParallelExecutor(model, optimizer) as executor:
-            losses = [float(executor.step(model(**batch).loss)) for batch in executor.batches(loader)]
+
+            def epoch(data):
+                return [float(executor.step(model(**batch).loss)) for batch in executor.batches(data)]
+
+            if name in architectures.READING_PADDING:
+                with pytest.raises(paceline.PacelineError, match=r"pass iter\(loader\)"):
+                    epoch(loader)
+                loader = iter(loader)
+            losses = epoch(loader)
     else:
         for batch in loader:
             loss = model(**batch).loss
@@ -66,8 +74,8 @@ def differences(names):
     for name in names:
         try:
             torch.testing.assert_close(train(name, True), train(name, False), rtol=1e-3, atol=1e-4)
-        except (AssertionError, paceline.PacelineError) as error:
-            found[name] = str(error)
+        except (AssertionError, paceline.PacelineError, pytest.fail.Exception) as error:
+            found[name] = str(error)[:400]
     return found
 
 

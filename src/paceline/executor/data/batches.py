@@ -19,7 +19,7 @@ from paceline.collectives.objects import IntAllGather, broadcast_object, gather_
 from paceline.executor.data import batch_context, indices, loaders, split_batch, subclasses
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
-from paceline.executor.data.checks import datasets, mixing
+from paceline.executor.data.checks import datasets, mixing, padding
 from paceline.executor.data.checks.mixing import Verdict
 from paceline.executor.data.observer import LoopObserver, observed
 from paceline.executor.data.ready_made import ReadyMadeShares
@@ -253,7 +253,8 @@ class Batches:
         """By index, unless that would change what the loader does."""
         if self._keeps_meaning_by_index():
             datasets.require_same(self._data, self._group)
-            return subclasses.shares(self._data, self._group, is_sharded=False)
+            shares = subclasses.shares(self._data, self._group, is_sharded=False)
+            return padding.attach(self._data, shares) if self._is_exact else shares
         with STREAMS.common():
             return self._ready_made_shares(iter(self._data))
 

@@ -11,6 +11,24 @@ class Placement(NamedTuple):
     dimensions: list[dict[str, int]]  # For each of this rank's samples, its lengths by name.
 
 
+class PaddedField(NamedTuple):
+    """A tensor of a batch that the collate function pads to the longest sample."""
+
+    path: str
+    sample_axis: int
+    axis: int
+    is_left: bool
+    value: float
+
+
+@dataclass(eq=False)
+class Padding:
+    """How a loader pads its batches."""
+
+    fields: list[PaddedField]
+    checks_left: int = 2  # The steps after whose backward pass ranks compare what they have found.
+
+
 @dataclass(eq=False, slots=True)
 class ShareContext:
     """The facts about one share. A filler stands in where a rank has no samples, and counts for nothing.
@@ -24,6 +42,7 @@ class ShareContext:
     filler_ranks: tuple[int, ...] = ()
     sizes: tuple[int | None, ...] = ()  # Every rank's number of samples.
     placement: Placement | None = None  # None for shares in order.
+    padding: Padding | None = None  # If the share may be padded less than the joint batch.
     dim: int = 0  # The sample axis, as `batches` was told. A collate function may put it elsewhere.
 
     # Where the context is that of a tensor which cannot be tied to one share:

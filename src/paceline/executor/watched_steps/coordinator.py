@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from paceline._torch.operators import mode_stacks
 from paceline._torch.training import autograd, compiled_frames
+from paceline.collectives.group import Group
+from paceline.collectives.objects import gather_json
 from paceline.executor.data import batch_context
 from paceline.executor.data.loop import Delivery
 from paceline.executor.data.share import Share
@@ -138,6 +140,22 @@ class WatchCoordinator:
         self._refusal = None
         return refusal
 
+    def agree_on_refusal(self, group: Group) -> str | None:
+        """After the backward pass of a padded loader's first steps: any rank's refusal. All ranks call it.
+
+        Later ones wait for `take_refusal`, so that steady steps need no further exchange.
+        """
+        loop = batch_context.latest_loop()
+        padding = loop.active[-1].context.padding if loop and loop.active else None
+        if padding is None or not padding.checks_left:
+            return None
+        refusal = next(filter(None, gather_json(group, self._refusal)), None)
+        if refusal:
+            self._refusal = None
+        else:
+            padding.checks_left -= 1
+        return refusal
+
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
         self._schedule = WatchSchedule()
@@ -182,7 +200,7 @@ class WatchCoordinator:
     def _begin_session(self, steps: int) -> None:
         if mode_stacks.MODES.is_available:
             logger.debug("Watching the next %d steps.", steps)
-            self._session = WatchSession(steps)
+            self._session = WatchSession(steps, self._refuse)
 
     def _end_session(self) -> None:
         if self._session:
@@ -194,8 +212,11 @@ class WatchCoordinator:
             self._stack.enter_context(compiled_frames.compilation_off())
 
     def _check_positions(self, session: WatchSession) -> None:
-        refusal = session.find_role_by_position()
-        if refusal and self._schedule:
+        if refusal := session.find_role_by_position():
+            self._refuse(refusal)
+
+    def _refuse(self, refusal: str) -> None:
+        if self._schedule:
             self._refusal = refusal
             self._schedule.is_always_due = True
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from paceline.executor.loss.recording.nodes import Operand, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
+from paceline.executor.watched_steps.padding import PaddingWatcher
 
 _MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
 _MAX_BATCHES_OF_EVALUATION = 2
@@ -27,13 +28,15 @@ class WatchSession:
 
     Args:
         steps: How many iterations with a loss it lasts.
+        refuse: Gets the text of a refusal that is found in a backward pass.
 
     Attributes:
         loops: That of each batch which the watcher has been shown.
         is_running: Whether the watcher is on.
     """
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, refuse: Callable[[str], None]) -> None:
+        self._padding = PaddingWatcher(refuse)
         self._remaining_steps = steps
         self.loops: list[object] = []
         self._shown: set[ShareContext] = set()
@@ -70,6 +73,7 @@ class WatchSession:
         self.loops.append(loop)
         for share in shares:
             self.mark(share)
+            self._padding.mark(share)
 
     def mark(self, share: Share) -> None:
         """Tell the watcher of a share that the program has, or is about to get."""
@@ -85,6 +89,7 @@ class WatchSession:
         if not self.is_running and self.is_in_own_thread:
             self.is_running = True
             self._running.enter_context(compiled_frames.compilation_off())
+            self._padding.start(self._running)
             self._running.callback(self._watcher.stop)
             self._watcher.start()
 

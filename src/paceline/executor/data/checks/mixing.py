@@ -17,7 +17,6 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,9 @@ from paceline.executor.data import loaders, split_batch, subclasses
 from paceline.executor.data.by_length import lengths, transfer
 from paceline.executor.data.by_length.collation import are_offsets
 from paceline.executor.data.by_length.rollback import rolled_back
-from paceline.executor.data.checks import datasets
+from paceline.executor.data.checks import datasets, padding
 from paceline.executor.data.checks.first_batch import FirstBatch
-from paceline.executor.data.containers import fields
+from paceline.executor.data.containers import flatten
 from paceline.executor.data.share import Share
 from paceline.executor.data.split_batch import UnsplittableError
 from paceline.rng import STREAMS
@@ -46,7 +45,6 @@ logger = logging.getLogger(__name__)
 _KEPT = 4  # Samples that two trials have in common. Each has as many others.
 _SLACK = 2  # Joined sequences lose a token or two to a shift once, and not once for each half.
 _RANDOM_MARGIN = 1.5  # By which a batch of random size must exceed its halves.
-_MAX_DEPTH = 6
 
 Fields = dict[str, Any]  # A batch's tensors, arrays and lists, by their paths.
 
@@ -87,17 +85,16 @@ def checked_shares(
         first = list(itertools.islice(shares, 1))
         if not first:
             return
-        _verdicts[loader] = _agreed(_try_collate(loader, recorder.joint_samples(group)), group)
+        _learn(loader, recorder.joint_samples(group), group)
         if _verdicts[loader] is Verdict.NONE:
             del again  # It would keep all indices.
-            yield first.pop()
-            yield from shares
+            yield from padding.attach(loader, itertools.chain([first.pop()], shares))
             return
         del shares
         streams.install()  # So that it makes no difference in which loop the trials fall.
         indices = again
     if _verdicts[loader] is Verdict.NONE:
-        yield from make_shares(FirstBatch(loader, indices).load)
+        yield from padding.attach(loader, make_shares(FirstBatch(loader, indices).load))
     elif _verdicts[loader] is Verdict.UNSPLITTABLE:
         raise refusal(loader, "its batches have no row for each sample, by which to split them")
     elif not can_exchange:
@@ -112,9 +109,23 @@ def checked_shares(
 
 def classify_subclass(loader: DataLoader, group: Group) -> Verdict:
     """The verdict on a loader with its own `__iter__`, from the data set's first samples. All call it."""
-    if loader not in _verdicts:
-        _verdicts[loader] = _agreed(_try_subclass(loader) if group.rank == 0 else Verdict.NONE, group)
+    if loader in _verdicts:
+        return _verdicts[loader]
+    has_samples = group.rank == 0 and loader.collate_fn is not default_collate and loader.batch_size != 1
+    indices = list(range(_count_tried(loader))) if has_samples else []
+    samples = [sample for _, sample in datasets.load(loader.dataset, indices)]
+    if subclasses.is_stateful(loader):
+        _learn(loader, samples, group)
+    else:
+        _verdicts[loader] = _agreed(_try_iteration(loader) if group.rank == 0 else Verdict.NONE, group)
+        padding.learn(loader, samples, group)
     return _verdicts[loader]
+
+
+def _learn(loader: DataLoader, samples: list[Any], group: Group) -> None:
+    """Try the collate function on rank 0's samples."""
+    _verdicts[loader] = _agreed(_try_collate(loader, samples), group)
+    padding.learn(loader, samples, group)
 
 
 def _whole_batch_shares(loader: DataLoader, indices: Iterator[Share], group: Group) -> Iterator[Share]:
@@ -174,18 +185,17 @@ def _try_collate(loader: DataLoader, samples: list[Any]) -> Verdict:
         return Verdict.NONE
 
 
-def _try_subclass(loader: DataLoader) -> Verdict:
+def _count_tried(loader: DataLoader) -> int:
     dataset: Any = loader.dataset
+    return min(len(dataset), max(loader.batch_size or 0, 3 * _KEPT)) if hasattr(dataset, "__len__") else 0
+
+
+def _try_iteration(loader: DataLoader) -> Verdict:
     try:
-        count = min(len(dataset), max(loader.batch_size or 0, 3 * _KEPT))
-        if not subclasses.is_stateful(loader):
-            state = [loader.__iter__, loader.collate_fn, dataset.__getitem__]
-            return _Trials(functools.partial(_iterate, loader), state, count).verdict()
+        state = [loader.__iter__, loader.collate_fn, loader.dataset.__getitem__]
+        return _Trials(functools.partial(_iterate, loader), state, _count_tried(loader)).verdict()
     except Exception:  # Whole batches are always safe.
         return Verdict.UNSPLITTABLE
-    if loader.collate_fn is default_collate or loader.batch_size == 1:
-        return Verdict.NONE
-    return _try_collate(loader, [sample for _, sample in datasets.load(dataset, list(range(count)))])
 
 
 def _iterate(loader: DataLoader, batch: list[int]) -> Any:
@@ -212,10 +222,10 @@ class _Trials:
         """The verdict. Random mixing that cannot be split stays within each share, as other draws do."""
         kept = min(_KEPT, self._count // 3)
         batch = self._batch(range(2 * kept))
-        first = _fields(batch)
-        repeated = _fields(self._batch(range(2 * kept)))
-        changed = _fields(self._batch([*range(kept), *range(2 * kept, 3 * kept)]))
-        doubled = _fields(self._batch([*range(2 * kept)] * 2))
+        first = flatten(batch)
+        repeated = flatten(self._batch(range(2 * kept)))
+        changed = flatten(self._batch([*range(kept), *range(2 * kept, 3 * kept)]))
+        doubled = flatten(self._batch([*range(2 * kept)] * 2))
         with_rows = [path for path in first if _has_rows(first[path], doubled.get(path), 2 * kept)]
         repeatable = [path for path in with_rows if _rows(first[path]) == _rows(repeated[path])]
         self._is_random |= repeatable != with_rows or _shapes(first) != _shapes(repeated)
@@ -245,7 +255,7 @@ class _Trials:
         halves = ([index for index in whole_batch if index // run % 2 == turn] for turn in range(2))
         if not whole_batch:
             return []
-        whole, first, second = (_shapes(_fields(self._batch(part))) for part in (whole_batch, *halves))
+        whole, first, second = (_shapes(flatten(self._batch(part))) for part in (whole_batch, *halves))
         paths = whole.keys() & first.keys() & second.keys()
         growing = tuple(f"{path}/" for path in paths if whole[path] != first[path])  # As a list of samples.
         paths = {path for path in paths if not path.startswith(growing)}
@@ -270,17 +280,6 @@ def _keeps_rows(first: Fields, second: Fields, paths: list[str], count: int) -> 
         return True
     rows = [Counter(zip(*(_rows(batch[path]) for path in paths), strict=True)) for batch in (first, second)]
     return (rows[0] & rows[1]).total() >= count
-
-
-def _fields(value: Any, path: str = "", depth: int = 0) -> Fields:
-    if _is_array(value):
-        return {path: value}
-    found = {path: value} if isinstance(value, list | tuple) else {}
-    is_plain = isinstance(value, list | tuple) and all(isinstance(item, Real | str) for item in value)
-    if depth < _MAX_DEPTH and not is_plain:
-        for key, field in fields(value).items():
-            found |= _fields(field, f"{path}/{key}", depth + 1)
-    return found
 
 
 def _shapes(batch: Fields) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,119 @@
+"""A step that depends on how far its share is padded is refused, and one that masks its padding is not."""
+
+import torch
+import torch.nn.functional as F
+from support.one_process import check
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+from torch.utils.data import DataLoader
+
+GENERATOR = torch.Generator().manual_seed(0)
+LENGTHS = [3, 14, 7, 2, 20, 9, 4, 12, 5, 17, 3, 8]
+IDS = [torch.randint(1, 9, (length,), generator=GENERATOR) for length in LENGTHS * 2]
+WORDS, POSITIONS, KERNEL = (
+    torch.randn(*shape, generator=GENERATOR).double() for shape in [(9, 4), (20, 4), (4, 4, 3)]
+)
+
+
+def right(samples):
+    return pad_sequence(samples, batch_first=True)
+
+
+def left(samples):
+    return pad_sequence(samples, batch_first=True, padding_side="left")
+
+
+def embed(model, ids, is_zero=False):
+    """Embeddings that need a gradient, and are or are not zero for padding."""
+    table = WORDS * model.weight.sum()
+    return F.embedding(ids, table * (torch.arange(9) > 0)[:, None] if is_zero else table)
+
+
+def recurrent():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return torch.nn.GRU(4, 4, batch_first=True).double().requires_grad_(False)
+
+
+def convolve(x):
+    return F.conv1d(x.mT, KERNEL, KERNEL[0, :, 0], (1,), (1,), (1,))
+
+
+def masked_mean(x, ids):
+    return (x * (ids > 0)[..., None]).sum(1) / (ids > 0).sum(1, keepdim=True)
+
+
+def packed(model, ids):
+    lengths = (ids > 0).sum(1)
+    states, _ = recurrent()(pack_padded_sequence(embed(model, ids), lengths, True, False))
+    return masked_mean(pad_packed_sequence(states, True)[0], ids)
+
+
+def carried(model, ids):
+    x, state = embed(model, ids, is_zero=True), 0
+    for position in range(ids.shape[1]):
+        keep = (ids[:, position, None] > 0).double()
+        state = keep * (state + x[:, position] + 1).tanh() + (1 - keep) * state
+    return state
+
+
+def attended(model, ids):
+    x = embed(model, ids)
+    return (x.sum(2).masked_fill(ids == 0, -1e9).softmax(1)[..., None] * x).sum(1)
+
+
+def by_token(model, ids, **options):
+    return F.cross_entropy(model(embed(model, ids, True)).flatten(0, 1), (ids % 3).flatten(), **options)
+
+
+def ratio(model, ids):
+    mask = (ids > 0).double()
+    return (model(embed(model, ids)).square().sum(2) * mask).mean() / mask.mean()
+
+
+MASKING = {
+    "masked mean": lambda model, ids: masked_mean(embed(model, ids), ids),
+    "sum of zeros": lambda model, ids: embed(model, ids, is_zero=True).sum(1),
+    "first state": lambda model, ids: recurrent()(embed(model, ids))[0][:, 1],
+    "masked convolution": lambda model, ids: masked_mean(convolve(embed(model, ids, True)).mT, ids),
+    "packed": packed,
+    "carried": carried,
+    "attended": attended,
+    "ignored labels": lambda model, ids: by_token(model, ids, ignore_index=0),
+    "ratio of means": ratio,
+}
+READING = {
+    "last state": lambda model, ids: recurrent()(embed(model, ids))[0][:, -1],
+    "last state after zeros": lambda model, ids: recurrent()(embed(model, ids, True))[0][:, -1],
+    "mean": lambda model, ids: embed(model, ids, is_zero=True).mean(1),
+    "mean after a mask": lambda model, ids: (embed(model, ids) * (ids > 0)[..., None]).mean(1),
+    "all labels": by_token,
+    "convolution": lambda model, ids: convolve(embed(model, ids, True)).relu().sum(2),
+    "group norm": lambda model, ids: F.group_norm(embed(model, ids, True).mT, 2)[..., 0],
+}
+
+
+def absolute(model, ids):
+    return masked_mean(embed(model, ids) + POSITIONS[: ids.shape[1]], ids)
+
+
+def training(pool, collate=right, wrap=lambda loader: loader):
+    def program(trainer, model):
+        before = model.weight.detach().clone()
+        for ids in trainer.batches(wrap(DataLoader(IDS, 12, collate_fn=collate))):
+            pooled = pool(model, ids)
+            try:
+                trainer.step(model(pooled).tanh().square().mean() if pooled.dim() else pooled)
+            except RuntimeError:
+                assert model.weight.equal(before)
+                raise
+        return ()
+
+    return program
+
+
+def test_a_step_that_reads_padding_is_refused_before_its_update_and_exact_on_whole_batches():
+    reading = {name: (pool, right) for name, pool in READING.items()} | {"on the left": (absolute, left)}
+    equal = {name: training(pool) for name, pool in MASKING.items()}
+    equal |= {"on the right": training(absolute), "left, masked": training(attended, left)}
+    equal |= {f"{name}, whole": training(*case, wrap=iter) for name, case in reading.items()}
+    check(equal, {name: (training(*case), "pass iter(loader)") for name, case in reading.items()}, size=2)
