@@ -28,10 +28,10 @@ def embed(model, ids, is_zero=False):
     return F.embedding(ids, table * (torch.arange(9) > 0)[:, None] if is_zero else table)
 
 
-def recurrent():
+def recurrent(**options):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return torch.nn.GRU(4, 4, batch_first=True).double().requires_grad_(False)
+        return torch.nn.GRU(4, 4, batch_first=True, **options).double().requires_grad_(False)
 
 
 def convolve(x):
@@ -84,6 +84,8 @@ MASKING = {
 READING = {
     "last state": lambda model, ids: recurrent()(embed(model, ids))[0][:, -1],
     "last state after zeros": lambda model, ids: recurrent()(embed(model, ids, True))[0][:, -1],
+    "final state": lambda model, ids: recurrent()(embed(model, ids, True))[1][0],
+    "backwards": lambda model, ids: recurrent(bidirectional=True)(embed(model, ids, True))[0][:, 0, 4:],
     "mean": lambda model, ids: embed(model, ids, is_zero=True).mean(1),
     "mean after a mask": lambda model, ids: (embed(model, ids) * (ids > 0)[..., None]).mean(1),
     "all labels": by_token,

@@ -1,10 +1,11 @@
 """Finds a step whose result depends on how far its share is padded.
 
 It follows the padded positions from the share's tensors through operators that are known to keep them. There
-are four signs, and each counts only if a gradient flows back to it:
+are five signs, and each counts only if a gradient flows back to it:
 
 - The first activation that is not zero at padded positions has a gradient there.
 - A mean or a normalisation runs over padded positions.
+- A recurrent layer runs through them to its final state, or before it reaches the real ones.
 - A loss over labels counts padded ones.
 - Padding is on the left, and absolute positions are added to the embeddings.
 
@@ -24,7 +25,7 @@ from torch import Tensor
 
 from paceline._torch.operators import dispatch, mode_stacks
 from paceline.executor.data.checks.padding import find_padding
-from paceline.executor.data.share import Share
+from paceline.executor.data.share import PaddedField, Share
 from paceline.executor.data.tracked_tensor import tensors_among
 from paceline.util import current_watcher
 from paceline.util.callsite import caller
@@ -44,9 +45,9 @@ _TRANSPOSES = _names("T mT")
 _COPIES = _names("to long int float double half bfloat16 bool type_as contiguous clone cpu cuda")
 _ARITHMETIC = _names("add radd iadd sub rsub isub mul rmul imul div truediv itruediv")
 _MASKING = _names("eq ne gt ge lt le invert logical_not and or masked_fill where expand expand_as")
-_POSITIONWISE = _names(
-    "linear layer_norm rms_norm dropout relu gelu silu tanh sigmoid abs square pow log_softmax lstm gru "
-    "rnn_tanh rnn_relu"
+_RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+_POSITIONWISE = _RECURRENT | _names(
+    "linear layer_norm rms_norm dropout relu gelu silu tanh sigmoid abs square pow log_softmax"
 )
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d}
 _NORMS = _names("group_norm instance_norm batch_norm")
@@ -67,7 +68,7 @@ class _Tag(NamedTuple):
 
     mask: Tensor  # It broadcasts to the tensor.
     stage: _Stage
-    is_left: bool  # And the samples lie along the first axis.
+    field: PaddedField  # The share's tensor that it is from.
 
 
 class PaddingWatcher:
@@ -91,7 +92,7 @@ class PaddingWatcher:
             for tensor, mask, field in find_padding(share):
                 is_signal = tensor.is_floating_point() and not ((tensor == 0) | (tensor == 1)).all()
                 stage = _Stage.ZEROS if is_signal else _Stage.OTHER
-                self._set(tensor, _Tag(mask, stage, field.is_left and not field.sample_axis))
+                self._set(tensor, _Tag(mask, stage, field))
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Watch this thread until `stack` closes, if there is any padding to follow."""
@@ -106,6 +107,7 @@ class PaddingWatcher:
         if operands and isinstance(output, Tensor):
             with current_watcher.unwatched(), dispatch.torch_function_guard()():
                 try:
+                    self._check_recurrence(function, args, result)
                     self._follow(function, args, kwargs, operands, output)
                 except Exception:  # A form of the call that no rule expects, as inside `vmap`.
                     logger.debug("Padding is not followed through %s.", function, exc_info=True)
@@ -145,8 +147,22 @@ class PaddingWatcher:
             tag = tag._replace(stage=_Stage.EMBEDDED if name == "embedding" else _Stage.OTHER)
         self._set(output, tag._replace(mask=mask))
 
+    def _check_recurrence(self, function: Any, args: Any, result: Any) -> None:
+        """Even zeros change a recurrent layer's state. A packed input has no tag."""
+        tag = self._get(args[0]) if getattr(function, "__name__", "") in _RECURRENT else None
+        if tag is None or not tag.mask.any():
+            return
+        states, *final_states = result
+        has_biases, is_bidirectional = args[3], args[7]
+        affected = [] if tag.field.is_left else final_states
+        if has_biases and (tag.field.is_left or is_bidirectional):
+            affected = [states, *final_states]
+        for output in affected:
+            self._watch_use(output, "runs a recurrent layer through padded positions")
+
     def _check_positions(self, name: str, args: Any, tag: _Tag, output: Tensor) -> None:
-        if not (name.endswith("add") and tag.is_left and tag.stage is not _Stage.OTHER and tag.mask.any()):
+        is_left = tag.field.is_left and tag.field.sample_axis == 0
+        if not (name.endswith("add") and is_left and tag.stage is not _Stage.OTHER and tag.mask.any()):
             return
         for other in tensors_among(args):
             is_same_for_all_samples = other.numel() < output.numel()
@@ -192,7 +208,9 @@ class PaddingWatcher:
 
         def look(gradient: Tensor | None) -> None:
             if gradient is not None and not (is_mean and self._has_mean_of_mask):
-                self._report(text)
+                with current_watcher.unwatched(), dispatch.torch_function_guard()():
+                    if gradient.any():
+                        self._report(text)
 
         output.register_hook(look)
 
