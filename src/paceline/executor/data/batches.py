@@ -20,7 +20,7 @@ from paceline.executor.data import batch_context, indices, loaders, split_batch,
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
 from paceline.executor.data.checks import datasets, mixing, padding
-from paceline.executor.data.checks.mixing import Verdict
+from paceline.executor.data.checks.mixing import SampleMixing
 from paceline.executor.data.observer import LoopObserver, observed
 from paceline.executor.data.ready_made import ReadyMadeShares
 from paceline.executor.data.share import Share, ShareContext, ZippedShare, local_share
@@ -259,7 +259,7 @@ class Batches:
             return self._ready_made_shares(iter(self._data))
 
     def _keeps_meaning_by_index(self) -> bool:
-        return not self._is_async() and mixing.classify_subclass(self._data, self._group) is Verdict.NONE
+        return not self._is_async() and mixing.classify_subclass(self._data, self._group) is SampleMixing.NONE
 
     def _ready_made_shares(self, batches: Iterator[Any]) -> Iterator[Share | ZippedShare]:
         source = ReadyMadeShares(self._data, self._group, self._dim)

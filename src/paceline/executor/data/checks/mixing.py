@@ -49,7 +49,7 @@ _RANDOM_MARGIN = 1.5  # By which a batch of random size must exceed its halves.
 Fields = dict[str, Any]  # A batch's tensors, arrays and lists, by their paths.
 
 
-class Verdict(enum.IntEnum):
+class SampleMixing(enum.IntEnum):
     """How a loader's batches depend on which samples are in them together."""
 
     NONE = 0
@@ -57,7 +57,7 @@ class Verdict(enum.IntEnum):
     UNSPLITTABLE = 2
 
 
-_verdicts: "weakref.WeakKeyDictionary[DataLoader, Verdict]" = weakref.WeakKeyDictionary()
+_verdicts: "weakref.WeakKeyDictionary[DataLoader, SampleMixing]" = weakref.WeakKeyDictionary()
 
 
 def checked_shares(
@@ -86,16 +86,16 @@ def checked_shares(
         if not first:
             return
         _learn(loader, recorder.joint_samples(group), group)
-        if _verdicts[loader] is Verdict.NONE:
+        if _verdicts[loader] is SampleMixing.NONE:
             del again  # It would keep all indices.
             yield from padding.attach(loader, itertools.chain([first.pop()], shares))
             return
         del shares
         streams.install()  # So that it makes no difference in which loop the trials fall.
         indices = again
-    if _verdicts[loader] is Verdict.NONE:
+    if _verdicts[loader] is SampleMixing.NONE:
         yield from padding.attach(loader, make_shares(FirstBatch(loader, indices).load))
-    elif _verdicts[loader] is Verdict.UNSPLITTABLE:
+    elif _verdicts[loader] is SampleMixing.UNSPLITTABLE:
         raise refusal(loader, "its batches have no row for each sample, by which to split them")
     elif not can_exchange:
         raise PacelineError(
@@ -107,7 +107,7 @@ def checked_shares(
         yield from _whole_batch_shares(loader, indices, group)
 
 
-def classify_subclass(loader: DataLoader, group: Group) -> Verdict:
+def classify_subclass(loader: DataLoader, group: Group) -> SampleMixing:
     """The verdict on a loader with its own `__iter__`, from the data set's first samples. All call it."""
     if loader in _verdicts:
         return _verdicts[loader]
@@ -117,7 +117,7 @@ def classify_subclass(loader: DataLoader, group: Group) -> Verdict:
     if subclasses.is_stateful(loader):
         _learn(loader, samples, group)
     else:
-        _verdicts[loader] = _agreed(_try_iteration(loader) if group.rank == 0 else Verdict.NONE, group)
+        _verdicts[loader] = _agreed(_try_iteration(loader) if group.rank == 0 else SampleMixing.NONE, group)
         padding.learn(loader, samples, group)
     return _verdicts[loader]
 
@@ -166,14 +166,14 @@ class _Samples:
         self.samples = list(samples)
 
 
-def _agreed(own: Verdict, group: Group) -> Verdict:
-    return Verdict(IntAllGather(group, "whether the loader mixes samples").exchange(own)[0])
+def _agreed(own: SampleMixing, group: Group) -> SampleMixing:
+    return SampleMixing(IntAllGather(group, "whether the loader mixes samples").exchange(own)[0])
 
 
-def _try_collate(loader: DataLoader, samples: list[Any]) -> Verdict:
+def _try_collate(loader: DataLoader, samples: list[Any]) -> SampleMixing:
     try:
         if len(samples) < 3 or lengths.is_unloaded(samples[0]):
-            return Verdict.NONE
+            return SampleMixing.NONE
         longest_first = np.argsort(-lengths.sizes(samples).sum(0), kind="stable")  # These decide the padding.
         packed = [transfer.pack(samples[index]) for index in longest_first]
 
@@ -182,7 +182,7 @@ def _try_collate(loader: DataLoader, samples: list[Any]) -> Verdict:
 
         return _Trials(collate, [loader.collate_fn], len(samples)).verdict()
     except Exception:  # The program's own code. If it is at fault, it raises again on a real batch.
-        return Verdict.NONE
+        return SampleMixing.NONE
 
 
 def _count_tried(loader: DataLoader) -> int:
@@ -190,12 +190,12 @@ def _count_tried(loader: DataLoader) -> int:
     return min(len(dataset), max(loader.batch_size or 0, 3 * _KEPT)) if hasattr(dataset, "__len__") else 0
 
 
-def _try_iteration(loader: DataLoader) -> Verdict:
+def _try_iteration(loader: DataLoader) -> SampleMixing:
     try:
         state = [loader.__iter__, loader.collate_fn, loader.dataset.__getitem__]
         return _Trials(functools.partial(_iterate, loader), state, _count_tried(loader)).verdict()
     except Exception:  # Whole batches are always safe.
-        return Verdict.UNSPLITTABLE
+        return SampleMixing.UNSPLITTABLE
 
 
 def _iterate(loader: DataLoader, batch: list[int]) -> Any:
@@ -218,7 +218,7 @@ class _Trials:
         self._count = count
         self._is_random = False
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> SampleMixing:
         """The verdict. Random mixing that cannot be split stays within each share, as other draws do."""
         kept = min(_KEPT, self._count // 3)
         batch = self._batch(range(2 * kept))
@@ -234,12 +234,12 @@ class _Trials:
         is_cropped = all(any(whole < max(halves) for whole, *halves in each) for each in lengths_by_split)
         changes_rows = not _keeps_rows(first, changed, repeatable, kept)
         if not (exceeds_halves or is_cropped or changes_rows):
-            return Verdict.NONE
+            return SampleMixing.NONE
         arrays = [path for path, shape in _shapes(first).items() if shape and _is_array(first[path])]
         if set(arrays) <= set(with_rows) and _can_split(batch):
-            return Verdict.SPLITTABLE
+            return SampleMixing.SPLITTABLE
         is_certain = exceeds_halves or (changes_rows and not self._is_random)
-        return Verdict.UNSPLITTABLE if is_certain else Verdict.NONE
+        return SampleMixing.UNSPLITTABLE if is_certain else SampleMixing.NONE
 
     def _batch(self, indices: Any) -> Any:
         with rolled_back(*self._state):
