@@ -314,3 +314,15 @@ def test_compilers_still_take_code_that_draws():
 
     (common, own), (other_common, other_own) = ranks.run(main)
     assert common == other_common and len(set(common)) == 6 and not set(own) & set(other_own)
+
+
+def test_a_draw_leaves_the_dict_of_locals_alone():
+    def main(rate=0.1):
+        hyperparameters = locals()
+        before = dict(hyperparameters)
+        model, _, executor = make()
+        for x in executor.batches(batches()):
+            executor.step(model(x * random.random()).mean())
+        assert hyperparameters == before
+
+    ranks.run(main)

@@ -2,31 +2,36 @@
 
 Before a worker first changes a path, it copies what is there and adds the path to a journal. Python's audit
 events tell of most changes. The savers of PyTorch and safetensors open files in native code, and are wrapped.
+
+An entry is one file, link or folder, never a tree. So undoing removes only paths that the run is known to
+have made, and leaves whatever another program has put beside them.
 """
 
 import atexit
 import contextlib
 import fcntl
+import filecmp
 import functools
 import getpass
 import hashlib
-import importlib
 import json
 import os
+import pkgutil
 import shutil
 import stat
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.jit import cache
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event, the indices of each path that it changes and of that path's folder descriptor.
 _CHANGED_NAMES = {
+    "os.mkdir": [(0, 2)],
     "os.remove": [(0, 1)],
     "os.rmdir": [(0, 1)],
     "os.rename": [(0, 2), (1, 3)],
@@ -36,11 +41,36 @@ _CHANGED_NAMES = {
 # Each function that writes a file unseen, with the index and the name of the argument that is its path.
 _SAVERS = [
     ("torch", "save", 1, "f"),
+    ("torch.serialization", "save", 1, "f"),
     ("torch.jit", "save", 1, "f"),
+    ("torch.jit:ScriptModule", "save", 1, "f"),
+    ("torch.jit:RecursiveScriptModule", "save", 1, "f"),
     ("torch.export", "save", 1, "f"),
     ("safetensors", "serialize_file", 1, "filename"),
 ]
-_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_SQLITE_SUFFIXES = ("", "-journal", "-wal", "-shm")
+# A variable may name a folder that holds the user's own files too, as with HF_HOME=/workspace.
+_DOWNLOAD_FOLDERS = {"HF_HOME": ("hub", "xet", "modules"), "TORCH_HOME": ("hub",)}
+_COMPILER_VARIABLES = ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_CACHE_NAMES = ("cache", "huggingface", "inductor", "numba", "triton")
+
+
+class _Entry(NamedTuple):
+    """What was at a path. Where there was nothing, the numbers are 0."""
+
+    path: str
+    mode: int
+    inode: int
+    target: str = ""  # Of a symbolic link.
+
+    @classmethod
+    def at(cls, path: str) -> "_Entry":
+        """What is there now."""
+        if not os.path.lexists(path):
+            return cls(path, 0, 0)
+        status = os.lstat(path)
+        target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
+        return cls(path, status.st_mode, status.st_ino, target)
 
 
 class FileJournal:
@@ -61,24 +91,46 @@ class FileJournal:
         """In a worker: from now on, keep what this process and those that it forks are about to change."""
         sys.addaudithook(self._audit)
         atexit.register(setattr, self, "_has_exited", True)  # A hook outlives the module's variables.
-        for module_name, name, index, keyword in _SAVERS:
+        for owner_name, name, index, keyword in _SAVERS:
             with contextlib.suppress(ImportError, AttributeError):
-                module = importlib.import_module(module_name)
-                setattr(module, name, self._wrap_saver(getattr(module, name), index, keyword))
+                owner = pkgutil.resolve_name(owner_name)
+                setattr(owner, name, self._wrap_saver(getattr(owner, name), index, keyword))
 
     def undo(self) -> None:
-        """Once the workers have ended: give every path what it held before them."""
+        """Once the workers have ended: give every path what it held before them.
+
+        Raises:
+            OSError: A path could not be restored. All others have been.
+        """
         lines = self._index.read_text().splitlines() if self._index.exists() else []
-        for path in reversed([json.loads(line) for line in lines]):
-            copy = self._copy_of(path)
-            if _is_file(copy) and _is_file(path):  # In place, so that its owner and its other names stay.
-                if _version(copy) != _version(path):
-                    shutil.copy2(copy, path)
-                continue
-            _remove(path)
-            if os.path.lexists(copy):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                shutil.move(copy, path)
+        entries = sorted(_Entry(*json.loads(line)) for line in lines)  # A folder comes before its contents.
+        errors = []
+        for action, in_order in ((_remove_if_new, entries[::-1]), (self._restore, entries)):
+            for entry in in_order:
+                try:
+                    action(entry)
+                except OSError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _restore(self, entry: _Entry) -> None:
+        path, copy = entry.path, self._copy_of(entry.path)
+        if not entry.mode:
+            return
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if stat.S_ISDIR(entry.mode):
+            if not os.path.isdir(path):
+                os.mkdir(path)
+                os.chmod(path, entry.mode)
+        elif stat.S_ISLNK(entry.mode):
+            if not os.path.lexists(path):
+                os.symlink(entry.target, path)
+        else:
+            if not (os.path.isfile(path) and filecmp.cmp(copy, path, shallow=False)):
+                shutil.copyfile(copy, path)  # In place, so that its owner and its other names stay.
+            with contextlib.suppress(PermissionError):  # It is another user's.
+                shutil.copystat(copy, path)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._has_exited:
@@ -86,14 +138,18 @@ class FileJournal:
         if event == "open":
             if arguments[2] & _WRITES:
                 self._keep_contents(arguments[0])
-        elif event in ("os.truncate", "sqlite3.connect"):
+        elif event == "os.truncate":
             self._keep_contents(arguments[0])
-        elif event == "os.mkdir":
-            if not os.path.lexists(path := _absolute(arguments[0], arguments[2])):
-                self._keep(path)
+        elif event == "sqlite3.connect":
+            for suffix in _SQLITE_SUFFIXES:
+                self._keep_contents(arguments[0], suffix)
         elif event in _CHANGED_NAMES:
-            for name, descriptor in _CHANGED_NAMES[event]:
-                self._keep(_absolute(arguments[name], arguments[descriptor]))
+            paths = [_absolute(arguments[name], arguments[folder]) for name, folder in _CHANGED_NAMES[event]]
+            inner = list(_names_below(paths[0])) if event == "os.rename" else []
+            for path in paths:
+                self._keep(path)
+                for name in inner:
+                    self._keep(os.path.join(path, name))
 
     def _wrap_saver(self, save: Callable[..., Any], index: int, keyword: str) -> Callable[..., Any]:
         @functools.wraps(save)
@@ -103,18 +159,18 @@ class FileJournal:
 
         return keep_and_save
 
-    def _keep_contents(self, file: object) -> None:
+    def _keep_contents(self, file: object, suffix: str = "") -> None:
         """Before a write, which follows symbolic links. An open file has been kept already."""
         if isinstance(file, str | bytes | os.PathLike):
-            path = os.path.realpath(os.fsdecode(file))
-            if not os.path.isdir(path):
-                self._keep(path)
+            self._keep(os.path.realpath(os.fsdecode(file)) + suffix)
 
     def _keep(self, path: str) -> None:
         is_exempt = (path + os.sep).startswith(self._exempt) or "__pycache__" in path.split(os.sep)
         if is_exempt or getattr(self._local, "is_keeping", False):
             return
-        if os.path.lexists(path) and not (_is_file(path) or os.path.isdir(path) or os.path.islink(path)):
+        if os.path.lexists(path) and not (
+            os.path.isfile(path) or os.path.isdir(path) or os.path.islink(path)
+        ):
             return  # A device, a pipe or a socket.
         self._local.is_keeping = True
         try:
@@ -122,8 +178,10 @@ class FileJournal:
                 fcntl.flock(index, fcntl.LOCK_EX)  # Another rank must not write before the copy is made.
                 marker = Path(self._copy_of(path) + ".kept")
                 if not marker.exists():
-                    _copy(path, self._copy_of(path))
-                    print(json.dumps(path), file=index, flush=True)
+                    entry = _Entry.at(path)
+                    if stat.S_ISREG(entry.mode):
+                        shutil.copy2(path, self._copy_of(path))
+                    print(json.dumps(entry), file=index, flush=True)
                     marker.touch()
                 fcntl.flock(index, fcntl.LOCK_UN)  # A process that was forked meanwhile has the file open.
         finally:
@@ -134,13 +192,21 @@ class FileJournal:
 
 
 def _exempt_folders() -> list[str | Path]:
-    """Devices, and the caches of downloads and compiled code, which other programs may be using."""
+    """The kernel's files, and caches of downloads and compiled code, which other programs may be using."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folders: list[str | Path] = ["/dev", "/proc", "/sys", cache.folder(), Path.home() / ".triton"]
+    folders: list[str | Path] = ["/proc", "/sys", cache.folder(), Path.home() / ".triton"]
     folders += [caches / "huggingface", caches / "torch"]
     with contextlib.suppress(KeyError, OSError):  # The user has no name.
         folders.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    return folders + list(filter(None, map(os.environ.get, _CACHE_VARIABLES)))
+    for variable in (*_DOWNLOAD_FOLDERS, *_COMPILER_VARIABLES):
+        if not os.environ.get(variable):
+            continue
+        folder = Path(os.environ[variable])
+        if any(word in folder.name.lower() for word in _CACHE_NAMES):
+            folders.append(folder)
+        else:
+            folders += [folder / name for name in _DOWNLOAD_FOLDERS.get(variable, ())]
+    return folders
 
 
 def _absolute(name: Any, descriptor: int | None) -> str:
@@ -150,24 +216,22 @@ def _absolute(name: Any, descriptor: int | None) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(folder), entry))
 
 
-def _is_file(path: str) -> bool:
-    return os.path.lexists(path) and stat.S_ISREG(os.lstat(path).st_mode)
+def _names_below(folder: str) -> Iterator[str]:
+    """The relative paths of all that moves with a folder."""
+    if not os.path.islink(folder):
+        for parent, folders, files in os.walk(folder):
+            for name in (*folders, *files):
+                yield os.path.relpath(os.path.join(parent, name), folder)
 
 
-def _version(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def _copy(path: str, copy: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.copytree(path, copy, symlinks=True, dirs_exist_ok=True)
-    elif os.path.lexists(path):
-        shutil.copy2(path, copy, follow_symlinks=False)
-
-
-def _remove(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.remove(path)
+def _remove_if_new(entry: _Entry) -> None:
+    """Remove what the run has put in an entry's place, but for a folder that has other programs' files."""
+    parent = os.path.dirname(entry.path)
+    now = _Entry.at(entry.path)
+    if not now.mode or os.path.realpath(parent) != parent:  # A link has replaced the folder.
+        return
+    if stat.S_ISDIR(now.mode):
+        if not stat.S_ISDIR(entry.mode) and not os.listdir(entry.path):
+            os.rmdir(entry.path)
+    elif now != entry:
+        os.remove(entry.path)

@@ -2,13 +2,14 @@
 
 import functools
 import importlib.util
+import inspect
 import linecache
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _UNKNOWN = "an unknown line"
 
@@ -52,6 +53,24 @@ def program_frames() -> Iterator[FrameType]:
         if not is_runtime(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's local variables, which leaves no trace in the frame.
+
+    Before Python 3.13, reading them refills the dict that `locals()` returns. So none are read in a function
+    that calls `locals()`, which may have kept that dict, as for its hyperparameters.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if "locals" in code.co_names:
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if sys.gettrace() is None:  # A debugger writes that dict back.
+        snapshot.clear()  # It would keep this iteration's tensors alive.
+    return variables
 
 
 @functools.cache

@@ -7,11 +7,9 @@ import ast
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 import linecache
 import re
-import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
@@ -19,6 +17,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+
+from paceline.util.callsite import local_variables
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ITERATION_HELPERS = frozenset(["enumerate", "zip", "range", "len", "reversed", "tqdm"])
@@ -67,8 +67,8 @@ def named_values(frame: FrameType) -> list[Any]:
         return []
     sizes = [keyword for keyword in node.keywords if keyword.arg not in ("device", "dtype")]
     parts = itertools.chain(*map(ast.walk, [node.func, *node.args, *sizes]))
-    with _variables(frame) as variables:
-        return [_look_up(part, variables) for part in parts]
+    variables = _variables(frame)
+    return [_look_up(part, variables) for part in parts]
 
 
 def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
@@ -76,12 +76,12 @@ def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
     call = _call_at(frame.f_code, frame.f_lasti)
     if not call.iterated:
         return False
-    with _variables(frame) as variables:
-        for node in call.iterated:
-            value = _look_up(node, variables)
-            is_length = isinstance(node, ast.Name) and node.id in call.lengths and isinstance(value, int)
-            if (is_length and value == rows) or _is_batch(value, rows):
-                return True
+    variables = _variables(frame)
+    for node in call.iterated:
+        value = _look_up(node, variables)
+        is_length = isinstance(node, ast.Name) and node.id in call.lengths and isinstance(value, int)
+        if (is_length and value == rows) or _is_batch(value, rows):
+            return True
     return False
 
 
@@ -110,14 +110,8 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
-@contextlib.contextmanager
-def _variables(frame: FrameType) -> Iterator[Mapping[str, Any]]:
-    local = frame.f_locals
-    try:
-        yield ChainMap(local, frame.f_globals)
-    finally:
-        if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            local.clear()  # It is a copy, which would keep this iteration's tensors alive.
+def _variables(frame: FrameType) -> Mapping[str, Any]:
+    return ChainMap(local_variables(frame), frame.f_globals)
 
 
 def _look_up(node: ast.AST, variables: Mapping[str, Any]) -> Any:

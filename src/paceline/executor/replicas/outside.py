@@ -215,7 +215,7 @@ def _names_in_program(model: nn.Module) -> dict[Tensor, str]:
 
 def _modules_in_program() -> Iterator[tuple[str, nn.Module]]:
     for frame in callsite.program_frames():
-        for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+        for name, value in (frame.f_globals | callsite.local_variables(frame)).items():
             attributes = getattr(value, "__dict__", {}) if name == "self" else {}
             variables = {name: value} | {f"self.{key}": each for key, each in attributes.items()}
             yield from ((key, each) for key, each in variables.items() if issubclass(type(each), nn.Module))
