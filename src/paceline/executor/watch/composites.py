@@ -21,6 +21,9 @@ Handler = Callable[[WatchState, Any, Any, Any], Any]
 # It gets a layer's input's rows, its arguments and its results, and gives the rows of each result.
 LayerRule = Callable[[RowMap, Any, Any], Sequence[RowMap]]
 
+# Under a dispatch mode they would compute the vectors too, by an algorithm that rounds differently.
+_SPECTRA = groups.name_set("linalg_eigvals linalg_eigvalsh linalg_svdvals")
+
 
 @functools.lru_cache(maxsize=4096)
 def handler_of(function: Any) -> Handler | None:
@@ -36,6 +39,8 @@ def handler_of(function: Any) -> Handler | None:
         return functools.partial(_layer, _recurrent_rows)
     if name == "_pad_packed_sequence":
         return functools.partial(_layer, _padded_rows)
+    if name in _SPECTRA:
+        return functools.partial(_layer, _spectrum_rows)
     if name == "cond":
         return _cond
     if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
@@ -140,8 +145,10 @@ def _einsum_rows(state: WatchState, equation: str, operands: list[Tensor]) -> Ro
 
 
 def _layer(rule: LayerRule, state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
-    """Run a layer that would fall apart into operators on single steps, and tag its results by `rule`."""
-    results = _unwatched(state, function, args, kwargs)
+    """Run a layer unwatched, and tag its results by `rule`."""
+    returned = _unwatched(state, function, args, kwargs)
+    results = tensors_among([returned])
+    args = args or tuple(kwargs.values())
     if operands := _tags(state, args[:3]):
         state.has_seen_rows = True
         with state.tagging():
@@ -152,7 +159,7 @@ def _layer(rule: LayerRule, state: WatchState, function: Any, args: Any, kwargs:
             )
             for index, result in enumerate(results):
                 state.tags.set_result(result, tags[index % len(tags)])
-    return results
+    return returned
 
 
 def _layer_tags(
@@ -184,6 +191,10 @@ def _recurrent_rows(rows: RowMap, args: Any, results: Any) -> list[RowMap]:
         raise SamplesMix(Reason.SEQUENCE)
     hidden = rows.moved([1 if dim == batch_dim else None for dim in range(3)], 3)
     return [rows.without([1 - batch_dim, 2]), hidden, hidden]
+
+
+def _spectrum_rows(rows: RowMap, args: Any, results: Any) -> list[RowMap]:
+    return [rows.leading(rows.ndim - 2, rows.ndim - 1)]
 
 
 def _padded_rows(rows: RowMap, args: Any, results: Any) -> list[RowMap]:

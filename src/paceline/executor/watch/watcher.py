@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from paceline.util import current_watcher as current
 from paceline.util import tree
 
 _LEN = sizes.LenReplacement()
+_MAY_FUSE = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward}
 
 
 class Watcher:
@@ -49,7 +50,7 @@ class Watcher:
         self._buffer_hook: RemovableHandle | None = None
         self._calls = contextlib.ExitStack()
         self.token = self._state.token
-        self.modules: dict[int, nn.Module] = {}  # By `id`: see `note_output`.
+        self.modules: dict[int, nn.Module] = {}  # By `id`: see `call_module`.
 
     @property
     def has_seen_rows(self) -> bool:
@@ -202,16 +203,17 @@ class Watcher:
         """What `len(value)` gives the program."""
         return length if self._state.pauses else sizes.length_of(self._state, value, length)
 
-    def note_output(self, module: nn.Module, output: Any) -> None:
-        """Add a module to `modules`, if its output has rows of the share, or is a loss."""
-        if self._state.pauses or id(module) in self.modules:
-            return
-        with dispatch.torch_function_guard()():
-            for leaf in tree.leaves(output):
-                tag = self._state.tags.get(leaf) if isinstance(leaf, Tensor) else None
-                if tag and (tag.rows or leaf.requires_grad):
-                    self.modules[id(module)] = module
-                    return
+    def call_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run a module by `call`. It joins `modules` if its output has rows of the share, or is a loss."""
+        if self._state.pauses:
+            return call(module, *args, **kwargs)
+        if type(module).forward in _MAY_FUSE and not module.training:
+            output = self._call_fused(call, module, args, kwargs)
+        else:
+            output = call(module, *args, **kwargs)
+        if id(module) not in self.modules:
+            self._note_output(module, output)
+        return output
 
     def note_escape(self, number: ShareNumber, is_float: bool) -> None:
         """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""
@@ -220,6 +222,28 @@ class Watcher:
                 self._state.note_converted(number)
             with self.paused():
                 self._state.listener.on_escape(number.plain)
+
+    def _call_fused(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Under a function mode these layers would not take their fused path, and would round differently."""
+        _, function_mode = self._modes
+        was_on = function_mode.remove()
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            if was_on:
+                function_mode.insert()
+        tag = self._tag(output) if isinstance(output, Tensor) and not output.is_nested else None
+        if tag and tag.rows and not tag.rows.is_known:  # It has been a nested tensor in between.
+            self.declare_like(output, args[0] if args else kwargs["src"])
+        return output
+
+    def _note_output(self, module: nn.Module, output: Any) -> None:
+        with dispatch.torch_function_guard()():
+            for leaf in tree.leaves(output):
+                tag = self._state.tags.get(leaf) if isinstance(leaf, Tensor) else None
+                if tag and (tag.rows or leaf.requires_grad):
+                    self.modules[id(module)] = module
+                    return
 
     def _tag(self, tensor: Tensor) -> Tag | None:
         with dispatch.torch_function_guard()():
@@ -242,17 +266,16 @@ def _is_cache(model: nn.Module, name: str, tensor: Tensor, tag: Tag) -> bool:
 @counted
 @contextlib.contextmanager
 def _reporting_calls() -> Iterator[None]:
-    """A block in which each module's output goes to the `note_output` of its thread's watcher.
+    """A block in which each call of a module goes through the `call_module` of its thread's watcher.
 
     A global forward hook would do the same, but makes a compiled module warn.
     """
     original = nn.Module.__call__
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = original(module, *args, **kwargs)
         if watcher := current.active():
-            watcher.note_output(module, output)
-        return output
+            return watcher.call_module(original, module, args, kwargs)
+        return original(module, *args, **kwargs)
 
     nn.Module.__call__ = call  # type: ignore[method-assign]
     try:

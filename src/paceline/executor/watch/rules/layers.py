@@ -121,6 +121,15 @@ def _attention(call: RuleCall) -> Answer:
     return [row_maps.merge(operands, ndim)] + [None] * (len(call.results) - 1)
 
 
+@rule("_native_multi_head_attention _transformer_encoder_layer_fwd")
+def _fused_attention(call: RuleCall) -> Answer:
+    """Its operands and its masks are batch-first."""
+    if any(rows.is_known and 1 in rows.axes for rows in call.known.values()):
+        raise SamplesMix(Reason.SEQUENCE)
+    rows = row_maps.merge([each.leading(1, 1) for each in call.known.values()], 1)
+    return [rows.leading(1, result.dim()) for result in call.results]
+
+
 @rule("_grouped_mm")
 def _grouped_product(call: RuleCall) -> Answer:
     """A mixture's experts, each on its own run of rows. The offsets only say where the runs lie."""
