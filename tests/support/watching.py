@@ -33,7 +33,7 @@ def watching(batch, samples, dim=0):
     recorder = Recorder()
     watcher = Watcher(recorder, strict=True)
     watcher.recorder = recorder
-    watcher.mark_batch(batch, samples, dim)
+    watcher.mark_batch(batch, samples, dim, samples and 2 * samples)
     watcher.start()
     try:
         yield watcher

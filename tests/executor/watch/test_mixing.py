@@ -17,6 +17,8 @@ from paceline.executor.watch.mixing import Reason
 
 WIDTH = 5
 STEPS = 7
+TABLE = torch.linspace(0, 1, 20 * WIDTH).view(20, 1, WIDTH)
+ANCHORS = [0, 2]
 
 
 class Model(nn.Module):
@@ -104,7 +106,32 @@ def penalty_on_a_means_gradient(out, model):
     return gradient.square().sum(1).mean()
 
 
+def sinusoids(steps):
+    table = torch.zeros(len(steps), 1, WIDTH)
+    table[:, 0, ::2] = torch.arange(len(steps))[:, None].sin()
+    return (steps + table).tanh().mean()  # Here.
+
+
+BY_POSITION = [
+    sinusoids,
+    lambda model, steps: model(steps + 2 * TABLE[: len(steps)]).mean(),
+    lambda model, steps: torch.cat([steps, model(TABLE[: steps.size(0), :])], 1).tanh().mean(),
+    lambda out: (out[:, 0] * TABLE[:, 0, 0][: len(out)]).sum(),
+    lambda out: (out + F.embedding(torch.arange(len(out)), TABLE[:, 0])).tanh().mean(),
+    lambda out: out[[0]].sum(),
+    lambda out: out[0].sum(),
+    lambda out: out.T[..., -1].sum(),
+    lambda out: out[:1].mean(),
+    lambda out: out[1:].sum(),
+    lambda out: out[: len(out) // 2].sum(),
+]
+
 MIXING = [
+    *((Reason.POSITION, loss) for loss in BY_POSITION),
+    (Reason.POSITION, lambda out: out[[0, 2], 1].sum()),
+    (Reason.POSITION, lambda out: out[torch.tensor([3, 1])].sum()),
+    (Reason.POSITION, lambda out: out[ANCHORS].sum()),
+    (Reason.POSITION, lambda out: out[:7].mean()),
     (Reason.MEAN_GRADIENT, penalty_on_a_means_gradient),
     (Reason.POSITION, lambda out: out[16:].sum()),
     (Reason.POSITION, lambda out: out[torch.arange(len(out)) % 2 == 0].mean()),
@@ -139,7 +166,7 @@ MIXING = [
     (Reason.SIZE, lambda out: (out / float(len(out))).exp().sum()),
     (Reason.STATISTIC, lambda out: (out - out.mean(0)).square().mean()),
     (Reason.SIZE, lambda out: (out - out.mean().item()).square().mean()),
-    (Reason.STATISTIC, lambda out, t: (out / t.abs().mean()).tanh().mean()),
+    (Reason.SIZE, lambda out, t: (out / t.abs().mean()).tanh().mean()),
     (Reason.STATISTIC, lambda out, y: F.cross_entropy(out, y, 1 / (1 + y.bincount(minlength=WIDTH)))),
     (Reason.SIZE, lambda out: (out / len(out)).exp().sum()),
     (Reason.SEQUENCE, lambda model, steps: model.lstm(steps)[0].mean()),
@@ -184,11 +211,24 @@ def test_mixing_is_refused_with_its_line(reason, loss, size):
     assert reason.value in refusal
     assert f"{__file__}:{line_of(loss)} " in refusal
     assert "exact=False" in refusal
-    assert ("dim=1" in refusal) == (reason is Reason.SEQUENCE)
+    assert ("dim=1" in refusal) == (reason in (Reason.SEQUENCE, Reason.POSITION))
 
 
-def test_negatives_are_found_in_a_share_of_one():
-    assert Reason.PAIRS.value in run(lambda out, t: (out @ t.T).mean(), 1)[0]
+IN_A_SHARE_OF_ONE = [
+    *((Reason.POSITION, loss) for loss in BY_POSITION),
+    (Reason.PAIRS, lambda out, t: (out @ t.T).mean()),
+    (Reason.PAIRS, lambda out, t: F.cross_entropy(out @ t.T, torch.arange(len(out)))),
+    (Reason.ACROSS, lambda out: out.softmax(0).square().sum()),
+    (Reason.ACROSS, lambda out: out.sum(1).topk(1).values.sum()),
+    (Reason.ACROSS, lambda out: out.flatten().topk(3).values.sum()),
+]
+
+
+@pytest.mark.parametrize(
+    ("reason", "loss"), IN_A_SHARE_OF_ONE, ids=[f"line {line_of(loss)}" for _, loss in IN_A_SHARE_OF_ONE]
+)
+def test_mixing_is_found_in_a_share_of_one(reason, loss):
+    assert reason.value in (run(loss, 1)[0] or "")
 
 
 def test_mixing_in_a_module_names_it():
@@ -376,6 +416,16 @@ def first_tokens(model, steps, lengths):
 
 
 HARMLESS = [
+    (lambda out: (out * torch.ones(20, 1)[: len(out)]).mean(), ["mean"]),
+    (lambda out: (out + (0.1 * torch.randn(20, WIDTH))[: len(out)]).mean(), ["mean"]),
+    (lambda out, y: out[torch.arange(20)[: len(out)], y].mean(), ["mean"]),
+    (lambda out, t: (out * gathered(t)[0 * len(t) : len(t)]).mean(), ["mean"]),
+    (lambda steps: (steps + TABLE[: steps.size(1), 0]).mean(), ["mean"]),
+    (lambda out: out[:, [0, 2]].mean() + out[:99, 0].sum(), ["mean", "sum"]),
+    (lambda out, y: out[[i for i, label in enumerate(y.tolist()) if label == 0]].sum(), ["sum"]),
+    (lambda out: torch.stack([piece.tanh()[0] for piece in out.split(1)]).mean(), ["mean"]),
+    (lambda out: torch.stack([out[i, 0] for i in range(len(out))]).mean(), ["mean"]),
+    (lambda out: torch.stack([out[i][0] for i in range(len(out))]).mean(), ["mean"]),
     (first_tokens, ["mean"]),
     (adversarial, ["mean", "mean"]),
     (shrinking_batch, ["mse_loss"]),

@@ -36,6 +36,43 @@ def train(loss_of, is_parallel):
     return model.state_dict()
 
 
+class NoisyLinear(nn.Linear):
+    """With factorised noise, or else with independent noise that each forward pass draws."""
+
+    def __init__(self, inputs, outputs, is_factorised):
+        super().__init__(inputs, outputs)
+        self.is_factorised = is_factorised
+        self.register_buffer("epsilon", torch.zeros(outputs, inputs))
+
+    def factor(self, size):
+        noise = torch.randn(size)
+        return noise.sign() * noise.abs().sqrt()
+
+    def reset_noise(self):
+        self.epsilon.copy_(self.factor(self.out_features).outer(self.factor(self.in_features)))
+
+    def forward(self, x):
+        if not self.is_factorised:
+            self.epsilon.normal_()
+        return F.linear(x + torch.randn(x.shape), self.weight + 0.1 * self.epsilon, self.bias)
+
+
+def test_a_noisy_layer_has_new_noise_in_each_step_and_the_same_on_all_ranks():
+    def main():
+        model = nn.Sequential(NoisyLinear(4, 3, True), NoisyLinear(3, 5, False))
+        seen = []
+        with paceline.ParallelExecutor(model, torch.optim.SGD(model.parameters(), 0.05)) as executor:
+            for x in executor.batches([torch.randn(7, 4)] * 4):  # Shares are as long as a side.
+                model[0].reset_noise()
+                executor.step(model(x).square().mean())
+                seen += [tuple(layer.epsilon.flatten().tolist()) for layer in model]
+        return seen
+
+    first, second = ranks.run(main)
+    assert first == second
+    assert len(set(first)) == 8
+
+
 def test_sums_over_noise_of_a_fixed_size_count_once():
     def main():
         for loss_of in (noisy_weights, fixed_batch_of_noise):

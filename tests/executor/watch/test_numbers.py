@@ -43,6 +43,7 @@ def scaling(value):
         (lambda x: 3 - len(x), (1, 3)),
         (lambda x: len(x) ** 2, (2, 0)),
         (lambda x: np.sqrt(len(x)), (0.5, 0)),
+        (lambda x: np.float64(0.3) / len(x), (-1, 0)),
         (lambda x: math.ceil(0.3 * len(x)), (1, 0)),
         (lambda x: 1 / (len(x) + 1), (None, 0)),
         (lambda x: x.max().item(), (None, 0)),
@@ -67,6 +68,7 @@ USES = [
     lambda n: (n == 4, n < 2.5, 4.0 == n, n != "4", bool(n), n & 1, 1 << n, divmod(9, n), ~n),  # noqa: SIM300
     lambda n: ([0] * n, n * "a", list(range(n)), "abcdef"[n], {4: "found"}[n], random.Random(0).randrange(n)),
     lambda n: (json.dumps({"n": n}), pickle.loads(pickle.dumps(n)), isinstance(n, int)),
+    lambda n: ((np.float64(1) / n * 100).round(1), (np.float32(1) / n / 3).item(), np.True_ / n),
     lambda n: ((np.ones(2, np.float32) * n).dtype, (n / np.ones(2, np.float32)).dtype, np.zeros(n).shape),
     lambda n: (
         np.random.default_rng(0).permutation(n).tolist(),

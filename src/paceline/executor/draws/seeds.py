@@ -5,6 +5,7 @@
 3. So does any draw in an optimizer's `step`, or in a hook that is shown the joint gradient.
 4. A draw with as many rows as the share has samples is for each sample, unless its source says otherwise.
 5. A generator that the body has seeded is left alone until the iteration ends.
+6. The noise that a layer keeps in buffers for its weights, as NoisyNet's do, is for the whole batch.
 
 A seed is a hash of the iteration, the text of the line, and how often that line has drawn in the iteration.
 No sequence is shared, so a rank that draws more often than another does not change what other lines get.
@@ -57,6 +58,7 @@ class DrawSeeds:
     def __init__(self) -> None:
         self._parameters: dict[object, Sequence[Tensor]] = {}  # Of each open executor.
         self._shapes: set[Shape] = set()
+        self._sides: set[Shape] = set()  # Each dimension of a matrix among the parameters.
         self._iteration = _Iteration(-1, -1)
         self._remembered: dict[Hashable, int | None] = {}
         self._backward_passes = 0  # When `_remembered` was last cleared.
@@ -100,7 +102,7 @@ class DrawSeeds:
         """
         is_one_number = shape.count(1) == len(shape)
         is_in_update = _is_in_update()
-        if not (is_one_number or is_in_update or shape in self._shapes):
+        if not (is_one_number or is_in_update or shape in self._shapes or _squeezed(shape) in self._sides):
             return None
         if self.is_seeded(library):
             return None
@@ -114,7 +116,9 @@ class DrawSeeds:
         return self._remembered[key]
 
     def _is_for_batch(self, frame: FrameType, shape: Shape, target: Tensor | None) -> bool:
-        """Rules 1, 2 and 4."""
+        """Rules 1, 2, 4 and 6."""
+        if _is_weight_noise(frame, shape, target):
+            return True
         has_row_per_sample = shape[:1] == (STREAMS.samples,)
         if shape.count(1) == len(shape) and (not has_row_per_sample or source.spells_ones(frame, len(shape))):
             return not self._is_in_sample_loop(frame)
@@ -162,7 +166,9 @@ class DrawSeeds:
 
     def _update_shapes(self) -> None:
         self._shapes = set()
+        self._sides = set()
         for parameters in list(self._parameters.values()):
+            self._sides.update((size,) for each in parameters if each.dim() == 2 for size in each.shape)
             self._shapes.update(tuple(parameter.shape) for parameter in parameters)
             self._shapes.add((sum(parameter.numel() for parameter in parameters),))  # All in one vector.
 
@@ -175,6 +181,25 @@ def _is_in_update() -> bool:
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def _is_weight_noise(frame: FrameType, shape: Shape, target: Tensor | None) -> bool:
+    """Rule 6. The draw fills such a buffer, or is under a method with no arguments, such as `reset_noise`."""
+    for caller in filter(None, (frame, frame.f_back)):
+        layer = source.module_of(caller)
+        if layer is None:
+            continue
+        buffers = list(layer.buffers(recurse=False))
+        takes_nothing = caller.f_code.co_argcount == 1
+        if buffers and (takes_nothing or (target is not None and any(_is_alias(target, b) for b in buffers))):
+            weights = [_squeezed(each.shape) for each in layer.parameters(recurse=False)]
+            sides = [(size,) for each in weights for size in each]
+            return _squeezed(shape) in weights + sides
+    return False
+
+
+def _squeezed(shape: Sequence[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def _has_shape(value: object, shape: Shape) -> TypeGuard[Tensor]:

@@ -71,6 +71,15 @@ def named_values(frame: FrameType) -> list[Any]:
     return [_look_up(part, variables) for part in parts]
 
 
+def module_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method a frame runs, if it runs one."""
+    if frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    with _variables(frame) as variables:
+        owner = variables.get("self")
+    return owner if isinstance(owner, nn.Module) else None
+
+
 def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
     """Whether a frame is in a loop over the rows of a tensor, array or list of tensors that has so many."""
     call = _call_at(frame.f_code, frame.f_lasti)

@@ -103,11 +103,21 @@ class BranchedLoss:
             is_constant = entry[0] in (Role.CONSTANT, Role.OF_PARAMETERS)
             return None if is_constant and rank["structure"] != self._loss.formula.structure else entry
         assert isinstance(leaf, Input)
+        if first := self._count_of_first_turn(rank, leaf):
+            return first
         if self._may_count_all_samples(leaf):
             raise UnreadableLossError(
                 f"only some ranks reach {leaf.site}, whose count may be of all samples. {_EVERY_TERM}"
             )
         return None
+
+    def _count_of_first_turn(self, rank: Description, node: Input) -> Entry | None:
+        """Another rank's entry for `len(x)`, in a loop over the samples that has fewer turns there."""
+        first: Entry | None = rank["entries"].get(f"{node.key}:0")
+        if not (first and rank["samples"] and self._may_count_all_samples(node)):
+            return None
+        per_sample = solution.entry_of_input(node, Role.COUNT)[2] / (self._loss.context.samples or 1)
+        return first if math.isclose(first[2], per_sample * rank["samples"]) else None
 
     def _may_count_all_samples(self, node: Input) -> bool:
         """Whether a number may be a count such as `len(x)`, which would not be zero on the other ranks."""

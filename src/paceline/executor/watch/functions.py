@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.executor.watch import composites, positions, sizes
+from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.executor.watch.numbers import COUNT, ShareNumber
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.state import WatchState
@@ -132,6 +133,12 @@ class FunctionWatcher:
         result = self._run(function, args, kwargs)
         state = self._state
         tensor, key = args
+        with state.tagging():
+            if _is_taken_by_literal(state, tensor, key):
+                state.tags.set_view(
+                    result, Tag(Kind.MIXED, mixing=Mixing(Reason.POSITION, Site.here("index")))
+                )
+                return result
         first = key[0] if isinstance(key, tuple) and key else key
         if isinstance(first, ShareNumber) or (isinstance(first, Tensor) and not first.dim()):
             retag = functools.partial(_taken_by_number, state, first)
@@ -158,6 +165,19 @@ def _is_called_by_program() -> bool:
     while frame.f_back and frame.f_code.co_name == "__torch_function__":  # Of the program's own modes.
         frame = frame.f_back
     return not callsite.is_runtime(frame.f_code.co_filename)
+
+
+def _is_taken_by_literal(state: WatchState, tensor: Tensor, key: Any) -> bool:
+    """Whether `tensor[key]` picks samples of a whole share by positions that its source writes out."""
+    tag = state.tags.get(tensor)
+    if not (tag and tag.rows and tag.rows.is_known) or tag.part or tag.is_selected or state.has_pieces:
+        return False
+    for subscript in positions.subscripts(key, tensor.dim()):
+        if subscript.dim in tag.rows.axes and (size := tensor.shape[subscript.dim]) == len(
+            tag.rows.samples()
+        ):
+            return positions.is_literal_part(subscript, size, state.joint_sizes.get(size, 0))
+    return False
 
 
 def _taken_by_number(state: WatchState, index: Tensor | ShareNumber, tag: Tag) -> Tag:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.executor.watch import positions
+from paceline.executor.watch.mixing import Reason
 from paceline.executor.watch.operation import OperatorRun
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.state import WatchState
@@ -21,7 +22,8 @@ ADDRESSES = (Content.POSITIONS, Content.OFFSETS)
 _INPUTS = (Content.INPUT, Content.SHUFFLED)
 _LAYERS = name_set("addmm bmm convolution embedding mm")
 _PERMUTATIONS = name_set("flip index index_select roll")
-_PARTS = name_set("select slice split split_with_sizes unbind unsafe_split")
+_SPLITS = name_set("split split_with_sizes unsafe_split")
+_PARTS = _SPLITS | name_set("select slice unbind")
 _SIGNS = name_set("argmax argmin sgn sign")
 _SELECTIONS = name_set("masked_select nonzero")
 
@@ -49,16 +51,22 @@ def inherited(state: WatchState, operation: OperatorRun, result: Tensor) -> Tag:
         is_sorted |= tag.is_sorted
     content = _content(operation, result)
     mixing = next((tag.mixing for _, tag in operation.operands if tag.content is content), None)
+    if content is Content.TABLE and not mixing:
+        mixing = operation.mixing(Reason.POSITION)
     return Tag(Kind.ROWS, first.rows, content, uses, None, is_selected, is_sorted, mixing)
 
 
 def _content(operation: OperatorRun, result: Tensor) -> Content:
     contents = [tag.content for _, tag in operation.operands]
+    if Content.TABLE in contents or _looks_up_positions(operation):
+        return Content.TABLE
     if operation.facts.indices:
         indices = operation.passed(operation.facts.indices)
         of_values = [tag.content for tensor, tag in operation.operands if id(tensor) not in indices]
         contents = of_values or [content for content in contents if content not in ADDRESSES]
     name = operation.facts.name
+    if name == "copy" and contents[-1] is Content.POSITIONS and result.is_floating_point():
+        return Content.POSITIONS
     if (name in _SIGNS and Content.SCALED in contents) or (
         name == "div" and contents == [Content.SCALED] * 2
     ):
@@ -79,6 +87,16 @@ def _content(operation: OperatorRun, result: Tensor) -> Content:
     return Content.SHUFFLED if with_owners == {Content.SHUFFLED} else Content.INPUT
 
 
+def _looks_up_positions(operation: OperatorRun) -> bool:
+    """Whether it is like `embedding(torch.arange(len(x)))`."""
+    index, tag = operation.operands[0]
+    if operation.facts.name != "embedding" or tag.content is not Content.POSITIONS:
+        return False
+    if index is not operation.args[1] or not tag.rows or tag.rows.is_known or len(tag.rows.axes) != 1:
+        return False
+    return bool((index.diff(dim=tag.rows.axes[0]) == 1).all())
+
+
 def placed(
     state: WatchState, operation: OperatorRun, tag: Tag, rows: RowMap, results: Sequence[Tensor], index: int
 ) -> Tag:
@@ -95,6 +113,8 @@ def placed(
         and operation.argument("dim") % source.ndim in source.axes
     ):
         return tag._replace(rows=rows, content=Content.POSITIONS)
+    if name in _SPLITS and len(results) == 1 and operation.argument("dim") % source.ndim in source.axes:
+        state.has_pieces = True
     if rows is source:
         return tag
     if tag.part and tag.part.chosen and not rows.is_known:  # Only constants of the part are left.
@@ -125,20 +145,24 @@ def _part(
     assert tag.rows is not None
     dim = operation.argument("dim") % tensor.dim()
     size = tensor.shape[dim]
-    if dim not in tag.rows.axes or size < 2:
+    if dim not in tag.rows.axes or not size:
         return None
     taken, loop_index = _taken(operation, dim, results, index)
+    is_slice = operation.facts.name == "slice"
+    if size == 1:  # As in `x[1:]` and `x[: len(x) // 2]`, of a share of one.
+        is_left_out = state.is_share_of_one and is_slice and not (taken or tag.is_selected or tag.is_sorted)
+        return positions.Part(frozenset(), tag.rows.samples(), may_be_loop=False) if is_left_out else None
     if tag.is_sorted:
         return positions.part_of_sorted(taken, size)
     chosen = rows.samples()
-    if not taken and operation.facts.name == "slice" and not state.numbers and operation.argument("start"):
+    if not taken and is_slice and not state.numbers and operation.argument("start"):
         # As in `x[16:]` of a smaller share.
         return positions.Part(chosen, tag.rows.samples(), may_be_loop=False)
     shares = [share for share in state.samples_by_size.values() if not chosen.isdisjoint(share)]
     among = tag.rows.samples() & frozenset().union(*shares)
     if chosen >= among:
         return None
-    is_by_size = operation.facts.name == "slice" and len(state.numbers) == 1  # As in `x[: len(x) // 2]`.
+    is_by_size = is_slice and len(state.numbers) == 1  # As in `x[: len(x) // 2]`.
     if len(chosen) > 1 or is_by_size:
         loop_index = None
     return state.part_uses.choose(chosen, among | tag.part.among if tag.part else among, loop_index)

@@ -12,6 +12,10 @@ from paceline.util import callsite
 _INEXACT = (
     "Or pass exact=False to ParallelExecutor, to let each worker's share stand for the batch, as in DDP."
 )
+_TIME_MAJOR = (
+    "If the batch's tensors are time-major, name their dimension of samples, as in "
+    "executor.batches(data, dim=1)."
+)
 _MAX_MODULES = 8
 
 
@@ -103,8 +107,8 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
         return "Drop the collective and use this worker's own value, or take the total with executor.sum."
     if mixing.reason is Reason.SIZE:
         return (
-            "Sum over the samples first and scale the sum, or use the joint batch's number: "
-            "executor.batch_size for its size, executor.sum for a total."
+            "Sum first and divide afterwards, as in (each * w).sum() / w.sum(), or use the joint batch's "
+            "number: executor.batch_size for its size, executor.sum for a total."
         )
     if mixing.reason is Reason.ORDER:
         return (
@@ -120,10 +124,9 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
     if name is not None:
         remedy += f", or call {_whole_batch(name, model)} before the executor is made"
     if mixing.reason is Reason.SEQUENCE:
-        return (
-            "If the batch's tensors are time-major, name their dimension of samples, as in "
-            f"executor.batches(data, dim=1). If not: {remedy[0].lower()}{remedy[1:]}."
-        )
+        return f"{_TIME_MAJOR} If not: {remedy[0].lower()}{remedy[1:]}."
+    if mixing.reason is Reason.POSITION:
+        return f"{remedy}. {_TIME_MAJOR}"
     return f"{remedy}."
 
 

@@ -3,12 +3,14 @@
 With equal shares, `total / len(x)` and `total / 32` differ in nothing else.
 """
 
+import dis
 import functools
 import inspect
 import json
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +27,8 @@ _UFUNCS = {
     np.true_divide: operator.truediv,
     np.power: operator.pow,
 }
+_BINARY_OP = dis.opmap["BINARY_OP"]
+_FIRST_IN_PLACE = 13  # Of that instruction's arguments.
 
 
 class ShareScaling(NamedTuple):
@@ -139,20 +143,44 @@ class ShareInt(np.int64, ShareNumber):  # type: ignore[misc]
         return getattr(self.plain, name)
 
 
+class _UfuncHook:
+    """`ShareInt.__array_ufunc__`. It is None while one of Python's operators is running.
+
+    Only then does `np.float64(w) / n` leave the division to `n`, and not take it for one of NumPy's integers.
+    """
+
+    def __get__(self, number: ShareInt | None, owner: type) -> Any:
+        frame = sys._getframe(1)
+        instruction, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if instruction == _BINARY_OP and argument < _FIRST_IN_PLACE:
+            return None
+        return ShareNumber.__array_ufunc__.__get__(number, owner)
+
+
 class ShareFloat(ShareNumber, float):  # type: ignore[misc]
     """A sum's value, or what arithmetic has made of a size."""
 
     saves_as_plain = True  # For the codec.
+    as_numpy: np.floating | None = None  # What an unwatched step would have, if that is one of NumPy's.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self.as_numpy is None:
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return getattr(self.as_numpy, name)
 
 
 def share_number(
-    value: int | float,
+    value: int | float | np.floating,
     scaling: ShareScaling,
     watch: object,
     mixing: Mixing | None = None,
     sample: int | None = None,
 ) -> Any:
     """`value`, as a number that depends on the share."""
+    if isinstance(value, np.floating):
+        of_numpy = share_number(float(value), scaling, watch, mixing, sample)
+        of_numpy.as_numpy = value
+        return of_numpy
     if isinstance(value, int) and value.bit_length() >= 64:
         return value
     number: ShareNumber = ShareInt(value) if isinstance(value, int) else ShareFloat(value)
@@ -167,9 +195,9 @@ def share_number(
 def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     operands = [each for each in (left, right) if isinstance(each, ShareNumber) and each.is_live]
     value = operation(_plain(left), _plain(right))
-    if operands and isinstance(value, np.integer | np.floating):
+    if operands and isinstance(value, np.integer):
         value = value.item()
-    if not operands or not isinstance(value, int | float):
+    if not operands or not isinstance(value, int | float | np.floating):
         return value
     watch = operands[0].watch
     samples = {each.sample for each in operands}
@@ -187,6 +215,8 @@ def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, ShareFloat) and value.as_numpy is not None:
+        return value.as_numpy
     return value.plain if isinstance(value, ShareNumber) else value
 
 
@@ -238,7 +268,7 @@ def _with_constant(
     return IRREGULAR
 
 
-def _cancels(operation: Any, left: Any, right: Any, value: float, scaling: ShareScaling) -> bool:
+def _cancels(operation: Any, left: Any, right: Any, value: Any, scaling: ShareScaling) -> bool:
     """Whether a ratio is a sample's own size, as `x.numel() / len(x)` is, and no fraction of a count."""
     if scaling.degree != 0 or not (isinstance(left, ShareInt) and isinstance(right, ShareInt)):
         return False
@@ -246,13 +276,17 @@ def _cancels(operation: Any, left: Any, right: Any, value: float, scaling: Share
 
 
 def _define(name: str, compute: Callable[..., Any], is_reflected: bool = True) -> None:
-    """Give `ShareNumber` a binary operator, which leaves any operand but a number to that operand."""
+    """Give `ShareNumber` a binary operator, which leaves all but numbers and arrays to the other operand."""
     operation = getattr(operator, f"__{name}__", divmod)
 
     def forward(self: ShareNumber, other: Any) -> Any:
+        if isinstance(other, np.ndarray | np.bool_):
+            return operation(self._escaped(), other)
         return compute(operation, self, other) if isinstance(other, numbers.Number) else NotImplemented
 
     def reflected(self: ShareNumber, other: Any) -> Any:
+        if isinstance(other, np.ndarray | np.bool_):
+            return operation(other, self._escaped())
         return compute(operation, other, self) if isinstance(other, numbers.Number) else NotImplemented
 
     setattr(ShareNumber, f"__{name}__", forward)
@@ -276,6 +310,7 @@ def _define_operators() -> None:
             setattr(ShareInt, name, method)
     for name in ("__repr__", "__str__", "__format__", "__trunc__", "__invert__"):
         setattr(ShareInt, name, lambda self, *args, name=name: getattr(self.plain, name)(*args))
+    ShareInt.__array_ufunc__ = _UfuncHook()  # type: ignore[assignment, method-assign]
 
 
 _define_operators()

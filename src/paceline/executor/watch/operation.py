@@ -34,6 +34,7 @@ class OverloadFacts:
         offsets: The parameters that say where runs of rows begin, and so affect no value.
         indices: The parameters that are indices.
         is_view: Whether its results view its first operand's memory.
+        is_random: Whether it draws random numbers.
         reads_no_entry: Whether its operand gives only a shape, a dtype or a device.
         keeps_shape: Whether, of those, it gives its result the operand's shape.
     """
@@ -46,6 +47,7 @@ class OverloadFacts:
     indices: tuple[str, ...] = ()
     is_view: bool = False
     is_pointwise: bool = False
+    is_random: bool = False
     reads_no_entry: bool = False
     keeps_shape: bool = False
 
@@ -73,6 +75,7 @@ def facts_of(op: Any) -> OverloadFacts:
         is_view=name == "_unsafe_view"
         or (is_alias and name != "lift_fresh" and not op_schemas.is_composite(op)),
         is_pointwise=is_pointwise,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
         reads_no_entry=name in _LIKE or name in _NEW,
         keeps_shape=name in _LIKE,
     )

@@ -55,6 +55,8 @@ class OperatorWatcher:
             returned = operation.op(*operation.args, **operation.kwargs)
             if facts.keeps_shape or facts.name == "lift_fresh":
                 self._tag_new(operation, operation.results_in(returned))
+            if facts.is_random:
+                self._state.drawn_shapes.update(each.shape for each in operation.results_in(returned))
             return returned
 
         is_plain = not numbers and _has_plain_rows(operation)
@@ -150,7 +152,7 @@ class OperatorWatcher:
             self._tag(operation, results, [tag] * len(results))
             return None
         tag = history.inherited(self._state, operation, results[0])
-        if answer is Outcome.SUM and tag.content is Content.SCALED:
+        if answer is Outcome.SUM and tag.content in (Content.SCALED, Content.TABLE):
             return tag.mixing
         if answer is Outcome.SUM:
             summed = Tag(Kind.SUMMED, uses=tag.uses, is_selected=tag.is_selected)
@@ -290,8 +292,12 @@ def _mixing_by_operands(
     with_owners = [tag.rows for _, tag in operation.operands if tag.rows and tag.rows.is_known]
     for tensor, tag in operation.operands:
         if tag.kind is Kind.SUMMED:
+            if tensor.numel() == 1 and operation.facts.name in ("div", "mul") and not tensor.requires_grad:
+                return operation.mixing(Reason.SIZE)
             is_recurrent = any(rows.is_single for rows in with_owners) and tensor.dim() > 1
             return operation.mixing(Reason.SEQUENCE if is_recurrent else Reason.STATISTIC)
+        if tag.content is Content.TABLE and with_owners:
+            return tag.mixing
         if tag.content not in history.ADDRESSES or id(tensor) in operation.passed(operation.facts.indices):
             continue
         if tag.content is Content.OFFSETS and is_value:

@@ -5,16 +5,24 @@ that computes with a part. Parts are harmless if each use sees all the samples i
 micro-batches.
 """
 
+import ast
+import contextlib
+import functools
+import itertools
 import linecache
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.util import callsite
 
 _FIRST, _LAST = -1, -2
+_MAX_LITERAL = 64  # Indices.
 
 
 class Part(NamedTuple):
@@ -91,7 +99,70 @@ class PartUses:
         return self._chosen_alone <= frozenset().union(*self._literal)
 
 
+class Subscript(NamedTuple):
+    """One part of the key in `tensor[key]`."""
+
+    place: int  # In the key.
+    dim: int
+    value: Any
+
+
+def subscripts(key: Any, ndim: int) -> Iterator[Subscript]:
+    """The parts of a key that each index one dimension. They end at a mask of several."""
+    parts = key if isinstance(key, tuple) else (key,)
+    dim = 0
+    for place, part in enumerate(parts):
+        if part is Ellipsis:
+            dim = ndim - sum(each is not None for each in parts[place + 1 :])
+        elif isinstance(part, bool) or (getattr(part, "ndim", 0) > 1 and "bool" in str(part.dtype)):
+            return
+        elif part is not None:
+            yield Subscript(place, dim, part)
+            dim += 1
+
+
+def is_literal_part(subscript: Subscript, share: int, joint: int) -> bool:
+    """Whether a running subscript of the sample axis is a literal that takes only some of the joint batch.
+
+    It is asked of those that operators do not show to be parts: lists, and what takes all of a share.
+    """
+    value = subscript.value
+    if isinstance(value, Tensor) and value.dim() == 1 and len(value) <= _MAX_LITERAL:
+        value = value.tolist()
+    if isinstance(value, slice):
+        is_whole = type(value.stop) is int and share <= value.stop < joint and not value.start
+        return is_whole and _source_of(subscript)[0] in (f":{value.stop}", f"0:{value.stop}")
+    if isinstance(value, list) and 0 < len(value) < joint and all(type(each) is int for each in value):
+        text, file = _source_of(subscript)
+        literal = rf"[\w.(]*\[{','.join(map(str, value))},?\]"
+        assignment = rf"(?m)^{re.escape(text)}={literal}"
+        return bool(re.match(literal, text) or (text and re.search(assignment, file)))
+    return type(value) is int and share == 1 < joint and _source_of(subscript)[0] == str(value)
+
+
+def _source_of(subscript: Subscript) -> tuple[str, str]:
+    """The source of a running subscript and of its file, without spaces. They are empty if unknown."""
+    frame = next(callsite.program_frames(), None)
+    parts, file = _key_at(frame.f_code, frame.f_lasti) if frame else ([], "")
+    return (parts[subscript.place], file) if subscript.place < len(parts) else ("", "")
+
+
+@functools.lru_cache(maxsize=256)
+def _key_at(code: CodeType, offset: int) -> tuple[list[str], str]:
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    lines = linecache.getlines(code.co_filename)
+    if first and first == last and first <= len(lines):
+        with contextlib.suppress(SyntaxError, ValueError):
+            node = ast.parse(lines[first - 1].encode()[start:end], mode="eval").body
+            if isinstance(node, ast.Subscript):
+                parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+                return [ast.unparse(part).replace(" ", "") for part in parts], "".join(lines).replace(" ", "")
+    return [], ""
+
+
 def _line_has_literal(index: int) -> bool:
     frame = next(callsite.program_frames(), None)
     text = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-    return bool(re.search(rf"[\w)\]]\[(:, *)*({index} *[\],]|{index or ''}:{index + 1 or ''} *[\],])", text))
+    return bool(
+        re.search(rf"[\w)\]]\[((:|\.\.\.), *)*({index}|{index or ''}:{index + 1 or ''}) *[\],]", text)
+    )

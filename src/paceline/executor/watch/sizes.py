@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline._torch.operators import dispatch
-from paceline.executor.watch import batch
+from paceline.executor.watch import batch, positions
 from paceline.executor.watch import rows as row_maps
+from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.executor.watch.numbers import COUNT, IRREGULAR, ShareNumber, ShareScaling
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
@@ -154,12 +155,28 @@ def tag_by_size(state: WatchState, name: str, args: Any, kwargs: dict[str, Any],
         return
     if tag is None:
         content = Content.POSITIONS if name in _RANGES else Content.INPUT
-        tag = Tag(Kind.ROWS, row_maps.unknown(result.dim()), content)
+        if name == "__getitem__" and _is_table(state, *args):
+            content = Content.TABLE if result.is_floating_point() else Content.POSITIONS
+        mixing = Mixing(Reason.POSITION, Site.here("slice")) if content is Content.TABLE else None
+        tag = Tag(Kind.ROWS, row_maps.unknown(result.dim()), content, mixing=mixing)
     assert tag.rows is not None
     is_picked = name == "__getitem__" and (tag.rows.axes or tag.rows.is_known)
     if not is_picked and (name in groups.RESHAPES or not tag.rows.axes):
         rows = row_maps.RowMap(tag.rows.owners, (axis,))
         state.tags.set_view(result, tag._replace(rows=rows))
+
+
+def _is_table(state: WatchState, source: Tensor, key: Any) -> bool:
+    """Whether `source[key]` takes the first of a constant's unequal rows, as many as the share has samples.
+
+    Noise is no constant, and neither is the state that an RNN's last step has left.
+    """
+    if source.shape in state.drawn_shapes or not (state.is_first or isinstance(source, nn.Parameter)):
+        return False
+    for _, dim, part in positions.subscripts(key, source.dim()):
+        if isinstance(part, slice) and part.start is None and _is_count(state, part.stop):
+            return bool(source.shape[dim] > part.stop and (source != source.narrow(dim, 0, 1)).any())
+    return False
 
 
 def _sized_axis(state: WatchState, name: str, arguments: list[Any], result: Tensor) -> int | None:

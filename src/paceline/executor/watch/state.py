@@ -23,6 +23,7 @@ class WatchState:
 
     Attributes:
         is_strict: Whether an error in a rule is raised. Otherwise the result's owners are unknown.
+        is_first: Whether a loop has only just begun, so that its body has carried no state over.
         paused: Opens a block of unwatched code.
         token: Stands for this step in its `ShareNumber`s.
         pauses: How many blocks of unwatched code are open.
@@ -30,19 +31,24 @@ class WatchState:
         sample_lists: The lists and objects in a share whose length is its size, by `id`.
         plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
         exported_sizes: The numbers of rows of the tensors that have gone to NumPy, and may come back.
+        joint_sizes: The joint batch's number of samples, by the size of a share of it.
+        drawn_shapes: Those of the common tensors that have been filled with random numbers.
         converted: The `ShareNumber`s that became floats, by value, each with the function that did it.
         numbers: The `ShareNumber`s among the arguments of the program's call that is under way.
         implied_numbers: Those that this call computes for itself, out of sight.
+        has_pieces: Whether a share has been split into pieces, of which the only one looks like the share.
     """
 
     def __init__(
         self,
         listener: SumListener,
         is_strict: bool,
+        is_first: bool,
         paused: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.listener = listener
         self.is_strict = is_strict
+        self.is_first = is_first
         self.paused = paused
         self.token = object()
         self.tags = TagStore()
@@ -52,11 +58,14 @@ class WatchState:
         self.sample_lists: dict[int, object] = {}
         self.plain_sizes: set[int] = set()
         self.exported_sizes: set[int] = set()
+        self.joint_sizes: dict[int, int] = {}
+        self.drawn_shapes: set[tuple[int, ...]] = set()
         self.converted: dict[float, tuple[ShareNumber, CodeType | None]] = {}
         self.numbers: Sequence[ShareNumber] = ()
         self.implied_numbers: Sequence[ShareNumber] = ()
         self.has_seen_rows = False
         self.is_share_of_one = False
+        self.has_pieces = False
 
     @contextlib.contextmanager
     def tagging(self) -> Iterator[None]:

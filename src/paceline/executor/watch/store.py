@@ -146,6 +146,8 @@ def _after_write(view: Layout, tag: Tag | None, written: Layout, new: Tag, site:
     if rows is None:
         return tag
     content = new.content if tag is None or tag.content is new.content else Content.COMPUTED
+    if new.content in (Content.POSITIONS, Content.TABLE) and not rows.is_known:  # It fills a new tensor.
+        return new._replace(rows=rows, uses=uses)
     return Tag(Kind.ROWS, rows, content, uses)
 
 

@@ -28,6 +28,7 @@ class Content(enum.Enum):
     INPUT = "the batch's data, which no layer or parameter has touched"
     SHUFFLED = "such data with its samples permuted, for Mixup to pair with the original"
     POSITIONS = "the samples' positions in the share, which may only serve to find them"
+    TABLE = "constants that have been looked up by those positions, as in `pe[: len(x)]`"
     OFFSETS = "running totals of the samples' lengths, which may only serve to find them"
     SCALED = "computed from the gradient of a mean, which has the share's size as a divisor"
     PARTIAL_SUM = "values of several samples, which a loop over them is adding up"
@@ -43,7 +44,9 @@ class Tag(NamedTuple):
     part: Part | None = None  # Set while it is a view of some of the samples, chosen by position.
     is_selected: bool = False  # Whether the data has chosen its rows, as a mask does.
     is_sorted: bool = False  # Whether its rows lie in an order that compares the samples.
-    mixing: Mixing | None = None  # For MIXED; for OFFSETS and SCALED, what a use of their values would be.
+    mixing: Mixing | None = (
+        None  # For MIXED; for TABLE, OFFSETS and SCALED, what a use of their values would be.
+    )
     pairs: RowMap | None = None  # For MIXED: see `pairs`.
     scaling: ShareScaling | None = None  # For a SUMMED tensor that was made of a `ShareNumber`.
 

@@ -27,7 +27,7 @@ from paceline.util import current_watcher as current
 from paceline.util import tree
 
 _LEN = sizes.LenReplacement()
-_MAY_FUSE = {nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward}
+_MAY_FUSE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Watcher:
@@ -36,11 +36,12 @@ class Watcher:
     It sees the thread that starts it, and is inert in a forked child. Tags last as long as it does.
 
     Args:
+        is_first: See `WatchState`.
         strict: Raise an error in one of its own rules, for tests. Otherwise the owners are then unknown.
     """
 
-    def __init__(self, listener: SumListener, *, strict: bool = False) -> None:
-        self._state = WatchState(listener, strict, self.paused)
+    def __init__(self, listener: SumListener, *, is_first: bool = True, strict: bool = False) -> None:
+        self._state = WatchState(listener, strict, is_first, self.paused)
         self._modes = (
             mode_stacks.dispatch_mode(OperatorWatcher(self._state)),
             mode_stacks.function_mode(FunctionWatcher(self._state)),
@@ -104,8 +105,10 @@ class Watcher:
                     mode.remove()  # It may have been stopped and started in the block.
                     mode.insert()
 
-    def mark_batch(self, batch: Any, samples: int | None, dim: int = 0) -> None:
-        """Tag a share of any form, which has `samples` along `dim`. It may be called for several."""
+    def mark_batch(self, batch: Any, samples: int | None, dim: int = 0, joint: int | None = None) -> None:
+        """Tag a share of any form, which has `samples` of `joint` along `dim`. There may be several."""
+        if samples and joint:
+            self._state.joint_sizes[samples] = joint
         with self.paused(), dispatch.torch_function_guard()():
             batches.mark(self._state, batch, samples, dim)
 
@@ -207,7 +210,7 @@ class Watcher:
         """Run a module by `call`. It joins `modules` if its output has rows of the share, or is a loss."""
         if self._state.pauses:
             return call(module, *args, **kwargs)
-        if type(module).forward in _MAY_FUSE and not module.training:
+        if isinstance(module, _MAY_FUSE) and not module.training and _has_pytorchs_forward(module):
             output = self._call_fused(call, module, args, kwargs)
         else:
             output = call(module, *args, **kwargs)
@@ -253,6 +256,10 @@ class Watcher:
         if buffer is not None and current.active() is self:
             with dispatch.torch_function_guard()():
                 self._state.tags.note_site(buffer, name)
+
+
+def _has_pytorchs_forward(module: nn.Module) -> bool:
+    return any(type(module).forward is each.forward for each in _MAY_FUSE)
 
 
 def _is_cache(model: nn.Module, name: str, tensor: Tensor, tag: Tag) -> bool:

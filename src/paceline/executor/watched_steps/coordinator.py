@@ -126,7 +126,7 @@ class WatchCoordinator:
         if self._session:
             loss.violation = self._session.find_violation(tensor, model)
             if loss.violation:
-                self._schedule.is_always_due = True  # A program that catches the error must get it again.
+                self._schedule.has_refused = True
             elif loss.recorded and loss.needs_record:
                 self._prepare_to_follow(loss.recorded, self._schedule)
         elif not loss.is_verified and loss.weight is None and loss.context.sizes and loss.recorded:
@@ -218,7 +218,7 @@ class WatchCoordinator:
     def _refuse(self, refusal: str) -> None:
         if self._schedule:
             self._refusal = refusal
-            self._schedule.is_always_due = True
+            self._schedule.has_refused = True
 
     def _prepare_to_follow(self, formula: Formula, schedule: WatchSchedule) -> None:
         """Let later steps record this loss unwatched, or if they cannot, have them watched."""

@@ -6,6 +6,7 @@ from paceline._torch.training import compiled_frames
 from paceline.executor.data.share import ShareContext
 from paceline.executor.loss.recording.sites import MEMORY, Key, current_site
 
+FIRST_STEPS = 2  # Of a new loop. The second shows what the first has left for it, such as a running mean.
 _MAX_WAIT = 32  # Iterations that are watched for a loss to come again.
 _MAX_GRAPH_SIZES = 256
 
@@ -19,10 +20,12 @@ class WatchSchedule:
 
     Attributes:
         is_always_due: Whether every iteration is watched.
+        has_refused: Whether a watched step has been refused.
     """
 
     def __init__(self) -> None:
         self.is_always_due = False
+        self.has_refused = False
         self._seen_loops: set[int] = set()
         self._has_seen_only_single = False  # One sample shows little of how samples are mixed.
         self._awaited: set[Key] = set()
@@ -37,7 +40,9 @@ class WatchSchedule:
         self._credit += 1
         if is_first and (site := current_site().number) not in self._seen_loops:
             self._seen_loops.add(site)
-            steps = 2  # The second shows what the first has left for it, such as a running mean.
+            steps = FIRST_STEPS
+        elif self.has_refused:  # A program that catches the error must get it again.
+            steps = FIRST_STEPS
         else:
             steps = int(self._is_needed(context) or self._spend_credit(is_first))
         if steps:

@@ -18,6 +18,7 @@ from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
 from paceline.executor.watched_steps.padding import PaddingWatcher
+from paceline.executor.watched_steps.schedule import FIRST_STEPS
 
 _MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
 _MAX_BATCHES_OF_EVALUATION = 2
@@ -41,7 +42,7 @@ class WatchSession:
         self.loops: list[object] = []
         self._shown: set[ShareContext] = set()
         self.is_running = False
-        self._watcher = RECORDER.watcher = Watcher(_SumListener())
+        self._watcher = RECORDER.watcher = Watcher(_SumListener(), is_first=steps == FIRST_STEPS)
         self._running = contextlib.ExitStack()
         self._thread = threading.get_ident()
         self._has_had_loss = False
@@ -77,8 +78,9 @@ class WatchSession:
 
     def mark(self, share: Share) -> None:
         """Tell the watcher of a share that the program has, or is about to get."""
-        self._shown.add(share.context)
-        self._watcher.mark_batch(share.batch, share.context.samples, share.context.dim)
+        context = share.context
+        self._shown.add(context)
+        self._watcher.mark_batch(share.batch, context.samples, context.dim, context.joint_samples)
 
     def knows(self, context: ShareContext) -> bool:
         """Whether the watcher has been told of this share."""

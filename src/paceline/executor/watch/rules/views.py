@@ -167,6 +167,8 @@ def _sliced(call: RuleCall, part: slice) -> RowMap:
     size = source.shape[dim]
     if (rows.owners.shape[dim] == 1 and dim not in rows.axes) or len(range(size)[part]) == size:
         return rows
+    if size == 1:
+        return rows.anonymous()
     if rows.owners.shape[dim] == 1:  # Without owners, the part may be one sample's.
         return rows if rows.is_known else row_maps.unknown(rows.ndim)
     sliced = row_maps.from_owners(rows.owners[(slice(None),) * dim + (part,)], rows.axes)

@@ -1,0 +1,71 @@
+"""Real ranks refuse a loss at its line, and its remedy gives one process's result."""
+
+import numpy as np
+import torch
+from support import one_process
+
+import paceline
+
+POSITIONS = torch.linspace(-1, 1, 40, dtype=torch.float64).view(10, 1, 4)
+
+
+def training(loss_of, shape=(7, 4), **options):
+    def program(trainer, model):
+        data = [torch.randn(shape, dtype=torch.float64) for _ in range(4)]
+        return [float(trainer.step(loss_of(model, x))) for x in trainer.batches(data, **options)]
+
+    return program
+
+
+def with_positions(model, x):
+    return model(x + POSITIONS[: len(x)]).square().mean()
+
+
+def divided_in_a_loop(model, x):
+    loss = 0
+    for row in x:
+        loss += model(row).square().sum() / len(x)
+    return loss
+
+
+def divided_after_a_loop(model, x):
+    return sum(model(row).square().sum() for row in x) / len(x)
+
+
+def weighted_first(model, x):
+    weights = x[:, :1].abs()
+    return (model(x).square() * weights / weights.sum()).sum()
+
+
+def weighted_afterwards(model, x):
+    weights = x[:, :1].abs()
+    return (model(x).square() * weights).sum() / weights.sum()
+
+
+def by_numpys_float(model, x):
+    return model(x).square().sum() * (np.float64(0.3) / len(x))
+
+
+def test_each_is_refused_or_exact():
+    one_process.check(
+        equal={
+            "time-major": training(with_positions, (6, 5, 4), dim=1),
+            "gathered": training(lambda model, x: paceline.gather(model(x))[[0, 2]].sum()),
+            "gathered from shares of one": training(lambda m, x: paceline.gather(m(x))[0].sum(), (3, 4)),
+            "divided afterwards": training(lambda model, x: model(x).square().sum() / len(x)),
+            "divided after a loop": training(divided_after_a_loop),
+            "weighted afterwards": training(weighted_afterwards),
+            "NumPy's float": training(by_numpys_float),
+            "NumPy's float, equal shares": training(by_numpys_float, (6, 4)),
+        },
+        refused={
+            "time-major, split in time": (training(with_positions, (6, 5, 4)), "dim=1"),
+            "a list": (training(lambda model, x: model(x)[[0, 1]].sum()), "paceline.gather"),
+            "a long slice": (training(lambda model, x: model(x)[:4].sum()), "paceline.gather"),
+            "shares of one": (training(lambda model, x: model(x)[0].sum(), (3, 4)), "paceline.gather"),
+            "divided first": (training(lambda m, x: (m(x) / len(x)).sum()), "Sum first and divide"),
+            "weighted first": (training(weighted_first), "Sum first and divide"),
+            "divided in a loop": (training(divided_in_a_loop), "Sum first and divide"),
+            "divided in an equal loop": (training(divided_in_a_loop, (6, 4)), "Sum first and divide"),
+        },
+    )
