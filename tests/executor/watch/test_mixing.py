@@ -106,6 +106,12 @@ def penalty_on_a_means_gradient(out, model):
     return gradient.square().sum(1).mean()
 
 
+def step_along_a_means_gradient(model, x):
+    delta = torch.zeros_like(x, requires_grad=True)
+    model(x + delta).tanh().mean().backward()  # Here.
+    return model(x + delta.grad).tanh().mean()
+
+
 def sinusoids(steps):
     table = torch.zeros(len(steps), 1, WIDTH)
     table[:, 0, ::2] = torch.arange(len(steps))[:, None].sin()
@@ -132,6 +138,8 @@ MIXING = [
     (Reason.POSITION, lambda out: out[torch.tensor([3, 1])].sum()),
     (Reason.POSITION, lambda out: out[ANCHORS].sum()),
     (Reason.POSITION, lambda out: out[:7].mean()),
+    (Reason.MEAN_GRADIENT, step_along_a_means_gradient),
+    (Reason.PAIRS, lambda model, x: model(0.3 * x + 0.7 * x.roll(1, 0)).mean()),
     (Reason.MEAN_GRADIENT, penalty_on_a_means_gradient),
     (Reason.POSITION, lambda out: out[16:].sum()),
     (Reason.POSITION, lambda out: out[torch.arange(len(out)) % 2 == 0].mean()),
@@ -282,7 +290,7 @@ def mixup(model, x, y):
 
 
 def mixup_by_flipping(model, x, y):
-    flipped = x.flip(0).mul_(0.7)
+    flipped = x.flip(0).mul_(torch.rand(()))
     x.mul_(0.3).add_(flipped)
     return F.cross_entropy(model(x), 0.3 * F.one_hot(y, WIDTH) + 0.7 * F.one_hot(y.flip(0), WIDTH))
 
@@ -415,7 +423,30 @@ def first_tokens(model, steps, lengths):
     return flat[within < 2].mean()
 
 
+def projected_descent(model, x):
+    delta = torch.zeros_like(x, requires_grad=True)
+    for _ in range(2):
+        model(x + delta).tanh().mean().backward()
+        delta.data = (delta + 0.1 * delta.grad.detach().sign()).clamp(-1, 1)
+        delta.grad.zero_()
+    return model(x + delta).mean()
+
+
+def table_of_targets(out, y):
+    objects = torch.zeros(len(out), WIDTH)
+    objects[y // 2, y] = 1  # The rows of `y` are targets, and only by chance as many as the samples.
+    return F.mse_loss(out, objects)
+
+
+def decoder_by_token(model, steps):
+    outputs = [model.lstm(F.one_hot(ids.view(1, -1), WIDTH).float())[0][0] for ids in steps.argmax(2).T]
+    return torch.stack(outputs).mean()
+
+
 HARMLESS = [
+    (projected_descent, ["mean"] * 3),
+    (table_of_targets, ["mse_loss"]),
+    (decoder_by_token, ["mean"]),
     (lambda out: (out * torch.ones(20, 1)[: len(out)]).mean(), ["mean"]),
     (lambda out: (out + (0.1 * torch.randn(20, WIDTH))[: len(out)]).mean(), ["mean"]),
     (lambda out, y: out[torch.arange(20)[: len(out)], y].mean(), ["mean"]),

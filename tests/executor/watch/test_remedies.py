@@ -42,6 +42,11 @@ def weighted_afterwards(model, x):
     return (model(x).square() * weights).sum() / weights.sum()
 
 
+def mixup_of_no_weight(model, x):
+    weight = 1e-12 * np.random.rand()
+    return model(x + weight * x.flip(0)).exp().mean()
+
+
 def by_numpys_float(model, x):
     return model(x).square().sum() * (np.float64(0.3) / len(x))
 
@@ -54,6 +59,10 @@ def test_each_is_refused_or_exact():
             "gathered from shares of one": training(lambda m, x: paceline.gather(m(x))[0].sum(), (3, 4)),
             "divided afterwards": training(lambda model, x: model(x).square().sum() / len(x)),
             "divided after a loop": training(divided_after_a_loop),
+            "divided in a loop": training(divided_in_a_loop),
+            "divided in a loop, equal shares": training(divided_in_a_loop, (6, 4)),
+            "divided in a loop, a share of one": training(divided_in_a_loop, (4, 4)),
+            "a random Mixup": training(mixup_of_no_weight),
             "weighted afterwards": training(weighted_afterwards),
             "NumPy's float": training(by_numpys_float),
             "NumPy's float, equal shares": training(by_numpys_float, (6, 4)),
@@ -65,7 +74,6 @@ def test_each_is_refused_or_exact():
             "shares of one": (training(lambda model, x: model(x)[0].sum(), (3, 4)), "paceline.gather"),
             "divided first": (training(lambda m, x: (m(x) / len(x)).sum()), "Sum first and divide"),
             "weighted first": (training(weighted_first), "Sum first and divide"),
-            "divided in a loop": (training(divided_in_a_loop), "Sum first and divide"),
-            "divided in an equal loop": (training(divided_in_a_loop, (6, 4)), "Sum first and divide"),
+            "a fixed Mixup": (training(lambda m, x: m(0.3 * x + 0.7 * x.flip(0)).exp().mean()), "gather"),
         },
     )

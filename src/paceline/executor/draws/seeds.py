@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from paceline.executor.draws import source
 from paceline.executor.grads.joint import run_hooks
 from paceline.rng import STREAMS
+from paceline.util import current_watcher
 from paceline.util.callsite import program_frames
 
 Shape = tuple[int, ...]
@@ -100,6 +101,8 @@ class DrawSeeds:
                 so that whatever rewinds the generator, such as activation checkpointing, repeats the draw.
             target: The tensor that the draw fills.
         """
+        if watcher := current_watcher.active():
+            watcher.note_draw()
         is_one_number = shape.count(1) == len(shape)
         is_in_update = _is_in_update()
         if not (is_one_number or is_in_update or shape in self._shapes or _squeezed(shape) in self._sides):

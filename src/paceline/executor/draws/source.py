@@ -75,8 +75,7 @@ def module_of(frame: FrameType) -> nn.Module | None:
     """The module whose method a frame runs, if it runs one."""
     if frame.f_code.co_varnames[:1] != ("self",):
         return None
-    with _variables(frame) as variables:
-        owner = variables.get("self")
+    owner = _variables(frame).get("self")
     return owner if isinstance(owner, nn.Module) else None
 
 

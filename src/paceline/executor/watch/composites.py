@@ -12,7 +12,7 @@ from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.mixing import Mixing, Reason, SamplesMix, Site
 from paceline.executor.watch.operation import tensors_among
 from paceline.executor.watch.rows import RowMap
-from paceline.executor.watch.state import WatchState
+from paceline.executor.watch.state import BackwardPass, WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
 from paceline.util import operator_groups as groups
 
@@ -30,7 +30,9 @@ def handler_of(function: Any) -> Handler | None:
     """What runs a call of `function` and tags its results, if it is such a call."""
     name = getattr(function, "__name__", "")
     if function in (Tensor.backward, torch.autograd.backward):
-        return _unwatched
+        return _backward
+    if function == Tensor.grad.__get__:  # type: ignore[union-attr]
+        return _read_grad
     if function is torch.autograd.grad:
         return _grad
     if function is torch.einsum:
@@ -87,16 +89,46 @@ def _grad(state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     gradients = _unwatched(state, function, args, kwargs)
     with state.paused(), state.tagging():
-        output = next((tag for tag in tags if tag.kind is Kind.MIXED), tags[0])
-        is_of_mean = output.kind is Kind.SUMMED and state.listener.degree_of_sum(outputs[0]) != 1
+        backward = _backward_pass(state, tags, outputs[0], "grad")
         for source, gradient in zip(sources, gradients, strict=False):
             if isinstance(source, Tensor) and gradient is not None and gradient.shape == source.shape:
-                tag = _gradient_tag(state.tags.get(source), output, gradient.dim())
-                if tag.rows and is_of_mean:
-                    mixing = Mixing(Reason.MEAN_GRADIENT, Site.here("grad"))
-                    tag = tag._replace(content=Content.SCALED, mixing=mixing)
-                state.tags.set_view(gradient, tag)
+                _tag_gradient(state, backward, source, gradient)
     return gradients
+
+
+def _backward(state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
+    """Its gradients are tagged when they are read."""
+    state.backward = None
+    if tags := _tags(state, args[:1]):
+        with state.paused(), state.tagging():
+            state.backward = _backward_pass(state, tags, tensors_among(args[:1])[0], "backward")
+    return _unwatched(state, function, args, kwargs)
+
+
+def _read_grad(state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
+    """Only that of a tensor with rows is tagged: a parameter's is the executor's to combine."""
+    gradient = function(*args, **kwargs)
+    backward = state.backward
+    if backward and gradient is not None and id(args[0]) not in backward.tagged:
+        with state.tagging():
+            source = state.tags.get(args[0])
+            if source and source.rows:
+                backward.tagged.add(id(args[0]))
+                _tag_gradient(state, backward, args[0], gradient)
+    return gradient
+
+
+def _backward_pass(state: WatchState, tags: list[Tag], first: Tensor, name: str) -> BackwardPass:
+    output = next((tag for tag in tags if tag.kind is Kind.MIXED), tags[0])
+    is_of_mean = output.kind is Kind.SUMMED and state.listener.degree_of_sum(first) != 1
+    return BackwardPass(output, is_of_mean, Site.here(name), set())
+
+
+def _tag_gradient(state: WatchState, backward: BackwardPass, source: Tensor, gradient: Tensor) -> None:
+    tag = _gradient_tag(state.tags.get(source), backward.output, gradient.dim())
+    if tag.rows and backward.is_of_mean:
+        tag = tag._replace(content=Content.SCALED, mixing=Mixing(Reason.MEAN_GRADIENT, backward.site))
+    state.tags.set_view(gradient, tag)
 
 
 def _gradient_tag(source: Tag | None, output: Tag, ndim: int) -> Tag:

@@ -122,6 +122,7 @@ def placed(
     if name in _PARTS and source.is_known and source.axes:
         return tag._replace(rows=rows, part=_part(state, operation, rows, results, index) or tag.part)
     if name in _PERMUTATIONS and tag.content is Content.INPUT and _permutes(operation, source, rows):
+        state.is_random |= bool(operation.facts.indices)  # A generator of the program's own is not seen.
         return tag._replace(rows=rows, content=Content.SHUFFLED)
     return tag._replace(rows=rows)
 

@@ -47,6 +47,7 @@ class OperatorWatcher:
     def _run(self, operation: OperatorRun) -> Any:
         facts = operation.facts
         numbers = self._numbers(operation) if self._state.numbers or self._state.converted else ()
+        self._state.is_random |= facts.is_random
         if facts.indices:
             _leave_out_chosen_indices(operation)
         elif facts.name == "copy":
@@ -170,7 +171,7 @@ class OperatorWatcher:
     def _apply_rule(self, operation: OperatorRun, results: list[Tensor], is_plain: bool) -> Answer:
         if operation.facts.rule is not None:
             known = {id(tensor): tag.rows for tensor, tag in operation.operands if tag.rows}
-            if not is_plain and len(known) > 1:
+            if not is_plain and len(known) > 1 and self._state.is_random:
                 known |= _paired_at_random(operation)
             try:
                 return operation.apply_rule(results, known, self._state.is_share_of_one)

@@ -4,11 +4,11 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paceline.executor.watch.mixing import Mixing
+from paceline.executor.watch.mixing import Mixing, Site
 from paceline.executor.watch.numbers import ShareNumber, ShareScaling, share_number
 from paceline.executor.watch.positions import PartUses
 from paceline.executor.watch.store import TagStore
@@ -18,12 +18,21 @@ from paceline.util import callsite
 logger = logging.getLogger(__name__)
 
 
+class BackwardPass(NamedTuple):
+    """What is known of the value that has been differentiated."""
+
+    output: Tag
+    is_of_mean: bool
+    site: Site
+    tagged: set[int]  # The `id` of each tensor whose `grad` has been tagged.
+
+
 class WatchState:
     """What is known so far in one watched step.
 
     Attributes:
         is_strict: Whether an error in a rule is raised. Otherwise the result's owners are unknown.
-        is_first: Whether a loop has only just begun, so that its body has carried no state over.
+        is_first: Whether a loop has yet to make a step, so that its body has carried no state over.
         paused: Opens a block of unwatched code.
         token: Stands for this step in its `ShareNumber`s.
         pauses: How many blocks of unwatched code are open.
@@ -37,6 +46,8 @@ class WatchState:
         numbers: The `ShareNumber`s among the arguments of the program's call that is under way.
         implied_numbers: Those that this call computes for itself, out of sight.
         has_pieces: Whether a share has been split into pieces, of which the only one looks like the share.
+        is_random: Whether the step has drawn a random number, or permuted its data by what may be some.
+        backward: The program's own last backward pass.
     """
 
     def __init__(
@@ -66,6 +77,8 @@ class WatchState:
         self.has_seen_rows = False
         self.is_share_of_one = False
         self.has_pieces = False
+        self.is_random = False
+        self.backward: BackwardPass | None = None
 
     @contextlib.contextmanager
     def tagging(self) -> Iterator[None]:

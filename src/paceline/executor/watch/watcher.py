@@ -87,6 +87,7 @@ class Watcher:
         assert self._buffer_hook is not None
         self._buffer_hook.remove()
         self._calls.close()
+        self._state.backward = None  # The executor's may follow.
         del current.RUNNING[self._thread]
         self._thread = None
         _LEN.update()
@@ -160,8 +161,11 @@ class Watcher:
 
     def note_loss(self, loss: Tensor) -> None:
         """Remember which parts of the share a loss has used, for `find_role_by_position`."""
-        if tag := self._tag(loss):
+        tag = self._tag(loss)
+        if tag:
             self._uses |= tag.uses
+        if not (tag and tag.mixing):
+            self._state.is_first = False
 
     def find_role_by_position(self, model: nn.Module) -> str | None:
         """The text of a refusal, if the noted losses together treat some samples differently by position.
@@ -217,6 +221,10 @@ class Watcher:
         if id(module) not in self.modules:
             self._note_output(module, output)
         return output
+
+    def note_draw(self) -> None:
+        """Called when the program draws from a global generator, which no operator may show."""
+        self._state.is_random = True
 
     def note_escape(self, number: ShareNumber, is_float: bool) -> None:
         """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""

@@ -208,6 +208,15 @@ def _accumulates(call: RuleCall) -> bool:
     return call.name.endswith(("_add", "_reduce")) or bool(call.get("accumulate") or call.get("reduce"))
 
 
+def _is_table_of_targets(indices: _Indices, rows: RowMap, target: Tensor) -> bool:
+    """Whether indices that seem to be one for each sample name other samples, as YOLO's can by chance."""
+    owners = indices.rows.owners
+    axis = next(axis for axis in rows.axes if axis in indices.by_dim)
+    if owners.shape != (target.shape[axis],) or (np.diff(owners) != 1).any():
+        return False
+    return bool((_array(indices.by_dim[axis]) != np.arange(len(owners))).any())
+
+
 def _write(call: RuleCall, given: Sequence[Tensor | None], values: RowMap) -> Answer:
     target = call.args[0]
     rows = call.rows(target)
@@ -216,6 +225,8 @@ def _write(call: RuleCall, given: Sequence[Tensor | None], values: RowMap) -> An
     index_rows = indices.rows.moved(indices.block, indices.ndim)
     is_along_samples = any(axis in indices.by_dim for axis in rows.axes)
     if is_along_samples and not values.is_known and rows.is_known:
+        return rows
+    if is_along_samples and not rows.is_known and _is_table_of_targets(indices, rows, target):
         return rows
     incoming = (
         values if is_along_samples and values.is_known else row_maps.merge([values, index_rows], indices.ndim)

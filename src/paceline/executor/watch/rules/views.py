@@ -19,13 +19,16 @@ from paceline.util import operator_groups as groups
 def _reshape(call: RuleCall) -> Answer:
     source = call.args[0]
     rows = call.rows(source)
-    key = (source.shape, call.results[0].shape, call.is_share_of_one)
+    size = call.get("size") or ()
+    key = (source.shape, call.results[0].shape, call.is_share_of_one, size.index(-1) if -1 in size else None)
     if key not in rows.reshaped:
         rows.reshaped[key] = _reshaped(rows, *key)
     return rows.reshaped[key]
 
 
-def _reshaped(rows: RowMap, old: Sequence[int], new: Sequence[int], is_share_of_one: bool) -> RowMap:
+def _reshaped(
+    rows: RowMap, old: Sequence[int], new: Sequence[int], is_share_of_one: bool, inferred: int | None
+) -> RowMap:
     if old == new:
         return rows
     if math.prod(old) != math.prod(new) or not new or (rows.is_single and rows.owners.size == 1):
@@ -53,7 +56,7 @@ def _reshaped(rows: RowMap, old: Sequence[int], new: Sequence[int], is_share_of_
     owners = rows.spread(old, spread).reshape(shape)
     if spread and (found := row_maps.from_owners(owners)).axes:
         return found
-    axes = [_axis_after_reshape(axis, old, new, is_share_of_one) for axis in rows.axes]
+    axes = [_axis_after_reshape(axis, old, new, is_share_of_one, inferred) for axis in rows.axes]
     if None in axes:
         return row_maps.unknown(len(new))
     return row_maps.from_owners(owners, [axis for axis in axes if axis is not None])
@@ -65,9 +68,12 @@ def _starts(shape: Sequence[int]) -> list[int]:
 
 
 def _axis_after_reshape(
-    axis: int, old: Sequence[int], new: Sequence[int], is_share_of_one: bool
+    axis: int, old: Sequence[int], new: Sequence[int], is_share_of_one: bool, inferred: int | None
 ) -> int | None:
-    """The place of a sample axis along which no owners differ, or None if the shapes do not tell."""
+    """The place of a sample axis along which no owners differ, or None if the shapes do not tell.
+
+    `inferred` is the new dimension whose size was given as -1.
+    """
     old_starts, starts = _starts(old), _starts(new)
     start = old_starts[axis]
     ones = [dim for dim, size in enumerate(new) if size == 1 and starts[dim] == start]
@@ -79,6 +85,8 @@ def _axis_after_reshape(
     old_ones = [dim for dim, size in enumerate(old) if size == 1 and old_starts[dim] == start]
     if len(ones) == len(old_ones):
         return ones[old_ones.index(axis)]
+    if inferred in ones:
+        return inferred
     return 0 if axis == 0 else None
 
 
