@@ -24,10 +24,11 @@ from paceline.register import NAME, register
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+OnceContext = Callable[[list[Callable[[], None]]], contextlib.AbstractContextManager[None]]
 
 _init_lock = threading.Lock()
 _alone_depth = 0
-_once_contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+_once_contexts: list[OnceContext] = []
 # For each process group of another backend, the group of the same ranks that runs Paceline's collectives.
 _companion_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
 # For a default process group, the one that takes its place in `alone`.
@@ -148,26 +149,40 @@ def once(fn: Callable[..., Result], *args: Any) -> Result:
         return fn(*args)
     world = group()
     world.barrier(f"once({getattr(fn, '__name__', type(fn).__name__)})")
-    if world.rank != 0:
-        result, failure = broadcast_object(None)
+    follow_ups: list[Callable[[], None]] = []
+    if world.rank == 0:
+        result = _run_and_broadcast(fn, args, follow_ups)
+    else:
+        result, follow_ups, failure = broadcast_object(None)
         if failure:
             raise PeerError(f"rank 0 failed in paceline.once:\n{failure}", 0)
-        return result
+    for follow_up in follow_ups:
+        follow_up()
+    return result
+
+
+def _run_and_broadcast(
+    fn: Callable[..., Result], args: tuple, follow_ups: list[Callable[[], None]]
+) -> Result:
+    """Rank 0's part of `once`."""
     try:
         with _without_other_ranks(), contextlib.ExitStack() as stack:
             for context in list(_once_contexts):
-                stack.enter_context(context())
+                stack.enter_context(context(follow_ups))
             result = fn(*args)
-        broadcast_object((result, None))
+        broadcast_object((result, follow_ups, None))
     except Exception:  # A result that cannot be pickled comes here too.
-        broadcast_object((None, traceback.format_exc()))
+        broadcast_object((None, [], traceback.format_exc()))
         raise
     return result
 
 
 @contextlib.contextmanager
-def around_once(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
-    """A block in which rank 0 runs each function of `once` inside `context()`."""
+def around_once(context: OnceContext) -> Iterator[None]:
+    """A block in which rank 0 runs each function of `once` inside `context(follow_ups)`.
+
+    All ranks call the functions that it adds to that list, before `once` returns. They must pickle.
+    """
     _once_contexts.append(context)
     try:
         yield

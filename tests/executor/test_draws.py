@@ -326,3 +326,14 @@ def test_a_draw_leaves_the_dict_of_locals_alone():
         assert hyperparameters == before
 
     ranks.run(main)
+
+
+def test_either_name_of_manual_seed_gives_one_processs_number():
+    def main():
+        _, _, executor = make()
+        for _ in executor.batches(batches()[:1]):
+            for seed, seeding in enumerate((torch.manual_seed, torch.random.manual_seed)):
+                seeding(seed)
+                assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(seed))
+
+    ranks.run(main)

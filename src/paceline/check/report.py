@@ -27,7 +27,7 @@ _HINTS = {
 }
 
 
-class Verdict(enum.IntEnum):
+class ExitStatus(enum.IntEnum):
     """The exit status of `paceline check`. 2 is that of a wrong command line."""
 
     EQUAL = 0
@@ -38,7 +38,7 @@ class Verdict(enum.IntEnum):
 class CheckReport(NamedTuple):
     """The result of a check."""
 
-    verdict: Verdict
+    status: ExitStatus
     text: str
 
 
@@ -55,10 +55,10 @@ def _check(runner: ScriptRunner, workers: int, announce: Callable[[str], None]) 
     announce("Running on 1 worker.")
     single = runner.run(RunRole.FIRST, 1)
     if single.failure and not single.of_type(CutRecord):
-        return CheckReport(Verdict.FAILED, _describe_failure(single))
+        return CheckReport(ExitStatus.FAILED, _describe_failure(single))
     if not single.of_type(ExecutorRecord):
         return CheckReport(
-            Verdict.FAILED, "Nothing was compared: the script made no ParallelExecutor in its own process."
+            ExitStatus.FAILED, "Nothing was compared: the script made no ParallelExecutor in its own process."
         )
     announce(f"Running on {workers} workers.")
     several = runner.run(RunRole.SEVERAL, workers)
@@ -75,14 +75,14 @@ def _check(runner: ScriptRunner, workers: int, announce: Callable[[str], None]) 
     if shown:
         paragraphs += _causes(shown[0], single, several, unrepeatable)
     if several.failure and _error_of(several) != _error_of(single):
-        return CheckReport(Verdict.FAILED, "\n\n".join([*paragraphs, _describe_failure(several)]))
+        return CheckReport(ExitStatus.FAILED, "\n\n".join([*paragraphs, _describe_failure(several)]))
     if shown:
-        return CheckReport(Verdict.DIFFERENT, "\n\n".join(paragraphs))
+        return CheckReport(ExitStatus.DIFFERENT, "\n\n".join(paragraphs))
     if not (comparison.compared["steps"] or comparison.compared["batches"]):
         return CheckReport(
-            Verdict.FAILED, "Nothing was compared: the script made no step, and no loop over batches."
+            ExitStatus.FAILED, "Nothing was compared: the script made no step, and no loop over batches."
         )
-    return CheckReport(Verdict.EQUAL, _describe_agreement(comparison, single, several))
+    return CheckReport(ExitStatus.EQUAL, _describe_agreement(comparison, single, several))
 
 
 def _first_differences(differences: Iterable[RunDifference]) -> list[RunDifference]:

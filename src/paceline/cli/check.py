@@ -43,7 +43,7 @@ def check(
     """
     require_script(script, module)
     with imports.frozen_gc():
-        from paceline.check.report import Verdict, check_script
+        from paceline.check.report import ExitStatus, check_script
         from paceline.check.worker import CheckOptions
 
     options = CheckOptions(script, arguments, module, steps, servers)
@@ -51,6 +51,6 @@ def check(
         report = check_script(options, workers, announce=lambda text: click.echo(text, err=True))
     except PacelineError as failure:
         click.echo(f"Error: {failure}", err=True)
-        sys.exit(Verdict.FAILED)
+        sys.exit(ExitStatus.FAILED)
     click.echo(report.text)
-    sys.exit(report.verdict)
+    sys.exit(report.status)

@@ -73,7 +73,7 @@ def test_losses_times_the_shares_size_divide_to_one_processs_mean():
             total += len(x) * (loss if isinstance(trainer, OneProcess) else loss.item())
             samples += len(x)
             doubled += [float(loss * 4), loss * 4 / 4, loss * 4 / 100]  # A share has four samples.
-        return total / 25, total / samples, total / 26, doubled
+        return total / 25, total / samples, total / 26, 100 * total / 25, doubled
 
     check({"totals": program})
 

@@ -209,6 +209,44 @@ def test_buffers_that_rank_0_updates_alone_become_everyones():
     ranks.run(main)
 
 
+class Counting(nn.Linear):
+    """Its output depends on how often it has been called."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+def test_rank_0_runs_a_model_alone_in_a_loop_or_a_second_executors_between_loops():
+    def main():
+        alone = Counting(3, 2)
+        model, _, executor = made(optim.SGD, copy.deepcopy(alone))
+        for x, y in BATCHES:
+            plain_step(optim.SGD(alone.parameters(), 0.1), F.cross_entropy(alone(x), y))
+            alone(X)
+        train(executor, model, lambda: paceline.once(lambda: model(X).detach()))
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+        with refused("buffer calls", r"paceline\.once"):
+            train(executor, model, lambda: paceline.rank() or model(X))
+        executor.close()
+
+        model, _, executor = made(optim.SGD)
+        critic, _, second = made(optim.SGD, Counting(2, 1))
+        for _ in range(2):
+            for x, _ in executor.batches(BATCHES):
+                second.step(critic(model(x).detach()).mean())
+                executor.step(critic(model(x)).mean())
+            if paceline.rank() == 0:
+                critic(model(X))
+        assert critic.calls == 14 - paceline.rank()
+
+    ranks.run(main)
+
+
 def test_an_optimizer_that_the_executor_was_not_given():
     def main():
         model, _, executor = made(optim.SGD)

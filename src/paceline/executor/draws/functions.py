@@ -93,6 +93,7 @@ def replaced() -> Iterator[None]:
         _Replacement("numpy.random:seed", functools.partial(_set_state, "numpy", True)),
         _Replacement("numpy.random:set_state", functools.partial(_set_state, "numpy", False)),
         _Replacement("torch:manual_seed", _seed_torch),
+        _Replacement("torch.random:manual_seed", _seed_torch),  # Dynamo wraps only the other name.
     ]
     _rebind({id(each.original): each for each in replacements})
     try:

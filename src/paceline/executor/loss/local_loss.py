@@ -30,7 +30,8 @@ NO_GRADIENT = "The loss has no gradient: was it computed under torch.no_grad(), 
 _MIXED_FILLER = (
     "This loss is from several batches, as of two loops over executor.batches, and in only some of them a "
     "rank has a filler, which must not count. Build the loss from means or sums that are each of one batch, "
-    "and pass no weight. Or use drop_last=True, or one loop over batches that hold both."
+    "and pass no weight. Or give each loader drop_last=True, and at least as many samples in a batch as "
+    "there are ranks."
 )
 
 

@@ -6,6 +6,7 @@ The digest of tensors on a GPU is launched on a schedule, and read a step later,
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -34,7 +35,6 @@ Column = Sequence[float]  # By rank.
 _GPU_PERIOD = 32  # Steps between digests on a GPU. At first they come at each power of two.
 _MAX_PAUSE = 64  # Steps for which differing digests are ignored, where ranks keep rounding differently.
 _MAX_SUSPECTS = 3
-_CHANGED_ALONE = -1  # In place of rank 0's digest of its buffers, if it alone has changed them.
 
 _PARAMETER_ADVICE = (
     "Load and change parameters alike on all ranks, through .data too, and give every rank's optimizer the "
@@ -43,9 +43,13 @@ _PARAMETER_ADVICE = (
 )
 _BUFFER_ADVICE = (
     "If {0} updates it from the samples in its forward pass, call paceline.whole_batch({0}). If other code "
-    "does, give that paceline.gather(x) in place of x. Otherwise change it alike on all ranks. With "
-    "exact=False, rank 0's buffers become everyone's."
+    "does, give that paceline.gather(x) in place of x. If rank 0 alone runs the model, as to draw samples, "
+    "do that in paceline.once(function). Otherwise change it alike on all ranks. With exact=False, rank 0's "
+    "buffers become everyone's."
 )
+
+_open: dict[int, "ReplicaChecker"] = {}  # Those of several ranks, by a number that is the same on all.
+_numbers = itertools.count()
 
 
 class ReplicaSummary(NamedTuple):
@@ -87,12 +91,16 @@ class ReplicaChecker:
         self._pause = 0
         self._paused_until = 0
         self._buffer_offset = 0  # The digest when values were last compared: it takes caches out.
-        self._last_buffer_digest = 0
+        self._checked_digest = 0  # Of the buffers, less that offset, at the last check.
+        self._loop_end_digest = 0  # The same, at the end of the last loop of any executor.
         self._are_buffers_due = False
-        self._has_changed_in_once = False
         self._own_updates: dict[Optimizer, str] = {}  # Where the program calls each optimizer's `step`.
         self._data_uses = DataUses()
+        self._read_buffers = buffer_reader([])
         if group.size > 1:
+            self._number = next(_numbers)
+            _open[self._number] = self
+            stack.callback(_open.pop, self._number)
             stack.enter_context(job.around_once(self._noting_changes))
             stack.callback(self._data_uses.close)
             self._data_uses.start()
@@ -105,8 +113,7 @@ class ReplicaChecker:
         self._list_tensors()
         self._is_on_gpu = any(map(gpu.holds, self._parameters))
         self._is_new = True
-        self._buffer_offset = self._digest_buffers()
-        self._last_buffer_digest = 0
+        self._reset_buffer_digest()
         self.end_step(has_updated=True)
 
     def summarize(self, has_moved: bool) -> ReplicaSummary:
@@ -117,11 +124,10 @@ class ReplicaChecker:
         if self._read_gpu_digest:
             parameters ^= self._read_gpu_digest()
             self._read_gpu_digest = None
-        buffers = (self._digest_buffers() - self._buffer_offset) % DIGEST_RANGE
         has_written = self._versions is not None and self._versions != tensors.versions(self._trained)
         return ReplicaSummary(
             parameters,
-            _CHANGED_ALONE if self._has_changed_in_once else buffers,
+            self._digest_of_changes(),
             has_written or has_moved,
             self._data_uses.are_due(self._steps),
             self.outside.has_candidates,
@@ -148,12 +154,15 @@ class ReplicaChecker:
     def check_loop_start(self) -> None:
         """Before a loop over `batches`, which may have no step. All ranks call it.
 
-        Buffers that only rank 0 has changed since the last step, as by evaluating alone, become everyone's.
+        Buffers that only rank 0 has changed since the last step or loop, as by evaluating alone, become
+        everyone's. So do those of the other open executors, such as a discriminator's.
         """
         if self._group.size > 1:
             columns, have_changed = self._exchange("the start of a loop over batches")
             self._check_parameters(columns, is_due=False)
-            self._check_buffers(columns, takes_first=bool(have_changed[0] and not any(have_changed[1:])))
+            if have_changed[0]:
+                self._take_lone_changes()
+            self._check_buffers(columns)
 
     def check_loop_end(self) -> None:
         """After a loop, whose last update no step may follow. All ranks call it.
@@ -162,6 +171,8 @@ class ReplicaChecker:
         """
         if self._group.size > 1:
             columns, _ = self._exchange("the end of a loop over batches")
+            for checker in list(_open.values()):
+                checker._loop_end_digest = checker._digest_of_changes()
             self._check_parameters(columns, is_due=False)
 
     def check_gradients(self, optimizer: Optimizer) -> None:
@@ -183,11 +194,12 @@ class ReplicaChecker:
         self._versions = tensors.versions(self._trained) if has_updated else None
 
     def _exchange(self, purpose: str) -> tuple[_Columns, Column]:
-        """Every rank's summary, and whether its buffers have changed since they were last checked."""
+        """Every rank's summary, and whether any executor's buffers have changed there since their check."""
         summary = self.summarize(has_moved=False)
         if self._versions is not None:
             self.end_step(has_updated=True)
-        own = torch.tensor([*summary, summary.buffer_digest != self._last_buffer_digest], dtype=torch.float64)
+        has_changed = any(each._digest_of_changes() != each._checked_digest for each in list(_open.values()))
+        own = torch.tensor([*summary, has_changed], dtype=torch.float64)
         everyones = own.new_empty(self._group.size, len(own))
         self._group.exchange(purpose, everyones, own)
         *columns, have_changed = everyones.T.tolist()
@@ -209,11 +221,14 @@ class ReplicaChecker:
             self._list_tensors()
             self._are_buffers_due = True
 
-    def _check_buffers(self, columns: _Columns, takes_first: bool = False) -> None:
+    def _check_buffers(self, columns: _Columns) -> None:
         digests = columns.buffer_digest
-        self._last_buffer_digest = int(digests[self._group.rank])
+        self._checked_digest = int(digests[self._group.rank])
         if self._are_buffers_due or len(set(digests)) > 1:
-            self._compare_buffers(takes_first or digests[0] == _CHANGED_ALONE)
+            for difference, _ in self._differing_buffers():
+                module = self._expression_for(_split(difference)[0])
+                raise difference.error("The buffer", f"{self._when()} {_BUFFER_ADVICE.format(module)}")
+            self._reset_buffer_digest()
             self._are_buffers_due = False
 
     def _compare_parameters(self, parameters: Sequence[Tensor]) -> None:
@@ -225,9 +240,20 @@ class ReplicaChecker:
                 )
             broadcast.copy_from(0, [named[difference.name]], self._group)
 
-    def _compare_buffers(self, takes_first: bool) -> None:
-        """With `takes_first`, rank 0 alone has run part of the program, and has one process's buffers."""
-        self._has_changed_in_once = False
+    def _take_lone_changes(self) -> None:
+        """Take rank 0's buffers, for each executor whose other ranks still have ones that rank 0 has had."""
+        own = {
+            str(number): [each._digest_of_changes(), each._checked_digest, each._loop_end_digest]
+            for number, each in list(_open.items())
+        }
+        first, *others = gather_json(self._group, own)
+        for number, (latest, *earlier) in first.items():
+            digests = {each[number][0] if number in each else None for each in others}
+            if len(digests) == 1 and digests <= set(earlier) - {latest}:
+                _take_first_buffers(int(number))
+
+    def _differing_buffers(self) -> list[tuple[Difference, Tensor | None]]:
+        """The buffers that differ and are no caches, each with this rank's. All ranks call it."""
         self._read_buffers = buffer_reader(self._modules.values())
         named = {
             f"{prefix}.{name}".lstrip("."): buffer
@@ -236,16 +262,12 @@ class ReplicaChecker:
         }
         differences = comparison.find_differences(named, self._group)
         cached = {_split(each)[0] for each in differences if self._is_cache(each)}
+        found = []
         for difference in differences:
             prefix, _ = _split(difference)
-            if self._is_cache(difference) or (prefix in cached and not self._is_persistent(difference)):
-                continue
-            if not (takes_first and difference.has_one_form):
-                module = self._expression_for(prefix)
-                raise difference.error("The buffer", f"{self._when()} {_BUFFER_ADVICE.format(module)}")
-            broadcast.copy_from(0, [named[difference.name]], self._group)
-        self._buffer_offset = self._digest_buffers()
-        self._last_buffer_digest = 0
+            if not (self._is_cache(difference) or (prefix in cached and not self._is_persistent(difference))):
+                found.append((difference, named.get(difference.name)))
+        return found
 
     def _expression_for(self, name: str) -> str:
         """How the program can write the module of this name."""
@@ -290,14 +312,34 @@ class ReplicaChecker:
             return 0
         return self._buffer_digest.of(list(map(readable, buffers)))
 
+    def _digest_of_changes(self) -> int:
+        """The digest of what has changed in the buffers since their values were last compared."""
+        return (self._digest_buffers() - self._buffer_offset) % DIGEST_RANGE
+
+    def _reset_buffer_digest(self) -> None:
+        self._buffer_offset = self._digest_buffers()
+        self._checked_digest = self._loop_end_digest = 0
+
     @contextlib.contextmanager
-    def _noting_changes(self) -> Iterator[None]:
+    def _noting_changes(self, follow_ups: list[Callable[[], None]]) -> Iterator[None]:
         """Around a function that `paceline.once` runs on rank 0."""
         before = self._digest_buffers()
-        try:
-            yield
-        finally:
-            self._has_changed_in_once |= self._is_on_gpu or self._digest_buffers() != before
+        yield
+        if self._digest_buffers() != before or (self._is_on_gpu and self._read_buffers()):
+            follow_ups.append(functools.partial(_take_first_buffers, self._number))
+
+
+def _take_first_buffers(number: int) -> None:
+    """Give all ranks rank 0's buffers of an executor, unless one has closed it. All ranks call it."""
+    checker = _open.get(number)
+    if not all(gather_json(job.group(), checker is not None)):
+        return
+    assert checker is not None
+    for difference, buffer in checker._differing_buffers():
+        if difference.has_one_form and buffer is not None:
+            broadcast.copy_from(0, [buffer], checker._group)
+    checker._checked_digest = checker._digest_of_changes()
+    checker._are_buffers_due = True  # The next check refuses those of another form.
 
 
 def _split(difference: Difference) -> tuple[str, str]:

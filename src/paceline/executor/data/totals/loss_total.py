@@ -49,6 +49,14 @@ class LossTotal(float):
 
     __radd__ = __add__
 
+    def __mul__(self, factor: Any) -> Any:
+        value = float.__mul__(self, factor)
+        if value is NotImplemented:
+            return value
+        return LossTotal(value, self._counts._replace(joint_total=self._counts.joint_total * float(factor)))
+
+    __rmul__ = __mul__
+
     def __truediv__(self, divisor: Any) -> Any:
         counts = self._counts
         if isinstance(divisor, Real):
