@@ -106,7 +106,7 @@ class FileJournal:
         entries = sorted(_Entry(*json.loads(line)) for line in lines)  # A folder comes before its contents.
         errors = []
         for action, in_order in ((_remove_if_new, entries[::-1]), (self._restore, entries)):
-            for entry in in_order:
+            for entry in filter(_has_real_folder, in_order):
                 try:
                     action(entry)
                 except OSError as error:
@@ -124,7 +124,7 @@ class FileJournal:
                 os.mkdir(path)
                 os.chmod(path, entry.mode)
         elif stat.S_ISLNK(entry.mode):
-            if not os.path.lexists(path):
+            if not os.path.islink(path):
                 os.symlink(entry.target, path)
         else:
             if not (os.path.isfile(path) and filecmp.cmp(copy, path, shallow=False)):
@@ -224,11 +224,16 @@ def _names_below(folder: str) -> Iterator[str]:
                 yield os.path.relpath(os.path.join(parent, name), folder)
 
 
+def _has_real_folder(entry: _Entry) -> bool:
+    """Whether no link is in the place of an entry's folder. Its path would lead to another file."""
+    folder = os.path.dirname(entry.path)
+    return os.path.realpath(folder) == folder
+
+
 def _remove_if_new(entry: _Entry) -> None:
     """Remove what the run has put in an entry's place, but for a folder that has other programs' files."""
-    parent = os.path.dirname(entry.path)
     now = _Entry.at(entry.path)
-    if not now.mode or os.path.realpath(parent) != parent:  # A link has replaced the folder.
+    if not now.mode:
         return
     if stat.S_ISDIR(now.mode):
         if not stat.S_ISDIR(entry.mode) and not os.listdir(entry.path):
