@@ -40,6 +40,7 @@ class RankStreams:
             the common streams, and goes on or starts anew when rank 0's own streams do.
         restarts: How often that number has been set, and not counted up.
         samples: How many samples this rank has in that iteration, if that is known.
+        shares_in_use: The share of each loop whose body is running.
         is_loading: Whether a loop is getting its next batch.
         is_after_backward: Whether the iteration has had a backward pass.
         backward_passes: How many there have been in all.
@@ -49,6 +50,7 @@ class RankStreams:
         self.iteration = 0
         self.restarts = 0
         self.samples: int | None = None
+        self.shares_in_use: dict[object, object] = {}
         self.is_loading = False
         self.is_after_backward = False
         self.backward_passes = 0

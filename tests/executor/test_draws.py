@@ -80,6 +80,8 @@ def for_each_sample(model, x):
         "np.rand(n)": np.random.rand(len(x)),
         "loop over rows": [imported.coin() for _ in x],
         "loop over range(len)": tuple(float(torch.rand(1)) for _ in range(len(x))),
+        "loop over unbind": [random.random() for _ in x.detach().unbind(0)],
+        "map": list(map(lambda _: random.random(), x)),  # noqa: C417
         "loop over range(n)": by_index,
         "own generator": np.random.default_rng().random(),
     }
@@ -337,3 +339,18 @@ def test_either_name_of_manual_seed_gives_one_processs_number():
                 assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(seed))
 
     ranks.run(main)
+
+
+def test_a_loop_over_captions_draws_for_each_sample_and_one_over_as_many_tasks_does_not():
+    def main():
+        _, _, executor = make()
+        samples = [(torch.ones(4), f"caption {n}", {"boxes": torch.ones(5, 4)}) for n in range(4)]
+        loader = DataLoader(samples, 4, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
+        tasks = ["depth", "edges"]
+        for _, captions, targets in executor.batches(loader):
+            by_caption = [random.random() for _ in captions]
+            by_target = [np.random.rand() for _ in targets]
+            by_task = [random.random() for _ in tasks]
+        return by_caption, by_target, by_task
+
+    assert [first == second for first, second in zip(*ranks.run(main), strict=True)] == [False, False, True]

@@ -179,9 +179,11 @@ class Batches:
                 if with_contexts:
                     given = Share(given, batch_context.merge([member.context for member in members]))
                 iteration.begin(members)
+                STREAMS.shares_in_use[stack] = share.batch
                 try:
                     yield given
                 finally:
+                    del STREAMS.shares_in_use[stack]
                     iteration.end()
                 STREAMS.is_loading = True
             if self._replicas:

@@ -12,16 +12,22 @@ import linecache
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from paceline.rng import STREAMS
+from paceline.util import tree
 from paceline.util.callsite import local_variables
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_ITERATION_HELPERS = frozenset(["enumerate", "zip", "range", "len", "reversed", "tqdm"])
+_ITERATION_HELPERS = frozenset(["enumerate", "zip", "range", "len", "reversed", "tqdm", "list", "map"])
+_ROW_METHODS = re.compile(
+    r"(.+)\.(?:(?:cpu|detach|clone|numpy|tolist|unbind)\(\)|unbind\((?:dim=)?0\)|split\(1\))"
+)
 _FIRST_DIMENSION = re.compile(r"len\((.+)\)|(.+)\.(?:size\(0\)|shape\[0\]|size\(\)\[0\])")
 _ONES = re.compile(r"(?:torch\.Size\()?[(\[]1(?:, 1)*,?[)\]]\)?")
 _ALL_DIMENSIONS = re.compile(r".+\.(?:size\(\)|shape)(?:\[0?:\d\])?")
@@ -80,7 +86,7 @@ def module_of(frame: FrameType) -> nn.Module | None:
 
 
 def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
-    """Whether a frame is in a loop over the rows of a tensor, array or list of tensors that has so many."""
+    """Whether a frame is in a loop over the rows of a tensor, array or list of samples that has so many."""
     call = _call_at(frame.f_code, frame.f_lasti)
     if not call.iterated:
         return False
@@ -108,8 +114,18 @@ def _written_shapes(call: ast.Call) -> Iterator[int]:
 def _is_batch(value: Any, rows: int | None) -> bool:
     """Whether a value has so many rows, and is not a sequence of batches, such as time steps."""
     if isinstance(value, list | tuple) and value and len(value) == rows:
-        return _is_data(value[0]) and value[0].shape[:1] != (rows,)
+        first: Any = next(tree.leaves(value[0]), None)
+        if _is_data(first) and first.shape[:1] == (rows,):
+            return False
+        return _is_data(value[0]) or _is_from_share(first)
     return _is_data(value) and value.shape[:1] == (rows,) and value.shape[1:2] != (rows,)
+
+
+def _is_from_share(value: Any) -> bool:
+    """Whether a loop has delivered this very object, such as a caption. A number may be so by chance."""
+    if value is None or isinstance(value, Number):
+        return False
+    return any(value is leaf for leaf in tree.leaves(list(STREAMS.shares_in_use.values())))
 
 
 def _is_data(value: Any) -> bool:
@@ -163,6 +179,8 @@ def _call_at(code: CodeType, offset: int) -> _Call:
             call.node = node
     if call.node and call.node.args and isinstance(call.node.args[0], ast.GeneratorExp):  # It runs in here.
         call.iterated += _without_helpers(call.node.args[0].generators[0].iter)
+    elif call.node and any(map(_is_map, call.node.args[:1])):
+        call.iterated += _without_helpers(call.node.args[0])
     if call.iterated:
         call.lengths = set(_assigned_lengths(scope))
     return call
@@ -187,14 +205,19 @@ def _enclosing(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> I
             yield from _enclosing(child, start, end)
 
 
+def _is_map(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) == "map"
+
+
 def _without_helpers(node: ast.expr) -> list[ast.expr]:
     """What decides how often a loop runs: `x`, for `enumerate(x)` and `range(x.size(0))` alike."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _ITERATION_HELPERS:
         return [inner for argument in node.args for inner in _without_helpers(argument)]
-    match = _FIRST_DIMENSION.fullmatch(ast.unparse(node))
-    if match and match[2]:
+    text = ast.unparse(node)
+    match = _FIRST_DIMENSION.fullmatch(text) or _ROW_METHODS.fullmatch(text)
+    if match and match.lastindex:
         with contextlib.suppress(SyntaxError):
-            return [ast.parse(match[2], mode="eval").body]
+            return _without_helpers(ast.parse(match[match.lastindex], mode="eval").body)
     return [node]
 
 
