@@ -112,6 +112,22 @@ def logged_and_skipped(v):
     return loss + term if rare(v).any() else loss
 
 
+def mean_of_each_column(v):
+    """As a decoder's loss for each time step. Shares differ in their longest sample, and skip some steps."""
+    lengths = torch.where(rare(v), WIDTH, 1 + v.y % 3)
+    loss = 0
+    for t in range(int(lengths.max())):
+        chosen = errors(v)[:, t][(lengths > t) & (rare(v) | (t != 1))]
+        if len(chosen):
+            loss = loss + chosen.mean() + chosen.sum() / len(chosen) * t
+    return loss
+
+
+def sum_of_each_class(v):
+    masks = [v.y == label for label in range(WIDTH)]
+    return sum(errors(v)[mask].sum() for mask in masks if mask.any()) / len(v.x)
+
+
 def masked_mean_and_root(out, targets, mask):
     return ((out - targets).square() * mask).sum() / mask.sum() + out.abs().mean().sqrt()
 
@@ -164,6 +180,7 @@ EXACT = {
     ).sum(),
     "penalty": lambda v: errors(v).sum() + sum(p.square().sum() for p in v.model.parameters()),
     "own scale": lambda v: (term := errors(v).mean()) / term.detach() + F.cross_entropy(v.out, v.y),
+    "late penalty": lambda v: errors(v).mean() + (v.model[0].weight.sigmoid().sum() if v.step > 2 else 0),
     "annealed": lambda v: errors(v).mean() + 0.1 * v.step * v.out.abs().sum(1).mean(),
     "gathered": lambda v: v.gather(v.out).std(0).sum() + errors(v).mean(),
     "gathered sums": lambda v: v.gather(errors(v)).sum() / (v.gather(v.mask).sum() + 1),
@@ -183,6 +200,8 @@ EXACT = {
             from_the_second_step,
             one_line_for_count_and_constant,
             with_hook,
+            mean_of_each_column,
+            sum_of_each_class,
             logged_and_skipped,
         )
     },
@@ -435,6 +454,8 @@ def test_other_losses_are_refused_with_their_line_and_the_remedy_works():
             found += failures(
                 {name: loss_of if weight else gathered(loss_of)}, weight_of=lambda v, w=weight: w
             )
+        data = [(x, torch.tensor([0, 1, 0, 2]), *others) for x, _, *others in batches([4])]
+        assert "no rank has all" in outcome(term_of_each_class, data)  # Both have two classes.
         assert "executor.sum" in outcome(reduced_by_the_script)
         return found
 

@@ -9,8 +9,8 @@ their sums, evaluate the function on the totals, and seed each sum with the func
 - `counts`: tells a count, such as `len(x)`, from a constant.
 - `local_loss`: one rank's loss, and its backward pass.
 - `solution`: the joint loss and its derivatives, from all ranks' sums.
-- `branches`: the same, where ranks have computed different terms.
+- `same_formula`, `branches`: a rank's seeds, where ranks have computed the same terms, or different ones.
 - `accumulation`: micro-batches, whose backward passes run before the totals are known.
-- `weighting`: the exchanges of a step, which give each rank its seeds.
+- `weighting`: chooses among these in each step. `exchange`: what ranks tell each other for that.
 - `joint_loss`: the number that a step returns.
 """

@@ -1,7 +1,8 @@
 """The joint loss where ranks have computed different terms, as `if mask.any(): loss += ...` makes them.
 
 One process would compute each term that any share calls for. So the rank that has them all evaluates its
-formula, and the others add what they have. Leaves are matched by where the program computes them.
+formula, and the others add what they have. Leaves are matched by a *name*: where the program computes them,
+and in which iteration of a loop. A loop's sums that are only added up need no matching, and share one name.
 
 That is right only if a rank has left out a term because its share adds nothing to it. Other branches are
 refused, such as one on a loss's value, or one around a sum over all samples.
@@ -9,8 +10,8 @@ refused, such as one on a loss's value, or one around a sum over all samples.
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import TypedDict
 
 from paceline.executor.loss import counts, solution
 from paceline.executor.loss.counts import Role
@@ -18,83 +19,106 @@ from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
 from paceline.executor.loss.recording.nodes import Call, Input, Leaf, Operand, SampleSum, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
-from paceline.executor.loss.recording.sites import MEMORY
+from paceline.executor.loss.recording.sites import MEMORY, Key
 from paceline.executor.loss.solution import Entry, Seeds, UnreadableLossError
 
-Description = dict[str, Any]  # What a rank tells of its loss, as JSON.
 Derivatives = dict[str, list[float] | None]  # By a leaf's name.
 
 _EVERY_TERM = "Compute each term on all ranks, even from no samples, or test executor.sum(count)"
 
 
-class BranchedLoss:
-    """One rank's loss, with a name for each leaf and for each sum that it has computed but left out."""
+class RankTerms(TypedDict):
+    """What a rank tells the others of its loss, as JSON. Leaves go by their names."""
 
-    def __init__(self, loss: Loss) -> None:
+    entries: dict[str, Entry]  # Also of the sums that it has computed but left out.
+    terms: dict[str, str]  # The line of each sum that counts.
+    inspected: list[str]  # The sums that it has left out after reading or comparing them.
+    sums: int  # How many count. Several may share a name.
+    calls: list[Key]
+    structure: int
+    has_gradient: bool
+    samples: int | None
+
+
+class BranchedLoss:
+    """One rank's loss, with a name for each leaf and for each sum that it has computed but left out.
+
+    Args:
+        distinct: What `Formula.distinct_sums` gives on any rank.
+    """
+
+    def __init__(self, loss: Loss, distinct: Collection[Key]) -> None:
         self._loss = loss
-        self._leaves = dict(zip(_names(loss.formula.leaves), loss.formula.leaves, strict=True))
+        self._leaves = list(zip(_names(loss.formula.leaves, distinct), loss.formula.leaves, strict=True))
         used = {leaf.key for leaf in loss.formula.sums}
         unused = [node for key, node in RECORDER.latest.items() if key not in used and _is_still_known(node)]
-        self._unused = dict(zip(_names(unused), unused, strict=True))
+        self._unused = dict(zip(_names(unused, distinct), unused, strict=True))
 
-    def describe(self) -> Description:
+    def describe(self) -> RankTerms:
         """What `choose_rank` and `solve` need of each rank."""
         loss = self._loss
+        entries = {name: loss.entry_of(node) for name, node in self._unused.items()}
+        for (name, leaf), entry in zip(self._leaves, loss.report(), strict=True):
+            entries[name] = solution.combine(leaf, [entries[name], entry]) if name in entries else entry
         effective = set(loss.formula.effective_sums())
-        entries = dict(zip(self._leaves, loss.report(), strict=True))
         inspected = {leaf for node in RECORDER.inspected for leaf in Formula(Operand(node, None, False)).sums}
-        return {
-            "entries": entries | {name: loss.entry_of(node) for name, node in self._unused.items()},
-            "left_out": {name: node in inspected and node.has_grad for name, node in self._unused.items()},
-            "calls": [node.key for node in loss.formula.nodes if isinstance(node, Call)],
-            "terms": {name: str(leaf.site) for name, leaf in self._leaves.items() if leaf in effective},
-            "structure": loss.formula.structure,
-            "has_gradient": loss.root is not None,
-            "samples": loss.context.samples,
-        }
+        return RankTerms(
+            entries=entries,
+            terms={name: str(leaf.site) for name, leaf in self._leaves if leaf in effective},
+            inspected=[name for name, node in self._unused.items() if node in inspected and node.has_grad],
+            sums=len(effective),
+            calls=[node.key for node in loss.formula.nodes if isinstance(node, Call)],
+            structure=loss.formula.structure,
+            has_gradient=loss.root is not None,
+            samples=loss.context.samples,
+        )
 
-    def solve(self, ranks: list[Description]) -> tuple[float, Derivatives]:
+    def solve(self, ranks: list[RankTerms]) -> tuple[float, Derivatives]:
         """On the rank that `choose_rank` gives: the joint loss, and its derivatives."""
-        formula = self._loss.formula
         own = self.describe()
         for rank in ranks:
             self._refuse_branch_on_value(own, rank)
         joint = []
-        for name, leaf in self._leaves.items():
-            entries = (self._entry_from(rank, name, leaf) for rank in ranks)
-            joint.append(solution.combine(leaf, [entry for entry in entries if entry]))
-        found = solution.solve(formula, joint, is_of_one_batch=len(ranks) == 1)
-        return found.value, dict(zip(self._leaves, found.derivatives, strict=True))
+        names: list[str] = []
+        for name, leaf in self._leaves:
+            if name in names:  # The first leaf of this name has taken the whole total.
+                joint.append([0.0] * solution.entry_length(leaf))
+            else:
+                entries = (self._entry_from(rank, name, leaf) for rank in ranks)
+                joint.append(solution.combine(leaf, [entry for entry in entries if entry]))
+            names.append(name)
+        found = solution.solve(self._loss.formula, joint, is_of_one_batch=len(ranks) == 1)
+        return found.value, dict(zip(names, found.derivatives, strict=True))
 
     def seeds(self, derivatives: Derivatives, has_solved: bool) -> Seeds:
         """This rank's seeds. Only the one that has solved the formula seeds its inputs."""
         known = [derivatives.get(name) if has_solved or isinstance(leaf, SampleSum) else None
-                 for name, leaf in self._leaves.items()]  # fmt: skip
+                 for name, leaf in self._leaves]  # fmt: skip
         seeds = self._loss.seeds(known, of_inputs=1.0)
         for name, node in self._unused.items():
             if node.root and (values := derivatives.get(name)):
                 seeds.append((node.root, solution.seed_of_sum(node, values)))
         return seeds
 
-    def _refuse_branch_on_value(self, own: Description, rank: Description) -> None:
+    def _refuse_branch_on_value(self, own: RankTerms, rank: RankTerms) -> None:
         """Refuse a rank's other formula, unless a sum that is empty there explains it."""
-        empty = _empty_terms(rank, own["terms"])
-        if empty - _empty_terms(own, own["terms"]):
+        if _empty_terms(rank, own["terms"]) - _empty_terms(own, own["terms"]):
             return
-        nodes = self._loss.formula.nodes
-        sites = [self._leaves[name].site for name in own["terms"] if rank["left_out"].get(name)]
-        if rank["terms"].keys() == own["terms"].keys() and rank["structure"] != own["structure"]:
+        lines = [line for name, line in own["terms"].items() if name in rank["inspected"]]
+        has_same_terms = rank["terms"].keys() == own["terms"].keys() and rank["sums"] == own["sums"]
+        if has_same_terms and rank["structure"] != own["structure"]:
+            nodes = self._loss.formula.nodes
             calls = [node for node in nodes if isinstance(node, Call) and node.key not in rank["calls"]]
-            sites = [node.site for node in (*calls, nodes[-1])]
-        if sites:
+            lines = [str(node.site) for node in (*calls, nodes[-1])]
+        if lines:
             raise UnreadableLossError(
-                f"ranks take different branches at or after {sites[0]}, each by its own share. Decide by "
+                f"ranks take different branches at or after {lines[0]}, each by its own share. Decide by "
                 "torch.where or clamp, which see the joint values"
             )
 
-    def _entry_from(self, rank: Description, name: str, leaf: Leaf) -> Entry | None:
-        """What another rank adds to one of this rank's leaves."""
-        entry: Entry | None = rank["entries"].get(name)
+    def _entry_from(self, rank: RankTerms, name: str, leaf: Leaf) -> Entry | None:
+        """What a rank adds to one of this rank's leaves."""
+        entry = rank["entries"].get(name)
         if isinstance(leaf, SampleSum):
             if entry and len(entry) != 1 + leaf.size:
                 raise UnreadableLossError(f"the sum at {leaf.site} has another shape on each rank")
@@ -126,27 +150,27 @@ class BranchedLoss:
             return False
         value = counts.value_of(node)
         if node.key in MEMORY.watched:
-            return node.scaling is not None and not (
-                value == samples and node.key in MEMORY.unlike_share_size
-            )
+            is_equal_by_chance = value == samples and node.key in MEMORY.unlike_share_size
+            return node.scaling is not None and not is_equal_by_chance
         is_count = self._loss.analyze().roles[node] in (Role.COUNT, Role.LIKELY_COUNT)
         return is_count and value not in RECORDER.reads
 
-    def _entry_of_skipped(self, rank: Description, node: SampleSum) -> Entry | None:
+    def _entry_of_skipped(self, rank: RankTerms, node: SampleSum) -> Entry | None:
         """A sum that a rank has skipped is zero there. A mean over all samples still counts that rank's."""
-        is_selected = node.key in MEMORY.selected
-        if is_selected and f"{node.key}:0" in rank["entries"]:
-            raise UnreadableLossError(
-                f"ranks reach {node.site} unequally often, so its results do not match up"
-            )
-        count = node.reduction.mean_over
         samples = self._loss.context.samples
-        is_of_all_rows = node.key in MEMORY.watched or node.reduction.summed_shape[:1] == (samples,)
-        if is_of_all_rows and not MEMORY.is_masked.get(node.key, True):
+        is_watched = node.key in MEMORY.watched
+        may_have_all_rows = is_watched or node.reduction.summed_shape[:1] == (samples,)
+        if may_have_all_rows and not MEMORY.is_masked.get(node.key, True):
             raise UnreadableLossError(
                 f"only some ranks reach {node.site}, to which every sample adds something. {_EVERY_TERM}"
             )
-        if not isinstance(count, int) or is_selected or node.key not in MEMORY.watched:
+        if node.position is None and _name(node, 0) in rank["entries"]:
+            raise UnreadableLossError(
+                f"ranks reach {node.site} unequally often, so its results do not match up. Give its loop an "
+                "index, as with enumerate"
+            )
+        count = node.reduction.mean_over
+        if not isinstance(count, int) or node.key in MEMORY.selected or not is_watched:
             return None
         if not samples or not rank["samples"]:
             raise UnreadableLossError(
@@ -155,7 +179,7 @@ class BranchedLoss:
         return [count / samples * rank["samples"], *[0.0] * node.size]
 
 
-def choose_rank(ranks: list[Description | None]) -> int:
+def choose_rank(ranks: list[RankTerms | None]) -> int:
     """The first rank whose loss has every rank's terms.
 
     Raises:
@@ -164,30 +188,35 @@ def choose_rank(ranks: list[Description | None]) -> int:
     real = {index: rank for index, rank in enumerate(ranks) if rank}
     chosen = max(real, key=lambda index: _completeness(real[index]))
     for rank in real.values():
-        for name, site in rank["terms"].items():
+        for name, line in rank["terms"].items():
             if name not in real[chosen]["terms"]:
-                raise UnreadableLossError(f"no rank has all of its terms: some skip {site}. {_EVERY_TERM}")
+                raise UnreadableLossError(f"no rank has all of its terms: some skip {line}. {_EVERY_TERM}")
     return chosen
 
 
-def _completeness(rank: Description) -> tuple[int, ...]:
-    return len(rank["terms"]), rank["has_gradient"], -len(_empty_terms(rank, rank["terms"]))
+def _completeness(rank: RankTerms) -> tuple[int, ...]:
+    return len(rank["terms"]), rank["has_gradient"], rank["sums"], -len(_empty_terms(rank, rank["terms"]))
 
 
-def _empty_terms(rank: Description, names: Iterable[str]) -> set[str]:
+def _empty_terms(rank: RankTerms, names: Iterable[str]) -> set[str]:
     """Those of these sums that a rank has computed, and found to be zero or not finite."""
     known = {name: rank["entries"][name][1:] for name in names if name in rank["entries"]}
     return {name for name, values in known.items() if not (any(values) and math.isfinite(sum(values)))}
 
 
-def _names(leaves: Iterable[Leaf]) -> list[str]:
-    """A leaf's name is its key, and how many before it have that key too."""
-    seen: Counter[int] = Counter()
+def _names(leaves: Iterable[Leaf], distinct: Collection[Key]) -> list[str]:
+    seen: Counter[tuple[Key, str | None]] = Counter()
     names = []
     for leaf in leaves:
-        names.append(f"{leaf.key}:{seen[leaf.key]}")
-        seen[leaf.key] += 1
+        is_pooled = isinstance(leaf, SampleSum) and leaf.is_plain and leaf.key not in distinct
+        names.append(str(leaf.key) if is_pooled else _name(leaf, seen[leaf.key, leaf.position]))
+        seen[leaf.key, leaf.position] += 1
     return names
+
+
+def _name(leaf: Leaf, repeats: int) -> str:
+    """The name of a leaf that has this many before it with the same key and position."""
+    return f"{leaf.key}:{leaf.position}:{repeats}"
 
 
 def _is_still_known(node: SampleSum) -> bool:

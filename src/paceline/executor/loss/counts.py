@@ -76,12 +76,15 @@ def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -
 def note_watched(formula: Formula) -> None:
     """Remember the leaves that a watched step has seen, in place of what earlier steps have guessed."""
     scalings: dict[Key, ShareScaling | None] = {}
+    positions: dict[Key, str | None] = {}
     for leaf in formula.leaves:
         if not leaf.is_watched:
             continue
         if leaf.key not in MEMORY.watched:
             MEMORY.watched.add(leaf.key)
             MEMORY.is_count.pop(leaf.key, None)
+        if positions.setdefault(leaf.key, leaf.loop_position) != leaf.loop_position:
+            MEMORY.looped.add(leaf.key)
         if not isinstance(leaf, Input) or (not leaf.watched_scaling and value_of(leaf) == 1):
             continue  # The 1 may be that of `max(1, count)`.
         if scalings.setdefault(leaf.key, leaf.watched_scaling) != leaf.watched_scaling:

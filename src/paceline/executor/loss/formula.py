@@ -1,6 +1,7 @@
 """A loss as a function of its leaves: sums over samples, and other inputs."""
 
 import functools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from paceline.executor.loss import scalars
 from paceline.executor.loss.recording.nodes import Call, Input, Layout, Leaf, Node, Operand, SampleSum
 from paceline.executor.loss.recording.operands import facts_of
+from paceline.executor.loss.recording.sites import MEMORY, Key, number_of
 
 _DIGEST_MASK = (1 << 48) - 1  # A float holds it exactly.
 
@@ -46,8 +48,25 @@ class Formula:
 
     @property
     def sites(self) -> int:
-        """A digest of where the program computes the sums."""
-        return hash(tuple(leaf.key for leaf in self.sums)) & _DIGEST_MASK
+        """A digest of where the program computes the sums, and in which iterations of its loops."""
+        places = [leaf.key for leaf in self.sums]
+        if MEMORY.looped:
+            places += [number_of(leaf.position) for leaf in self.sums if leaf.position]
+        return hash(tuple(places)) & _DIGEST_MASK
+
+    def distinct_sums(self) -> list[Key]:
+        """The keys that have several sums, with which the formula does more than add them to one total."""
+        users: defaultdict[Node, list[Call]] = defaultdict(list)
+        for node in self.nodes:
+            if isinstance(node, Call):
+                for operand in node.operands:
+                    users[operand.node].append(node)
+        totals: dict[Node, Node] = {}
+        for node in reversed(self.nodes):
+            is_only_added = len(users[node]) == 1 and _is_plain_addition(users[node][0])
+            totals[node] = totals[users[node][0]] if is_only_added else node
+        pairs = {(leaf.key, totals[leaf]) for leaf in self.sums}
+        return [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
 
     def effective_sums(self) -> list[SampleSum]:
         """The sums but for those that are only multiplied by 0, which is how scripts write a loss of zero."""
@@ -97,6 +116,11 @@ def _ancestors(root: Node) -> list[Node]:
                     seen.add(operand.node)
                     pending.append(operand.node)
     return sorted(seen, key=lambda node: node.index)
+
+
+def _is_plain_addition(call: Call) -> bool:
+    is_whole = all(used.size == 1 and has_grad == used.has_grad for used, _, has_grad in call.operands)
+    return facts_of(call.op).name == "add" and len(call.operands) == 2 and is_whole
 
 
 def _is_times_zero(call: Call) -> bool:

@@ -7,7 +7,7 @@ of reductions are wrapped, and only operators on their results are seen.
 - `nodes`: the record.
 - `reductions`: how the result of each kind of reduction adds up over ranks.
 - `recorder`: makes the record. `operands`: reads each operator's arguments for it.
-- `thresholds`: branches on counts.
+- `thresholds`: branches on counts. `loops`: which iteration a term is from.
 - `own_backward`: weights a backward pass that the program runs itself.
 - `kernels`: reports reductions to the recorder in steps that are not watched.
 """

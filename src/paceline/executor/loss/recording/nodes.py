@@ -101,7 +101,13 @@ class Leaf(Node):
 
     dtype: torch.dtype | None = None
     root: Root | None = None
+    loop_position: str | None = None  # Only noted in watched steps, and for keys that are `looped`.
     _values: list[float] | Tensor | None = None
+
+    @property
+    def position(self) -> str | None:
+        """Which iteration of a loop it is from, if the program computes it in several."""
+        return self.loop_position if self.key in MEMORY.looped else None
 
     @property
     def has_values(self) -> bool:
@@ -124,6 +130,7 @@ class SampleSum(Leaf):
     """The result of a reduction over this rank's samples.
 
     Attributes:
+        is_plain: Whether it is a sum as such, and no mean or norm.
         origins: Those of the result as a `TrackedTensor`, which tell the batch.
         version: The result's version counter when it was made, unless a watcher sees all changes.
     """
@@ -135,7 +142,8 @@ class SampleSum(Leaf):
         super().__init__(site, key, layout_of(result), has_grad)
         self.result = weakref.ref(result)
         self.reduction = reduction
-        self.is_count = reduction.mean_over is None and reduction.power == 1 and not has_grad
+        self.is_plain = reduction.mean_over is None and reduction.power == 1
+        self.is_count = self.is_plain and not has_grad
 
     def keep(self, tensor: Tensor) -> None:
         """Copy what a step needs from the result or a view of it, which the program may change next."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline._torch import tensors
 from paceline._torch.operators import op_schemas
+from paceline.executor.loss.recording import loops
 from paceline.executor.loss.recording.nodes import MAX_VALUES, Input, Operand, SampleSum, layout_of, node_of
 from paceline.executor.loss.recording.sites import MEMORY, Site, number_of
 from paceline.executor.watch import Kind, ShareNumber, Watcher
@@ -75,6 +76,8 @@ class ArgumentReader:
             base = tensors.base_of(value)
             whole = value if base is None or base.numel() > MAX_VALUES else base
         node = Input(self.site, self.key + 1 + len(self.operands), whole)
+        if self._watcher or node.key in MEMORY.looped:
+            node.loop_position = loops.current_position()
         if self._watcher:
             self._learn_origin(node, whole, self._watcher)
         layout = layout_of(value) if whole is not value and isinstance(value, Tensor) else None

@@ -16,7 +16,7 @@ from torch import Tensor
 from paceline._torch import tensors
 from paceline._torch.training import compiled_frames, subclasses
 from paceline.executor.data.tracked_tensor import TrackedTensor, intercept, release, tensors_among
-from paceline.executor.loss.recording import own_backward, reductions
+from paceline.executor.loss.recording import loops, own_backward, reductions
 from paceline.executor.loss.recording.nodes import (
     MAX_VALUES,
     Call,
@@ -33,7 +33,7 @@ from paceline.executor.loss.recording.sites import MEMORY, Key, Site, current_si
 from paceline.executor.loss.recording.thresholds import Threshold
 from paceline.executor.watch import Kind, ShareNumber, Watcher
 
-_MAX_COUNT_DEPTH = 32  # A deeper value with no gradient is a running total, whose record would never end.
+_MAX_COUNT_DEPTH = 2048  # A deeper value with no gradient is a running total, whose record would never end.
 _MAX_MARKED = 4096
 _MAX_READS = 256
 
@@ -112,6 +112,8 @@ class Recorder:
         node = self.latest[key] = SampleSum(site, key, result, has_grad, reduction)
         if not self.watcher and result is not written:
             node.version = tensors.version(result)
+        if self.watcher or key in MEMORY.looped:
+            node.loop_position = loops.current_position()
         set_node(result, node)
         self._mark(result)
         return node

@@ -17,7 +17,7 @@ from paceline.util.callsite import describe, is_runtime
 _FRAMES = 3  # A helper such as `masked_mean` has another site for each of its callers.
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _MAX_SITES = 1 << 16  # A program may generate code without end.
-_SHARED_SETS = ("without_grad", "ambiguous", "unlike_share_size", "selected", "calls", "watched")
+_SHARED_SETS = ("without_grad", "ambiguous", "unlike_share_size", "looped", "selected", "calls", "watched")
 
 # A site's number plus an operator's, and for an argument its position. It is the same in all processes.
 Key = int
@@ -64,6 +64,7 @@ class SiteMemory:
         is_count: For other numbers, what an earlier step has taken them for.
         ambiguous: The numbers that scale in several ways at one site, as in a loop over terms.
         unlike_share_size: The counts that have been seen to differ from the share's number of samples.
+        looped: The sums and numbers that a loss has had from several iterations of a loop.
         selected: The sums over rows that the data has chosen, as by a mask.
         is_masked: Whether a sum has ever been seen to leave out values, as by zeros or by `selected` rows.
         overloads: For each sum of a watched step, its operator, and the type of its device.
@@ -78,6 +79,7 @@ class SiteMemory:
     is_count: dict[Key, bool] = field(default_factory=dict)
     ambiguous: set[Key] = field(default_factory=set)
     unlike_share_size: set[Key] = field(default_factory=set)
+    looped: set[Key] = field(default_factory=set)
     selected: set[Key] = field(default_factory=set)
     is_masked: dict[Key, bool] = field(default_factory=dict)
     overloads: dict[Key, tuple[str, str]] = field(default_factory=dict)
