@@ -123,6 +123,13 @@ def mean_of_each_column(v):
     return loss
 
 
+def mean_of_tasks(v):
+    """The number of terms equals one of the counts that are compared."""
+    masks = [v.y >= 0, rare(v), v.y <= 1, v.y <= 2]
+    terms = [errors(v)[mask, task].mean() for task, mask in enumerate(masks) if mask.sum() > 0]
+    return sum(terms) / len(terms)
+
+
 def sum_of_each_class(v):
     masks = [v.y == label for label in range(WIDTH)]
     return sum(errors(v)[mask].sum() for mask in masks if mask.any()) / len(v.x)
@@ -200,6 +207,7 @@ EXACT = {
             from_the_second_step,
             one_line_for_count_and_constant,
             with_hook,
+            mean_of_tasks,
             mean_of_each_column,
             sum_of_each_class,
             logged_and_skipped,

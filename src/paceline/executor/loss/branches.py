@@ -124,7 +124,7 @@ class BranchedLoss:
                 raise UnreadableLossError(f"the sum at {leaf.site} has another shape on each rank")
             return entry or self._entry_of_skipped(rank, leaf)
         if entry:  # In another formula a constant may differ, as the length of a list of terms does.
-            is_constant = entry[0] in (Role.CONSTANT, Role.OF_PARAMETERS)
+            is_constant = entry[0] in (Role.CONSTANT, Role.OF_PARAMETERS, Role.UNDECIDED)
             return None if is_constant and rank["structure"] != self._loss.formula.structure else entry
         assert isinstance(leaf, Input)
         if first := self._count_of_first_turn(rank, leaf):

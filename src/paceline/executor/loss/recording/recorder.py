@@ -309,7 +309,8 @@ class Recorder:
         self.inspected += filter(None, map(node_of, tensors_among((tensor, other))))
         if isinstance(other, int | float) and tensor.numel() == 1 and tensor.is_cpu and _is_count(tensor):
             value = tensor.reshape(()).tolist()
-            self.reads.append(value)
+            if value <= 1:
+                self.reads.append(value)
             site = current_site()
             if not isinstance(other, ShareNumber) and (site.is_comparison or other > 1):
                 self.thresholds[site.number] = Threshold(site, relation, value, other)
