@@ -55,6 +55,13 @@ def sample_by_sample(v):
     return total / len(v.out)
 
 
+def each_sample_over_len(v):
+    total = 0
+    for label, row in zip(v.y, v.out, strict=True):
+        total = total - row.log_softmax(0)[label] / len(v.x)
+    return total
+
+
 def only_if_labelled(v):
     if rare(v).any():
         return F.mse_loss(v.out[rare(v)], v.t[rare(v)])
@@ -207,6 +214,7 @@ EXACT = {
             from_the_second_step,
             one_line_for_count_and_constant,
             with_hook,
+            each_sample_over_len,
             mean_of_tasks,
             mean_of_each_column,
             sum_of_each_class,

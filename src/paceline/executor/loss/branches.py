@@ -17,7 +17,7 @@ from paceline.executor.loss import counts, solution
 from paceline.executor.loss.counts import Role
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
-from paceline.executor.loss.recording.nodes import Call, Input, Leaf, Operand, SampleSum, node_of
+from paceline.executor.loss.recording.nodes import Call, Input, Leaf, NodeUse, SampleSum, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY, Key
 from paceline.executor.loss.solution import Entry, Seeds, UnreadableLossError
@@ -61,7 +61,7 @@ class BranchedLoss:
         for (name, leaf), entry in zip(self._leaves, loss.report(), strict=True):
             entries[name] = solution.combine(leaf, [entries[name], entry]) if name in entries else entry
         effective = set(loss.formula.effective_sums())
-        inspected = {leaf for node in RECORDER.inspected for leaf in Formula(Operand(node, None, False)).sums}
+        inspected = {leaf for node in RECORDER.inspected for leaf in Formula(NodeUse(node, None, False)).sums}
         return RankTerms(
             entries=entries,
             terms={name: str(leaf.site) for name, leaf in self._leaves if leaf in effective},
@@ -135,9 +135,11 @@ class BranchedLoss:
             )
         return None
 
-    def _count_of_first_turn(self, rank: Description, node: Input) -> Entry | None:
+    def _count_of_first_turn(self, rank: RankTerms, node: Input) -> Entry | None:
         """Another rank's entry for `len(x)`, in a loop over the samples that has fewer turns there."""
-        first: Entry | None = rank["entries"].get(f"{node.key}:0")
+        first = next(
+            (entry for name, entry in rank["entries"].items() if name.startswith(f"{node.key}:")), None
+        )
         if not (first and rank["samples"] and self._may_count_all_samples(node)):
             return None
         per_sample = solution.entry_of_input(node, Role.COUNT)[2] / (self._loss.context.samples or 1)
@@ -164,7 +166,8 @@ class BranchedLoss:
             raise UnreadableLossError(
                 f"only some ranks reach {node.site}, to which every sample adds something. {_EVERY_TERM}"
             )
-        if node.position is None and _name(node, 0) in rank["entries"]:
+        is_of_one_sample = is_watched and node.key not in MEMORY.overloads  # Those need no matching.
+        if node.position is None and _name(node, 0) in rank["entries"] and not is_of_one_sample:
             raise UnreadableLossError(
                 f"ranks reach {node.site} unequally often, so its results do not match up. Give its loop an "
                 "index, as with enumerate"

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from paceline.executor.data.share import ShareContext
 from paceline.executor.loss.formula import Formula
-from paceline.executor.loss.recording.nodes import Call, Input, Node, Operand, SampleSum
+from paceline.executor.loss.recording.nodes import Call, Input, LossNode, NodeUse, SampleSum
 from paceline.executor.loss.recording.operands import facts_of
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY, Key
@@ -59,7 +59,7 @@ def analyze(formula: Formula, context: ShareContext, reads: Collection[float]) -
         reads: The values of the sums that the program has turned into Python numbers.
     """
     roles: dict[Input, Role] = {}
-    degrees: dict[Node, float] = {}
+    degrees: dict[LossNode, float] = {}
     for node in formula.nodes:
         if isinstance(node, SampleSum):
             degrees[node] = 1 / node.reduction.power if node.reduction.mean_over is None else 0.0
@@ -111,7 +111,7 @@ def _role_of_constant(node: Input) -> Role:
 def _judge_operands(
     call: Call,
     roles: dict[Input, Role],
-    degrees: dict[Node, float],
+    degrees: dict[LossNode, float],
     context: ShareContext,
     reads: Collection[float],
 ) -> None:
@@ -136,7 +136,7 @@ def _judge_operands(
                 roles[earlier] = Role.CONSTANT
 
 
-def _known_role(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> Role | None:
+def _known_role(node: Input, other: LossNode, context: ShareContext, reads: Collection[float]) -> Role | None:
     """The role that a watched step or an earlier one has given a number, which acts on `other`."""
     scaling = node.scaling
     if scaling:
@@ -158,7 +158,7 @@ def _is_share_size(node: Input, context: ShareContext) -> bool:
     return node.scaling is not None and node.key not in MEMORY.unlike_share_size
 
 
-def _is_kept_from_zero(node: Input, other: Node, context: ShareContext, reads: Collection[float]) -> bool:
+def _is_kept_from_zero(node: Input, other: LossNode, context: ShareContext, reads: Collection[float]) -> bool:
     """Whether a number stands for a count of nothing, as the 1 of `max(1, count)` may."""
     value = value_of(node)
     if not 0 < value <= 1 or _is_among(value, reads):
@@ -182,7 +182,9 @@ def _role_of_factor(node: Input, context: ShareContext, reads: Collection[float]
     return Role.UNDECIDED if is_suspect else Role.CONSTANT
 
 
-def _role_of_divisor(node: Input, dividend: Node, context: ShareContext, reads: Collection[float]) -> Role:
+def _role_of_divisor(
+    node: Input, dividend: LossNode, context: ShareContext, reads: Collection[float]
+) -> Role:
     """The role of a number that divides a value which grows with the batch."""
     if _is_kept_from_zero(node, dividend, context, reads):
         return Role.EMPTY
@@ -219,9 +221,9 @@ def _is_among(value: float, reads: Collection[float]) -> bool:
     return any(math.isclose(value, read, rel_tol=1e-4) for read in reads)
 
 
-def _sums_in(node: Node) -> list[SampleSum]:
+def _sums_in(node: LossNode) -> list[SampleSum]:
     """The sums that a dividend is made of."""
-    return Formula(Operand(node, None, False)).sums
+    return Formula(NodeUse(node, None, False)).sums
 
 
 def _have_no_rows(sums: list[SampleSum]) -> bool:
@@ -246,7 +248,7 @@ def _products_besides(samples: int, shape: tuple[int, ...]) -> set[float]:
     return set(map(math.prod, choices))
 
 
-def _degree_of_call(call: Call, degrees: dict[Node, float]) -> float:
+def _degree_of_call(call: Call, degrees: dict[LossNode, float]) -> float:
     name = facts_of(call.op).name
     operands = [degrees[operand.node] for operand in call.operands]
     if name == "mul":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.executor.loss import scalars
-from paceline.executor.loss.recording.nodes import Call, Input, Layout, Leaf, Node, Operand, SampleSum
+from paceline.executor.loss.recording.nodes import Call, Input, Layout, Leaf, LossNode, NodeUse, SampleSum
 from paceline.executor.loss.recording.operands import facts_of
 from paceline.executor.loss.recording.sites import MEMORY, Key, number_of
 
@@ -24,7 +24,7 @@ class Formula:
         leaves: Those that are not computed from others.
     """
 
-    def __init__(self, root: Operand) -> None:
+    def __init__(self, root: NodeUse) -> None:
         self.root = root
         self.nodes = _ancestors(root.node)
         self.leaves = [node for node in self.nodes if isinstance(node, Leaf)]
@@ -56,12 +56,12 @@ class Formula:
 
     def distinct_sums(self) -> list[Key]:
         """The keys that have several sums, with which the formula does more than add them to one total."""
-        users: defaultdict[Node, list[Call]] = defaultdict(list)
+        users: defaultdict[LossNode, list[Call]] = defaultdict(list)
         for node in self.nodes:
             if isinstance(node, Call):
                 for operand in node.operands:
                     users[operand.node].append(node)
-        totals: dict[Node, Node] = {}
+        totals: dict[LossNode, LossNode] = {}
         for node in reversed(self.nodes):
             is_only_added = len(users[node]) == 1 and _is_plain_addition(users[node][0])
             totals[node] = totals[users[node][0]] if is_only_added else node
@@ -87,7 +87,7 @@ class Formula:
 
     def _evaluate_by_autograd(self, values: Sequence[list[float] | None]) -> scalars.Evaluation:
         leaves = [_leaf_value(leaf, numbers) for leaf, numbers in zip(self.leaves, values, strict=True)]
-        results: dict[Node, Any] = dict(zip(self.leaves, leaves, strict=True))
+        results: dict[LossNode, Any] = dict(zip(self.leaves, leaves, strict=True))
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             for node in self.nodes:
                 if isinstance(node, Call):
@@ -104,7 +104,7 @@ class Formula:
         return loss.item(), [None if each is None else each.flatten().tolist() for each in found]
 
 
-def _ancestors(root: Node) -> list[Node]:
+def _ancestors(root: LossNode) -> list[LossNode]:
     """A long sum is a deep graph, hence no recursion."""
     seen = {root}
     pending = [root]
@@ -138,9 +138,9 @@ def _leaf_value(leaf: Leaf, numbers: list[float] | None) -> Any:
     return value.requires_grad_(leaf.root is not None)
 
 
-def _replay(call: Call, results: dict[Node, Any]) -> Any:
+def _replay(call: Call, results: dict[LossNode, Any]) -> Any:
     def substitute(argument: Any) -> Any:
-        if isinstance(argument, Operand):
+        if isinstance(argument, NodeUse):
             return _value_of(argument, results)
         if isinstance(argument, torch.device):
             return torch.device("cpu")
@@ -168,7 +168,7 @@ def _register_hooks(call: Call, result: Tensor) -> None:
             result.register_hook(hook)
 
 
-def _value_of(operand: Operand, results: dict[Node, Any]) -> Any:
+def _value_of(operand: NodeUse, results: dict[LossNode, Any]) -> Any:
     node = operand.node
     value = results[node]
     if operand.layout:
@@ -176,14 +176,14 @@ def _value_of(operand: Operand, results: dict[Node, Any]) -> Any:
     return value.detach() if node.has_grad and not operand.requires_grad else value
 
 
-def _laid_out(value: Tensor, node: Node) -> Tensor:
+def _laid_out(value: Tensor, node: LossNode) -> Tensor:
     """A copy with the strides that the node was recorded with."""
     assert node.layout is not None
     sizes, strides, _ = node.layout
     return value.new_empty_strided(sizes, strides).copy_(value)
 
 
-def _view(whole: Tensor, node: Node, layout: Layout) -> Tensor:
+def _view(whole: Tensor, node: LossNode, layout: Layout) -> Tensor:
     assert node.layout is not None
     sizes, strides, offset = layout
     return whole.as_strided(sizes, strides, offset - node.layout[2])

@@ -19,7 +19,7 @@ from paceline.executor.gather import GATHER_ADVICE
 from paceline.executor.loss import counts, solution
 from paceline.executor.loss.counts import Role
 from paceline.executor.loss.formula import Formula
-from paceline.executor.loss.recording.nodes import Input, Leaf, Operand, Reduction, Root, SampleSum
+from paceline.executor.loss.recording.nodes import Input, Leaf, NodeUse, Reduction, Root, SampleSum
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY, current_site
 from paceline.executor.loss.solution import Entry, Report, Seeds
@@ -102,7 +102,7 @@ class Loss:
         with subclasses.dispatch_disabled():
             mean = SampleSum(current_site(), 0, self._tensor, True, Reduction(self.count))
             mean.keep(self._tensor)
-        return Formula(Operand(mean, None, True))
+        return Formula(NodeUse(mean, None, True))
 
     def analyze(self) -> counts.Analysis:
         """The roles of the recorded inputs."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from paceline.executor.loss.recording.nodes import Call, Leaf, Node, Operand
+from paceline.executor.loss.recording.nodes import Call, Leaf, LossNode, NodeUse
 
 Evaluation = tuple[float, list[list[float] | None]]  # A value, and its gradient for each leaf that has one.
 
@@ -19,10 +19,12 @@ _RULES: dict[str, Callable[[float, float], tuple[float, float, float]]] = {
 _RULE_OF = {getattr(torch.ops.aten, name + end).Tensor: _RULES[name] for name in _RULES for end in ("", "_")}
 
 
-def evaluate(nodes: Sequence[Node], root: Operand, values: Sequence[list[float] | None]) -> Evaluation | None:
+def evaluate(
+    nodes: Sequence[LossNode], root: NodeUse, values: Sequence[list[float] | None]
+) -> Evaluation | None:
     """As `Formula.evaluate`. None if the formula has any other operator, or a value that is not finite."""
-    results: dict[Node, float] = {}
-    slopes: list[tuple[Node, Node, float]] = []  # A result, an operand, and the derivative by that.
+    results: dict[LossNode, float] = {}
+    slopes: list[tuple[LossNode, LossNode, float]] = []  # A result, an operand, and the derivative by that.
     leaves: list[Leaf] = []
     for node in nodes:
         if node.size != 1:

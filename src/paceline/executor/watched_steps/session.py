@@ -13,7 +13,7 @@ from paceline.executor.loss import counts
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.recording import reductions
 from paceline.executor.loss.recording.kernels import KERNELS
-from paceline.executor.loss.recording.nodes import Operand, node_of
+from paceline.executor.loss.recording.nodes import NodeUse, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
@@ -134,7 +134,7 @@ class WatchSession:
             node = node_of(loss)
         if node is None or node.sample is None:
             return False
-        for leaf in Formula(Operand(node, None, requires_grad=True)).sums:
+        for leaf in Formula(NodeUse(node, None, requires_grad=True)).sums:
             MEMORY.is_sum[leaf.key] = True
             RECORDER.watched_sums[leaf.key] += 1
         return True

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from paceline._torch.training.compiled_frames import CompiledFrames
-from paceline.executor.loss.recording.sites import MEMORY, Key, Site
+from paceline.executor.loss.recording.sites import MEMORY, CallSite, Key
 from paceline.executor.watch import ShareScaling
 
 MAX_VALUES = 1 << 16  # In one node. Every rank receives every other's sums.
@@ -59,7 +59,7 @@ class Reduction(NamedTuple):
     labels: Tensor | None = None  # For a sum of losses over labels, how many were not ignored.
 
 
-class Node:
+class LossNode:
     """A value in the record.
 
     Attributes:
@@ -82,7 +82,7 @@ class Node:
     sample: int | None = None
     is_watched = False
 
-    def __init__(self, site: Site, key: Key, layout: Layout | None, has_grad: bool) -> None:
+    def __init__(self, site: CallSite, key: Key, layout: Layout | None, has_grad: bool) -> None:
         self.index = next(_indices)
         self.site = site
         self.key = key
@@ -91,7 +91,7 @@ class Node:
         self.has_grad = self.is_of_model = has_grad
 
 
-class Leaf(Node):
+class Leaf(LossNode):
     """A node that is not computed from others.
 
     Attributes:
@@ -138,7 +138,9 @@ class SampleSum(Leaf):
     origins: tuple[Any, ...] = ()
     version: int | None = None
 
-    def __init__(self, site: Site, key: Key, result: Tensor, has_grad: bool, reduction: Reduction) -> None:
+    def __init__(
+        self, site: CallSite, key: Key, result: Tensor, has_grad: bool, reduction: Reduction
+    ) -> None:
         super().__init__(site, key, layout_of(result), has_grad)
         self.result = weakref.ref(result)
         self.reduction = reduction
@@ -168,7 +170,7 @@ class Input(Leaf):
     is_share_dependent = False
     watched_scaling: ShareScaling | None = None
 
-    def __init__(self, site: Site, key: Key, value: float | Tensor) -> None:
+    def __init__(self, site: CallSite, key: Key, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             self.root = Root.of(value)
             super().__init__(site, key, layout_of(value), self.root is not None)
@@ -183,19 +185,19 @@ class Input(Leaf):
         return self.watched_scaling if self.key in MEMORY.ambiguous else MEMORY.scalings.get(self.key)
 
 
-class Operand(NamedTuple):
+class NodeUse(NamedTuple):
     """One use of a node: as a view of some layout, or with None as it was recorded."""
 
-    node: Node
+    node: LossNode
     layout: Layout | None
     requires_grad: bool
 
 
-class Call(Node):
+class Call(LossNode):
     """A result of an ATen operator on sums.
 
     Attributes:
-        args, kwargs: The operator's, with an `Operand` for each tensor and each number.
+        args, kwargs: The operator's, with an `NodeUse` for each tensor and each number.
         output: Which of the operator's results this is. None if it has one.
         overwritten: For an in-place operator, the node that its first argument is a part of.
         hooks: Those that the program has registered on the result. Its own backward pass never runs.
@@ -205,14 +207,14 @@ class Call(Node):
 
     def __init__(
         self,
-        site: Site,
+        site: CallSite,
         key: Key,
         layout: Layout,
         op: Any,
         arguments: tuple[list[Any], dict[str, Any]],
-        operands: list[Operand],
+        operands: list[NodeUse],
         output: int | None,
-        overwritten: Node | None,
+        overwritten: LossNode | None,
     ) -> None:
         super().__init__(site, key, layout, has_grad=False)
         self.op = op
@@ -233,7 +235,7 @@ class Call(Node):
             self.has_grad |= overwritten.has_grad
 
 
-def node_of(tensor: Tensor) -> Node | None:
+def node_of(tensor: Tensor) -> LossNode | None:
     """The node that a tensor's storage holds, if any."""
     try:
         return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
@@ -241,7 +243,7 @@ def node_of(tensor: Tensor) -> Node | None:
         return None
 
 
-def set_node(tensor: Tensor, node: Node | None) -> None:
+def set_node(tensor: Tensor, node: LossNode | None) -> None:
     """Record what a tensor's storage holds, if it has one."""
     try:
         storage = tensor.untyped_storage()

@@ -10,8 +10,8 @@ from torch import Tensor
 from paceline._torch import tensors
 from paceline._torch.operators import op_schemas
 from paceline.executor.loss.recording import loops
-from paceline.executor.loss.recording.nodes import MAX_VALUES, Input, Operand, SampleSum, layout_of, node_of
-from paceline.executor.loss.recording.sites import MEMORY, Site, number_of
+from paceline.executor.loss.recording.nodes import MAX_VALUES, Input, NodeUse, SampleSum, layout_of, node_of
+from paceline.executor.loss.recording.sites import MEMORY, CallSite, number_of
 from paceline.executor.watch import Kind, ShareNumber, Watcher
 
 # Operators whose integer arguments are values, where those of others are dimensions or sizes.
@@ -48,19 +48,19 @@ def facts_of(op: Any) -> OperatorFacts:
 
 
 class ArgumentReader:
-    """Turns the arguments of one call into `Operand`s, before the call can change them."""
+    """Turns the arguments of one call into `NodeUse`s, before the call can change them."""
 
     def __init__(
         self,
         watcher: Watcher | None,
-        site: Site,
+        site: CallSite,
         facts: OperatorFacts = _NO_OPERATOR,
         numbers: Sequence[ShareNumber] = (),
     ) -> None:
         self.site = site
         self.facts = facts
         self.key = site.number + facts.number
-        self.operands: list[Operand] = []
+        self.operands: list[NodeUse] = []
         self._watcher = watcher
         self._numbers = numbers
 
@@ -68,7 +68,7 @@ class ArgumentReader:
         """The arguments, with an operand for each tensor and each number."""
         return list(map(self._read, args)), {name: self._read(value) for name, value in kwargs.items()}
 
-    def operand(self, value: float | Tensor) -> Operand:
+    def operand(self, value: float | Tensor) -> NodeUse:
         """The operand for a number, or for a tensor that is not in the record."""
         whole = value
         if self.facts.is_in_place and not self.operands:  # The write changes all that shares its storage.
@@ -81,7 +81,7 @@ class ArgumentReader:
         if self._watcher:
             self._learn_origin(node, whole, self._watcher)
         layout = layout_of(value) if whole is not value and isinstance(value, Tensor) else None
-        return Operand(node, layout, node.has_grad)
+        return NodeUse(node, layout, node.has_grad)
 
     def _read(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -106,7 +106,7 @@ class ArgumentReader:
             MEMORY.scalings[node.key] = node.watched_scaling = scaling
 
 
-def recorded_operand(tensor: Tensor) -> Operand | None:
+def recorded_operand(tensor: Tensor) -> NodeUse | None:
     """A use of the tensor's node. None if it has none, or if autograd knows a step that the record lacks."""
     node = node_of(tensor)
     if node is None:
@@ -123,4 +123,4 @@ def recorded_operand(tensor: Tensor) -> Operand | None:
     elif is_custom or (requires_grad and not node.has_grad):
         return None
     layout = layout_of(tensor)
-    return Operand(node, None if layout == node.layout else layout, requires_grad)
+    return NodeUse(node, None if layout == node.layout else layout, requires_grad)

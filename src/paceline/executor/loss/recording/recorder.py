@@ -20,8 +20,8 @@ from paceline.executor.loss.recording import loops, own_backward, reductions
 from paceline.executor.loss.recording.nodes import (
     MAX_VALUES,
     Call,
-    Node,
-    Operand,
+    LossNode,
+    NodeUse,
     Reduction,
     SampleSum,
     layout_of,
@@ -29,7 +29,7 @@ from paceline.executor.loss.recording.nodes import (
     set_node,
 )
 from paceline.executor.loss.recording.operands import ArgumentReader, facts_of, recorded_operand
-from paceline.executor.loss.recording.sites import MEMORY, Key, Site, current_site, number_of
+from paceline.executor.loss.recording.sites import MEMORY, CallSite, Key, current_site, number_of
 from paceline.executor.loss.recording.thresholds import Threshold
 from paceline.executor.watch import Kind, ShareNumber, Watcher
 
@@ -84,7 +84,7 @@ class Recorder:
         self.is_nested = False
         self.latest: dict[Key, SampleSum] = {}
         self.reads: deque[float] = deque(maxlen=_MAX_READS)
-        self.inspected: deque[Node] = deque(maxlen=_MAX_READS)
+        self.inspected: deque[LossNode] = deque(maxlen=_MAX_READS)
         self.thresholds: dict[Key, Threshold] = {}
         self.watched_sums: Counter[Key] = Counter()
         self.needs_watching: set[Key] = set()
@@ -95,7 +95,7 @@ class Recorder:
 
     def add_sum(
         self,
-        site: Site,
+        site: CallSite,
         key: Key,
         result: Tensor,
         has_grad: bool,
@@ -154,6 +154,7 @@ class Recorder:
             MEMORY.overloads[key] = overload, result.device.type
         else:
             self.needs_watching.add(key)
+            node.loop_position = None  # A loop over the samples has other ones on each rank.
         if args and self.watcher.is_selected(args[0]):
             MEMORY.selected.add(key)
         with self.nested():
@@ -186,7 +187,7 @@ class Recorder:
         self._add_calls(op, reader, arguments, args[0] if facts.is_in_place else result)
         return result
 
-    def operand_of(self, loss: Tensor) -> Operand:
+    def operand_of(self, loss: Tensor) -> NodeUse:
         """The use of the record that a finished loss is."""
         return recorded_operand(loss) or ArgumentReader(self.watcher, current_site()).operand(loss)
 
@@ -199,7 +200,7 @@ class Recorder:
         self.reads.clear()
         self._forget_step()
 
-    def end_backward(self, used: Collection[Node]) -> None:
+    def end_backward(self, used: Collection[LossNode]) -> None:
         """Unmark the tensors that a finished loss has used, and the model's detached results.
 
         Other losses may be waiting for their turn, and they may share this one's counts.
@@ -298,7 +299,7 @@ class Recorder:
             self._mark(result)
         return result
 
-    def _note_read(self, node: Node | None, value: float) -> None:
+    def _note_read(self, node: LossNode | None, value: float) -> None:
         if node and node.is_of_model:
             self.inspected.append(node)
         elif node and node.is_count and not isinstance(value, ShareNumber):  # That tells where it is from.
@@ -353,7 +354,7 @@ def _may_meet_rows(operands: Sequence[Tensor]) -> bool:
 
 
 def _keep_if_of_one_sample(arguments: Sequence[Any], watcher: Watcher) -> bool:
-    """Whether a call's recorded operands are all of the same `Node.sample`. If not, those of one are dropped.
+    """Whether a call's recorded operands all have the same `sample`. If not, those of one are dropped.
 
     The watcher takes them for that sample's values, and reports what a loop over the samples makes of them.
     """

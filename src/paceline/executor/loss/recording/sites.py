@@ -23,7 +23,7 @@ _SHARED_SETS = ("without_grad", "ambiguous", "unlike_share_size", "looped", "sel
 Key = int
 
 
-class Site:
+class CallSite:
     """The innermost instructions of the program's own frames, at a call of an operator."""
 
     def __init__(self, calls: list[tuple[CodeType, int]]) -> None:
@@ -117,10 +117,10 @@ class SiteMemory:
 
 
 MEMORY = SiteMemory()
-_sites: dict[tuple[int, ...], Site] = {}
+_sites: dict[tuple[int, ...], CallSite] = {}
 
 
-def current_site() -> Site:
+def current_site() -> CallSite:
     """The site of the operator that is running."""
     frames: list[FrameType] = []
     identity: tuple[int, ...] = ()
@@ -136,7 +136,7 @@ def current_site() -> Site:
     if site is None:
         if len(_sites) == _MAX_SITES:
             _sites.clear()
-        site = _sites[identity] = Site([(each.f_code, each.f_lasti) for each in frames])
+        site = _sites[identity] = CallSite([(each.f_code, each.f_lasti) for each in frames])
     return site
 
 

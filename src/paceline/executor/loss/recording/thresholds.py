@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from paceline.executor.loss.recording.sites import Site
+from paceline.executor.loss.recording.sites import CallSite
 
 
 class Threshold(NamedTuple):
     """A comparison of a count of this rank's share with a number, by an operator or inside `max` or `min`."""
 
-    site: Site
+    site: CallSite
     relation: str  # "gt", "ge", "lt" or "le".
     value: float
     bound: float
