@@ -1,6 +1,8 @@
 """Ranks whose data differs are refused, and those whose data only seems to differ are not."""
 
+import functools
 import itertools
+import os
 import random
 
 import numpy as np
@@ -169,6 +171,39 @@ def test_augmentation_is_not_taken_for_other_samples_and_comparing_leaves_no_tra
             assert sum(len(x) for x in trainer.batches(DataLoader(data, 6))) == data.loads == 12
 
     assert all(isinstance(result, tuple) for result in ranks.run(lambda: outcome(program)))
+
+
+class Stamped(Table):
+    """Its clock is ahead on rank 1 when ranks first load samples, and the same on all ranks afterwards."""
+
+    def __getitem__(self, index):
+        self.clock[0] += 1  # In a tensor, which is not restored.
+        return self.rows[index], int(self.clock[0] > 8 or place()[0] == 1)
+
+
+def test_comparing_opens_no_file_for_workers_to_share_and_allows_timestamps():
+    def lazily_opened():
+        opener = functools.cache(os.getpid)
+
+        class Lazy(Table):
+            def __getitem__(self, index):
+                return self.rows[index] * (opener() == os.getpid())
+
+        return DataLoader(Lazy(seeded()), 6, num_workers=1, multiprocessing_context="fork")
+
+    def stamped(trainer, model):
+        data = Stamped(seeded())
+        data.clock = torch.zeros(1)
+        return [trainer.step(model(x).square().mean()) for x, _ in trainer.batches(DataLoader(data, 6))]
+
+    def differing():
+        return DataLoader(Table(unseeded()), 6, num_workers=1, multiprocessing_context="fork")
+
+    check(
+        equal={"lazily opened": training(lazily_opened), "stamped": stamped},
+        refused={"with workers": (training(differing), "Seed whatever splits")},
+        size=2,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Checks that all ranks have the same map-style data set, since each loads only its share of the indices."""
 
 import contextlib
+import multiprocessing
 import socket
 import weakref
 import zlib
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from paceline.collectives.group import Group
@@ -42,11 +44,7 @@ def require_same(loader: DataLoader, group: Group) -> None:
     if None not in fingerprints and len(set(fingerprints)) == 1 and is_on_one_host:
         return
     indices = _spread_indices(dataset, _SAMPLES_LATER if loader in _compared else _SAMPLES_AT_FIRST)
-    hashes = gather_json(group, {index: digests.digest(sample) for index, sample in load(dataset, indices)})
-    if hashes.count(hashes[0]) < group.size:
-        _require_same_samples(
-            dataset, sorted({*indices, *_spread_indices(dataset, _SAMPLES_AT_FIRST)}), group
-        )
+    _require_same_samples(loader, indices, group)
     _compared.add(loader)
 
 
@@ -64,21 +62,48 @@ def load(dataset: Any, indices: list[int]) -> list[tuple[int, Any]]:
     return loaded
 
 
-def _require_same_samples(dataset: Any, indices: list[int], group: Group) -> None:
-    loadings: dict[int, list[digests.Excerpts]] = {index: [] for index in indices}
-    for index, sample in load(dataset, indices * _REPEATS):
-        loadings[index].append(digests.excerpts(sample, ""))
-    own_random = [path for each in loadings.values() if each for path in digests.differing_paths(each)]
-    own = [each[0] if each else {} for each in loadings.values()]
-    samples, random_paths = zip(*gather_json(group, [own, own_random]), strict=True)
-    is_random = set().union(*random_paths)
-    for index, by_rank in zip(indices, zip(*samples, strict=True), strict=True):
-        if not all(by_rank):  # A rank could not load it.
-            continue
-        for path in digests.differing_paths(by_rank):
-            if path not in is_random:
-                views = [digests.show(each.get(path)) for each in by_rank]
-                raise _mismatch(f"The data set's sample [{index}]{path}", group, views)
+def _require_same_samples(loader: DataLoader, indices: list[int], group: Group) -> None:
+    first = _excerpts(loader, indices)
+    samples = gather_json(group, [first[index][0] if index in first else None for index in indices])
+    differences = [
+        (index, path, by_rank)
+        for index, by_rank in zip(indices, zip(*samples, strict=True), strict=True)
+        if all(by_rank)  # Else a rank could not load it.
+        for path in digests.differing_paths(by_rank)
+    ]
+    if not differences:
+        return
+    # These loadings follow every rank's first, so even a timestamp in seconds has changed on some rank.
+    spread = sorted({*indices, *_spread_indices(loader.dataset, _SAMPLES_AT_FIRST)})
+    again = _excerpts(loader, spread * _REPEATS)
+    changed = [digests.differing_paths(first.get(index, []) + each) for index, each in again.items()]
+    random_paths = set().union(*gather_json(group, [path for paths in changed for path in paths]))
+    for index, path, by_rank in differences:
+        if path not in random_paths:
+            views = [digests.show(each.get(path)) for each in by_rank]
+            raise _mismatch(f"The data set's sample [{index}]{path}", group, views)
+
+
+def _excerpts(loader: DataLoader, indices: list[int]) -> dict[int, list[digests.Excerpts]]:
+    """Excerpts of each loading of these samples.
+
+    If the loader forks workers, they are loaded in one. The workers would inherit any file that the data set
+    opened here, and so share its position, and some decoders hang after a fork once they have been used.
+    """
+
+    def take(_: None = None) -> dict[int, list[digests.Excerpts]]:
+        loadings: dict[int, list[digests.Excerpts]] = {}
+        for index, sample in load(loader.dataset, indices):
+            loadings.setdefault(index, []).append(digests.excerpts(sample, ""))
+        return loadings
+
+    context: Any = loader.multiprocessing_context or multiprocessing
+    if not loader.num_workers or context.get_start_method() != "fork":
+        return take()
+    one_call: Any = [None]
+    options: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
+    (loadings,) = DataLoader(one_call, batch_size=None, num_workers=1, collate_fn=take, **options)
+    return loadings
 
 
 def _spread_indices(dataset: Any, count: int) -> list[int]:
