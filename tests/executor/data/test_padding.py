@@ -70,7 +70,25 @@ def ratio(model, ids):
     return (model(embed(model, ids)).square().sum(2) * mask).mean() / mask.mean()
 
 
+def by_word(model, ids, layer):
+    """Gives `layer` a row for each position, as for the letters of each word or the frames of a video."""
+    rows = embed(model, ids).flatten(0, 1)[..., None] * KERNEL[0, :, 0]
+    return masked_mean(layer(rows).reshape(*ids.shape, 4), ids)
+
+
+def with_end_token(samples):
+    """Each sample ends in the padding value, and has a class."""
+    return right([F.pad(ids, (0, 1)) for ids in samples]), torch.stack([ids[0] % 2 for ids in samples])
+
+
+def at_end_token(model, batch):
+    ids, _ = batch
+    return recurrent()(embed(model, ids))[0][torch.arange(len(ids)), (ids > 0).sum(1)]
+
+
 MASKING = {
+    "recurrent within words": lambda model, ids: by_word(model, ids, lambda rows: recurrent()(rows)[1]),
+    "norm within frames": lambda model, ids: by_word(model, ids, lambda rows: F.group_norm(rows, 2)[..., 0]),
     "masked mean": lambda model, ids: masked_mean(embed(model, ids), ids),
     "sum of zeros": lambda model, ids: embed(model, ids, is_zero=True).sum(1),
     "first state": lambda model, ids: recurrent()(embed(model, ids))[0][:, 1],
@@ -117,5 +135,6 @@ def test_a_step_that_reads_padding_is_refused_before_its_update_and_exact_on_who
     reading = {name: (pool, right) for name, pool in READING.items()} | {"on the left": (absolute, left)}
     equal = {name: training(pool) for name, pool in MASKING.items()}
     equal |= {"on the right": training(absolute), "left, masked": training(attended, left)}
+    equal["end token"] = training(at_end_token, with_end_token)
     equal |= {f"{name}, whole": training(*case, wrap=iter) for name, case in reading.items()}
     check(equal, {name: (training(*case), "pass iter(loader)") for name, case in reading.items()}, size=2)

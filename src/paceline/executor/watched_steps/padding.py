@@ -150,10 +150,13 @@ class PaddingWatcher:
     def _check_recurrence(self, function: Any, args: Any, result: Any) -> None:
         """Even zeros change a recurrent layer's state. A packed input has no tag."""
         tag = self._get(args[0]) if getattr(function, "__name__", "") in _RECURRENT else None
-        if tag is None or not tag.mask.any():
+        if tag is None:
+            return
+        has_biases, is_bidirectional, is_batch_first = args[3], args[7], args[8]
+        time_axis = -2 if is_batch_first else 0
+        if not _varies(tag.mask.expand(args[0].shape), time_axis):  # As over the letters of each word.
             return
         states, *final_states = result
-        has_biases, is_bidirectional = args[3], args[7]
         affected = [] if tag.field.is_left else final_states
         if has_biases and (tag.field.is_left or is_bidirectional):
             affected = [states, *final_states]
@@ -178,7 +181,7 @@ class PaddingWatcher:
             if _varies(mask, dims):
                 self._has_mean_of_mask |= not output.requires_grad and torch.is_grad_enabled()
                 self._watch_use(output, "takes a mean over padded positions", is_mean=True)
-        elif name in _NORMS and mask.any() and kwargs.get("training", True):
+        elif name in _NORMS and _has_padded_statistics(name, mask, kwargs):
             self._watch_use(output, "takes statistics over padded positions")
         elif name in _ELEMENT_LOSSES and mask.any() and kwargs.get("reduction") == "mean":
             self._watch_use(output, "takes a mean over padded positions")
@@ -262,6 +265,13 @@ def _without_last(mask: Tensor) -> Tensor:
     return mask.all(-1, keepdim=True) if not _varies(mask, -1) else mask
 
 
+def _has_padded_statistics(name: str, mask: Tensor, kwargs: Any) -> bool:
+    """Whether a norm mixes padded and real positions. One that takes a video's frames apart does not."""
+    if name == "batch_norm":
+        return kwargs.get("training", True) and bool(mask.any())
+    return kwargs.get("use_input_stats", True) and _varies(mask, tuple(range(1, mask.dim())))
+
+
 def _varies(mask: Tensor, dims: Any) -> bool:
     """Whether a reduction over these axes, or all, meets both padded and real positions."""
     if dims is None:
@@ -280,6 +290,7 @@ def _refusal(what: str) -> str:
     return (
         "The loss depends on how far its batch is padded, and each worker's share is padded less than the "
         f"joint batch: {caller()} {what}. For one process's result, pass iter(loader) to executor.batches, "
-        "so that every worker pads the joint batch; add dim=1 if it is time-major. Or mask the padding, "
-        "which is faster. To accept each share's own padding, pass exact=False to ParallelExecutor."
+        "in evaluation too, so that every worker pads the joint batch; add dim=1 if it is time-major. Or "
+        "mask the padding, which is faster. To accept each share's own padding, pass exact=False to "
+        "ParallelExecutor."
     )

@@ -58,8 +58,10 @@ def find_padding(share: Share) -> list[tuple[Tensor, Tensor, PaddedField]]:
     for tensor, field in present:
         length = tensor.shape[field.axis]
         candidates = [count for other, count in counts if other == length]
-        candidates += [length - each for each in stated if each.min() >= 0 and each.max() <= length]
-        count = torch.stack(candidates).amin(0) - int(len(candidates) == 1)
+        fitting = [each for each in stated if each.min() >= 0 and each.max() <= length]
+        is_confirmed = len(candidates) > 1 or any(each.max() == length for each in fitting)  # Not by labels.
+        candidates += [length - each for each in fitting]
+        count = torch.stack(candidates).amin(0) - int(not is_confirmed)
         distance = torch.arange(length) if field.is_left else torch.arange(length).flip(0)
         mask = (distance < count[:, None]).view(len(count), length, *[1] * (tensor.dim() - 2))
         found.append((tensor, mask.movedim((0, 1), (field.sample_axis, field.axis)).to(tensor.device), field))
