@@ -185,6 +185,8 @@ EXACT = {
     "batch entropy": lambda v: (v.out.softmax(1).mean(0) * v.out.softmax(1).mean(0).log()).sum(),
     "histogram": lambda v: (torch.histc(v.y.double(), WIDTH, 0, WIDTH) / len(v.y) * v.out.mean(0)).sum(),
     "bins": lambda v: v.t.new_zeros(WIDTH).scatter_add_(0, v.y, errors(v).sum(1)).square().mean(),
+    "squeezed": lambda v: (out := v.out[:, :, None].squeeze()).square().sum(1).sum() / out.size(0),
+    "squeezed column": lambda v: (out := torch.squeeze(v.out[:, :1])).square().sum() / len(out),
     "norms": lambda v: v.out.norm() + 0.1 * torch.linalg.vector_norm(v.out, 1, dim=0).max(),
     "second moments": lambda v: (v.out.T @ v.out / len(v.x) - torch.eye(WIDTH)).square().sum(),
     "dot product": lambda v: torch.dot(v.out.flatten(), v.t.flatten()),

@@ -39,6 +39,7 @@ class FunctionWatcher:
             **dict.fromkeys([Tensor.numpy, Tensor.__array__], self._export),
             **dict.fromkeys([F.cross_entropy, F.kl_div], self._loss_with_own_count),
             **dict.fromkeys(_FROM_NUMBERS, self._from_numbers),
+            **dict.fromkeys([Tensor.squeeze, torch.squeeze], self._squeeze),
             Tensor.__getitem__: self._getitem,
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
         }
@@ -127,6 +128,19 @@ class FunctionWatcher:
             return self._run(function, args, kwargs)
         finally:
             state.implied_numbers = ()
+
+    def _squeeze(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A bare `squeeze()` keeps the sample axis of a share of one, as it does that of the joint batch."""
+        state = self._state
+        with state.tagging():
+            tag = state.tags.get(args[0]) if len(args) == 1 and not kwargs else None
+        if not (tag and tag.rows and tag.rows.axes) or tag.is_selected:
+            return self._run(function, args, kwargs)
+        state.has_squeezed_rows = True
+        if state.joint_sizes.get(1, 1) == 1:
+            return self._run(function, args, kwargs)
+        others = [dim for dim in range(tag.rows.ndim) if dim not in tag.rows.axes]
+        return self._run(function, (args[0], others), {}) if others else args[0]
 
     def _getitem(self, function: Any, args: Any, kwargs: Any) -> Any:
         """No operator shows an index that is read as a number, or a slice that takes all the samples."""

@@ -76,6 +76,7 @@ class WatchState:
         self.implied_numbers: Sequence[ShareNumber] = ()
         self.has_seen_rows = False
         self.is_share_of_one = False
+        self.has_squeezed_rows = False
         self.has_pieces = False
         self.is_random = False
         self.backward: BackwardPass | None = None

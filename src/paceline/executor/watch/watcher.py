@@ -63,6 +63,11 @@ class Watcher:
         """Whether the running call of PyTorch's Python API has a `ShareNumber` among its arguments."""
         return bool(self._state.numbers)
 
+    @property
+    def has_squeezed_rows(self) -> bool:
+        """Whether a bare `squeeze()` has run on samples. On a share of one, only a watcher makes it right."""
+        return self._state.has_squeezed_rows
+
     def start(self) -> None:
         """Begin or go on watching this thread. Any other watcher of it stops."""
         if self._thread is not None:

@@ -69,7 +69,7 @@ class WatchCoordinator:
             self._end_session()
         RECORDER.begin_iteration()
         self._first_node = autograd.count_nodes()
-        if not torch.is_grad_enabled():
+        if self._session and not (torch.is_grad_enabled() or self._schedule.watches_single_samples):
             return
         if not self._session and (steps := self._schedule.steps_to_watch(shares[0].context, is_first)):
             if batch_context.has_untracked_copies():  # The watcher would take them for common values.
@@ -205,6 +205,8 @@ class WatchCoordinator:
     def _end_session(self) -> None:
         if self._session:
             self._session.close()
+            if self._schedule and self._session.has_squeezed_rows:
+                self._schedule.watches_single_samples = True
             self._check_positions(self._session)
             self._session = None
         if self._must_stay_eager:

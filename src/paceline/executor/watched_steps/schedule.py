@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from paceline._torch.training import compiled_frames
 from paceline.executor.data.share import ShareContext
 from paceline.executor.loss.recording.sites import MEMORY, Key, current_site
@@ -20,11 +22,13 @@ class WatchSchedule:
 
     Attributes:
         is_always_due: Whether every iteration is watched.
+        watches_single_samples: Whether every share of one sample is, in evaluation too.
         has_refused: Whether a watched step has been refused.
     """
 
     def __init__(self) -> None:
         self.is_always_due = False
+        self.watches_single_samples = False
         self.has_refused = False
         self._seen_loops: set[int] = set()
         self._has_seen_only_single = False  # One sample shows little of how samples are mixed.
@@ -37,6 +41,8 @@ class WatchSchedule:
 
     def steps_to_watch(self, context: ShareContext, is_first: bool) -> int:
         """How many steps to watch from the iteration that begins now, which may be the first of its pass."""
+        if not torch.is_grad_enabled():
+            return int(self.watches_single_samples and context.samples == 1)
         self._credit += 1
         if is_first and (site := current_site().number) not in self._seen_loops:
             self._seen_loops.add(site)
@@ -64,6 +70,8 @@ class WatchSchedule:
             self._graph_sizes.add(nodes)
 
     def _is_needed(self, context: ShareContext) -> bool:
+        if self.watches_single_samples and context.samples == 1:
+            return True
         if self._wait and not self._awaited <= MEMORY.watched:
             self._wait -= 1
             return True

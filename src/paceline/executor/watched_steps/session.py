@@ -52,6 +52,11 @@ class WatchSession:
         RECORDER.watched_sums.clear()
 
     @property
+    def has_squeezed_rows(self) -> bool:
+        """See `Watcher.has_squeezed_rows`."""
+        return self._watcher.has_squeezed_rows
+
+    @property
     def is_in_own_thread(self) -> bool:
         """Whether the caller may pause and resume it. PyTorch keeps its modes for each thread."""
         return threading.get_ident() == self._thread
