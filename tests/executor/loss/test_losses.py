@@ -474,6 +474,9 @@ def test_other_losses_are_refused_with_their_line_and_the_remedy_works():
             )
         data = [(x, torch.tensor([0, 1, 0, 2]), *others) for x, _, *others in batches([4])]
         assert "no rank has all" in outcome(term_of_each_class, data)  # Both have two classes.
+        assert "same on all ranks" in outcome(
+            lambda v: errors(v).mean() + (v.model[0].weight.square() * (1 + paceline.rank() / 100)).sum()
+        )
         assert "executor.sum" in outcome(reduced_by_the_script)
         return found
 

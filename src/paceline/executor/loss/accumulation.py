@@ -16,7 +16,6 @@ from paceline.executor.loss.recording.nodes import Input, SampleSum
 from paceline.executor.loss.solution import Report, Seeds, Solution, UnreadableLossError
 
 _TOLERANCE = 1e-4
-_TOLERANCE_OF_HALF_WIDTH = 2e-2
 
 
 class OutOfProportionError(PacelineError):
@@ -168,8 +167,8 @@ def _scale_between(direction: list[float], derivatives: list[float]) -> float:
 
 
 def _are_close(formula: Formula, found: list[float], expected: list[float]) -> bool:
-    is_half_width = any(leaf.root and leaf.root.dtype.itemsize < 4 for leaf in formula.leaves)
-    tolerance = _TOLERANCE_OF_HALF_WIDTH if is_half_width else _TOLERANCE
+    is_half_width = any(leaf.root and leaf.is_half_width for leaf in formula.leaves)
+    tolerance = solution.TOLERANCE_OF_HALF_WIDTH if is_half_width else _TOLERANCE
     pairs = zip(found, expected, strict=True)
     return all(
         math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance**2 * max(map(abs, expected)))

@@ -22,7 +22,8 @@ Report = list[Entry]
 Seeds = list[tuple[Root, list[float]]]  # Where a backward pass starts, and with what gradients.
 
 _TOLERANCE = 1e-5
-_TOLERANCE_OF_PARAMETERS = 2e-2  # It allows for bfloat16.
+_TOLERANCE_OF_PARAMETERS = 2e-4  # The ranks' processors may round differently.
+TOLERANCE_OF_HALF_WIDTH = 2e-2
 
 
 class UnreadableLossError(MismatchError, ValueError):
@@ -79,7 +80,9 @@ def combine(leaf: Leaf, entries: Sequence[Entry]) -> Entry:
     role = min(roles)
     if role == Role.AVERAGED:
         return [role, sum(values), sum(additive)]
-    tolerance = _TOLERANCE_OF_PARAMETERS if role == Role.OF_PARAMETERS else _TOLERANCE
+    tolerance = _TOLERANCE
+    if role == Role.OF_PARAMETERS:
+        tolerance = TOLERANCE_OF_HALF_WIDTH if leaf.is_half_width else _TOLERANCE_OF_PARAMETERS
     if role > Role.COUNT and not are_close(values, tolerance):
         is_reciprocal = any(0 < value < 1 for each, value, _ in entries if each == Role.UNDECIDED)
         role = Role.CONFLICT if role <= Role.CONSTANT or is_reciprocal else Role.COUNT
@@ -156,6 +159,12 @@ def _joint_input(node: Input, entry: Entry) -> list[float] | None:
     role, value, total = entry
     if role == Role.AVERAGED:
         return [total / value] if value else None
+    if role == Role.CONFLICT and node.has_grad and node.key in MEMORY.watched:
+        raise UnreadableLossError(
+            f"{node.site} uses a value that differs between ranks, though it was not seen to come from the "
+            "batch. If it is a penalty, all that goes into it must be the same on all ranks: take gradients "
+            "for it from executor.backward, and pass no weight"
+        )
     if role == Role.CONFLICT:
         what = "a value that was not recorded as a sum" if node.has_grad else "a number that is no count"
         raise UnreadableLossError(f"{node.site} uses {what} and differs between ranks")

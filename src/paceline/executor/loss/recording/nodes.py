@@ -110,6 +110,11 @@ class Leaf(LossNode):
         return self.loop_position if self.key in MEMORY.looped else None
 
     @property
+    def is_half_width(self) -> bool:
+        """Whether its values have 16 bits or fewer."""
+        return self.dtype is not None and self.dtype.itemsize < 4
+
+    @property
     def has_values(self) -> bool:
         """Whether they have been copied."""
         return self._values is not None
