@@ -270,6 +270,14 @@ def test_only_the_first_steps_are_watched_unless_others_would_miss_a_sum():
         assert counts == dict.fromkeys(counts, 1) | {"sample_by_sample": 4}
 
 
+def test_a_factor_that_is_kept_from_zero_adds_nothing_to_the_joint_count():
+    def loss_of(v):
+        return errors(v).mean() * max(int(rare(v).sum()), 1)
+
+    data = [(x, torch.tensor([0, 0, 1, 2]), *others) for x, _, *others in batches([4] * 3)]
+    assert ranks.run(outcome, loss_of, data) == ["equal"] * 2
+
+
 def test_a_stated_weight_cannot_make_a_recorded_loss_wrong():
     def main():
         losses = {name: EXACT[name] for name in ("labels", "root", "overlap", "sum")}

@@ -172,10 +172,12 @@ def _role_of_factor(node: Input, context: ShareContext, reads: Collection[float]
     value = value_of(node)
     if value == node.site.literal or not context.sizes:
         return Role.CONSTANT
-    if node.is_watched:
-        is_suspect = (
-            _is_among(value, reads) if value != 1 else type(value) is int and (0 in reads or 1 in reads)
-        )
+    if node.is_watched and value == 1:
+        if type(value) is int and 0 in reads and 1 not in reads:
+            return Role.EMPTY
+        is_suspect = type(value) is int and 1 in reads
+    elif node.is_watched:
+        is_suspect = _is_among(value, reads)
     else:
         samples = context.samples or 1
         is_suspect = node.key not in MEMORY.watched and samples > 1 and value in (samples, 1 / samples)
