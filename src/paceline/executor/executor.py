@@ -298,7 +298,9 @@ class ParallelExecutor:
 
         Raises:
             MismatchError: The ranks' tensors cannot be joined.
+            PacelineError: The tensor depends on how far its share is padded.
         """
+        WATCHING.check_result(tensor, self._context.world)
         return gather.fetch(self._context.world, tensor, dim, padding_value)
 
     def sum(self, value: Summable) -> Summable:
@@ -310,8 +312,10 @@ class ParallelExecutor:
             The same on all ranks, outside autograd. Booleans are counted.
 
         Raises:
-            PacelineError: It follows a loop that had a filler, which the ranks' totals would include.
+            PacelineError: It follows a loop that had a filler, which the ranks' totals would include. Or the
+                value depends on how far its share is padded.
         """
+        WATCHING.check_result(value, self._context.world)
         return reductions.sum_over_ranks(self._context.world, value)
 
     @property

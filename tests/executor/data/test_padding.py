@@ -86,6 +86,11 @@ def at_end_token(model, batch):
     return recurrent()(embed(model, ids))[0][torch.arange(len(ids)), (ids > 0).sum(1)]
 
 
+def logged(model, ids):
+    ids.double().add(1).mean()  # As for a statistic that is only printed.
+    return embed(model, ids, is_zero=True).mean(1)
+
+
 MASKING = {
     "recurrent within words": lambda model, ids: by_word(model, ids, lambda rows: recurrent()(rows)[1]),
     "norm within frames": lambda model, ids: by_word(model, ids, lambda rows: F.group_norm(rows, 2)[..., 0]),
@@ -106,6 +111,7 @@ READING = {
     "backwards": lambda model, ids: recurrent(bidirectional=True)(embed(model, ids, True))[0][:, 0, 4:],
     "mean": lambda model, ids: embed(model, ids, is_zero=True).mean(1),
     "mean after a mask": lambda model, ids: (embed(model, ids) * (ids > 0)[..., None]).mean(1),
+    "mean, beside another": logged,
     "all labels": by_token,
     "convolution": lambda model, ids: convolve(embed(model, ids, True)).relu().sum(2),
     "group norm": lambda model, ids: F.group_norm(embed(model, ids, True).mT, 2)[..., 0],
@@ -138,3 +144,38 @@ def test_a_step_that_reads_padding_is_refused_before_its_update_and_exact_on_who
     equal["end token"] = training(at_end_token, with_end_token)
     equal |= {f"{name}, whole": training(*case, wrap=iter) for name, case in reading.items()}
     check(equal, {name: (training(*case), "pass iter(loader)") for name, case in reading.items()}, size=2)
+
+
+def evaluation(pool, wrap=lambda loader: loader, as_number=False):
+    def program(trainer, model):
+        results = []
+        with torch.no_grad():
+            for ids in trainer.batches(wrap(DataLoader(IDS, 12, collate_fn=right))):
+                scores = model(pool(model, ids))
+                results.append(trainer.sum(scores.sum().item()) if as_number else trainer.fetch(scores))
+        return results
+
+    return program
+
+
+def with_no_grad_inside(trainer, model):
+    for ids in trainer.batches(DataLoader(IDS, 12, collate_fn=right)):
+        with torch.no_grad():
+            trainer.fetch(READING["final state"](model, ids).argmax(1))
+
+
+def test_an_evaluation_that_reads_padding_is_refused_and_exact_on_whole_batches():
+    def ratio_of_means(model, ids):
+        mask = (ids > 0).double()[..., None]
+        return (embed(model, ids) * mask).mean(1) / mask.mean(1)
+
+    def unused(model, ids):
+        return attended(model, ids).type_as(READING["mean"](model, ids))
+
+    masking = [MASKING[name] for name in ("first state", "packed", "carried")] + [ratio_of_means, unused]
+    reading = ["last state", "final state", "backwards", "mean"]
+    equal = {f"masking {index}": evaluation(pool) for index, pool in enumerate(masking)}
+    equal |= {f"{name}, whole": evaluation(READING[name], wrap=iter) for name in reading}
+    refused = {name: evaluation(READING[name]) for name in reading}
+    refused |= {"number": evaluation(READING["mean"], as_number=True), "inside": with_no_grad_inside}
+    check(equal, {name: (program, "pass iter(loader)") for name, program in refused.items()}, size=2)

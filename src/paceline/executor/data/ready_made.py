@@ -133,8 +133,9 @@ class ReadyMadeShares:
     def _mismatch(self, subject: str, views: Iterable[str]) -> MismatchError:
         advice = (
             f"The loop at {caller()} keeps a part of each batch on each rank, so every rank must make the "
-            "same batches. If the data shuffles or draws with a generator of its own, seed that. If it takes "
-            "a part by rank, turn that off, or pass sharded=True: its batch size is then that of one rank."
+            "same batches. If the data shuffles or draws with a generator of its own, seed that. Leave out "
+            "fields such as timestamps. If it takes a part by rank, turn that off, or pass sharded=True: its "
+            "batch size is then that of one rank."
         )
         return MismatchError.between(subject, dict(zip(self._group.global_ranks, views, strict=True)), advice)
 

@@ -27,6 +27,8 @@ class Padding:
 
     fields: list[PaddedField]
     checks_left: int = 2  # The steps after whose backward pass ranks compare what they have found.
+    result_checks_left: int = 4  # The calls of `fetch` and `sum` before which they do.
+    is_evaluated: bool = False  # Whether a batch has been watched in a loop without autograd.
 
 
 @dataclass(eq=False, slots=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -13,13 +14,15 @@ from paceline._torch.operators import mode_stacks
 from paceline._torch.training import autograd, compiled_frames
 from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
+from paceline.errors import PacelineError
 from paceline.executor.data import batch_context
 from paceline.executor.data.loop import Delivery
-from paceline.executor.data.share import Share
+from paceline.executor.data.share import Padding, Share
 from paceline.executor.loss.formula import Formula
 from paceline.executor.loss.local_loss import Loss
 from paceline.executor.loss.recording.kernels import KERNELS
 from paceline.executor.loss.recording.recorder import RECORDER
+from paceline.executor.watched_steps.padding import PaddingWatcher
 from paceline.executor.watched_steps.schedule import WatchSchedule
 from paceline.executor.watched_steps.session import WatchSession
 from paceline.kernels.overrides import counted
@@ -53,11 +56,15 @@ class WatchCoordinator:
         self._kept: Delivery | None = None  # That iteration's batch.
         self._eager_codes: set[CodeType] = set()
         self._must_stay_eager = False
+        self._evaluation: PaddingWatcher | None = None  # During an iteration without autograd.
+        self._evaluation_stack = contextlib.ExitStack()
+        self._evaluation_thread = 0
 
     # For a loop over `batches`: see `LoopObserver`.
 
     def before_loading(self) -> None:
         """A loop is about to load a batch, or to end."""
+        self._end_evaluation()
         if self._session:
             self._session.pause()
 
@@ -69,9 +76,16 @@ class WatchCoordinator:
             self._end_session()
         RECORDER.begin_iteration()
         self._first_node = autograd.count_nodes()
-        if self._session and not (torch.is_grad_enabled() or self._schedule.watches_single_samples):
+        self._watch_iteration(loop, shares, is_first, self._schedule)
+        if not torch.is_grad_enabled():
+            self._begin_evaluation(shares[0])
+
+    def _watch_iteration(
+        self, loop: object, shares: Sequence[Share], is_first: bool, schedule: WatchSchedule
+    ) -> None:
+        if self._session and not (torch.is_grad_enabled() or schedule.watches_single_samples):
             return
-        if not self._session and (steps := self._schedule.steps_to_watch(shares[0].context, is_first)):
+        if not self._session and (steps := schedule.steps_to_watch(shares[0].context, is_first)):
             if batch_context.has_untracked_copies():  # The watcher would take them for common values.
                 return
             self._begin_session(steps)
@@ -113,6 +127,8 @@ class WatchCoordinator:
         self, loss: object = None, is_micro_batch: bool = False
     ) -> contextlib.AbstractContextManager[None]:
         """A block of the executor's own work, which is not watched. It may begin with a finished loss."""
+        if self._evaluation:
+            self._end_evaluation()
         if self._session and self._session.is_running:
             return self._session.paused(loss, is_micro_batch)
         if self._schedule and not self._session and self._first_node is not None:
@@ -145,8 +161,7 @@ class WatchCoordinator:
 
         Later ones wait for `take_refusal`, so that steady steps need no further exchange.
         """
-        loop = batch_context.latest_loop()
-        padding = loop.active[-1].context.padding if loop and loop.active else None
+        padding = _latest_padding()
         if padding is None or not padding.checks_left:
             return None
         refusal = next(filter(None, gather_json(group, self._refusal)), None)
@@ -156,6 +171,41 @@ class WatchCoordinator:
             padding.checks_left -= 1
         return refusal
 
+    def check_result(self, value: object, group: Group) -> None:
+        """Before a padded loader's first results are fetched or summed. All ranks call it.
+
+        Raises:
+            PacelineError: On some rank, the value has been computed from padding without autograd.
+        """
+        padding = _latest_padding()
+        if padding is None or not padding.result_checks_left:
+            return
+        watcher = self._evaluation or (self._session.padding if self._session else None)
+        if refusal := next(filter(None, gather_json(group, watcher and watcher.refusal_of(value))), None):
+            padding.is_evaluated = False  # A program that catches the error must get it again.
+            raise PacelineError(refusal)
+        padding.result_checks_left -= 1
+
+    def _begin_evaluation(self, share: Share) -> None:
+        """Follow the padding of a loader's first batch without autograd."""
+        padding = share.context.padding
+        if padding is None or padding.is_evaluated or not mode_stacks.MODES.is_available:
+            return
+        padding.is_evaluated = True
+        padding.result_checks_left = Padding.result_checks_left
+        if self._session and self._session.is_running:  # It follows the padding itself.
+            return
+        self._evaluation = PaddingWatcher(self._refuse)
+        self._evaluation_thread = threading.get_ident()
+        self._evaluation.mark(share)
+        self._evaluation_stack.enter_context(compiled_frames.compilation_off())
+        self._evaluation.start(self._evaluation_stack)
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation and threading.get_ident() == self._evaluation_thread:
+            self._evaluation = None
+            self._evaluation_stack.close()
+
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
         self._schedule = WatchSchedule()
@@ -164,6 +214,7 @@ class WatchCoordinator:
             try:
                 yield
             finally:
+                self._end_evaluation()
                 self._end_session()
                 self._schedule = self._refusal = self._kept = None
                 self._eager_codes.clear()
@@ -242,6 +293,11 @@ class WatchCoordinator:
         if frames.is_full_graph and not self._must_stay_eager:  # That would refuse to run with no graph.
             warnings.warn(_EAGER_WARNING.format(site), stacklevel=6)
             self._must_stay_eager = True
+
+
+def _latest_padding() -> Padding | None:
+    loop = batch_context.latest_loop()
+    return loop.active[-1].context.padding if loop and loop.active else None
 
 
 WATCHING = WatchCoordinator()

@@ -9,6 +9,9 @@ are five signs, and each counts only if a gradient flows back to it:
 - A loss over labels counts padded ones.
 - Padding is on the left, and absolute positions are added to the embeddings.
 
+Without autograd there is no first sign, but a selection of the last position is one. A sign then counts if
+its result is fetched or summed: see `Dependents`.
+
 Other operators end the search, so that no script is refused for want of a rule.
 """
 
@@ -27,6 +30,7 @@ from paceline._torch.operators import dispatch, mode_stacks
 from paceline.executor.data.checks.padding import find_padding
 from paceline.executor.data.share import PaddedField, Share
 from paceline.executor.data.tracked_tensor import tensors_among
+from paceline.executor.watched_steps.dependents import Dependents
 from paceline.util import current_watcher
 from paceline.util.callsite import caller
 
@@ -83,6 +87,8 @@ class PaddingWatcher:
         self._mode = mode_stacks.function_mode(self._run)
         self._tags: dict[int, tuple[weakref.ref[Tensor], _Tag]] = {}
         self._has_mean_of_mask = False  # A ratio of two means does not depend on the padding.
+        self._has_read_mask = False  # Without autograd, as a sign reads activations. That may cancel it.
+        self._dependents = Dependents()
 
     def mark(self, share: Share) -> None:
         """Tag a share's padded tensors."""
@@ -90,8 +96,7 @@ class PaddingWatcher:
             return
         with current_watcher.unwatched(), dispatch.torch_function_guard()():
             for tensor, mask, field in find_padding(share):
-                is_signal = tensor.is_floating_point() and not ((tensor == 0) | (tensor == 1)).all()
-                stage = _Stage.ZEROS if is_signal else _Stage.OTHER
+                stage = _Stage.ZEROS if _is_signal(tensor) else _Stage.OTHER
                 self._set(tensor, _Tag(mask, stage, field))
 
     def start(self, stack: contextlib.ExitStack) -> None:
@@ -100,14 +105,20 @@ class PaddingWatcher:
             self._mode.insert()
             stack.callback(self._mode.remove)
 
+    def refusal_of(self, value: object) -> str | None:
+        """Why a value that was computed without autograd would not be one process's."""
+        return None if self._has_read_mask else self._dependents.refusal_of(value)
+
     def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
+        name = _name_of(function)
+        self._dependents.follow(name, args, kwargs, result)
         operands = [each for each in tensors_among((*args, *kwargs.values())) if self._get(each)]
         output = result[0] if isinstance(result, tuple) and result else result
         if operands and isinstance(output, Tensor):
             with current_watcher.unwatched(), dispatch.torch_function_guard()():
                 try:
-                    self._check_recurrence(function, args, result)
+                    self._check_recurrence(name, args, result)
                     self._follow(function, args, kwargs, operands, output)
                 except Exception:  # A form of the call that no rule expects, as inside `vmap`.
                     logger.debug("Padding is not followed through %s.", function, exc_info=True)
@@ -115,9 +126,7 @@ class PaddingWatcher:
         return result
 
     def _follow(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor], output: Tensor) -> None:
-        owner = getattr(function, "__self__", None)
-        name = getattr(function, "__name__", "")
-        name = (getattr(owner, "__name__", "") if name == "__get__" else name).strip("_")
+        name = _name_of(function)
         source = min(operands, key=lambda operand: self._tag(operand).stage)
         tag = self._tag(source)
         is_first = bool(args) and source is args[0]
@@ -127,6 +136,8 @@ class PaddingWatcher:
             tag = tag._replace(stage=_Stage.ZEROS)
         elif name in _VIEWS | _TRANSPOSES and is_first:
             mask = _moved(name, function, tag.mask.expand(source.shape), args[1:], kwargs)
+            if name == "getitem" and not torch.is_grad_enabled():
+                self._check_last_position(source, args[1], output)
         elif name in _CONVOLUTIONS and is_first:
             mask = _convolved(_CONVOLUTIONS[name], tag.mask.expand(source.shape), args[1:])
         elif name in _ARITHMETIC or (name in _COPIES | _POSITIONWISE and is_first):
@@ -147,9 +158,9 @@ class PaddingWatcher:
             tag = tag._replace(stage=_Stage.EMBEDDED if name == "embedding" else _Stage.OTHER)
         self._set(output, tag._replace(mask=mask))
 
-    def _check_recurrence(self, function: Any, args: Any, result: Any) -> None:
+    def _check_recurrence(self, name: str, args: Any, result: Any) -> None:
         """Even zeros change a recurrent layer's state. A packed input has no tag."""
-        tag = self._get(args[0]) if getattr(function, "__name__", "") in _RECURRENT else None
+        tag = self._get(args[0]) if name in _RECURRENT else None
         if tag is None:
             return
         has_biases, is_bidirectional, is_batch_first = args[3], args[7], args[8]
@@ -174,12 +185,27 @@ class PaddingWatcher:
             if is_same_for_all_samples and has_positions and is_table and not self._get(other):
                 self._watch_use(output, "adds absolute positions to inputs that are padded on the left")
 
+    def _check_last_position(self, source: Tensor, index: Any, output: Tensor) -> None:
+        parts = index if isinstance(index, tuple) else ()
+        if len(parts) < 2 or not (isinstance(parts[0], slice) and type(parts[1]) is int and parts[1] == -1):
+            return
+        mask = self._tag(source).mask.expand(source.shape)
+        if not (mask[:, -1].any() and _varies(mask, 1)):
+            return
+        if _is_signal(source):
+            self._watch_use(output, "takes the last position, which may be padding")
+        else:
+            self._has_read_mask = True
+
     def _check_reduction(self, name: str, args: Any, kwargs: Any, source: Tensor, output: Tensor) -> None:
         mask = self._tag(source).mask.expand(source.shape)
         if name == "mean":
             dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
             if _varies(mask, dims):
-                self._has_mean_of_mask |= not output.requires_grad and torch.is_grad_enabled()
+                if not torch.is_grad_enabled():
+                    self._has_read_mask |= not _is_signal(source)
+                elif not output.requires_grad:
+                    self._has_mean_of_mask |= not source[mask].any() or not source[~mask].any()
                 self._watch_use(output, "takes a mean over padded positions", is_mean=True)
         elif name in _NORMS and _has_padded_statistics(name, mask, kwargs):
             self._watch_use(output, "takes statistics over padded positions")
@@ -205,9 +231,11 @@ class PaddingWatcher:
         output.register_hook(look)
 
     def _watch_use(self, output: Tensor, what: str, is_mean: bool = False) -> None:
+        text = _refusal(what)
+        if not torch.is_grad_enabled():
+            self._dependents.add(output, text)
         if not output.requires_grad:
             return
-        text = _refusal(what)
 
         def look(gradient: Tensor | None) -> None:
             if gradient is not None and not (is_mean and self._has_mean_of_mask):
@@ -227,6 +255,19 @@ class PaddingWatcher:
     def _set(self, tensor: Tensor, tag: _Tag) -> None:
         key, tags = id(tensor), self._tags
         tags[key] = weakref.ref(tensor, lambda _: tags.pop(key, None)), tag
+
+
+def _name_of(function: Any) -> str:
+    """That of a function, an operator or a property, without underscores around it."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+    return name.strip("_")
+
+
+def _is_signal(tensor: Tensor) -> bool:
+    """Whether these are features or activations, and not ids or a mask."""
+    return tensor.is_floating_point() and not ((tensor == 0) | (tensor == 1)).all()
 
 
 def _moved(name: str, function: Any, mask: Tensor, args: Any, kwargs: Any) -> Tensor | None:
@@ -288,7 +329,7 @@ def _broadcasts(mask: Tensor, tensor: Tensor) -> bool:
 
 def _refusal(what: str) -> str:
     return (
-        "The loss depends on how far its batch is padded, and each worker's share is padded less than the "
+        "The result depends on how far its batch is padded, and each worker's share is padded less than the "
         f"joint batch: {caller()} {what}. For one process's result, pass iter(loader) to executor.batches, "
         "in evaluation too, so that every worker pads the joint batch; add dim=1 if it is time-major. Or "
         "mask the padding, which is faster. To accept each share's own padding, pass exact=False to "

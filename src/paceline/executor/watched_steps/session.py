@@ -32,12 +32,13 @@ class WatchSession:
         refuse: Gets the text of a refusal that is found in a backward pass.
 
     Attributes:
+        padding: Follows the shares' padding while the watcher is on.
         loops: That of each batch which the watcher has been shown.
         is_running: Whether the watcher is on.
     """
 
     def __init__(self, steps: int, refuse: Callable[[str], None]) -> None:
-        self._padding = PaddingWatcher(refuse)
+        self.padding = PaddingWatcher(refuse)
         self._remaining_steps = steps
         self.loops: list[object] = []
         self._shown: set[ShareContext] = set()
@@ -79,7 +80,7 @@ class WatchSession:
         self.loops.append(loop)
         for share in shares:
             self.mark(share)
-            self._padding.mark(share)
+            self.padding.mark(share)
 
     def mark(self, share: Share) -> None:
         """Tell the watcher of a share that the program has, or is about to get."""
@@ -96,7 +97,7 @@ class WatchSession:
         if not self.is_running and self.is_in_own_thread:
             self.is_running = True
             self._running.enter_context(compiled_frames.compilation_off())
-            self._padding.start(self._running)
+            self.padding.start(self._running)
             self._running.callback(self._watcher.stop)
             self._watcher.start()
 
