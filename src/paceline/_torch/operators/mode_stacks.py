@@ -1,7 +1,8 @@
 """Dispatch and function modes that are put on and taken off PyTorch's stacks out of `with` order."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -80,8 +81,26 @@ def dispatch_mode(handler: Handler) -> StackedMode:
 def function_mode(handler: Handler) -> StackedMode:
     """A mode that gives `handler` each outermost call of PyTorch's Python API."""
     MODES.require()
+    return _on_function_stack(_FunctionMode(handler))
+
+
+@contextlib.contextmanager
+def function_modes_off() -> Iterator[None]:
+    """A block without this thread's modes from `function_mode`. The program's own stay."""
+    stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    modes = [_on_function_stack(mode) for mode in stack if isinstance(mode, _FunctionMode)]
+    for mode in modes:
+        mode.remove()
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            mode.insert()
+
+
+def _on_function_stack(mode: object) -> StackedMode:
     return StackedMode(
-        _FunctionMode(handler),
+        mode,
         torch._C._len_torch_function_stack,
         torch._C._get_function_stack_at,
         torch._C._push_on_torch_function_stack,

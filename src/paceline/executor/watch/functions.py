@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paceline._torch.operators import dispatch
 from paceline.executor.watch import composites, positions, sizes
 from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.executor.watch.numbers import COUNT, ShareNumber
+from paceline.executor.watch.operation import tensors_among
 from paceline.executor.watch.rows import RowMap
+from paceline.executor.watch.rules.shortcuts import SHORTCUTS
 from paceline.executor.watch.state import WatchState
-from paceline.executor.watch.tags import Kind, Tag
+from paceline.executor.watch.tags import PLAIN_HISTORY, Kind, Tag
 from paceline.util import callsite
 
 # Each with the position of its data.
@@ -23,6 +26,7 @@ _FROM_NUMBERS: dict[Any, int] = {
     **dict.fromkeys([Tensor.new_tensor, torch.full, torch.full_like], 1),
     Tensor.new_full: 2,
 }
+_NO_NUMBERS = frozenset([Tensor, torch.nn.Parameter, int, float, bool, type(None)])
 _HANDLER_DEPTH = 3  # The frames that lie above the mode's `__torch_function__`.
 
 
@@ -40,6 +44,7 @@ class FunctionWatcher:
             **dict.fromkeys([F.cross_entropy, F.kl_div], self._loss_with_own_count),
             **dict.fromkeys(_FROM_NUMBERS, self._from_numbers),
             **dict.fromkeys([Tensor.squeeze, torch.squeeze], self._squeeze),
+            **dict.fromkeys(SHORTCUTS, self._shortcut),
             Tensor.__getitem__: self._getitem,
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
         }
@@ -69,6 +74,27 @@ class FunctionWatcher:
             with state.tagging():
                 sizes.tag_by_size(state, getattr(function, "__name__", ""), args, kwargs, result)
         return result
+
+    def _shortcut(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Run a layer unwatched, if its operands have no history and a rule for the whole call applies."""
+        state = self._state
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        with dispatch.torch_function_guard()():
+            tags = [state.tags.get(tensor) for tensor in tensors]
+            is_plain = bool(args and tags) and tensors[0].dim() == max(each.dim() for each in tensors)
+        is_plain = is_plain and all(not tag or (tag.rows and tag[2:] == PLAIN_HISTORY) for tag in tags)
+        found = SHORTCUTS[function]([tag and tag.rows for tag in tags]) if is_plain else None
+        if not found:
+            return self._run(function, args, kwargs)
+        with state.paused():
+            returned = function(*args, **kwargs)
+        with dispatch.torch_function_guard()():
+            for result, rows in zip(tensors_among([returned]), found, strict=False):
+                if result is not tensors[0]:
+                    state.tags.set_result(
+                        result, Tag(Kind.ROWS, rows.leading(rows.axes[0] + 1, result.dim()))
+                    )
+        return returned
 
     def _size(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -217,6 +243,8 @@ def _numbers_among(values: Iterable[Any], token: object) -> list[ShareNumber]:
     """This step's `ShareNumber`s among arguments, in their tuples and slices too."""
     found = []
     for value in values:
+        if type(value) in _NO_NUMBERS:
+            continue
         if isinstance(value, ShareNumber):
             if value.watch is token and value.sample is None:
                 found.append(value)

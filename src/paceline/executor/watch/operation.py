@@ -1,6 +1,7 @@
 """`OperatorRun`: one call of an operator, and what a watcher needs to know of that operator."""
 
 import functools
+from builtins import len  # The original, which is faster than a watched step's.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,6 +1,7 @@
 """Runs each operator of a watched step, and tags its results."""
 
 import logging
+from builtins import len  # The original, which is faster than a watched step's.
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,8 @@ class OperatorWatcher:
             return returned
 
         is_plain = not numbers and _has_plain_rows(operation)
+        if is_plain and facts.is_pointwise and not operation.written and (tag := _only_tag(operation)):
+            return self._run_pointwise(operation, tag)
         mixing = None
         if not is_plain:
             mixing = _earlier_mixing(operation, numbers)
@@ -79,6 +82,17 @@ class OperatorWatcher:
         mixing = mixing or self._follow_rows(operation, returned, results, is_plain)
         if mixing:
             self._tag(operation, results, [self._mixed(operation, mixing, results)] * len(results))
+        return returned
+
+    def _run_pointwise(self, operation: OperatorRun, tag: Tag) -> Any:
+        """The quick way for the most common operators, whose operands all have this tag."""
+        assert tag.rows is not None
+        returned = operation.op(*operation.args, **operation.kwargs)
+        self._state.has_seen_rows = True
+        store = self._store.set_view if operation.facts.is_view else self._store.set_result
+        for result in operation.results_in(returned):
+            rows = tag.rows.broadcast(result.dim())
+            store(result, tag if rows is tag.rows else Tag(Kind.ROWS, rows))
         return returned
 
     def _mixed(self, operation: OperatorRun, mixing: Mixing, results: list[Tensor]) -> Tag:
@@ -253,6 +267,15 @@ class OperatorWatcher:
 def _has_plain_rows(operation: OperatorRun) -> bool:
     """Whether all the operands have rows and no history, as in most layers."""
     return all(tag.rows and tag[2:] == PLAIN_HISTORY for _, tag in operation.operands)
+
+
+def _only_tag(operation: OperatorRun) -> Tag | None:
+    """The first operand's tag, if all have the very same rows."""
+    first = operation.operands[0][1]
+    for _, tag in operation.operands:
+        if tag.rows is not first.rows:
+            return None
+    return first
 
 
 def _leave_out_chosen_indices(operation: OperatorRun) -> None:

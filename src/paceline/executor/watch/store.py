@@ -1,6 +1,7 @@
 """Keeps tensors' tags with their memory, so that a write through one view shows in all the others."""
 
 import weakref
+from builtins import len  # The original, which is faster than a watched step's.
 from typing import Any
 
 import numpy as np

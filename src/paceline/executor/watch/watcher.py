@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils.hooks import RemovableHandle
@@ -219,7 +220,7 @@ class Watcher:
         """Run a module by `call`. It joins `modules` if its output has rows of the share, or is a loss."""
         if self._state.pauses:
             return call(module, *args, **kwargs)
-        if isinstance(module, _MAY_FUSE) and not module.training and _has_pytorchs_forward(module):
+        if isinstance(module, _MAY_FUSE) and _may_fuse(module):
             output = self._call_fused(call, module, args, kwargs)
         else:
             output = call(module, *args, **kwargs)
@@ -241,13 +242,8 @@ class Watcher:
 
     def _call_fused(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Under a function mode these layers would not take their fused path, and would round differently."""
-        _, function_mode = self._modes
-        was_on = function_mode.remove()
-        try:
+        with mode_stacks.function_modes_off():
             output = call(module, *args, **kwargs)
-        finally:
-            if was_on:
-                function_mode.insert()
         tag = self._tag(output) if isinstance(output, Tensor) and not output.is_nested else None
         if tag and tag.rows and not tag.rows.is_known:  # It has been a nested tensor in between.
             self.declare_like(output, args[0] if args else kwargs["src"])
@@ -271,7 +267,11 @@ class Watcher:
                 self._state.tags.note_site(buffer, name)
 
 
-def _has_pytorchs_forward(module: nn.Module) -> bool:
+def _may_fuse(module: nn.Module) -> bool:
+    if module.training or (
+        torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+    ):
+        return False
     return any(type(module).forward is each.forward for each in _MAY_FUSE)
 
 

@@ -1,6 +1,7 @@
 """Rules for operators that work on each entry, or along dimensions, and for losses and products."""
 
 import math
+from builtins import len  # The original, which is faster than a watched step's.
 from collections.abc import Sequence
 
 import numpy as np
