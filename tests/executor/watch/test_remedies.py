@@ -17,6 +17,11 @@ def training(loss_of, shape=(7, 4), **options):
     return program
 
 
+def gathered(tensor):
+    """In the oracle, `paceline.gather` would start a job in the process of the tests."""
+    return paceline.gather(tensor) if torch.distributed.is_initialized() else tensor
+
+
 def with_positions(model, x):
     return model(x + POSITIONS[: len(x)]).square().mean()
 
@@ -51,24 +56,50 @@ def by_numpys_float(model, x):
     return model(x).square().sum() * (np.float64(0.3) / len(x))
 
 
+def consolidating(is_joint, keeps=True):
+    """Elastic weight consolidation: a pass for the squared gradients, and then one with their penalty."""
+
+    def program(trainer, model):
+        data = [torch.randn(6, 4, dtype=torch.float64) for _ in range(3)]
+        fisher = torch.zeros_like(model.weight)
+        for x in trainer.batches(data):
+            loss = model(x).square().mean()
+            if is_joint and hasattr(trainer, "backward"):
+                trainer.backward(loss)
+            else:
+                loss.backward()
+            assert model.weight.grad.norm() > 0
+            if keeps:
+                fisher += model.weight.grad**2
+            model.zero_grad()
+        for x in trainer.batches(data):
+            trainer.step(model(x).square().mean() + (fisher * model.weight**2).sum())
+        return 0
+
+    return program
+
+
 def test_each_is_refused_or_exact():
     one_process.check(
         equal={
             "time-major": training(with_positions, (6, 5, 4), dim=1),
-            "gathered": training(lambda model, x: paceline.gather(model(x))[[0, 2]].sum()),
-            "gathered from shares of one": training(lambda m, x: paceline.gather(m(x))[0].sum(), (3, 4)),
+            "gathered": training(lambda model, x: gathered(model(x))[[0, 2]].sum()),
+            "gathered from shares of one": training(lambda m, x: gathered(m(x))[0].sum(), (3, 4)),
             "divided afterwards": training(lambda model, x: model(x).square().sum() / len(x)),
             "divided after a loop": training(divided_after_a_loop),
             "divided in a loop": training(divided_in_a_loop),
             "divided in a loop, equal shares": training(divided_in_a_loop, (6, 4)),
             "divided in a loop, a share of one": training(divided_in_a_loop, (4, 4)),
             "a random Mixup": training(mixup_of_no_weight),
+            "joint gradients kept": consolidating(is_joint=True),
+            "own gradients dropped": consolidating(is_joint=False, keeps=False),
             "weighted afterwards": training(weighted_afterwards),
             "NumPy's float": training(by_numpys_float),
             "NumPy's float, equal shares": training(by_numpys_float, (6, 4)),
         },
         refused={
             "time-major, split in time": (training(with_positions, (6, 5, 4)), "dim=1"),
+            "own gradients kept": (consolidating(is_joint=False), "executor.backward(loss)"),
             "a list": (training(lambda model, x: model(x)[[0, 1]].sum()), "paceline.gather"),
             "a long slice": (training(lambda model, x: model(x)[:4].sum()), "paceline.gather"),
             "shares of one": (training(lambda model, x: model(x)[0].sum(), (3, 4)), "paceline.gather"),

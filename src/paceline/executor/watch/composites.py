@@ -106,15 +106,21 @@ def _backward(state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _read_grad(state: WatchState, function: Any, args: Any, kwargs: Any) -> Any:
-    """Only that of a tensor with rows is tagged: a parameter's is the executor's to combine."""
+    """A parameter's is mixed if it sums over the share, until the executor's own backward pass may run."""
     gradient = function(*args, **kwargs)
     backward = state.backward
     if backward and gradient is not None and id(args[0]) not in backward.tagged:
         with state.tagging():
             source = state.tags.get(args[0])
             if source and source.rows:
-                backward.tagged.add(id(args[0]))
                 _tag_gradient(state, backward, args[0], gradient)
+            elif source is None and backward.output.kind is Kind.SUMMED:
+                state.tags.set_view(
+                    gradient, Tag(Kind.MIXED, mixing=Mixing(Reason.OWN_BACKWARD, backward.site))
+                )
+                state.parameter_gradients.append(gradient)
+                state.gradient_shapes.add(gradient.shape)
+            backward.tagged.add(id(args[0]))
     return gradient
 
 

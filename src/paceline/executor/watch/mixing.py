@@ -16,6 +16,7 @@ _TIME_MAJOR = (
     "If the batch's tensors are time-major, name their dimension of samples, as in "
     "executor.batches(data, dim=1)."
 )
+_JOINT_BACKWARD = "Call executor.backward(loss) in its place, or loop over the loader itself on all ranks."
 _MAX_MODULES = 8
 
 
@@ -29,6 +30,7 @@ class Reason(enum.Enum):
     SIZE = "applies a size or a total of the batch to each sample"
     POSITION = "treats samples differently by their position in the batch"
     GRADIENT = "gives a gradient that is summed over this worker's samples only"
+    OWN_BACKWARD = "leaves gradients in the parameters that are summed over this worker's samples only"
     MEAN_GRADIENT = "differentiates a mean, so that each gradient is divided by the size of the share"
     ORDER = "joins rows that are not in the samples' order, and so puts them in another than one process has"
     COLLECTIVE = "reduces a value over the workers, which the executor does as well"
@@ -81,6 +83,15 @@ def loss_refusal(mixing: Mixing, model: nn.Module) -> str:
     return f"{problem}\n{_remedy(mixing, model)} {_INEXACT}"
 
 
+def kept_gradient_refusal(mixing: Mixing) -> str:
+    """The text that refuses a step, after a loop has kept something of its own backward passes' gradients."""
+    return (
+        "An earlier loop has kept values that differ from one process's, since each worker has only its "
+        f"share of the batch: `backward` {mixing.reason.value}.\n  At {mixing.site.line}\n"
+        f"{_JOINT_BACKWARD} {_INEXACT}"
+    )
+
+
 def state_refusal(name: str, site: Site | None, model: nn.Module) -> str:
     """The text that refuses a write, at `site`, of the share's values into a parameter or buffer."""
     writer = _innermost(site, model) if site else name.rpartition(".")[0]
@@ -117,6 +128,8 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
         )
     if mixing.reason is Reason.MEAN_GRADIENT:
         return "Differentiate the sum over the samples, and divide the gradient by executor.batch_size."
+    if mixing.reason is Reason.OWN_BACKWARD:
+        return _JOINT_BACKWARD
     if mixing.reason is Reason.GRADIENT:
         return "Compute that loss from tensors joined by paceline.gather, the model's inputs included."
     remedy = "Pass the tensors that this line uses through paceline.gather first"

@@ -277,7 +277,7 @@ def _cancels(operation: Any, left: Any, right: Any, value: Any, scaling: ShareSc
 
 def _define(name: str, compute: Callable[..., Any], is_reflected: bool = True) -> None:
     """Give `ShareNumber` a binary operator, which leaves all but numbers and arrays to the other operand."""
-    operation = getattr(operator, f"__{name}__", divmod)
+    operation: Any = getattr(operator, f"__{name}__", divmod)
 
     def forward(self: ShareNumber, other: Any) -> Any:
         if isinstance(other, np.ndarray | np.bool_):

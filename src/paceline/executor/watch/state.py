@@ -48,6 +48,8 @@ class WatchState:
         has_pieces: Whether a share has been split into pieces, of which the only one looks like the share.
         is_random: Whether the step has drawn a random number, or permuted its data by what may be some.
         backward: The program's own last backward pass.
+        parameter_gradients: Those from such passes that the program has read since the watcher started.
+        gradient_shapes: The shapes of all that it has read.
     """
 
     def __init__(
@@ -80,6 +82,8 @@ class WatchState:
         self.has_pieces = False
         self.is_random = False
         self.backward: BackwardPass | None = None
+        self.parameter_gradients: list[Tensor] = []
+        self.gradient_shapes: set[tuple[int, ...]] = set()
 
     @contextlib.contextmanager
     def tagging(self) -> Iterator[None]:
@@ -93,6 +97,12 @@ class WatchState:
             logger.debug("The results of a call could not be tagged.", exc_info=True)
         finally:
             self.pauses -= 1
+
+    def end_backward(self) -> None:
+        """Forget the program's own backward pass. The executor's may follow, into the same gradients."""
+        self.backward = None
+        while self.parameter_gradients:
+            self.tags.forget(self.parameter_gradients.pop())
 
     def samples_of(self, size: int) -> range:
         """The numbers of a share's samples. Shares of one size have the same, so their rows may meet."""

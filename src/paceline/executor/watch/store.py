@@ -92,6 +92,11 @@ class TagStore:
         """Make a tensor common, with all that share its memory."""
         self._memories.pop(id(_holder(tensor)), None)
 
+    def last_writes(self) -> list[tuple[tuple[int, ...], Tag]]:
+        """For each storage that is still alive, the shape and the tag of what it was last given."""
+        alive = (memory for holder, memory in self._memories.values() if holder() is not None)
+        return [(layout[0], tag) for memory in alive for layout, tag in memory.writes[-1:]]
+
     def note_site(self, tensor: Tensor, operator: str) -> None:
         """Remember the running line as the one that makes a tensor part of a model, unless it is common."""
         if self.get(tensor):

@@ -19,6 +19,7 @@ from paceline.executor.watch import batch as batches
 from paceline.executor.watch import mixing, sizes
 from paceline.executor.watch import rows as row_maps
 from paceline.executor.watch.functions import FunctionWatcher
+from paceline.executor.watch.mixing import Reason
 from paceline.executor.watch.numbers import ShareNumber, ShareScaling, allow_in_json
 from paceline.executor.watch.operators import OperatorWatcher
 from paceline.executor.watch.state import WatchState
@@ -93,7 +94,8 @@ class Watcher:
         assert self._buffer_hook is not None
         self._buffer_hook.remove()
         self._calls.close()
-        self._state.backward = None  # The executor's may follow.
+        with dispatch.torch_function_guard()():
+            self._state.end_backward()
         del current.RUNNING[self._thread]
         self._thread = None
         _LEN.update()
@@ -180,6 +182,15 @@ class Watcher:
         """
         found = self._state.part_uses.find_role(self._uses)
         return mixing.loss_refusal(found, model) if found else None
+
+    def find_kept_gradient(self) -> str | None:
+        """The text of a refusal, if the program holds values made of its own gradients, as for EWC."""
+        shapes = self._state.gradient_shapes
+        if shapes:
+            for shape, tag in self._state.tags.last_writes():
+                if shape and shape in shapes and tag.mixing and tag.mixing.reason is Reason.OWN_BACKWARD:
+                    return mixing.kept_gradient_refusal(tag.mixing)
+        return None
 
     def declare_common(self, tensor: Tensor) -> None:
         """See `current.declare_common`."""

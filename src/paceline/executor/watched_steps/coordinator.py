@@ -256,6 +256,7 @@ class WatchCoordinator:
     def _end_session(self) -> None:
         if self._session:
             self._session.close()
+            self._refusal = self._refusal or self._session.find_kept_gradient()
             if self._schedule and self._session.has_squeezed_rows:
                 self._schedule.watches_single_samples = True
             self._check_positions(self._session)

@@ -46,7 +46,8 @@ class WatchSession:
         self._watcher = RECORDER.watcher = Watcher(_SumListener(), is_first=steps == FIRST_STEPS)
         self._running = contextlib.ExitStack()
         self._thread = threading.get_ident()
-        self._has_had_loss = False
+        self._has_had_loss = False  # In this iteration.
+        self._has_had_any_loss = False
         self._batches_without_loss = 0
         self._unchecked_model: nn.Module | None = None  # Until `find_role_by_position`.
         KERNELS.calls.clear()
@@ -121,7 +122,7 @@ class WatchSession:
 
     def find_violation(self, loss: Tensor, model: nn.Module | None) -> str | None:
         """Why a step on this loss would not give one process's result. With no `model`, it is None."""
-        self._has_had_loss = True
+        self._has_had_loss = self._has_had_any_loss = True
         if model is None:
             return None
         self._unchecked_model = model
@@ -133,6 +134,11 @@ class WatchSession:
         model = self._unchecked_model
         self._unchecked_model = None
         return None if model is None else self._watcher.find_role_by_position(model)
+
+    def find_kept_gradient(self) -> str | None:
+        """Why later steps would not, after a loop with no step but with backward passes of its own."""
+        is_split = any(len(context.sizes) > 1 for context in self._shown)
+        return self._watcher.find_kept_gradient() if is_split and not self._has_had_any_loss else None
 
     def _adopt_one_sample(self, loss: Tensor) -> bool:
         """If a micro-batch is one sample, its reductions are sums over samples. Returns whether it is."""
