@@ -46,3 +46,27 @@ def test_a_function_mode_lies_above_the_default_device_and_below_other_modes():
     torch.cos(x)
     assert torch.sin in seen
     assert torch.cos not in seen
+
+
+def test_function_modes_are_off_in_a_block_and_come_back_in_their_order():
+    seen = []
+
+    def noting(name):
+        def handler(function, args, kwargs):
+            seen.append(name)
+            return function(*args, **kwargs)
+
+        return mode_stacks.function_mode(handler)
+
+    x = torch.ones(1)
+    upper, lower = noting("upper"), noting("lower")
+    upper.insert()
+    lower.insert()
+    try:
+        with mode_stacks.function_modes_off():
+            assert not torch.overrides.has_torch_function((x,))
+        x.neg()
+    finally:
+        upper.remove()
+        lower.remove()
+    assert seen == ["upper", "lower"]

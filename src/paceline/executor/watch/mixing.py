@@ -16,6 +16,10 @@ _TIME_MAJOR = (
     "If the batch's tensors are time-major, name their dimension of samples, as in "
     "executor.batches(data, dim=1)."
 )
+_SUM_FIRST = (
+    "Sum first and divide afterwards, as in (each * w).sum() / w.sum(), or use the joint batch's number: "
+    "executor.batch_size for its size, executor.sum for a total."
+)
 _JOINT_BACKWARD = "Call executor.backward(loss) in its place, or loop over the loader itself on all ranks."
 _MAX_MODULES = 8
 
@@ -116,11 +120,6 @@ def _innermost(site: Site, model: nn.Module) -> str | None:
 def _remedy(mixing: Mixing, model: nn.Module) -> str:
     if mixing.reason is Reason.COLLECTIVE:
         return "Drop the collective and use this worker's own value, or take the total with executor.sum."
-    if mixing.reason is Reason.SIZE:
-        return (
-            "Sum first and divide afterwards, as in (each * w).sum() / w.sum(), or use the joint batch's "
-            "number: executor.batch_size for its size, executor.sum for a total."
-        )
     if mixing.reason is Reason.ORDER:
         return (
             "Gather first, and reorder or concatenate afterwards: for two views of each sample, "
@@ -136,8 +135,9 @@ def _remedy(mixing: Mixing, model: nn.Module) -> str:
     name = _innermost(mixing.site, model)
     if name is not None:
         remedy += f", or call {_whole_batch(name, model)} before the executor is made"
-    if mixing.reason is Reason.SEQUENCE:
-        return f"{_TIME_MAJOR} If not: {remedy[0].lower()}{remedy[1:]}."
+    if mixing.reason in (Reason.SEQUENCE, Reason.SIZE):
+        first = _SUM_FIRST if mixing.reason is Reason.SIZE else _TIME_MAJOR
+        return f"{first} Otherwise {remedy[0].lower()}{remedy[1:]}."
     if mixing.reason is Reason.POSITION:
         return f"{remedy}. {_TIME_MAJOR}"
     return f"{remedy}."
