@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from support.one_process import check
+from support import ranks
+from support.one_process import check, outcome
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
@@ -144,6 +145,26 @@ def test_a_step_that_reads_padding_is_refused_before_its_update_and_exact_on_who
     equal["end token"] = training(at_end_token, with_end_token)
     equal |= {f"{name}, whole": training(*case, wrap=iter) for name, case in reading.items()}
     check(equal, {name: (training(*case), "pass iter(loader)") for name, case in reading.items()}, size=2)
+
+
+def test_rounding_in_bfloat16_is_not_taken_for_a_reading_of_padding():
+    def renormalised(model, ids):
+        x = embed(model, ids).bfloat16()
+        weights = x.sum(2).softmax(1) * (ids > 0)
+        return ((weights / weights.sum(1, keepdim=True))[..., None] * x).sum(1).double()
+
+    def last(model, ids):
+        return embed(model, ids).bfloat16()[:, -1].double()
+
+    def under_autocast(pool):
+        return torch.autocast("cpu", torch.bfloat16)(pool)
+
+    def main():
+        return [outcome(training(under_autocast(pool))) for pool in (renormalised, last)]
+
+    for masked, reading in ranks.run(main):
+        assert not isinstance(masked, str), masked
+        assert "pass iter(loader)" in reading
 
 
 def evaluation(pool, wrap=lambda loader: loader, as_number=False):

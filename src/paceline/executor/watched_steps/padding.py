@@ -220,12 +220,16 @@ class PaddingWatcher:
 
     def _watch_gradient(self, output: Tensor, padded: Tensor) -> None:
         text = _refusal("computes values at padded positions, which reach the loss")
+        device = output.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else output.dtype
+        rounding = torch.finfo(dtype).eps / 2  # A softmax that is masked and normalised again leaves this.
+        tolerance = max(_MIN_GRADIENT, rounding)
 
         def look(gradient: Tensor | None) -> None:
             if gradient is not None:
                 with current_watcher.unwatched(), dispatch.torch_function_guard()():
                     sizes = gradient.detach().abs()
-                    if sizes[padded].max() > _MIN_GRADIENT * sizes.max():
+                    if sizes[padded].max() > tolerance * sizes.max():
                         self._report(text)
 
         output.register_hook(look)

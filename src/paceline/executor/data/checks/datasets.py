@@ -91,7 +91,7 @@ def _excerpts(loader: DataLoader, indices: list[int]) -> dict[int, list[digests.
     opened here, and so share its position, and some decoders hang after a fork once they have been used.
     """
 
-    def take(_: None = None) -> dict[int, list[digests.Excerpts]]:
+    def take(_: object = None) -> dict[int, list[digests.Excerpts]]:
         loadings: dict[int, list[digests.Excerpts]] = {}
         for index, sample in load(loader.dataset, indices):
             loadings.setdefault(index, []).append(digests.excerpts(sample, ""))
