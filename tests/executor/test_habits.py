@@ -84,6 +84,7 @@ def test_replicas_that_the_program_parts_are_noticed(strategy):
             nn.init.constant_(model[2].bias, paceline.rank())
             with pytest.raises(MismatchError, match=r"parameter 2\.bias differs"):
                 executor.step(model(x).mean())
+            nn.init.zeros_(model[2].bias)
 
     ranks.run(main)
 

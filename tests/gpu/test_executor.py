@@ -82,7 +82,7 @@ def _layers_and_replicas(device):
         model[3].running_mean += dist.get_rank()
         with pytest.raises(PacelineError, match=r"buffer 3\.running_mean"):
             for _ in range(2):  # The fourth step launches a digest, and the fifth reads it.
-                executor.step(model(batches[0][0]).mean())
+                executor.step(model(batches[0][0]).mean(), weight=1)
 
 
 @pytest.mark.parametrize("device", gpus.DEVICES)

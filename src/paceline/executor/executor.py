@@ -409,7 +409,6 @@ class ParallelExecutor:
         return read
 
     def _last_loss(self, loss: Tensor | None, weight: Weight) -> Loss | None:
-        self._repeated_work.note_step(loss)
         if loss is not None:
             return self._read_loss(loss, weight, self._context.normalizer.is_accumulating)
         if not self._context.normalizer.is_accumulating:
@@ -509,6 +508,8 @@ class ParallelExecutor:
         assert self._step.joint is not None
         self._grad_norm = self._step.joint.norm
         self._steps += 1
+        if self._repeated_work.is_on:
+            self._repeated_work.note_step(loss.value if loss else None, loss.context if loss else None)
         self._kernels.end_step()
         limit_growth()
         # A rank that steps by itself has no loss on a filler, and gives its last one again.

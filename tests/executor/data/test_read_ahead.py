@@ -374,11 +374,11 @@ def test_a_compiled_model_follows_its_batches_without_compiling_for_each():
         forward = torch.compile(model, backend=backend, dynamic=True) if paceline.world_size() > 1 else model
         losses = []
         compiled = []
-        for _ in range(2):
+        for _ in range(3):  # The first steps of the first pass are watched, and so run eagerly.
             for ids, _ in prefetched(trainer.batches(ready_made())):
                 losses.append(trainer.step(forward(ids).square().mean(), weight="samples"))
             compiled.append(len(graphs))
-        assert compiled[0] == compiled[1]
+        assert compiled[1] == compiled[2]
         return losses
 
     assert_as_one_process({"compiled": program}, 2)
