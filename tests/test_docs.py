@@ -71,6 +71,7 @@ def run_snippets(path, snippets, folder, given):
     exec(AFTER.get(path.name, ""), given | spaces[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n, page in PAGES.items() if page.blocks("python") and n not in NOT_RUN]
 )

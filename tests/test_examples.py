@@ -29,6 +29,7 @@ def number_after(label, output):
     return float(re.search(rf"{label}: ([\d.]+)", output)[1])
 
 
+@pytest.mark.slow
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -114,6 +115,7 @@ def test_fashion_mnist_reads_folders_as_users_have_them(example, tmp_path, layou
     assert [tensor.tolist() for tensor in read] == [images.reshape(5, -1).tolist(), labels.tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 from click.testing import CliRunner
 
 from paceline.bench.cases import channel, wire
 from paceline.cli import main
 
 
+@pytest.mark.slow
 def test_between_threads(tmp_path):
     arguments = ["bench", "channel", "threads", "--turns", "2", "--json", tmp_path / "out"]
     result = CliRunner().invoke(main, arguments)

@@ -12,6 +12,7 @@ def test_every_model_can_be_named():
     assert set(catalog.PRETRAINED_MODELS) == set(PRETRAINED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SYNTHETIC)
 def test_a_step_moves_every_parameter(name):
     torch.manual_seed(0)

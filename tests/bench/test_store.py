@@ -1,10 +1,13 @@
 """`paceline bench store` runs and reports. Its workers check their results against NumPy."""
 
+import pytest
+
 from paceline.bench.cases import store
 from paceline.bench.harness.timing import Timing
 from paceline.bench.models.shapes import numel, resnet_50
 
 
+@pytest.mark.slow
 def test_every_case_runs(report, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "resnet_50", lambda: resnet_50()[:30])
     monkeypatch.setattr(store, "_SPARSE_HEIGHT", 1000)

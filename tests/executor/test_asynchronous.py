@@ -57,6 +57,7 @@ def test_a_rank_that_stands_still_holds_nobody_up(tmp_path, servers):
         ranks.run(main, env=env)
 
 
+@pytest.mark.slow
 def test_each_push_is_one_clipped_step_on_a_share_at_a_part_of_the_rate(tmp_path):
     def build():
         return nn.Sequential(*network(), nn.BatchNorm1d(2))

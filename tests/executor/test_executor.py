@@ -170,6 +170,7 @@ def test_a_cache_that_grows_on_one_rank_is_left_alone():
     assert ranks.run(main) == [(1, 5), (2, 5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_compiled_model_with_batch_norm(has_run):
     def main():

@@ -96,12 +96,14 @@ def test_each_feature_alone(workers):
     check_runs(fused + [(case, "all_reduce") for case in ALONE], workers)
 
 
+@pytest.mark.slow
 @every_strategy
 @every_size
 def test_features_in_random_combinations(workers, strategy):
     check(combinations(f"{workers} {strategy}", 80 if strategy == "reduce" else 30), workers, strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "servers"), [(3, 0), (2, 2)])
 def test_through_a_parameter_server(workers, servers):
     cases = [
@@ -118,6 +120,7 @@ def test_twenty_steps_in_float32(workers):
     check(cases, workers, "auto", tolerance=2e-5)
 
 
+@pytest.mark.slow
 @every_size
 def test_bfloat16_autocast_in_combinations(workers):
     """With plain steps, since an adaptive optimizer would magnify bfloat16's rounding."""
@@ -126,6 +129,7 @@ def test_bfloat16_autocast_in_combinations(workers):
     check(cases, workers, "auto", "all_reduce", tolerance=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "strategy"),
     [
@@ -152,6 +156,7 @@ def test_across_hosts(hosts):
     check(cases, len(hosts), "reduce", env=ranks.on_hosts(hosts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [None, ranks.on_hosts("ab")], ids=["one host", "two hosts"])
 def test_each_rank_may_run_the_steps_graph_in_any_order_that_its_edges_allow(env):
     def shuffle_operations():

@@ -61,6 +61,7 @@ def test_eight_processes_fill_it_at_once_and_it_follows_a_callee(start, tmp_path
     assert output(start(2)) == "[10] 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "files",
     [

@@ -125,6 +125,7 @@ def test_workers_and_servers_end_with_their_launcher(start, number):
     assert job.wait() != 0 and len(descendants) == 5
 
 
+@pytest.mark.slow
 def test_a_killed_server_is_named_once_and_none_listens_widely(start):
     script = """
     import os, torch, paceline
@@ -228,6 +229,7 @@ def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
     assert set(psutil.Process().net_connections("all")) <= sockets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "text"),
     [
@@ -242,6 +244,7 @@ def test_launch_raises_the_culprits_failure(ending, text):
     assert caught.value.rank == 1
 
 
+@pytest.mark.slow
 def test_a_hangup_that_nohup_ignores_stays_ignored_by_the_launcher_alone(start):
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     script = "import signal, time; print('up'); time.sleep(0.5); print(signal.getsignal(signal.SIGHUP).name)"
@@ -273,6 +276,7 @@ def test_bad_arguments_start_nothing():
         paceline.launch("train.py")
 
 
+@pytest.mark.slow
 def test_launch_refuses_an_unknown_place():
     with pytest.raises(ValueError, match='"host" or "ray"'):
         paceline.launch(print, on="mars")

@@ -138,6 +138,7 @@ def test_pinning_walks_a_batch(is_private):
     assert (dataloader.pin_memory({"x": Batch()})["x"] == "pinned") == is_private
 
 
+@pytest.mark.slow
 def test_a_subclass_behaves_as_a_plain_tensor_while_dispatch_is_disabled():
     class Subclass(torch.Tensor):
         pass

@@ -30,6 +30,7 @@ def matmul_worker(output):
         runpy.run_path(str(EXAMPLES / "matmul.py"), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_matmul(run, tmp_path):
     (output := tmp_path / "address").touch()
     with child(matmul_worker, output):

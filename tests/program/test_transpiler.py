@@ -53,6 +53,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_model_is_captured_saved_loaded_and_transpiled(name, tmp_path):
     make, draw = MODELS[name]

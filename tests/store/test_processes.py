@@ -56,6 +56,7 @@ def test_a_worker_that_dies_is_named(count, monkeypatch):
         assert isinstance(error, PeerError) and error.rank == 1 and "rank 1" in str(error), repr(error)
 
 
+@pytest.mark.slow
 def test_a_lost_server_is_named_and_a_frozen_one_too():
     server = Killable()
     try:
@@ -169,6 +170,7 @@ def interrupt_after_delays(pipe, process):
         os.kill(process, signal.SIGINT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "shm", "tcp", "embedded"])
 def test_ctrl_c_at_any_moment_tears_nothing(place):
     times = int(os.environ.get("PACELINE_TEST_INTERRUPTS", 40))

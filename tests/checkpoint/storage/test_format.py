@@ -34,7 +34,7 @@ def test_the_keys_of_the_manifest_and_the_checksums_of_the_files(tmp_path):
     prefix = f"paceline-{contents['generation']}"
     for section in (contents["common"], *contents["ranks"]):
         assert list(section) == ["parts", "objects", "values", "streamed"]
-    assert list(contents["ranks"][0]["values"]) == ["streams"]
+    assert list(contents["ranks"][0]["values"]) == ["streams", "iteration"]
     assert contents["common"]["parts"] == [
         {"name": f"{prefix}-common-0.safetensors", "bytes": 248, "xxh3_64": "6d08796c9bf734be"}
     ]

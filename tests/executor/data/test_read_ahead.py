@@ -227,12 +227,14 @@ def in_every_order(body, sources=(by_length, ready_made)):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("body", [classify, contrast])
 def test_batches_may_be_used_in_any_order(body, size):
     assert_as_one_process(in_every_order(body), size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_steps_are_watched_in_any_order(size):
     def program(order, mixes):
@@ -256,6 +258,7 @@ def test_steps_are_watched_in_any_order(size):
         assert [name for name in names if "cumsum" not in str(by_name[name])] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_table_learns_from_batches_in_any_order(size):
     def body(trainer, model, batch):
@@ -474,6 +477,7 @@ def after(convert, body=classify):
     return lambda trainer, model, batch: body(trainer, model, tuple(map(convert, batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("body", ["classify", "count", "numpy", "unseen"])
 def test_data_that_tracking_loses_is_exact_or_refused_in_any_order(body, size):
@@ -532,6 +536,7 @@ def test_what_an_earlier_loop_has_computed_is_a_constant_to_the_next(last):
     assert_as_one_process({"class weights": program}, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_data_that_leaves_tracking_before_it_is_read_ahead_is_exact_or_refused(size):
     def program(order, source, convert):

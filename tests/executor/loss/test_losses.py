@@ -703,6 +703,7 @@ def random_network(generator):
     return build
 
 
+@pytest.mark.slow
 @every_size
 def test_random_losses_are_equal_or_refused(workers):
     def main():

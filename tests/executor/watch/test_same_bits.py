@@ -129,6 +129,7 @@ def train_each(build, names, is_resumed, dtype):
     return {name: train(build, name, is_resumed, dtype) for name in names}
 
 
+@pytest.mark.slow
 def differing(build, names, dtype=None):
     """The names of the models whose bits differ. A job's random streams go on, so each run has its own."""
     steady, resumed = (ranks.run(train_each, build, names, each, dtype)[0] for each in (False, True))

@@ -78,8 +78,8 @@ def combine(leaf: Leaf, entries: Sequence[Entry]) -> Entry:
         return list(map(sum, zip(*entries, strict=True)))
     roles, values, additive = zip(*entries, strict=True)
     role = min(roles)
-    if role == Role.AVERAGED:
-        return [role, sum(values), sum(additive)]
+    if role == Role.AVERAGED:  # A micro-batch from a line that no watched step has seen has no weight.
+        return [role, *map(sum, zip(*(entry[1:] for entry in entries if entry[0] == role), strict=True))]
     tolerance = _TOLERANCE
     if role == Role.OF_PARAMETERS:
         tolerance = TOLERANCE_OF_HALF_WIDTH if leaf.is_half_width else _TOLERANCE_OF_PARAMETERS

@@ -63,7 +63,7 @@ class Site(NamedTuple):
         while frame is not None and len(modules) < _MAX_MODULES:
             code = frame.f_code
             if code.co_name == "forward" and code.co_argcount:
-                owner = frame.f_locals.get(code.co_varnames[0])
+                owner = callsite.local_variables(frame).get(code.co_varnames[0])
                 if isinstance(owner, nn.Module):
                     modules.append(owner)
             frame = frame.f_back

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from torch import Tensor
 
-from paceline.util.callsite import is_runtime
+from paceline.util.callsite import is_runtime, local_variables
 
 _FRAMES = 4  # Of the program's own, in which a loop is looked for.
 _IN_TARGET = ("STORE_", "UNPACK_", "EXTENDED_ARG")
@@ -23,7 +23,7 @@ def current_position() -> str | None:
         if not is_runtime(frame.f_code.co_filename):
             remaining -= 1
             if names := _loop_variables(frame.f_code, frame.f_lasti):
-                positions = map(_as_position, map(frame.f_locals.get, names))
+                positions = map(_as_position, map(local_variables(frame).get, names))
                 return next(filter(None, positions), None)
         frame = frame.f_back
     return None
