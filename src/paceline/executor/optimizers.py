@@ -1,5 +1,7 @@
 """What the executor reads from the program's optimizers, and its hook on their `step`."""
 
+import itertools
+import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -84,17 +86,29 @@ class Hyperparameters:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._groups: list[dict[str, Any]] = []
+        self._values: list[Any] | None = None  # Those of all groups, if none of them can change in place.
+        self._counts: list[int] = []
         self.digest = 0
 
     def refresh(self) -> bool:
         """Read them again, and return whether any has changed."""
+        given = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        values = list(itertools.chain.from_iterable(map(dict.values, given)))
+        counts = [len(values), *(len(group["params"]) for group in given)]
+        if (
+            self._values is not None
+            and counts == self._counts
+            and all(map(operator.is_, values, self._values))
+        ):
+            return False
+        self._counts = counts
+        self._values = values if all(map(_is_immutable, given)) else None
         groups = [
             {
                 name: value if type(value) in _PLAIN_TYPES else _comparable(name, value)
                 for name, value in group.items()
             }
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
+            for group in given
         ]
         if groups == self._groups:
             return False
@@ -109,6 +123,13 @@ class Hyperparameters:
             for index, group in enumerate(self._groups)
             for name, value in group.items()
         }
+
+
+def _is_immutable(group: dict[str, Any]) -> bool:
+    """Whether a group's hyperparameters are plain values or tuples of them, and so no tensors."""
+    values = (value for name, value in group.items() if name not in ("params", "param_names"))
+    flat = itertools.chain.from_iterable(value if type(value) is tuple else (value,) for value in values)
+    return _PLAIN_TYPES.issuperset(map(type, flat))
 
 
 def _comparable(name: str, value: Any) -> Any:

@@ -15,6 +15,7 @@ from paceline.values.ragged import Ragged
 
 MIN_SAMPLES = 2  # Batch normalisation refuses to train on one.
 
+_ONLY_TENSORS = frozenset([torch.Tensor])
 _PLAIN = (str, bytes, int, float, complex, np.generic, type(None))
 
 
@@ -137,10 +138,8 @@ def _is_flat(batch: Any) -> bool:
     """Whether a batch is the usual list, tuple or dict of tensors, which needs no walk."""
     if type(batch) not in (tuple, list, dict):
         return False
-    for item in _items(batch):  # noqa: SIM110 (`all` takes twice as long)
-        if type(item) is not torch.Tensor or not item.dim():
-            return False
-    return True
+    items = _items(batch)
+    return _ONLY_TENSORS.issuperset(map(type, items)) and all(map(torch.Tensor.dim, items))
 
 
 def _items(batch: Any) -> Any:
