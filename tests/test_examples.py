@@ -29,13 +29,13 @@ def number_after(label, output):
     return float(re.search(rf"{label}: ([\d.]+)", output)[1])
 
 
-@pytest.mark.slow
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     return importlib.import_module
 
 
+@pytest.mark.slow
 def test_gpt_learns_a_text(tmp_path):
     (tmp_path / "text").write_text(SENTENCE * 30 + "é", encoding="utf-8-sig")
     output, errors = run("gpt.py", "--text", tmp_path / "text", "--steps", 30)
@@ -115,7 +115,6 @@ def test_fashion_mnist_reads_folders_as_users_have_them(example, tmp_path, layou
     assert [tensor.tolist() for tensor in read] == [images.reshape(5, -1).tolist(), labels.tolist()]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -139,6 +138,7 @@ def test_fashion_mnist_says_what_is_wrong_with_a_folder(example, tmp_path, name,
         example("fashion_mnist").read_split(tmp_path, "train")
 
 
+@pytest.mark.slow
 def test_finetune_lowers_the_held_out_loss_and_saves_that_model(example, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast

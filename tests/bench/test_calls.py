@@ -24,6 +24,7 @@ def test_both_sides_of_every_case_agree_at_its_small_size(ranks, forked_workers,
     assert len(pairs) > 20 and not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_words_pick_cases_and_the_worst_is_first(report, tmp_path, monkeypatch):
     monkeypatch.setattr(calls, "_REPETITION_SECONDS", 0)
     output, rows = report("calls", "sparserows", "to_padded", "--dir", tmp_path)

@@ -136,6 +136,7 @@ def test_dtensor_on_a_mesh_of_subgroups():
     ranks.run(main, ranks=4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_functional_collectives():
     def main():

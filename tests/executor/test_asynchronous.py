@@ -57,7 +57,6 @@ def test_a_rank_that_stands_still_holds_nobody_up(tmp_path, servers):
         ranks.run(main, env=env)
 
 
-@pytest.mark.slow
 def test_each_push_is_one_clipped_step_on_a_share_at_a_part_of_the_rate(tmp_path):
     def build():
         return nn.Sequential(*network(), nn.BatchNorm1d(2))
@@ -90,6 +89,7 @@ def test_each_push_is_one_clipped_step_on_a_share_at_a_part_of_the_rate(tmp_path
     ranks.run(main)
 
 
+@pytest.mark.slow
 def test_staleness_bounds_the_lead_but_not_over_a_rank_that_has_finished(tmp_path):
     def main():
         rank, (model, _, executor) = paceline.rank(), summing(staleness=2)

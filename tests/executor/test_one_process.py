@@ -89,7 +89,7 @@ every_strategy = pytest.mark.parametrize("strategy", ["auto", "reduce", "all_red
 every_size = pytest.mark.parametrize("workers", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 
 
-@every_size
+@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 4))])
 def test_each_feature_alone(workers):
     """Wherever "reduce" is possible, "auto" is that."""
     fused = [(case, "reduce" if is_possible(case, "reduce") else "auto") for case in ALONE]

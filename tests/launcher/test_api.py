@@ -146,6 +146,7 @@ def test_a_killed_server_is_named_once_and_none_listens_widely(start):
     assert_all_end(descendants)
 
 
+@pytest.mark.slow
 def test_workers_share_their_jobs_server_and_a_nested_job_does_not_get_it():
     def main():
         store = paceline.kvstore.create("dist_sync")
@@ -255,6 +256,7 @@ def test_a_hangup_that_nohup_ignores_stays_ignored_by_the_launcher_alone(start):
     assert job.communicate() == ("SIG_DFL\n", "") and job.returncode == 0
 
 
+@pytest.mark.slow
 def test_launch_from_a_notebook_and_from_an_imported_module(tmp_path):
     (tmp_path / "unguarded.py").write_text("import paceline\ndef f(): pass\npaceline.launch(f, workers=1)")
     program = """
@@ -276,12 +278,12 @@ def test_bad_arguments_start_nothing():
         paceline.launch("train.py")
 
 
-@pytest.mark.slow
 def test_launch_refuses_an_unknown_place():
     with pytest.raises(ValueError, match='"host" or "ray"'):
         paceline.launch(print, on="mars")
 
 
+@pytest.mark.slow
 def test_one_host_restarts_with_its_seed(start):
     script = """
     import os, random
@@ -338,6 +340,7 @@ def test_a_signal_is_passed_on_and_workers_have_time_to_save_with_their_servers(
     assert job.communicate() == ("1.0\n", "") and job.returncode == -signal.Signals[name]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_terminates_workers_that_ignore_the_first(start):
     script = """
     import signal, time

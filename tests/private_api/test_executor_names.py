@@ -138,7 +138,6 @@ def test_pinning_walks_a_batch(is_private):
     assert (dataloader.pin_memory({"x": Batch()})["x"] == "pinned") == is_private
 
 
-@pytest.mark.slow
 def test_a_subclass_behaves_as_a_plain_tensor_while_dispatch_is_disabled():
     class Subclass(torch.Tensor):
         pass
@@ -149,6 +148,7 @@ def test_a_subclass_behaves_as_a_plain_tensor_while_dispatch_is_disabled():
     assert type(x + 1) is Subclass
 
 
+@pytest.mark.slow
 def test_the_executor_trains_as_one_process_without_any_of_these_names():
     def train(is_plain, weight=None):
         torch.manual_seed(0)

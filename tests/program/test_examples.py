@@ -41,6 +41,7 @@ def test_matmul(run, tmp_path):
         run("matmul.py", "master", address, "--size", 2)
 
 
+@pytest.mark.slow
 def test_search_finds_a_passage_by_its_own_words(run, tmp_path):
     transformers = pytest.importorskip("transformers")
     words = ["red", "green", "blue", "fish", "bird", "tree"]

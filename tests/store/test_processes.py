@@ -56,7 +56,6 @@ def test_a_worker_that_dies_is_named(count, monkeypatch):
         assert isinstance(error, PeerError) and error.rank == 1 and "rank 1" in str(error), repr(error)
 
 
-@pytest.mark.slow
 def test_a_lost_server_is_named_and_a_frozen_one_too():
     server = Killable()
     try:
@@ -76,6 +75,7 @@ def test_a_lost_server_is_named_and_a_frozen_one_too():
         server.close()
 
 
+@pytest.mark.slow
 def test_embedded_servers_stay_for_the_last_worker_though_nobody_closes(tmp_path):
     (script := tmp_path / "uneven.py").write_text(
         "import torch, paceline\n"

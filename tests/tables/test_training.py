@@ -135,9 +135,9 @@ def without_executor(optimizer, _):
     return model.outcome()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize(("workers", "servers"), [(1, 0), (1, 3), (2, 0), (2, 1), (3, 2), (4, 0), (4, 3)])
-@pytest.mark.slow
 def test_training_equals_one_process(workers, servers):
     everything = list(itertools.product(WAYS, OPTIMIZERS))
     cases = [(name, way) for way, name in everything[workers % 2 :: 2] + everything[-3:]]

@@ -88,8 +88,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(("size", "env"), [(2, None), (3, ranks.on_hosts("aab"))])
 @pytest.mark.slow
+@pytest.mark.parametrize(("size", "env"), [(2, None), (3, ranks.on_hosts("aab"))])
 def test_samples_of_any_form_are_shared_by_length_and_fetched_in_order(size, env):
     def main():
         made, expected = executor(), shares(loader())

@@ -207,9 +207,12 @@ def line_of(function):
 
 @pytest.fixture(scope="module", autouse=True)
 def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    is_own = not dist.is_initialized()  # An earlier test may have made this process a job of one.
+    if is_own:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
-    dist.destroy_process_group()
+    if is_own:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("size", [4, 6])

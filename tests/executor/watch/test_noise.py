@@ -1,5 +1,6 @@
 """A term of random numbers alone counts once, although each rank draws its own."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import ranks
@@ -57,6 +58,7 @@ class NoisyLinear(nn.Linear):
         return F.linear(x + torch.randn(x.shape), self.weight + 0.1 * self.epsilon, self.bias)
 
 
+@pytest.mark.slow
 def test_a_noisy_layer_has_new_noise_in_each_step_and_the_same_on_all_ranks():
     def main():
         model = nn.Sequential(NoisyLinear(4, 3, True), NoisyLinear(3, 5, False))

@@ -129,13 +129,13 @@ def train_each(build, names, is_resumed, dtype):
     return {name: train(build, name, is_resumed, dtype) for name in names}
 
 
-@pytest.mark.slow
 def differing(build, names, dtype=None):
     """The names of the models whose bits differ. A job's random streams go on, so each run has its own."""
     steady, resumed = (ranks.run(train_each, build, names, each, dtype)[0] for each in (False, True))
     return [name for name in names if not all(map(torch.equal, steady[name], resumed[name]))]
 
 
+@pytest.mark.slow
 def test_layers_that_take_another_path_under_a_mode():
     assert differing(of_torch, ["frozen stack with padding", "singular values", "draws"]) == []
 
