@@ -143,7 +143,8 @@ def test_layers_that_take_another_path_under_a_mode():
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_pytorchs_layers(dtype):
-    names = [name for name in MODELS if dtype is None or name != "lstm"]  # oneDNN lacks that on some CPUs.
+    only_in_float32 = ("lstm", "frozen stack with padding")  # PyTorch itself fails on these under autocast.
+    names = [name for name in MODELS if dtype is None or name not in only_in_float32]
     assert differing(of_torch, names, dtype) == []
 
 
