@@ -8,6 +8,7 @@ That is right only if a rank has left out a term because its share adds nothing 
 refused, such as one on a loss's value, or one around a sum over all samples.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -116,6 +117,10 @@ class BranchedLoss:
                 "torch.where or clamp, which see the joint values"
             )
 
+    @functools.cached_property
+    def _roles(self) -> dict[Input, Role]:
+        return self._loss.analyze().roles
+
     def _entry_from(self, rank: RankTerms, name: str, leaf: Leaf) -> Entry | None:
         """What a rank adds to one of this rank's leaves."""
         entry = rank["entries"].get(name)
@@ -123,10 +128,11 @@ class BranchedLoss:
             if entry and len(entry) != 1 + leaf.size:
                 raise UnreadableLossError(f"the sum at {leaf.site} has another shape on each rank")
             return entry or self._entry_of_skipped(rank, leaf)
+        assert isinstance(leaf, Input)
         if entry:  # In another formula a constant may differ, as the length of a list of terms does.
             is_constant = entry[0] in (Role.CONSTANT, Role.OF_PARAMETERS, Role.UNDECIDED)
+            is_constant = is_constant or self._roles[leaf] is Role.CONSTANT
             return None if is_constant and rank["structure"] != self._loss.formula.structure else entry
-        assert isinstance(leaf, Input)
         if first := self._count_of_first_turn(rank, leaf):
             return first
         if self._may_count_all_samples(leaf):
@@ -154,7 +160,7 @@ class BranchedLoss:
         if node.key in MEMORY.watched:
             is_equal_by_chance = value == samples and node.key in MEMORY.unlike_share_size
             return node.scaling is not None and not is_equal_by_chance
-        is_count = self._loss.analyze().roles[node] in (Role.COUNT, Role.LIKELY_COUNT)
+        is_count = self._roles[node] in (Role.COUNT, Role.LIKELY_COUNT)
         return is_count and value not in RECORDER.reads
 
     def _entry_of_skipped(self, rank: RankTerms, node: SampleSum) -> Entry | None:
