@@ -10,8 +10,7 @@ import functools
 import itertools
 import linecache
 import re
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from numbers import Number
 from types import CodeType, FrameType
 from typing import Any
@@ -20,8 +19,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from paceline.rng import STREAMS
-from paceline.util import tree
-from paceline.util.callsite import local_variables
+from paceline.util import syntax, tree
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ITERATION_HELPERS = frozenset(["enumerate", "zip", "range", "len", "reversed", "tqdm", "list", "map"])
@@ -73,15 +71,15 @@ def named_values(frame: FrameType) -> list[Any]:
         return []
     sizes = [keyword for keyword in node.keywords if keyword.arg not in ("device", "dtype")]
     parts = itertools.chain(*map(ast.walk, [node.func, *node.args, *sizes]))
-    variables = _variables(frame)
-    return [_look_up(part, variables) for part in parts]
+    variables = syntax.variables_of(frame)
+    return [syntax.look_up(part, variables) for part in parts]
 
 
 def module_of(frame: FrameType) -> nn.Module | None:
     """The module whose method a frame runs, if it runs one."""
     if frame.f_code.co_varnames[:1] != ("self",):
         return None
-    owner = _variables(frame).get("self")
+    owner = syntax.variables_of(frame).get("self")
     return owner if isinstance(owner, nn.Module) else None
 
 
@@ -90,9 +88,9 @@ def loops_over_rows(frame: FrameType, rows: int | None) -> bool:
     call = _call_at(frame.f_code, frame.f_lasti)
     if not call.iterated:
         return False
-    variables = _variables(frame)
+    variables = syntax.variables_of(frame)
     for node in call.iterated:
-        value = _look_up(node, variables)
+        value = syntax.look_up(node, variables)
         is_length = isinstance(node, ast.Name) and node.id in call.lengths and isinstance(value, int)
         if (is_length and value == rows) or _is_batch(value, rows):
             return True
@@ -134,40 +132,14 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, np.ndarray)
 
 
-def _variables(frame: FrameType) -> Mapping[str, Any]:
-    return ChainMap(local_variables(frame), frame.f_globals)
-
-
-def _look_up(node: ast.AST, variables: Mapping[str, Any]) -> Any:
-    """The value of a chain of names, attributes and constant items, if no property computes it. Else None."""
-    match node:
-        case ast.Name(id=name):
-            return variables.get(name)
-        case ast.Attribute(value=owner, attr=key) | ast.Subscript(value=owner, slice=ast.Constant(value=key)):
-            return _member(_look_up(owner, variables), key)
-    return None
-
-
-def _member(owner: Any, key: Any) -> Any:
-    if isinstance(owner, nn.Module):
-        members = dict(itertools.chain(owner.named_parameters(recurse=False), owner.named_children()))
-        return members.get(str(key), vars(owner).get(key))
-    if isinstance(owner, dict):
-        return dict.get(owner, key)
-    if isinstance(owner, list | tuple):
-        return owner[key] if type(key) is int and key < len(owner) else None
-    return getattr(owner, "__dict__", {}).get(key)
-
-
 @functools.lru_cache(maxsize=4096)
 def _call_at(code: CodeType, offset: int) -> _Call:
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-    text = linecache.getline(code.co_filename, first or 0).partition("#")[0].strip()
+    span = syntax.span_at(code, offset)
+    first = span.start[0]
+    text = linecache.getline(code.co_filename, first).partition("#")[0].strip()
     call = _Call(f"{code.co_name} {text or first}")
-    if first is None or last is None or start is None or end is None:
-        return call
-    scope: ast.AST = _parse("".join(linecache.getlines(code.co_filename)))
-    for node in _enclosing(scope, (first, start), (last, end)):
+    scope, *enclosing = syntax.nodes_at(code, offset)
+    for node in enclosing:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             scope = node
             call.iterated = []
@@ -175,7 +147,7 @@ def _call_at(code: CodeType, offset: int) -> _Call:
             call.iterated += _without_helpers(node.iter)
         elif isinstance(node, _COMPREHENSIONS):
             call.iterated += _without_helpers(node.generators[0].iter)
-        elif isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == (last, end):
+        elif isinstance(node, ast.Call) and syntax.span_of(node).end == span.end:
             call.node = node
     if call.node and call.node.args and isinstance(call.node.args[0], ast.GeneratorExp):  # It runs in here.
         call.iterated += _without_helpers(call.node.args[0].generators[0].iter)
@@ -184,25 +156,6 @@ def _call_at(code: CodeType, offset: int) -> _Call:
     if call.iterated:
         call.lengths = set(_assigned_lengths(scope))
     return call
-
-
-@functools.lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError):  # The file has changed since it was compiled.
-        return ast.parse("")
-
-
-def _enclosing(node: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> Iterator[ast.AST]:
-    """The nodes below `node` that contain a range of lines and columns, the outermost first."""
-    child: Any
-    for child in ast.iter_child_nodes(node):
-        if not hasattr(child, "lineno"):
-            yield from _enclosing(child, start, end)
-        elif (child.lineno, child.col_offset) <= start and end <= (child.end_lineno, child.end_col_offset):
-            yield child
-            yield from _enclosing(child, start, end)
 
 
 def _is_map(node: ast.expr) -> bool:
