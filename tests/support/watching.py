@@ -23,6 +23,9 @@ class Recorder:
     def on_escape(self, value):
         self.escapes.append(value)
 
+    def on_threshold(self, relation, count, bound):
+        pass
+
     def degree_of_sum(self, tensor):
         return 0.0 if self.sums[-1] == "mean" else 1.0
 

@@ -44,7 +44,7 @@ def scaling(value):
         (lambda x: len(x) ** 2, (2, 0)),
         (lambda x: np.sqrt(len(x)), (0.5, 0)),
         (lambda x: np.float64(0.3) / len(x), (-1, 0)),
-        (lambda x: math.ceil(0.3 * len(x)), (1, 0)),
+        (lambda x: math.ceil(0.3 * len(x)), (None, 0)),
         (lambda x: 1 / (len(x) + 1), (None, 0)),
         (lambda x: x.max().item(), (None, 0)),
         (lambda x: x.numel() / len(x), "plain"),

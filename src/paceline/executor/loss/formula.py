@@ -92,7 +92,7 @@ class Formula:
             for node in self.nodes:
                 if isinstance(node, Call):
                     results[node] = _replay(node, results)
-                    _register_hooks(node, results[node])
+                _register_hooks(node, results[node])
             loss = _value_of(self.root, results)
         variables = [value for leaf, value in zip(self.leaves, leaves, strict=True) if leaf.root]
         gradients = iter(
@@ -162,9 +162,9 @@ def _replay(call: Call, results: dict[LossNode, Any]) -> Any:
     return result if call.output is None else result[call.output]
 
 
-def _register_hooks(call: Call, result: Tensor) -> None:
-    if result.requires_grad:
-        for hook in call.hooks:
+def _register_hooks(node: LossNode, result: Any) -> None:
+    if node.hooks and result.requires_grad:
+        for hook in node.hooks:
             result.register_hook(hook)
 
 

@@ -165,6 +165,7 @@ class Loss:
         for leaf, values in zip(self.formula.leaves, derivatives, strict=True):
             if leaf.root is None:
                 continue
+            leaf.has_run_hooks = True
             if values is None or (isinstance(leaf, SampleSum) and self._is_of_filler(leaf)):
                 seeds.append((leaf.root, [0.0] * leaf.size))
             elif isinstance(leaf, SampleSum):
@@ -238,6 +239,7 @@ class Loss:
             return self.weight or float(self.context.samples or 1)
         node = self.operand.node
         is_mean = isinstance(node, SampleSum) and node.reduction.mean_over is not None and node.size == 1
+        is_mean = is_mean and not node.hooks
         if self.weight is not None and (is_micro_batch or not self._overrides_weight(is_mean)):
             return self.weight
         if is_mean and isinstance(node, SampleSum) and node.reduction.mean_over is not None and self.root:

@@ -27,7 +27,7 @@ def evaluate(
     slopes: list[tuple[LossNode, LossNode, float]] = []  # A result, an operand, and the derivative by that.
     leaves: list[Leaf] = []
     for node in nodes:
-        if node.size != 1:
+        if node.size != 1 or node.hooks:
             return None
         if isinstance(node, Leaf):
             results[node] = (values[len(leaves)] or node.values())[0]
@@ -37,7 +37,7 @@ def evaluate(
             continue
         assert isinstance(node, Call)
         rule = _RULE_OF.get(node.op)
-        if rule is None or node.kwargs or node.hooks or len(node.args) != 2 or _is_hidden_from_autograd(node):
+        if rule is None or node.kwargs or len(node.args) != 2 or _is_hidden_from_autograd(node):
             return None
         first, second = node.operands
         try:

@@ -173,6 +173,7 @@ def _joint_input(node: Input, entry: Entry) -> list[float] | None:
             f"{node.site} uses {value:g}, which may be a constant or may count this rank's samples. Write "
             f"len(x) or mask.sum() for a count, and torch.tensor({value:g}) for a constant"
         )
+    _check_guess(node, role, value)
     if role == Role.LIKELY_CONSTANT and value != 1:  # That may be `max(1, count)`.
         MEMORY.is_count[node.key] = False
     if role not in (Role.COUNT, Role.LIKELY_COUNT) or not total:
@@ -181,3 +182,16 @@ def _joint_input(node: Input, entry: Entry) -> list[float] | None:
     degree, offset = counts.scaling_of(node)
     assert degree is not None
     return [math.copysign(abs(total) ** degree, total) + offset]
+
+
+def _check_guess(node: Input, role: float, value: float) -> None:
+    """Refuse a constant that was taken for a count when its term first appeared, in an unwatched step."""
+    if role == Role.COUNT and node.is_watched:
+        MEMORY.guessed_counts.discard(node.key)
+    elif role == Role.LIKELY_COUNT and node.key not in MEMORY.watched:
+        MEMORY.guessed_counts.add(node.key)
+    elif role in (Role.CONSTANT, Role.LIKELY_CONSTANT) and value != 1 and node.key in MEMORY.guessed_counts:
+        raise UnreadableLossError(
+            f"{node.site} divides by the constant {value:g}, which an earlier step has taken for a count of "
+            "this rank's samples. Compute the term from the first step on, with a factor of 0"
+        )

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from paceline._torch.operators import dispatch
 from paceline.executor.watch import composites, positions, sizes
+from paceline.executor.watch.counts.numbers import COUNT, ShareNumber
 from paceline.executor.watch.mixing import Mixing, Reason, Site
-from paceline.executor.watch.numbers import COUNT, ShareNumber
 from paceline.executor.watch.operation import tensors_among
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.rules.shortcuts import SHORTCUTS
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import PLAIN_HISTORY, Kind, Tag
 from paceline.util import callsite
+from paceline.util import operator_groups as groups
 
 # Each with the position of its data.
 _FROM_NUMBERS: dict[Any, int] = {
@@ -26,6 +27,9 @@ _FROM_NUMBERS: dict[Any, int] = {
     **dict.fromkeys([Tensor.new_tensor, torch.full, torch.full_like], 1),
     Tensor.new_full: 2,
 }
+_ARITHMETIC = groups.name_set(
+    "add sub rsub mul div true_divide truediv rdiv rtruediv pow rpow clamp clamp_min clamp_max"
+)
 _NO_NUMBERS = frozenset([Tensor, torch.nn.Parameter, int, float, bool, type(None)])
 _HANDLER_DEPTH = 3  # The frames that lie above the mode's `__torch_function__`.
 
@@ -62,7 +66,12 @@ class FunctionWatcher:
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run a call, and let its operators know the `ShareNumber`s among its arguments."""
         state = self._state
-        numbers = _numbers_among((*args, *kwargs.values()) if kwargs else args, state.token)
+        name = getattr(function, "__name__", "")
+        arguments = (*args, *kwargs.values()) if kwargs else args
+        if name.strip("_") in _ARITHMETIC:
+            with state.tagging():
+                arguments = tuple(map(state.conversions.recover, arguments))
+        numbers = _numbers_among(arguments, state.token)
         if not numbers:
             return function(*args, **kwargs)
         state.numbers = numbers
@@ -72,7 +81,7 @@ class FunctionWatcher:
             state.numbers = ()
         if isinstance(result, Tensor):
             with state.tagging():
-                sizes.tag_by_size(state, getattr(function, "__name__", ""), args, kwargs, result)
+                sizes.tag_by_size(state, name, args, kwargs, result)
         return result
 
     def _shortcut(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -101,21 +110,22 @@ class FunctionWatcher:
         if not _is_called_by_program():
             return result
         if isinstance(result, torch.Size):
-            return sizes.shape_of(self._state, args[0], result)
-        dim = args[1] if len(args) > 1 else kwargs.get("dim")
-        return sizes.size_of(self._state, args[0], dim, result) if isinstance(dim, int) else result
+            result = sizes.shape_of(self._state, args[0], result)
+        elif isinstance(dim := args[1] if len(args) > 1 else kwargs.get("dim"), int):
+            result = sizes.size_of(self._state, args[0], dim, result)
+        return self._state.conversions.given.note(result)
 
     def _numel(self, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if args and _is_called_by_program():
-            return sizes.size_of(self._state, args[0], None, result)
+            return self._state.conversions.given.note(sizes.size_of(self._state, args[0], None, result))
         return result
 
     def _item(self, function: Any, args: Any, kwargs: Any) -> Any:
         value = function(*args, **kwargs)
         if type(value) in (int, float):
             with self._state.paused(), self._state.tagging():
-                value = sizes.item_of(self._state, args[0], value)
+                value = self._state.conversions.given.note(sizes.item_of(self._state, args[0], value))
         return value
 
     def _convert(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -136,7 +146,7 @@ class FunctionWatcher:
         position = _FROM_NUMBERS[function]
         data = args[position] if position < len(args) else kwargs.get("fill_value", kwargs.get("data"))
         with self._state.tagging():
-            sizes.tag_by_value(self._state, data, result)
+            sizes.tag_by_value(self._state, self._state.conversions.recover(data), result)
         return result
 
     def _loss_with_own_count(self, function: Any, args: Any, kwargs: Any) -> Any:

@@ -96,6 +96,15 @@ def kept_gradient_refusal(mixing: Mixing) -> str:
     )
 
 
+def skip_refusal(share: int, joint: int, bound: float) -> str:
+    """The text that refuses the running line, which skips a batch by the size of its share."""
+    return (
+        f"{callsite.caller()} compares {share}, the size of this worker's share, with {bound:g}. The joint "
+        f"batch has {joint} samples, so one process would take the other branch. "
+        f"Compare executor.batch_size. {_INEXACT}"
+    )
+
+
 def state_refusal(name: str, site: Site | None, model: nn.Module) -> str:
     """The text that refuses a write, at `site`, of the share's values into a parameter or buffer."""
     writer = _innermost(site, model) if site else name.rpartition(".")[0]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from paceline.executor.watch import history, pairs
 from paceline.executor.watch import rows as row_maps
+from paceline.executor.watch.counts.numbers import ShareNumber
 from paceline.executor.watch.mixing import Mixing, Reason, SamplesMix, Site
-from paceline.executor.watch.numbers import ShareNumber
 from paceline.executor.watch.operation import OperatorRun
 from paceline.executor.watch.rows import RowMap
 from paceline.executor.watch.rules.call import Answer, Outcome

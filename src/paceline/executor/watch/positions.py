@@ -6,9 +6,7 @@ micro-batches.
 """
 
 import ast
-import contextlib
 import functools
-import itertools
 import linecache
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline.executor.watch.mixing import Mixing, Reason, Site
-from paceline.util import callsite
+from paceline.util import callsite, syntax
 
 _FIRST, _LAST = -1, -2
 _MAX_LITERAL = 64  # Indices.
@@ -149,15 +147,12 @@ def _source_of(subscript: Subscript) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=256)
 def _key_at(code: CodeType, offset: int) -> tuple[list[str], str]:
-    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-    lines = linecache.getlines(code.co_filename)
-    if first and first == last and first <= len(lines):
-        with contextlib.suppress(SyntaxError, ValueError):
-            node = ast.parse(lines[first - 1].encode()[start:end], mode="eval").body
-            if isinstance(node, ast.Subscript):
-                parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-                return [ast.unparse(part).replace(" ", "") for part in parts], "".join(lines).replace(" ", "")
-    return [], ""
+    node = syntax.nodes_at(code, offset)[-1]
+    if not isinstance(node, ast.Subscript):
+        return [], ""
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    file = "".join(linecache.getlines(code.co_filename))
+    return [ast.unparse(part).replace(" ", "") for part in parts], file.replace(" ", "")
 
 
 def _line_has_literal(index: int) -> bool:

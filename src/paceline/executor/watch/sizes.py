@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from paceline._torch.operators import dispatch
 from paceline.executor.watch import batch, positions
 from paceline.executor.watch import rows as row_maps
+from paceline.executor.watch.counts.numbers import COUNT, IRREGULAR, ShareNumber, ShareScaling
 from paceline.executor.watch.mixing import Mixing, Reason, Site
-from paceline.executor.watch.numbers import COUNT, IRREGULAR, ShareNumber, ShareScaling
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Content, Kind, Tag
 from paceline.util import callsite

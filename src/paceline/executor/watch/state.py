@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from paceline.executor.watch.counts.conversions import Conversions
+from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling, share_number
 from paceline.executor.watch.mixing import Mixing, Site
-from paceline.executor.watch.numbers import ShareNumber, ShareScaling, share_number
 from paceline.executor.watch.positions import PartUses
 from paceline.executor.watch.store import TagStore
 from paceline.executor.watch.tags import Content, Kind, SumListener, Tag
@@ -66,6 +67,7 @@ class WatchState:
         self.token = object()
         self.tags = TagStore()
         self.part_uses = PartUses()
+        self.conversions = Conversions()
         self.pauses = 0
         self.samples_by_size: dict[int, range] = {}
         self.sample_lists: dict[int, object] = {}
@@ -79,6 +81,8 @@ class WatchState:
         self.has_seen_rows = False
         self.is_share_of_one = False
         self.has_squeezed_rows = False
+        self.has_branched_on_size = False
+        self.has_branched_on_total = False
         self.has_pieces = False
         self.is_random = False
         self.backward: BackwardPass | None = None

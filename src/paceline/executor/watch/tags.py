@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling
 from paceline.executor.watch.mixing import Mixing
-from paceline.executor.watch.numbers import ShareNumber, ShareScaling
 from paceline.executor.watch.positions import Part
 from paceline.executor.watch.rows import RowMap
 
@@ -79,6 +79,9 @@ class SumListener(Protocol):
 
     def on_escape(self, value: float) -> None:
         """Called with a plain number that may depend on the share: a converted size, or one in the batch."""
+
+    def on_threshold(self, relation: str, count: float, bound: float) -> None:
+        """Called when the loss depends on how a `ShareNumber` compares with a constant, as by "gt"."""
 
     def degree_of_sum(self, tensor: Tensor) -> float | None:
         """The power of the share's size with which a SUMMED tensor grows: 1 for a sum, 0 for a mean."""

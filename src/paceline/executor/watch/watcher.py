@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +16,14 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._torch.operators import dispatch, mode_stacks
 from paceline._torch.training.buffers import is_persistent
+from paceline.errors import PacelineError
 from paceline.executor.watch import batch as batches
 from paceline.executor.watch import mixing, sizes
 from paceline.executor.watch import rows as row_maps
+from paceline.executor.watch.counts import comparisons
+from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling, allow_in_json
 from paceline.executor.watch.functions import FunctionWatcher
 from paceline.executor.watch.mixing import Reason
-from paceline.executor.watch.numbers import ShareNumber, ShareScaling, allow_in_json
 from paceline.executor.watch.operators import OperatorWatcher
 from paceline.executor.watch.state import WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
@@ -69,6 +72,16 @@ class Watcher:
     def has_squeezed_rows(self) -> bool:
         """Whether a bare `squeeze()` has run on samples. On a share of one, only a watcher makes it right."""
         return self._state.has_squeezed_rows
+
+    @property
+    def has_branched_on_size(self) -> bool:
+        """Whether a loss or a skip has depended on a comparison of the share's size."""
+        return self._state.has_branched_on_size
+
+    @property
+    def has_branched_on_total(self) -> bool:
+        """Whether a loss has depended on a comparison of another `ShareNumber` with a bound above 1."""
+        return self._state.has_branched_on_total
 
     def start(self) -> None:
         """Begin or go on watching this thread. Any other watcher of it stops."""
@@ -225,7 +238,8 @@ class Watcher:
 
     def length_of(self, value: Any, length: int) -> int:
         """What `len(value)` gives the program."""
-        return length if self._state.pauses else sizes.length_of(self._state, value, length)
+        state = self._state
+        return length if state.pauses else state.conversions.given.note(sizes.length_of(state, value, length))
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a module by `call`. It joins `modules` if its output has rows of the share, or is a loss."""
@@ -243,13 +257,46 @@ class Watcher:
         """Called when the program draws from a global generator, which no operator may show."""
         self._state.is_random = True
 
+    def note_result(self, number: ShareNumber) -> None:
+        """Called with what one of Python's operators has made of a `ShareNumber`."""
+        if not self._state.pauses:
+            self._state.conversions.results.note(number)
+
     def note_escape(self, number: ShareNumber, is_float: bool) -> None:
         """Called when a `ShareNumber` becomes a plain one. PyTorch's own conversions do not count."""
         if not self._state.numbers:
+            if not self._state.pauses:
+                self._state.conversions.arguments.note(number)
             if is_float:
                 self._state.note_converted(number)
             with self.paused():
                 self._state.listener.on_escape(number.plain)
+
+    def note_comparison(self, count: ShareNumber, relation: str, bound: Any) -> None:
+        """Called when the program compares a size or a total with a constant.
+
+        Raises:
+            PacelineError: One process would not skip the same batches. No step follows that could raise.
+        """
+        state = self._state
+        if state.pauses or not isinstance(bound, int | float) or bound <= 0:
+            return
+        state.conversions.arguments.note(count)
+        branch = comparisons.running_branch()
+        joint = state.joint_sizes.get(count.plain) if isinstance(count.plain, int) else None
+        if joint and branch.skips:
+            state.has_branched_on_size = True
+            compare = getattr(operator, relation)
+            if compare(count.plain, bound) != compare(joint, bound):
+                raise PacelineError(mixing.skip_refusal(int(count.plain), joint, bound))
+        elif relation not in ("eq", "ne") and branch.decides_loss(self._may_be_loss):
+            state.has_branched_on_size |= joint is not None
+            state.has_branched_on_total |= joint is None and bound > 1
+            state.listener.on_threshold(relation, count.plain, bound)
+
+    def _may_be_loss(self, value: Any) -> bool:
+        with self.paused():
+            return isinstance(value, Tensor) and value.requires_grad and self.kind_of(value) is Kind.SUMMED
 
     def _call_fused(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Under a function mode these layers would not take their fused path, and would round differently."""

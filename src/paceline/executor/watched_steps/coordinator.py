@@ -257,8 +257,8 @@ class WatchCoordinator:
         if self._session:
             self._session.close()
             self._refusal = self._refusal or self._session.find_kept_gradient()
-            if self._schedule and self._session.has_squeezed_rows:
-                self._schedule.watches_single_samples = True
+            if self._schedule:
+                self._session.inform(self._schedule)
             self._check_positions(self._session)
             self._session = None
         if self._must_stay_eager:

@@ -23,12 +23,15 @@ class WatchSchedule:
     Attributes:
         is_always_due: Whether every iteration is watched.
         watches_single_samples: Whether every share of one sample is, in evaluation too.
+        watches_new_sizes: Whether every batch is whose shares' sizes are not among `watched_sizes`.
         has_refused: Whether a watched step has been refused.
     """
 
     def __init__(self) -> None:
         self.is_always_due = False
         self.watches_single_samples = False
+        self.watches_new_sizes = False
+        self.watched_sizes: set[tuple[int | None, ...]] = set()
         self.has_refused = False
         self._seen_loops: set[int] = set()
         self._has_seen_only_single = False  # One sample shows little of how samples are mixed.
@@ -71,6 +74,8 @@ class WatchSchedule:
 
     def _is_needed(self, context: ShareContext) -> bool:
         if self.watches_single_samples and context.samples == 1:
+            return True
+        if self.watches_new_sizes and context.sizes not in self.watched_sizes:
             return True
         if self._wait and not self._awaited <= MEMORY.watched:
             self._wait -= 1

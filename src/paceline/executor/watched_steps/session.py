@@ -18,7 +18,7 @@ from paceline.executor.loss.recording.recorder import RECORDER
 from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
 from paceline.executor.watched_steps.padding import PaddingWatcher
-from paceline.executor.watched_steps.schedule import FIRST_STEPS
+from paceline.executor.watched_steps.schedule import FIRST_STEPS, WatchSchedule
 
 _MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
 _MAX_BATCHES_OF_EVALUATION = 2
@@ -53,10 +53,12 @@ class WatchSession:
         KERNELS.calls.clear()
         RECORDER.watched_sums.clear()
 
-    @property
-    def has_squeezed_rows(self) -> bool:
-        """See `Watcher.has_squeezed_rows`."""
-        return self._watcher.has_squeezed_rows
+    def inform(self, schedule: WatchSchedule) -> None:
+        """Tell a schedule which later steps need a watcher, by what this one has seen."""
+        schedule.watches_single_samples |= self._watcher.has_squeezed_rows
+        schedule.watches_new_sizes |= self._watcher.has_branched_on_size
+        schedule.is_always_due |= self._watcher.has_branched_on_total
+        schedule.watched_sizes.update(context.sizes for context in self._shown)
 
     @property
     def is_in_own_thread(self) -> bool:
@@ -176,6 +178,10 @@ class _SumListener:
     def on_escape(self, value: float) -> None:
         """Note a count that has become a plain number."""
         RECORDER.reads.append(value)
+
+    def on_threshold(self, relation: str, count: float, bound: float) -> None:
+        """Have the step compare the joint count too."""
+        RECORDER.note_threshold(relation, count, bound)
 
     def degree_of_sum(self, tensor: Tensor) -> float:
         """How a function of sums grows with the share: 0 for a mean, and 1 for a count."""

@@ -74,9 +74,13 @@ class LossNode:
         depth: How many operators lie between it and the furthest sum.
         is_watched: Whether a watched step has seen where it comes from.
         compiled_frames: In a watched step, the functions under `torch.compile` that were running.
+        hooks: Those that the program has registered on its tensor. A formula runs them on the joint gradient.
+        has_run_hooks: Whether a formula has, so that the backward pass must not.
     """
 
     compiled_frames: CompiledFrames | None = None
+    hooks: tuple[Callable[[Tensor], Tensor | None], ...] = ()
+    has_run_hooks = False
     depth = 0
     is_count = False
     sample: int | None = None
@@ -205,10 +209,7 @@ class Call(LossNode):
         args, kwargs: The operator's, with an `NodeUse` for each tensor and each number.
         output: Which of the operator's results this is. None if it has one.
         overwritten: For an in-place operator, the node that its first argument is a part of.
-        hooks: Those that the program has registered on the result. Its own backward pass never runs.
     """
-
-    hooks: tuple[Callable[[Tensor], Tensor | None], ...] = ()
 
     def __init__(
         self,

@@ -88,7 +88,7 @@ class ArgumentReader:
             return list(map(self._read, value))
         if isinstance(value, Tensor):
             operand = recorded_operand(value) or self.operand(value)
-        elif type(value) is float or (type(value) is int and self.facts.name in _ARITHMETIC):
+        elif type(value) is float or (type(value) in (int, bool) and self.facts.name in _ARITHMETIC):
             operand = self.operand(value)
         else:
             return value

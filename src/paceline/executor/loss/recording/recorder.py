@@ -31,7 +31,7 @@ from paceline.executor.loss.recording.nodes import (
 from paceline.executor.loss.recording.operands import ArgumentReader, facts_of, recorded_operand
 from paceline.executor.loss.recording.sites import MEMORY, CallSite, Key, current_site, number_of
 from paceline.executor.loss.recording.thresholds import Threshold
-from paceline.executor.watch import Kind, ShareNumber, Watcher
+from paceline.executor.watch import Kind, ShareNumber, Watcher, running_branch
 
 _MAX_COUNT_DEPTH = 2048  # A deeper value with no gradient is a running total, whose record would never end.
 _MAX_MARKED = 4096
@@ -191,6 +191,11 @@ class Recorder:
         """The use of the record that a finished loss is."""
         return recorded_operand(loss) or ArgumentReader(self.watcher, current_site()).operand(loss)
 
+    def note_threshold(self, relation: str, count: float, bound: float) -> None:
+        """Note the running comparison of a count or a sum with a number."""
+        site = current_site()
+        self.thresholds[site.number] = Threshold(site, relation, count, bound)
+
     def nested(self) -> contextlib.AbstractContextManager[None]:
         """A block whose operators are not recorded."""
         return _Nested(self)
@@ -267,8 +272,8 @@ class Recorder:
             return own_backward.run(function, args, kwargs)
         if name in _COMPARISONS:
             self._note_comparison(name.strip("_"), *args)
-        elif name == "register_hook" and isinstance(node := node_of(args[0]), Call):
-            node.hooks += (*args[1:], *kwargs.values())
+        elif name == "register_hook" and (node := node_of(args[0])):
+            return self._register_hook(node, *args, *kwargs.values())
         has_one_sample = self.watcher and _keep_if_of_one_sample((*args, *kwargs.values()), self.watcher)
         was_in_call = self._is_in_call
         self._is_in_call = True
@@ -299,6 +304,16 @@ class Recorder:
             self._mark(result)
         return result
 
+    def _register_hook(self, node: LossNode, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+        """Register a hook that either the formula runs, or a backward pass that has no formula."""
+        node.hooks += (hook,)
+        reference = weakref.ref(node)  # The node keeps autograd's graph, which keeps the hook.
+
+        def run_once(gradient: Tensor) -> Any:
+            return None if getattr(reference(), "has_run_hooks", False) else hook(gradient)
+
+        return tensor.register_hook(run_once)
+
     def _note_read(self, node: LossNode | None, value: float) -> None:
         if node and node.is_of_model:
             self.inspected.append(node)
@@ -308,13 +323,17 @@ class Recorder:
     def _note_comparison(self, relation: str, tensor: Any = None, other: Any = None, *_: Any) -> None:
         """`max(1, count)` gives the number where the count is no larger, so it is a way to read the count."""
         self.inspected += filter(None, map(node_of, tensors_among((tensor, other))))
-        if isinstance(other, int | float) and tensor.numel() == 1 and tensor.is_cpu and _is_count(tensor):
+        node = node_of(tensor) if isinstance(other, int | float) and tensor.numel() == 1 else None
+        if node is None or not tensor.is_cpu:
+            return
+        if node.is_count:
             value = tensor.reshape(()).tolist()
             if value <= 1:
                 self.reads.append(value)
-            site = current_site()
-            if not isinstance(other, ShareNumber) and (site.is_comparison or other > 1):
-                self.thresholds[site.number] = Threshold(site, relation, value, other)
+            if not isinstance(other, ShareNumber) and (current_site().is_comparison or other > 1):
+                self.note_threshold(relation, value, other)
+        elif isinstance(node, SampleSum) and node.is_plain and running_branch().decides_loss(_may_be_loss):
+            self.note_threshold(relation, tensor.reshape(()).tolist(), other)
 
     def _mark(self, tensor: Tensor) -> None:
         if intercept(tensor, self._run_call):
@@ -380,10 +399,8 @@ def _unmark(tensor: Tensor) -> None:
     release(tensor)
 
 
-def _is_count(tensor: Tensor) -> bool:
-    """Whether a tensor is made of plain sums of the data, such as that of a mask."""
-    node = node_of(tensor)
-    return node is not None and node.is_count
+def _may_be_loss(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and node_of(value) is not None
 
 
 RECORDER = Recorder()

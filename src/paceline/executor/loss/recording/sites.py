@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import itertools
 import os
 import sys
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import xxhash
 
 from paceline.executor.watch import ShareScaling
 from paceline.util.callsite import describe, is_runtime
+from paceline.util.syntax import span_at
 
 _FRAMES = 3  # A helper such as `masked_mean` has another site for each of its callers.
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -29,11 +29,11 @@ class CallSite:
     def __init__(self, calls: list[tuple[CodeType, int]]) -> None:
         self._calls = calls  # This keeps the code objects alive, and so their ids unique.
         # Python calls from two neighbouring instructions as it specialises code, but at one position.
-        places = [(os.path.basename(code.co_filename), _position(code, offset)) for code, offset in calls]
+        places = [(os.path.basename(code.co_filename), span_at(code, offset)) for code, offset in calls]
         self.number = number_of(repr(places))
 
     def __str__(self) -> str:
-        return describe((code.co_filename, _position(code, offset)[0] or 0) for code, offset in self._calls)
+        return describe((code.co_filename, span_at(code, offset).start[0]) for code, offset in self._calls)
 
     @functools.cached_property
     def literal(self) -> object:
@@ -62,6 +62,7 @@ class SiteMemory:
         without_grad: The sums that a watched step has seen under `torch.no_grad()`.
         scalings: For the numbers that a watched step has seen to come from a share's size, how.
         is_count: For other numbers, what an earlier step has taken them for.
+        guessed_counts: The numbers that a step has taken for counts, and no watched step has confirmed.
         ambiguous: The numbers that scale in several ways at one site, as in a loop over terms.
         unlike_share_size: The counts that have been seen to differ from the share's number of samples.
         looped: The sums and numbers that a loss has had from several iterations of a loop.
@@ -77,6 +78,7 @@ class SiteMemory:
     without_grad: set[Key] = field(default_factory=set)
     scalings: dict[Key, ShareScaling] = field(default_factory=dict)
     is_count: dict[Key, bool] = field(default_factory=dict)
+    guessed_counts: set[Key] = field(default_factory=set)
     ambiguous: set[Key] = field(default_factory=set)
     unlike_share_size: set[Key] = field(default_factory=set)
     looped: set[Key] = field(default_factory=set)
@@ -144,8 +146,3 @@ def current_site() -> CallSite:
 def number_of(text: str) -> int:
     """A hash that is the same in all processes, and that a float holds exactly."""
     return xxhash.xxh3_64_intdigest(text.encode()) >> 16
-
-
-def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
-    """The lines and columns of the instruction at an offset in bytes."""
-    return next(itertools.islice(code.co_positions(), offset // 2, None))

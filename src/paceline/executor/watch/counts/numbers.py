@@ -105,6 +105,9 @@ class ShareNumber:
     def __floor__(self) -> Any:
         return self._rounded(math.floor(self.plain))
 
+    def __trunc__(self) -> Any:
+        return self._rounded(math.trunc(self.plain))
+
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """NumPy gets a plain number, which unlike a subclass leaves an array's dtype alone."""
         if method == "__call__" and not options and all(isinstance(each, numbers.Real) for each in operands):
@@ -118,7 +121,8 @@ class ShareNumber:
     def _rounded(self, value: int | float) -> Any:
         if not self.is_live:
             return value
-        return share_number(value, self.scaling, self.watch, self.mixing, self.sample)
+        scaling = self.scaling if value == self.plain or self.sample is not None else IRREGULAR
+        return share_number(value, scaling, self.watch, self.mixing, self.sample)
 
     def _escaped(self, is_float: bool = False) -> int | float:
         if self.sample is None and self.is_live:
@@ -211,7 +215,12 @@ def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
     scaling = _scaling_of(operation, left, right)
     if scaling is None or _cancels(operation, left, right, value, scaling):
         return value
-    return share_number(value, scaling, watch, next((each.mixing for each in operands if each.mixing), None))
+    if operation is operator.floordiv and _plain(left) % _plain(right):  # The ranks' remainders would add up.
+        scaling = IRREGULAR
+    mixing = next((each.mixing for each in operands if each.mixing), None)
+    result = share_number(value, scaling, watch, mixing)
+    current.active().note_result(result)
+    return result
 
 
 def _plain(value: Any) -> Any:
@@ -298,17 +307,23 @@ def _compute_plainly(operation: Callable[[Any, Any], Any], left: Any, right: Any
     return operation(_plain(left), _plain(right))
 
 
+def _compare(relation: Callable[[Any, Any], Any], number: ShareNumber, other: Any) -> Any:
+    if number.sample is None and number.scaling == COUNT and number.is_live and _scaling(other) is None:
+        current.active().note_comparison(number, relation.__name__, _plain(other))
+    return _compute_plainly(relation, number, other)
+
+
 def _define_operators() -> None:
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
         _define(name, _compute)
     for name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
         _define(name, _compute_plainly)
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-        _define(name, _compute_plainly, is_reflected=False)
+        _define(name, _compare, is_reflected=False)
     for name, method in vars(ShareNumber).items():
         if inspect.isfunction(method):
             setattr(ShareInt, name, method)
-    for name in ("__repr__", "__str__", "__format__", "__trunc__", "__invert__"):
+    for name in ("__repr__", "__str__", "__format__", "__invert__"):
         setattr(ShareInt, name, lambda self, *args, name=name: getattr(self.plain, name)(*args))
     ShareInt.__array_ufunc__ = _UfuncHook()  # type: ignore[assignment, method-assign]
 

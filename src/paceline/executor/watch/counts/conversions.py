@@ -1,0 +1,307 @@
+"""Follows a size through `float`, `int`, `max`, `math` and NumPy, which can give only plain numbers.
+
+When the program computes with a tensor and a number, the number's expression is evaluated once more from
+the source, with versions of those functions that keep a `ShareNumber`. None of the program's functions is
+called and no tensor is read: sizes and values are those that the program was given at the same place. The
+result counts only if it equals the program's number.
+"""
+
+import ast
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from paceline.executor.watch.counts.numbers import IRREGULAR, ShareNumber, share_number
+from paceline.util import callsite, syntax
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+}
+
+
+class _UnknownValue(Exception):
+    """An expression cannot be evaluated without running the program's code, or is no number."""
+
+
+_FAILURES = (_UnknownValue, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class _Assignment(NamedTuple):
+    """A statement that ends at `end`, and gives a variable or an attribute the value of an expression."""
+
+    end: syntax.Position
+    value: ast.expr
+
+
+class _ValuesByPlace:
+    """The last value at each of the program's expressions, which are told apart by where they end."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[str, syntax.Position], Any] = {}
+
+    def note(self, value: Any) -> Any:
+        """Remember a value at the running expression, and return it."""
+        if frame := next(callsite.program_frames(), None):
+            self._values[frame.f_code.co_filename, syntax.span_at(frame.f_code, frame.f_lasti).end] = value
+        return value
+
+    def get(self, frame: FrameType, node: ast.expr) -> Any:
+        """The value at an expression of a frame's file, or None."""
+        return self._values.get((frame.f_code.co_filename, syntax.span_of(node).end))
+
+
+class Conversions:
+    """The numbers that one watched step has seen, by their place in the program.
+
+    Attributes:
+        given: The sizes, shapes and values that the program has got from tensors.
+        results: What Python's operators have made of `ShareNumber`s.
+        arguments: The `ShareNumber`s that a call has converted or compared, as `math.log` and `max` do.
+    """
+
+    def __init__(self) -> None:
+        self.given = _ValuesByPlace()
+        self.results = _ValuesByPlace()
+        self.arguments = _ValuesByPlace()
+
+    def recover(self, number: Any) -> Any:
+        """An operand of the program's running operation, as a `ShareNumber` if it depends on the share."""
+        if not isinstance(number, Real):
+            return number
+        frame = next(callsite.program_frames(), None)
+        operands = _operands_at(frame.f_code, frame.f_lasti) if frame else ()
+        found = _Evaluator(self, frame).find(operands, number) if frame and operands else None
+        if found is None or found.sample is not None:
+            return number
+        plain = _plain(number)
+        plain = plain.item() if isinstance(plain, np.integer) else plain
+        return share_number(plain, found.scaling, found.watch, found.mixing)
+
+
+class _Evaluator:
+    """Evaluates the expressions of a running function, as they were when it passed them."""
+
+    def __init__(self, conversions: Conversions, frame: FrameType) -> None:
+        self._conversions = conversions
+        self._frame = frame
+        self._now = syntax.span_at(frame.f_code, frame.f_lasti).end
+        self._assignments = _assignments_in(syntax.scope_at(frame.f_code, frame.f_lasti))
+        self._results: dict[ast.expr, Any] = {}
+
+    @functools.cached_property
+    def _variables(self) -> Mapping[str, Any]:
+        return syntax.variables_of(self._frame)
+
+    def find(self, candidates: Any, number: Any) -> ShareNumber | None:
+        """The value of the first of these expressions that depends on the share and equals `number`."""
+        for node in candidates:
+            with contextlib.suppress(*_FAILURES):
+                value = self._evaluate(node)
+                if _depends_on_share(value) and math.isclose(_plain(value), _plain(number), rel_tol=1e-6):
+                    return value
+        return None
+
+    def _evaluate(self, node: ast.expr) -> Any:
+        if node not in self._results:
+            self._results[node] = _UnknownValue  # It stays if the evaluation raises.
+            self._results[node] = self._compute(node)
+        value = self._results[node]
+        if value is _UnknownValue or isinstance(value, Tensor):
+            raise _UnknownValue
+        return value
+
+    def _compute(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name() | ast.Attribute():
+                return self._variable(node)
+            case ast.BinOp(left=left, op=op, right=right):
+                with contextlib.suppress(_UnknownValue):
+                    return _OPERATORS[type(op)](self._number(left), self._number(right))
+                return self._seen(self._conversions.results, node)
+            case ast.UnaryOp(op=op, operand=operand):
+                return _OPERATORS[type(op)](self._number(operand))
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return tuple(map(self._evaluate, items))
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return slice(*(part and self._number(part) for part in (lower, upper, step)))
+            case ast.Subscript(value=owner, slice=key):
+                if isinstance(container := self._evaluate(owner), tuple | list | dict):
+                    return container[self._evaluate(key)]
+            case ast.Call():
+                return self._call(node)
+        raise _UnknownValue
+
+    def _number(self, node: ast.expr) -> Any:
+        value = self._evaluate(node)
+        if not isinstance(value, Real):
+            raise _UnknownValue
+        return value
+
+    def _seen(self, values: _ValuesByPlace, node: ast.expr) -> Any:
+        value = values.get(self._frame, node)
+        if value is None:
+            raise _UnknownValue
+        return value
+
+    def _variable(self, node: ast.Name | ast.Attribute) -> Any:
+        if (given := self._conversions.given.get(self._frame, node)) is not None:
+            return given
+        start = syntax.span_of(node).start
+        assignments = self._assignments.get(_name_of(node), [])
+        earlier = [each.value for each in reversed(assignments) if each.end <= start]
+        if earlier and any(start < each.end < self._now for each in assignments):  # It has changed since.
+            return self._evaluate(earlier[0])
+        value = syntax.look_up(node, self._variables)
+        if not isinstance(value, Real):
+            return value
+        found = self.find(earlier, value) if earlier else self._parameter(node, value)
+        return value if found is None else found
+
+    def _parameter(self, node: ast.expr, value: Real) -> ShareNumber | None:
+        """A parameter's value, from the caller's expression for it."""
+        code, caller = self._frame.f_code, self._frame.f_back
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if not (caller and isinstance(node, ast.Name) and node.id in parameters):
+            return None
+        while caller.f_back and callsite.is_runtime(caller.f_code.co_filename):
+            caller = caller.f_back
+        operands = _operands_at(caller.f_code, caller.f_lasti, literals=True)
+        evaluator = _Evaluator(self._conversions, caller)
+        equal = [each for each in operands if evaluator._equals(each, value)]
+        return evaluator.find(equal, value) if len(equal) == 1 else None
+
+    def _equals(self, node: ast.expr, value: Real) -> bool:
+        with contextlib.suppress(*_FAILURES):
+            return math.isclose(_plain(self._number(node)), _plain(value), rel_tol=1e-6)
+        return False
+
+    def _call(self, node: ast.Call) -> Any:
+        given = self._conversions.given.get(self._frame, node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("numel", "prod") and not node.args:
+            return _product(self._evaluate(node.func.value)) if given is None else given
+        function = None
+        with contextlib.suppress(*_FAILURES):
+            function = _replacement_of(self._evaluate(node.func))
+        if function is None or node.keywords:
+            return self._seen(self._conversions.given, node)
+        if given is not None:  # It has converted a tensor.
+            return function(given)
+        return function(*(self._argument_of(node, each) for each in node.args))
+
+    def _argument_of(self, call: ast.Call, node: ast.expr) -> Any:
+        with contextlib.suppress(_UnknownValue):
+            return self._evaluate(node)
+        return self._seen(self._conversions.arguments, call)
+
+
+def _depends_on_share(value: Any) -> bool:
+    return isinstance(value, ShareNumber) and value.is_live
+
+
+def _plain(value: Any) -> Any:
+    return value.plain if isinstance(value, ShareNumber) else value
+
+
+def _product(sizes: Any) -> Any:
+    if not isinstance(sizes, tuple | list) or not all(isinstance(size, Real) for size in sizes):
+        raise _UnknownValue
+    return math.prod(sizes)
+
+
+def _opaque(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of numbers whose result, if they depend on the share, does so irregularly."""
+    if not all(isinstance(each, Real) for each in arguments):
+        raise _UnknownValue
+    value = float(function(*map(_plain, arguments)))
+    sources = [each for each in arguments if _depends_on_share(each) and each.sample is None]
+    return share_number(value, IRREGULAR, sources[0].watch, sources[0].mixing) if sources else value
+
+
+def _maximum(*arguments: Any) -> Any:
+    """`max`. The loss's own rules take `max(count, 1)` for a count that is kept from zero."""
+    counts = [each for each in arguments if _depends_on_share(each)]
+    bounds = [each for each in arguments if not _depends_on_share(each)]
+    if len(counts) == 1 and not counts[0].scaling.offset and all(bound <= 1 for bound in bounds):
+        return max(arguments, key=_plain)
+    return _opaque(max, *arguments)
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([float, np.float32, np.float64], lambda number: number * 1.0),
+    **dict.fromkeys([int, np.int32, np.int64], math.trunc),
+    **dict.fromkeys([math.sqrt, np.sqrt], lambda number: number**0.5),
+    **dict.fromkeys([math.pow, np.power, pow], operator.pow),
+    **dict.fromkeys([math.prod, np.prod], _product),
+    **dict.fromkeys([np.array, np.asarray, list, tuple], lambda sizes: sizes),
+    **dict.fromkeys([max, np.maximum], _maximum),
+    **{function: function for function in (abs, round, math.ceil, math.floor)},
+    min: functools.partial(_opaque, min),
+}
+
+
+def _replacement_of(function: Any) -> Callable[..., Any] | None:
+    """The version of a function of numbers that keeps `ShareNumber`s. None for any other function."""
+    if function in _REPLACEMENTS:
+        return _REPLACEMENTS[function]
+    is_numeric = isinstance(function, np.ufunc) or getattr(function, "__self__", None) is math
+    return functools.partial(_opaque, function) if is_numeric else None
+
+
+def _name_of(node: ast.expr) -> str:
+    """The text of a variable or of its attribute, such as `self.count`. Empty for anything else."""
+    if isinstance(node, ast.Attribute):
+        return f"{_name_of(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands_at(code: CodeType, offset: int, literals: bool = False) -> list[ast.expr]:
+    """The expressions that the instruction at an offset is given."""
+    operands: list[ast.expr] = []
+    match syntax.nodes_at(code, offset)[-1]:
+        case ast.BinOp(left=left, right=right) | ast.AugAssign(target=left, value=right):
+            operands = [left, right]
+        case ast.Call(args=args, keywords=keywords):
+            operands = [*args, *(keyword.value for keyword in keywords)]
+    return [each for each in operands if literals or not isinstance(each, ast.Constant)]
+
+
+@functools.lru_cache(maxsize=256)
+def _assignments_in(scope: ast.AST) -> dict[str, list[_Assignment]]:
+    """The assignments of a function or a module, by their target's text, in the order of the source."""
+    found: dict[str, list[_Assignment]] = {}
+    for target, value, statement in _walk_assignments(scope):
+        found.setdefault(_name_of(target), []).append(_Assignment(syntax.span_of(statement).end, value))
+    return found
+
+
+def _walk_assignments(parent: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, ast.stmt]]:
+    for node in ast.iter_child_nodes(parent):
+        match node:
+            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+                yield from ((target, value, node) for target, value in zip(targets, values, strict=False))
+            case ast.Assign(targets=targets, value=value):
+                yield from ((target, value, node) for target in targets)
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                yield target, value, node
+            case ast.AugAssign(target=target, op=op, value=value):
+                yield target, ast.copy_location(ast.BinOp(target, op, value), node), node
+            case _ if not isinstance(node, (*syntax.SCOPES, ast.ClassDef, ast.expr)):
+                yield from _walk_assignments(node)
