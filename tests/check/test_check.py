@@ -16,11 +16,18 @@ SCRIPT = Path(__file__).with_name("script.py")
 
 
 @pytest.fixture
-def project(tmp_path):
+def temporary(tmp_path_factory, monkeypatch):
+    """The check's temporary folder. A `DataLoader` hangs if its socket's path there is too long."""
+    folder = tmp_path_factory.mktemp("tmp")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, temporary):
     """A folder with files that the script replaces and removes. Afterwards they and no others are there."""
-    folder, temporary = tmp_path / "project", tmp_path / "temporary"
+    folder = tmp_path / "project"
     (folder / "old").mkdir(parents=True)
-    temporary.mkdir()
     files = {folder / "best.pt": b"precious", folder / "old" / "log": b"too"}
     for path, contents in files.items():
         path.write_bytes(contents)
@@ -37,8 +44,7 @@ def processes_in(folder):
 
 def start(project, *arguments):
     command = [sys.executable, "-m", "paceline", "check", *map(str, arguments)]
-    environment = os.environ | {"TMPDIR": str(project.parent / "temporary")}
-    return subprocess.Popen(command, cwd=project, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True)
 
 
 def check(project, *arguments):
