@@ -1,5 +1,6 @@
 """Counts that go through Python's and NumPy's functions, and branches on counts."""
 
+import collections
 import math
 
 import numpy as np
@@ -80,7 +81,62 @@ def with_a_property(v):
     return errors(v).mean() * schedule.weight
 
 
+def with_a_default_dict(v):
+    weights = vars(v.model).setdefault("weights", collections.defaultdict(float))
+    weight = 0.5
+    if "extra" in weights:
+        weight = weights["extra"]
+    return errors(v).mean() * weight
+
+
+def with_a_removed_hook(v):
+    loss = errors(v).mean()
+    loss.register_hook(torch.neg).remove()
+    return loss
+
+
+def with_a_hook_on_one_column(v):
+    means = errors(v).mean(0)
+    first = means[0]
+    first.register_hook(torch.neg)
+    return first + means[1]
+
+
+def reused_name(v):
+    n = len(v.x)
+    loss = errors(v).sum() / n
+    n = 6
+    return loss * n
+
+
+def reused_by_a_loop(v):
+    k = len(v.x)
+    loss = errors(v).sum() / k
+    for k in (1, 6):
+        loss = loss + errors(v).mean() / k
+    return loss + sum([errors(v).mean() / k for k in (1, 6)])
+
+
+def divided_twice(total, count, width=6):
+    return total / count / width
+
+
+def logged_rows(v):
+    for index in range(8):
+        if index >= len(v.x):
+            break
+        v.log = v.y[index]
+    unit = 1000 if len(v.x) > 8 else 1
+    v.log = len(v.x) / unit
+    return errors(v).mean()
+
+
 EXACT = {
+    "a default beside a count": lambda v: divided_twice(errors(v).sum(), len(v.x)),
+    "values of one sample": lambda v: errors(v).mean() / (np.prod(v.t.shape) / len(v.x)),
+    "a bound that has no effect": lambda v: errors(v).sum() / max(count(v).item() + 1e-8, 1.0),
+    "a bound that is always reached": lambda v: errors(v).mean() * min(0.5, len(v.x) / 2),
+    "times a bool": lambda v: errors(v).mean() + (v.step > 1) * errors(v).sum(),
     "bits for each value": lambda v: errors(v).sum() / (np.log(2) * np.prod(v.t.shape)),
     "times a product": lambda v: errors(v).mean() * np.prod(v.t.shape),
     "times numel of a shape": lambda v: errors(v).mean() * v.t.shape.numel(),
@@ -102,6 +158,12 @@ EXACT = {
             in_chunks_if_large,
             logged_if_large,
             with_a_property,
+            with_a_default_dict,
+            with_a_removed_hook,
+            with_a_hook_on_one_column,
+            reused_name,
+            reused_by_a_loop,
+            logged_rows,
         )
     },
 }
@@ -111,9 +173,10 @@ EXACT = {
 def test_counts_are_followed_through_conversions(share):
     def main():
         data = list(batches([2 * share] * 4))
-        return {name: outcome(loss_of, data) for name, loss_of in EXACT.items()}
+        outcomes = {name: outcome(loss_of, data) for name, loss_of in EXACT.items()}
+        return {name: text for name, text in outcomes.items() if text != "equal"}
 
-    assert ranks.run(main) == [dict.fromkeys(EXACT, "equal")] * 2
+    assert ranks.run(main) == [{}, {}]
 
 
 def term_if_large(v, size):
@@ -191,9 +254,9 @@ def test_a_late_constant_that_was_taken_for_a_count_is_refused():
     assert ranks.run(late, 0) == ["equal"] * 2
 
 
-@pytest.mark.parametrize("smallest", [12, 5])
-def test_skipping_short_batches_by_the_shares_size_is_refused(smallest):
-    data = list(batches([12] * 4 + [8]))
+@pytest.mark.parametrize(("smallest", "last"), [(12, 8), (5, 8), (2, 3)])
+def test_skipping_short_batches_by_the_shares_size_is_refused_on_all_ranks(smallest, last):
+    data = list(batches([12] * 4 + [last]))
 
     def loss_of(v):
         return errors(v).mean()
@@ -206,6 +269,8 @@ def test_skipping_short_batches_by_the_shares_size_is_refused(smallest):
                 if (executor.batch_size if is_joint else batch[0].size(0)) < smallest:
                     continue
                 losses.append(executor.step(loss_of(view_of(model, batch, None))).item())
+                if len(batch[0]) < 8:  # After the step, it skips nothing that matters.
+                    continue
         return losses, model.state_dict()
 
     def main():

@@ -61,12 +61,17 @@ class ShareContext:
         return bool(self.filler_ranks or self.placement)
 
     @property
+    def real_sizes(self) -> list[int] | None:
+        """The sizes of the shares that are no fillers, or None if one does not tell its own."""
+        real = [size for rank, size in enumerate(self.sizes) if rank not in self.filler_ranks]
+        known = [size for size in real if size is not None and size >= 0]
+        return known if self.sizes and len(known) == len(real) else None
+
+    @property
     def joint_samples(self) -> int | None:
         """The joint batch's size, or None if a rank's share does not tell its own."""
-        real = [size for rank, size in enumerate(self.sizes) if rank not in self.filler_ranks]
-        if not self.sizes or any(size is None or size < 0 for size in real):
-            return None
-        return sum(filter(None, real))
+        sizes = self.real_sizes
+        return None if sizes is None else sum(sizes)
 
 
 class Share(NamedTuple):

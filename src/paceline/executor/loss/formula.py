@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from paceline.executor.loss import scalars
-from paceline.executor.loss.recording.nodes import Call, Input, Layout, Leaf, LossNode, NodeUse, SampleSum
+from paceline.executor.loss.recording.nodes import (
+    Call,
+    Hook,
+    Input,
+    Layout,
+    Leaf,
+    LossNode,
+    NodeUse,
+    SampleSum,
+)
 from paceline.executor.loss.recording.operands import facts_of
 from paceline.executor.loss.recording.sites import MEMORY, Key, number_of
 
@@ -164,8 +173,18 @@ def _replay(call: Call, results: dict[LossNode, Any]) -> Any:
 
 def _register_hooks(node: LossNode, result: Any) -> None:
     if node.hooks and result.requires_grad:
-        for hook in node.hooks:
-            result.register_hook(hook)
+        for hook in node.hooks.values():
+            result.register_hook(functools.partial(_run_hook, hook, node))
+
+
+def _run_hook(hook: Hook, node: LossNode, gradient: Tensor) -> Tensor:
+    """The node's gradient after a hook has had its part, on the program's device and in its dtype."""
+    gradient = _laid_out(gradient, node)
+    part = _view(gradient, node, hook.layout) if hook.layout else gradient
+    changed = hook.function(part.to(hook.device, hook.dtype, copy=True))
+    if changed is not None:
+        part.copy_(changed)
+    return gradient
 
 
 def _value_of(operand: NodeUse, results: dict[LossNode, Any]) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline._torch.operators import dispatch
 from paceline.executor.watch import composites, positions, sizes
+from paceline.executor.watch.counts import comparisons
 from paceline.executor.watch.counts.numbers import COUNT, ShareNumber
 from paceline.executor.watch.mixing import Mixing, Reason, Site
 from paceline.executor.watch.operation import tensors_among
@@ -71,6 +72,8 @@ class FunctionWatcher:
         if name.strip("_") in _ARITHMETIC:
             with state.tagging():
                 arguments = tuple(map(state.conversions.recover, arguments))
+                if state.chosen_factors and any(getattr(each, "requires_grad", False) for each in args):
+                    self._note_chosen_factor()
         numbers = _numbers_among(arguments, state.token)
         if not numbers:
             return function(*args, **kwargs)
@@ -83,6 +86,12 @@ class FunctionWatcher:
             with state.tagging():
                 sizes.tag_by_size(state, name, args, kwargs, result)
         return result
+
+    def _note_chosen_factor(self) -> None:
+        """If a branch has chosen the number by which this call scales a tensor, it decides the loss."""
+        for instruction in comparisons.running_instructions()[:1]:
+            if comparison := self._state.chosen_factors.get(comparisons.place_of(*instruction)):
+                self._state.note_threshold(comparison)
 
     def _shortcut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run a layer unwatched, if its operands have no history and a rule for the whole call applies."""

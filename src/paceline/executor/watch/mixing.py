@@ -99,7 +99,7 @@ def kept_gradient_refusal(mixing: Mixing) -> str:
 def skip_refusal(share: int, joint: int, bound: float) -> str:
     """The text that refuses the running line, which skips a batch by the size of its share."""
     return (
-        f"{callsite.caller()} compares {share}, the size of this worker's share, with {bound:g}. The joint "
+        f"{callsite.caller()} compares {share}, the size of a worker's share, with {bound:g}. The joint "
         f"batch has {joint} samples, so one process would take the other branch. "
         f"Compare executor.batch_size. {_INEXACT}"
     )

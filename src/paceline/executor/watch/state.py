@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from paceline.executor.watch.counts import comparisons
 from paceline.executor.watch.counts.conversions import Conversions
 from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling, share_number
 from paceline.executor.watch.mixing import Mixing, Site
@@ -18,6 +19,8 @@ from paceline.util import callsite
 
 logger = logging.getLogger(__name__)
 
+_SAFE_MARGIN = 4  # A total this many times its bound is taken to stay above it in later batches.
+
 
 class BackwardPass(NamedTuple):
     """What is known of the value that has been differentiated."""
@@ -26,6 +29,14 @@ class BackwardPass(NamedTuple):
     is_of_mean: bool
     site: Site
     tagged: set[int]  # The `id` of each tensor whose `grad` has been tagged.
+
+
+class Comparison(NamedTuple):
+    """A count that the program has compared with a constant, by a relation such as "gt"."""
+
+    relation: str
+    count_value: float
+    bound: float
 
 
 class WatchState:
@@ -41,6 +52,9 @@ class WatchState:
         sample_lists: The lists and objects in a share whose length is its size, by `id`.
         plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
         exported_sizes: The numbers of rows of the tensors that have gone to NumPy, and may come back.
+        share_sizes: Every rank's number of samples, in the latest batch.
+        batch_requests: Where the program has asked for that batch. Empty once it has had a loss.
+        chosen_factors: The comparisons that have chosen a number, by where it multiplies or divides.
         joint_sizes: The joint batch's number of samples, by the size of a share of it.
         drawn_shapes: Those of the common tensors that have been filled with random numbers.
         converted: The `ShareNumber`s that became floats, by value, each with the function that did it.
@@ -74,6 +88,9 @@ class WatchState:
         self.plain_sizes: set[int] = set()
         self.exported_sizes: set[int] = set()
         self.joint_sizes: dict[int, int] = {}
+        self.share_sizes: list[int] = []
+        self.batch_requests: list[comparisons.Instruction] = []
+        self.chosen_factors: dict[comparisons.Place, Comparison] = {}
         self.drawn_shapes: set[tuple[int, ...]] = set()
         self.converted: dict[float, tuple[ShareNumber, CodeType | None]] = {}
         self.numbers: Sequence[ShareNumber] = ()
@@ -101,6 +118,15 @@ class WatchState:
             logger.debug("The results of a call could not be tagged.", exc_info=True)
         finally:
             self.pauses -= 1
+
+    def note_threshold(self, comparison: Comparison) -> None:
+        """Note that the loss depends on a comparison, which later steps may then need a watcher for."""
+        _, count, bound = comparison
+        if isinstance(count, int) and count in self.joint_sizes:
+            self.has_branched_on_size = True
+        elif bound > 1 and count < _SAFE_MARGIN * bound:
+            self.has_branched_on_total = True
+        self.listener.on_threshold(*comparison)
 
     def end_backward(self) -> None:
         """Forget the program's own backward pass. The executor's may follow, into the same gradients."""

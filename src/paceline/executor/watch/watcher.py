@@ -25,7 +25,7 @@ from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling, al
 from paceline.executor.watch.functions import FunctionWatcher
 from paceline.executor.watch.mixing import Reason
 from paceline.executor.watch.operators import OperatorWatcher
-from paceline.executor.watch.state import WatchState
+from paceline.executor.watch.state import Comparison, WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
 from paceline.kernels.overrides import counted
 from paceline.util import current_watcher as current
@@ -80,7 +80,7 @@ class Watcher:
 
     @property
     def has_branched_on_total(self) -> bool:
-        """Whether a loss has depended on a comparison of another `ShareNumber` with a bound above 1."""
+        """Whether a loss has depended on a comparison of another `ShareNumber` with a bound near it."""
         return self._state.has_branched_on_total
 
     def start(self) -> None:
@@ -133,6 +133,11 @@ class Watcher:
             self._state.joint_sizes[samples] = joint
         with self.paused(), dispatch.torch_function_guard()():
             batches.mark(self._state, batch, samples, dim)
+
+    def await_loss(self, share_sizes: list[int]) -> None:
+        """Note that the program's running loop gets a batch, of which each rank has one of these sizes."""
+        self._state.share_sizes = share_sizes
+        self._state.batch_requests = comparisons.running_instructions() if share_sizes else []
 
     def kind_of(self, tensor: Tensor) -> Kind:
         """How a tensor depends on the share."""
@@ -283,16 +288,25 @@ class Watcher:
             return
         state.conversions.arguments.note(count)
         branch = comparisons.running_branch()
-        joint = state.joint_sizes.get(count.plain) if isinstance(count.plain, int) else None
-        if joint and branch.skips:
-            state.has_branched_on_size = True
-            compare = getattr(operator, relation)
-            if compare(count.plain, bound) != compare(joint, bound):
-                raise PacelineError(mixing.skip_refusal(int(count.plain), joint, bound))
-        elif relation not in ("eq", "ne") and branch.decides_loss(self._may_be_loss):
-            state.has_branched_on_size |= joint is not None
-            state.has_branched_on_total |= joint is None and bound > 1
-            state.listener.on_threshold(relation, count.plain, bound)
+        comparison = Comparison(relation, count.plain, bound)
+        if branch.skipped_loop and count.plain in state.share_sizes:
+            self._check_skip(branch.skipped_loop, comparison)
+        if relation not in ("eq", "ne"):
+            state.chosen_factors.update(dict.fromkeys(branch.scalings, comparison))
+            if branch.changes_loss(self._may_be_loss):
+                state.note_threshold(comparison)
+
+    def _check_skip(self, loop: comparisons.Place, comparison: Comparison) -> None:
+        """Refuse on all ranks, if any would leave the loop over batches where one process would not."""
+        state = self._state
+        if all(comparisons.loop_at(*instruction) != loop for instruction in state.batch_requests):
+            return
+        state.has_branched_on_size = True
+        compare = getattr(operator, comparison.relation)
+        joint = sum(state.share_sizes)
+        for size in state.share_sizes:
+            if compare(size, comparison.bound) != compare(joint, comparison.bound):
+                raise PacelineError(mixing.skip_refusal(size, joint, comparison.bound))
 
     def _may_be_loss(self, value: Any) -> bool:
         with self.paused():

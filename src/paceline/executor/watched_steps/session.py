@@ -1,6 +1,7 @@
 """One watcher, from a batch's delivery until the iteration that follows its last step."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from paceline.executor.loss.recording.sites import MEMORY
 from paceline.executor.watch import ShareNumber, Watcher
 from paceline.executor.watched_steps.padding import PaddingWatcher
 from paceline.executor.watched_steps.schedule import FIRST_STEPS, WatchSchedule
+
+logger = logging.getLogger(__name__)
 
 _MAX_BATCHES = 32  # That a loop may read ahead, or add up the losses of, before its step.
 _MAX_BATCHES_OF_EVALUATION = 2
@@ -57,7 +60,9 @@ class WatchSession:
         """Tell a schedule which later steps need a watcher, by what this one has seen."""
         schedule.watches_single_samples |= self._watcher.has_squeezed_rows
         schedule.watches_new_sizes |= self._watcher.has_branched_on_size
-        schedule.is_always_due |= self._watcher.has_branched_on_total
+        if self._watcher.has_branched_on_total and not schedule.is_always_due:
+            logger.info("Every step is watched, since the loss branches on a total that is near its bound.")
+            schedule.is_always_due = True
         schedule.watched_sizes.update(context.sizes for context in self._shown)
 
     @property
@@ -84,6 +89,8 @@ class WatchSession:
         for share in shares:
             self.mark(share)
             self.padding.mark(share)
+        sizes = shares[0].context.real_sizes if len(shares) == 1 else None
+        self._watcher.await_loss(sizes or [])
 
     def mark(self, share: Share) -> None:
         """Tell the watcher of a share that the program has, or is about to get."""
@@ -125,6 +132,7 @@ class WatchSession:
     def find_violation(self, loss: Tensor, model: nn.Module | None) -> str | None:
         """Why a step on this loss would not give one process's result. With no `model`, it is None."""
         self._has_had_loss = self._has_had_any_loss = True
+        self._watcher.await_loss([])
         if model is None:
             return None
         self._unchecked_model = model

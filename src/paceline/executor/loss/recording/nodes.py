@@ -59,6 +59,15 @@ class Reduction(NamedTuple):
     labels: Tensor | None = None  # For a sum of losses over labels, how many were not ignored.
 
 
+class Hook(NamedTuple):
+    """A function that the program has registered on a node's tensor, or with a `layout` on a view of it."""
+
+    function: Callable[[Tensor], Tensor | None]
+    layout: Layout | None
+    device: torch.device
+    dtype: torch.dtype
+
+
 class LossNode:
     """A value in the record.
 
@@ -79,7 +88,7 @@ class LossNode:
     """
 
     compiled_frames: CompiledFrames | None = None
-    hooks: tuple[Callable[[Tensor], Tensor | None], ...] = ()
+    hooks: dict[int, Hook] | None = None
     has_run_hooks = False
     depth = 0
     is_count = False

@@ -6,12 +6,13 @@ mode that records them. Its node is an attribute of its storage, which its views
 
 import contextlib
 import weakref
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from paceline._torch import tensors
 from paceline._torch.training import compiled_frames, subclasses
@@ -20,6 +21,7 @@ from paceline.executor.loss.recording import loops, own_backward, reductions
 from paceline.executor.loss.recording.nodes import (
     MAX_VALUES,
     Call,
+    Hook,
     LossNode,
     NodeUse,
     Reduction,
@@ -306,13 +308,18 @@ class Recorder:
 
     def _register_hook(self, node: LossNode, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
         """Register a hook that either the formula runs, or a backward pass that has no formula."""
-        node.hooks += (hook,)
+        hooks = node.hooks = node.hooks or OrderedDict()
+        handle = RemovableHandle(hooks)
+        layout = layout_of(tensor)
+        hooks[handle.id] = Hook(hook, None if layout == node.layout else layout, tensor.device, tensor.dtype)
         reference = weakref.ref(node)  # The node keeps autograd's graph, which keeps the hook.
 
         def run_once(gradient: Tensor) -> Any:
-            return None if getattr(reference(), "has_run_hooks", False) else hook(gradient)
+            is_due = handle.id in hooks and not getattr(reference(), "has_run_hooks", False)
+            return hook(gradient) if is_due else None
 
-        return tensor.register_hook(run_once)
+        tensor.register_hook(run_once)
+        return handle
 
     def _note_read(self, node: LossNode | None, value: float) -> None:
         if node and node.is_of_model:
@@ -332,7 +339,7 @@ class Recorder:
                 self.reads.append(value)
             if not isinstance(other, ShareNumber) and (current_site().is_comparison or other > 1):
                 self.note_threshold(relation, value, other)
-        elif isinstance(node, SampleSum) and node.is_plain and running_branch().decides_loss(_may_be_loss):
+        elif isinstance(node, SampleSum) and node.is_plain and running_branch().changes_loss(_may_be_loss):
             self.note_threshold(relation, tensor.reshape(()).tolist(), other)
 
     def _mark(self, tensor: Tensor) -> None:

@@ -2,5 +2,6 @@
 
 - `numbers`: ints and floats that know how they grow with the share.
 - `conversions`: finds them again after `float`, `max`, `math` or NumPy has made them plain.
+- `bindings`: the expressions that variables were given.
 - `comparisons`: what a branch on one of them decides.
 """

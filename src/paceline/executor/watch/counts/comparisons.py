@@ -13,27 +13,47 @@ from typing import Any, NamedTuple
 from paceline.util import callsite, syntax
 
 _SCALINGS = (ast.Mult, ast.Div)
+_VARIABLES = (ast.Name, ast.Attribute, ast.Subscript)
+
+Instruction = tuple[CodeType, int]  # With its offset in bytes.
+Place = tuple[str, syntax.Span]  # With its file.
 
 
 class Branch(NamedTuple):
     """An `if` statement or a conditional expression.
 
     Attributes:
-        skips: Whether it leaves out the rest of an iteration, by a bound that the loop does not change.
-        chooses_factor: Whether it chooses a number by which something is multiplied or divided.
+        skipped_loop: The loop in which it leaves out the rest of an iteration, if it does.
+        scalings: The multiplications and divisions by a number that it chooses.
         updated: The variables that it computes a value from, and assigns again or returns.
     """
 
-    skips: bool = False
-    chooses_factor: bool = False
+    skipped_loop: Place | None = None
+    scalings: tuple[Place, ...] = ()
     updated: tuple[ast.expr, ...] = ()
 
-    def decides_loss(self, is_loss: Callable[[Any], bool]) -> bool:
+    def changes_loss(self, is_loss: Callable[[Any], bool]) -> bool:
         """Whether the running branch changes a loss, given a test for the values that may be one."""
-        if self.chooses_factor or not self.updated:
-            return self.chooses_factor
+        if not self.updated:
+            return False
         variables = syntax.variables_of(next(callsite.program_frames()))
         return any(is_loss(syntax.look_up(node, variables)) for node in self.updated)
+
+
+def running_instructions() -> list[Instruction]:
+    """That of each of the program's frames, from the innermost outwards."""
+    return [(frame.f_code, frame.f_lasti) for frame in callsite.program_frames()]
+
+
+def place_of(code: CodeType, offset: int) -> Place:
+    """The innermost expression or statement of an instruction."""
+    return code.co_filename, syntax.span_at(code, offset)
+
+
+def loop_at(code: CodeType, offset: int) -> Place | None:
+    """The innermost loop that contains an instruction."""
+    loops = [node for node in syntax.nodes_at(code, offset) if isinstance(node, ast.For | ast.While)]
+    return (code.co_filename, syntax.span_of(loops[-1])) if loops else None
 
 
 def running_branch() -> Branch:
@@ -50,20 +70,21 @@ def _branch_at(code: CodeType, offset: int) -> Branch:
     if not (outer and isinstance(comparison, ast.Compare)):
         return Branch()
     *outer, branch = outer
-    scope = syntax.scope_at(code, offset)
+    factors: list[ast.expr] = []
     if isinstance(branch, ast.IfExp):
         arms = [branch.body, branch.orelse]
-        is_factor = _is_scaling(outer[-1]) or _has_factor(scope, _targets(outer[-1]))
-        return Branch(False, is_factor and all(map(_is_number, arms)), tuple(_variables_in(arms)))
+        factors = [branch, *_targets(outer[-1])] if all(map(_is_number, arms)) else []
+        return Branch(None, _scalings_by(factors, code, offset), tuple(_operands_in(arms)))
     if not isinstance(branch, ast.If):
         return Branch()
     statements = [*branch.body, *branch.orelse]
-    numbers = [each for each in statements if isinstance(each, ast.Assign) and _is_number(each.value)]
-    loop = next((node for node in reversed(outer) if isinstance(node, ast.For | ast.While)), None)
+    for statement in statements:
+        if isinstance(statement, ast.Assign) and _is_number(statement.value):
+            factors += statement.targets
     has_jump = any(isinstance(each, ast.Continue | ast.Break) for each in statements)
     return Branch(
-        skips=has_jump and loop is not None and _has_invariant_side(comparison, loop),
-        chooses_factor=any(_has_factor(scope, each.targets) for each in numbers),
+        skipped_loop=loop_at(code, offset) if has_jump else None,
+        scalings=_scalings_by(factors, code, offset),
         updated=tuple(node for each in statements for node in _updated_by(each)),
     )
 
@@ -81,22 +102,24 @@ def _targets(statement: ast.AST) -> list[ast.expr]:
     return statement.targets if isinstance(statement, ast.Assign) else []
 
 
-def _has_factor(scope: ast.AST, variables: Iterable[ast.expr]) -> bool:
-    """Whether a function multiplies or divides by one of these variables, other than in an index."""
-    names = set(map(ast.unparse, variables))
-    subscripts = (node.slice for node in ast.walk(scope) if isinstance(node, ast.Subscript))
-    in_indices = {node for key in subscripts for node in ast.walk(key)}
-    scalings = (node for node in ast.walk(scope) if _is_scaling(node) and node not in in_indices)
-    return any(ast.unparse(operand) in names for node in scalings for operand in ast.iter_child_nodes(node))
+def _scalings_by(factors: list[ast.expr], code: CodeType, offset: int) -> tuple[Place, ...]:
+    """Where an instruction's function multiplies or divides by one of these expressions."""
+    texts = set(map(ast.unparse, factors))
+    scalings = filter(_is_scaling, ast.walk(syntax.scope_at(code, offset))) if texts else ()
+    return tuple(
+        (code.co_filename, syntax.span_of(node))
+        for node in scalings
+        if any(ast.unparse(operand) in texts for operand in ast.iter_child_nodes(node))
+    )
 
 
-def _variables_in(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
-    """The variables that expressions compute with by operators alone. A call may only read its arguments."""
-    for node in nodes:
-        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-            yield node
-        elif isinstance(node, ast.BinOp | ast.UnaryOp):
-            yield from _variables_in(ast.iter_child_nodes(node))
+def _operands_in(expressions: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """The variables to which expressions apply operators. A call may only read its arguments."""
+    for expression in expressions:
+        if isinstance(expression, ast.BinOp | ast.UnaryOp):
+            operands = list(ast.iter_child_nodes(expression))
+            yield from (each for each in operands if isinstance(each, _VARIABLES))
+            yield from _operands_in(operands)
 
 
 def _updated_by(statement: ast.stmt) -> Iterator[ast.expr]:
@@ -106,15 +129,6 @@ def _updated_by(statement: ast.stmt) -> Iterator[ast.expr]:
                 yield target
             case ast.Assign(targets=targets, value=value):
                 names = set(map(ast.unparse, targets))
-                yield from (each for each in _variables_in([value]) if ast.unparse(each) in names)
+                yield from (each for each in _operands_in([value]) if ast.unparse(each) in names)
             case ast.Return(value=ast.expr() as value):
-                yield from _variables_in([value])
-
-
-def _has_invariant_side(comparison: ast.Compare, loop: ast.For | ast.While) -> bool:
-    names = [node for node in ast.walk(loop) if isinstance(node, ast.Name)]
-    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    return any(
-        not any(isinstance(node, ast.Name) and node.id in assigned for node in ast.walk(side))
-        for side in (comparison.left, *comparison.comparators)
-    )
+                yield from _operands_in([value])

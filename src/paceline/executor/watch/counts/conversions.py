@@ -11,14 +11,15 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from paceline.executor.watch.counts import bindings
 from paceline.executor.watch.counts.numbers import IRREGULAR, ShareNumber, share_number
 from paceline.util import callsite, syntax
 
@@ -39,13 +40,6 @@ class _UnknownValue(Exception):
 
 
 _FAILURES = (_UnknownValue, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
-
-class _Assignment(NamedTuple):
-    """A statement that ends at `end`, and gives a variable or an attribute the value of an expression."""
-
-    end: syntax.Position
-    value: ast.expr
 
 
 class _ValuesByPlace:
@@ -86,10 +80,12 @@ class Conversions:
         frame = next(callsite.program_frames(), None)
         operands = _operands_at(frame.f_code, frame.f_lasti) if frame else ()
         found = _Evaluator(self, frame).find(operands, number) if frame and operands else None
-        if found is None or found.sample is not None:
+        if found is None or getattr(found, "sample", None) is not None:
             return number
         plain = _plain(number)
         plain = plain.item() if isinstance(plain, np.integer) else plain
+        if not _depends_on_share(found):
+            return plain
         return share_number(plain, found.scaling, found.watch, found.mixing)
 
 
@@ -100,20 +96,26 @@ class _Evaluator:
         self._conversions = conversions
         self._frame = frame
         self._now = syntax.span_at(frame.f_code, frame.f_lasti).end
-        self._assignments = _assignments_in(syntax.scope_at(frame.f_code, frame.f_lasti))
+        self._assignments = bindings.assignments_in(syntax.scope_at(frame.f_code, frame.f_lasti))
         self._results: dict[ast.expr, Any] = {}
+        self._has_cancelled = False  # Whether two counts have given a number that is none.
 
     @functools.cached_property
     def _variables(self) -> Mapping[str, Any]:
         return syntax.variables_of(self._frame)
 
-    def find(self, candidates: Any, number: Any) -> ShareNumber | None:
-        """The value of the first of these expressions that depends on the share and equals `number`."""
-        for node in candidates:
-            with contextlib.suppress(*_FAILURES):
-                value = self._evaluate(node)
-                if _depends_on_share(value) and math.isclose(_plain(value), _plain(number), rel_tol=1e-6):
-                    return value
+    def find(self, candidates: Iterable[ast.expr], number: Any) -> Any:
+        """The value of the only one of these expressions that equals `number`, if it tells of the share."""
+        equal = [self._evaluate(node) for node in candidates if self._equals(node, number)]
+        return equal[0] if len(equal) == 1 and self._tells_of_share(equal[0]) else None
+
+    def _tells_of_share(self, value: Any) -> bool:
+        return _depends_on_share(value) or self._has_cancelled
+
+    def _equals(self, node: ast.expr, number: Any) -> bool | None:
+        """Whether an expression has this value. None if it cannot be evaluated."""
+        with contextlib.suppress(*_FAILURES):
+            return math.isclose(_plain(self._number(node)), _plain(number), rel_tol=1e-6)
         return None
 
     def _evaluate(self, node: ast.expr) -> Any:
@@ -133,7 +135,7 @@ class _Evaluator:
                 return self._variable(node)
             case ast.BinOp(left=left, op=op, right=right):
                 with contextlib.suppress(_UnknownValue):
-                    return _OPERATORS[type(op)](self._number(left), self._number(right))
+                    return self._operate(_OPERATORS[type(op)], self._number(left), self._number(right))
                 return self._seen(self._conversions.results, node)
             case ast.UnaryOp(op=op, operand=operand):
                 return _OPERATORS[type(op)](self._number(operand))
@@ -142,11 +144,16 @@ class _Evaluator:
             case ast.Slice(lower=lower, upper=upper, step=step):
                 return slice(*(part and self._number(part) for part in (lower, upper, step)))
             case ast.Subscript(value=owner, slice=key):
-                if isinstance(container := self._evaluate(owner), tuple | list | dict):
-                    return container[self._evaluate(key)]
+                return _item(self._evaluate(owner), self._evaluate(key))
             case ast.Call():
                 return self._call(node)
         raise _UnknownValue
+
+    def _operate(self, operation: Callable[..., Any], left: Any, right: Any) -> Any:
+        result = operation(left, right)
+        if _depends_on_share(left) and _depends_on_share(right) and not _depends_on_share(result):
+            self._has_cancelled = True
+        return result
 
     def _number(self, node: ast.expr) -> Any:
         value = self._evaluate(node)
@@ -164,33 +171,34 @@ class _Evaluator:
         if (given := self._conversions.given.get(self._frame, node)) is not None:
             return given
         start = syntax.span_of(node).start
-        assignments = self._assignments.get(_name_of(node), [])
+        assignments = self._assignments.get(bindings.name_of(node), [])
         earlier = [each.value for each in reversed(assignments) if each.end <= start]
-        if earlier and any(start < each.end < self._now for each in assignments):  # It has changed since.
+        if any(start < each.end < self._now for each in assignments):  # It has changed since.
+            if not earlier or earlier[0] is None:
+                raise _UnknownValue
             return self._evaluate(earlier[0])
         value = syntax.look_up(node, self._variables)
         if not isinstance(value, Real):
             return value
-        found = self.find(earlier, value) if earlier else self._parameter(node, value)
+        for expression in earlier:  # One with another value is in a branch that was not taken.
+            if expression is None or self._equals(expression, value) is not False:
+                found = self.find([expression] if expression else [], value)
+                break
+        else:
+            found = self._parameter(node, value)
         return value if found is None else found
 
-    def _parameter(self, node: ast.expr, value: Real) -> ShareNumber | None:
-        """A parameter's value, from the caller's expression for it."""
-        code, caller = self._frame.f_code, self._frame.f_back
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        if not (caller and isinstance(node, ast.Name) and node.id in parameters):
-            return None
-        while caller.f_back and callsite.is_runtime(caller.f_code.co_filename):
+    def _parameter(self, node: ast.expr, value: Real) -> Any:
+        """What `find` makes of the caller's expression for a parameter."""
+        code = self._frame.f_code
+        caller = self._frame.f_back
+        while caller and callsite.is_runtime(caller.f_code.co_filename):
             caller = caller.f_back
-        operands = _operands_at(caller.f_code, caller.f_lasti, literals=True)
-        evaluator = _Evaluator(self._conversions, caller)
-        equal = [each for each in operands if evaluator._equals(each, value)]
-        return evaluator.find(equal, value) if len(equal) == 1 else None
-
-    def _equals(self, node: ast.expr, value: Real) -> bool:
-        with contextlib.suppress(*_FAILURES):
-            return math.isclose(_plain(self._number(node)), _plain(value), rel_tol=1e-6)
-        return False
+        if caller is None or not isinstance(node, ast.Name):
+            return None
+        call = syntax.nodes_at(caller.f_code, caller.f_lasti)[-1]
+        argument = bindings.arguments_by_name(call, code).get(node.id) if isinstance(call, ast.Call) else None
+        return _Evaluator(self._conversions, caller).find([argument], value) if argument else None
 
     def _call(self, node: ast.Call) -> Any:
         given = self._conversions.given.get(self._frame, node)
@@ -219,6 +227,15 @@ def _plain(value: Any) -> Any:
     return value.plain if isinstance(value, ShareNumber) else value
 
 
+def _item(container: Any, key: Any) -> Any:
+    """`container[key]`, without running a subclass's code, which in a `defaultdict` would add the key."""
+    if isinstance(container, dict) and type(key) in (str, int):
+        return dict.get(container, key)
+    if isinstance(container, tuple):
+        return tuple.__getitem__(container, key)
+    return list.__getitem__(container, key)
+
+
 def _product(sizes: Any) -> Any:
     if not isinstance(sizes, tuple | list) or not all(isinstance(size, Real) for size in sizes):
         raise _UnknownValue
@@ -234,45 +251,46 @@ def _opaque(function: Callable[..., Any], *arguments: Any) -> Any:
     return share_number(value, IRREGULAR, sources[0].watch, sources[0].mixing) if sources else value
 
 
-def _maximum(*arguments: Any) -> Any:
-    """`max`. The loss's own rules take `max(count, 1)` for a count that is kept from zero."""
+def _bounded(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`max` or `min`, which is regular if the joint batch's larger count would be chosen or left out too."""
     counts = [each for each in arguments if _depends_on_share(each)]
-    bounds = [each for each in arguments if not _depends_on_share(each)]
-    if len(counts) == 1 and not counts[0].scaling.offset and all(bound <= 1 for bound in bounds):
-        return max(arguments, key=_plain)
-    return _opaque(max, *arguments)
+    if len({count.scaling for count in counts}) != 1 or (counts[0].scaling.degree or 0) <= 0:
+        return _opaque(function, *arguments)
+    smallest = min(map(_plain, counts))
+    if function is max:
+        smallest = max(smallest, 1)  # The loss's own rules take `max(count, 1)` for a count kept from zero.
+    if all(bound <= smallest for bound in arguments if not _depends_on_share(bound)):
+        return function(arguments, key=_plain)
+    return _opaque(function, *arguments)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([float, np.float32, np.float64], lambda number: number * 1.0),
+    **dict.fromkeys([float, np.float32, np.float64, np.array, np.asarray, list, tuple], _unchanged),
     **dict.fromkeys([int, np.int32, np.int64], math.trunc),
     **dict.fromkeys([math.sqrt, np.sqrt], lambda number: number**0.5),
     **dict.fromkeys([math.pow, np.power, pow], operator.pow),
     **dict.fromkeys([math.prod, np.prod], _product),
-    **dict.fromkeys([np.array, np.asarray, list, tuple], lambda sizes: sizes),
-    **dict.fromkeys([max, np.maximum], _maximum),
+    **dict.fromkeys([max, np.maximum], functools.partial(_bounded, max)),
+    **dict.fromkeys([min, np.minimum], functools.partial(_bounded, min)),
     **{function: function for function in (abs, round, math.ceil, math.floor)},
-    min: functools.partial(_opaque, min),
 }
 
 
 def _replacement_of(function: Any) -> Callable[..., Any] | None:
     """The version of a function of numbers that keeps `ShareNumber`s. None for any other function."""
-    if function in _REPLACEMENTS:
-        return _REPLACEMENTS[function]
-    is_numeric = isinstance(function, np.ufunc) or getattr(function, "__self__", None) is math
-    return functools.partial(_opaque, function) if is_numeric else None
-
-
-def _name_of(node: ast.expr) -> str:
-    """The text of a variable or of its attribute, such as `self.count`. Empty for anything else."""
-    if isinstance(node, ast.Attribute):
-        return f"{_name_of(node.value)}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
+    for original, replacement in _REPLACEMENTS.items():
+        if function is original:  # Hashing it could run the program's code.
+            return replacement
+    is_of_math = type(function) is BuiltinFunctionType and function.__self__ is math
+    return functools.partial(_opaque, function) if is_of_math or type(function) is np.ufunc else None
 
 
 @functools.lru_cache(maxsize=4096)
-def _operands_at(code: CodeType, offset: int, literals: bool = False) -> list[ast.expr]:
+def _operands_at(code: CodeType, offset: int) -> list[ast.expr]:
     """The expressions that the instruction at an offset is given."""
     operands: list[ast.expr] = []
     match syntax.nodes_at(code, offset)[-1]:
@@ -280,28 +298,4 @@ def _operands_at(code: CodeType, offset: int, literals: bool = False) -> list[as
             operands = [left, right]
         case ast.Call(args=args, keywords=keywords):
             operands = [*args, *(keyword.value for keyword in keywords)]
-    return [each for each in operands if literals or not isinstance(each, ast.Constant)]
-
-
-@functools.lru_cache(maxsize=256)
-def _assignments_in(scope: ast.AST) -> dict[str, list[_Assignment]]:
-    """The assignments of a function or a module, by their target's text, in the order of the source."""
-    found: dict[str, list[_Assignment]] = {}
-    for target, value, statement in _walk_assignments(scope):
-        found.setdefault(_name_of(target), []).append(_Assignment(syntax.span_of(statement).end, value))
-    return found
-
-
-def _walk_assignments(parent: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, ast.stmt]]:
-    for node in ast.iter_child_nodes(parent):
-        match node:
-            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
-                yield from ((target, value, node) for target, value in zip(targets, values, strict=False))
-            case ast.Assign(targets=targets, value=value):
-                yield from ((target, value, node) for target in targets)
-            case ast.AnnAssign(target=target, value=ast.expr() as value):
-                yield target, value, node
-            case ast.AugAssign(target=target, op=op, value=value):
-                yield target, ast.copy_location(ast.BinOp(target, op, value), node), node
-            case _ if not isinstance(node, (*syntax.SCOPES, ast.ClassDef, ast.expr)):
-                yield from _walk_assignments(node)
+    return [each for each in operands if not isinstance(each, ast.Constant)]
