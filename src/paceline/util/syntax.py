@@ -19,27 +19,27 @@ SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
 Position = tuple[int, int]  # A line and a column.
 
 
-class Span(NamedTuple):
+class SourceSpan(NamedTuple):
     """A range of a source file."""
 
     start: Position
     end: Position
 
-    def contains(self, other: "Span") -> bool:
+    def contains(self, other: "SourceSpan") -> bool:
         """Whether all of the other range lies in this one."""
         return self.start <= other.start and other.end <= self.end
 
 
-def span_of(node: Any) -> Span:
+def span_of(node: Any) -> SourceSpan:
     """The range of an expression or a statement."""
-    return Span((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
+    return SourceSpan((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
 
 
 @functools.lru_cache(maxsize=4096)
-def span_at(code: CodeType, offset: int) -> Span:
+def span_at(code: CodeType, offset: int) -> SourceSpan:
     """The range of the instruction at an offset in bytes. What the code does not record is 0."""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-    return Span((first or 0, start or 0), (last or 0, end or 0))
+    return SourceSpan((first or 0, start or 0), (last or 0, end or 0))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,7 +89,7 @@ def _parse(text: str) -> ast.Module:
         return ast.parse("")
 
 
-def _enclosing(node: ast.AST, span: Span) -> Iterator[ast.AST]:
+def _enclosing(node: ast.AST, span: SourceSpan) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not hasattr(child, "lineno"):
             yield from _enclosing(child, span)

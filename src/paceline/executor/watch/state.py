@@ -31,7 +31,7 @@ class BackwardPass(NamedTuple):
     tagged: set[int]  # The `id` of each tensor whose `grad` has been tagged.
 
 
-class Comparison(NamedTuple):
+class CountComparison(NamedTuple):
     """A count that the program has compared with a constant, by a relation such as "gt"."""
 
     relation: str
@@ -90,7 +90,7 @@ class WatchState:
         self.joint_sizes: dict[int, int] = {}
         self.share_sizes: list[int] = []
         self.batch_requests: list[comparisons.Instruction] = []
-        self.chosen_factors: dict[comparisons.Place, Comparison] = {}
+        self.chosen_factors: dict[comparisons.Place, CountComparison] = {}
         self.drawn_shapes: set[tuple[int, ...]] = set()
         self.converted: dict[float, tuple[ShareNumber, CodeType | None]] = {}
         self.numbers: Sequence[ShareNumber] = ()
@@ -119,7 +119,7 @@ class WatchState:
         finally:
             self.pauses -= 1
 
-    def note_threshold(self, comparison: Comparison) -> None:
+    def note_threshold(self, comparison: CountComparison) -> None:
         """Note that the loss depends on a comparison, which later steps may then need a watcher for."""
         _, count, bound = comparison
         if isinstance(count, int) and count in self.joint_sizes:

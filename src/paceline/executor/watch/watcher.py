@@ -25,7 +25,7 @@ from paceline.executor.watch.counts.numbers import ShareNumber, ShareScaling, al
 from paceline.executor.watch.functions import FunctionWatcher
 from paceline.executor.watch.mixing import Reason
 from paceline.executor.watch.operators import OperatorWatcher
-from paceline.executor.watch.state import Comparison, WatchState
+from paceline.executor.watch.state import CountComparison, WatchState
 from paceline.executor.watch.tags import Kind, SumListener, Tag
 from paceline.kernels.overrides import counted
 from paceline.util import current_watcher as current
@@ -288,7 +288,7 @@ class Watcher:
             return
         state.conversions.arguments.note(count)
         branch = comparisons.running_branch()
-        comparison = Comparison(relation, count.plain, bound)
+        comparison = CountComparison(relation, count.plain, bound)
         if branch.skipped_loop and count.plain in state.share_sizes:
             self._check_skip(branch.skipped_loop, comparison)
         if relation not in ("eq", "ne"):
@@ -296,7 +296,7 @@ class Watcher:
             if branch.changes_loss(self._may_be_loss):
                 state.note_threshold(comparison)
 
-    def _check_skip(self, loop: comparisons.Place, comparison: Comparison) -> None:
+    def _check_skip(self, loop: comparisons.Place, comparison: CountComparison) -> None:
         """Refuse on all ranks, if any would leave the loop over batches where one process would not."""
         state = self._state
         if all(comparisons.loop_at(*instruction) != loop for instruction in state.batch_requests):

@@ -16,7 +16,7 @@ _SCALINGS = (ast.Mult, ast.Div)
 _VARIABLES = (ast.Name, ast.Attribute, ast.Subscript)
 
 Instruction = tuple[CodeType, int]  # With its offset in bytes.
-Place = tuple[str, syntax.Span]  # With its file.
+Place = tuple[str, syntax.SourceSpan]  # With its file.
 
 
 class Branch(NamedTuple):
