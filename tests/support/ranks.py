@@ -45,9 +45,13 @@ def on_network(network, counts):
 def run(fn, *args, ranks=2, **options):
     """Every rank's result. Fails the test if a rank raises."""
     results = outcomes(fn, *args, ranks=ranks, **options)
-    for rank, result in enumerate(results):
-        if isinstance(result, BaseException) or result is DIED:
-            raise AssertionError(f"rank {rank}: {getattr(result, 'remote_traceback', result)}")
+    failures = [
+        f"rank {rank}: {getattr(result, 'remote_traceback', result)}"
+        for rank, result in enumerate(results)
+        if isinstance(result, BaseException) or result is DIED
+    ]
+    if failures:
+        raise AssertionError("\n".join(failures))
     return results
 
 
