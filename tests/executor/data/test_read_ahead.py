@@ -1,6 +1,7 @@
 """Batches that are read ahead, skipped, kept or zipped give one process's result, or an error."""
 
 import copy
+import gc
 import itertools
 import pickle
 import queue
@@ -256,6 +257,20 @@ def test_steps_are_watched_in_any_order(size):
     )
     for by_name in refusals:
         assert [name for name in names if "cumsum" not in str(by_name[name])] == []
+
+
+def test_batches_that_only_garbage_holds_are_not_taken_for_kept_ones():
+    def program(trainer, model):
+        cycle = list(trainer.batches(ready_made()))[2:3]
+        cycle.append(cycle)
+        del cycle
+        return [classify(trainer, model, batch) for batch in list(map(moved, trainer.batches(ready_made())))]
+
+    def main():
+        gc.disable()
+        return result_of(program, is_plain=False)
+
+    torch.testing.assert_close(ranks.run(main), [result_of(program, is_plain=True)] * 2)
 
 
 @pytest.mark.slow

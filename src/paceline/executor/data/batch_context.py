@@ -13,12 +13,13 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
@@ -35,6 +36,8 @@ UNTRACKED_ADVICE = (
     "Batches that are read ahead or kept are followed through PyTorch's operations on their tensors, but not "
     "through NumPy, Python values, scripted functions, vmap or a buffer. Use each batch in its own iteration"
 )
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -316,7 +319,7 @@ def context_of(tensor: Any, use: Use) -> ShareContext:
     context_in_loop = _context_of_plain(_state.open_loops[-1:], use)
     if context_in_loop:
         return context_in_loop
-    context = _context_of_no_batch(use, is_weighted=False)
+    context = _without_garbage(_context_of_no_batch, use, False)
     if use is Use.FORWARD:
         _state.in_forward = [context]
     return context
@@ -409,13 +412,26 @@ def _context_of_plain(loops: list[BatchLoop], use: Use) -> ShareContext | None:
         if use is not Use.FORWARD:
             delivery.loop.note_use(delivery)
         return delivery.context
-    return _context_of_uncertain(loops, copied, use)
+    return _without_garbage(_context_of_uncertain, loops, use)
 
 
-def _context_of_uncertain(
-    loops: list[BatchLoop], copied: Sequence[BatchLoop], use: Use
-) -> ShareContext | None:
-    """`_context_of_plain`, where more than one batch is in use. `copied` are `_loops_with_plain_copies`."""
+def _without_garbage(find_context: Callable[..., T], *arguments: Any) -> T:
+    """Call a function, and again after a garbage collection if it refuses while batches seem to be kept.
+
+    A reference cycle may hold a batch that the program has dropped, and for longer on some ranks.
+    """
+    try:
+        return find_context(*arguments)
+    except PacelineError:
+        if not _kept_loops():
+            raise
+    gc.collect()
+    return find_context(*arguments)
+
+
+def _context_of_uncertain(loops: list[BatchLoop], use: Use) -> ShareContext | None:
+    """`_context_of_plain`, where more than one batch is in use."""
+    copied = _loops_with_plain_copies()
     zipped = loops[-1].zipped_with if loops else []
     by_loop = {loop: loop.sources_of_plain(use) for loop in loops or copied}
     sources = [*zipped, *itertools.chain(*by_loop.values())]
@@ -439,7 +455,7 @@ def _context_of_uncertain(
 def _context_of_other_loss(loss: Tensor, is_weighted: bool) -> ShareContext:
     """Rule 6 for a loss. One that is the same on all ranks is from a whole batch, and so from no filler."""
     try:
-        return _context_of_no_batch(Use.LOSS, is_weighted)
+        return _without_garbage(_context_of_no_batch, Use.LOSS, is_weighted)
     except PacelineError:
         last = _state.last_ended
         assert last is not None
