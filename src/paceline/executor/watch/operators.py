@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _ADDITIONS = name_set("add sub")
 _COPIES = name_set("_local_scalar_dense _to_copy clone")
+_FUSED_LAYERS = name_set("_native_multi_head_attention _transformer_encoder_layer_fwd")
 _KEEP_SCALING = _COPIES | name_set("clamp clamp_max clamp_min")
 
 
@@ -41,7 +42,12 @@ class OperatorWatcher:
             return op(*args, **kwargs)
         state.pauses += 1
         try:
-            return self._run(OperatorRun(op, args, kwargs, self._store))
+            operation = OperatorRun(op, args, kwargs, self._store)
+            if state.fused_autocast and operation.facts.name in _FUSED_LAYERS:
+                # A dispatch mode turns autocast off, also for the operators that these call.
+                with torch.autocast("cpu", state.fused_autocast):
+                    return self._run(operation)
+            return self._run(operation)
         finally:
             state.pauses -= 1
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from paceline.executor.watch.counts import comparisons
@@ -52,6 +53,7 @@ class WatchState:
         sample_lists: The lists and objects in a share whose length is its size, by `id`.
         plain_sizes: The sizes of shares that hold their samples in Python values or arrays.
         exported_sizes: The numbers of rows of the tensors that have gone to NumPy, and may come back.
+        fused_autocast: While a transformer layer may take its fused path, the dtype of CPU autocast.
         share_sizes: Every rank's number of samples, in the latest batch.
         batch_requests: Where the program has asked for that batch. Empty once it has had a loss.
         chosen_factors: The comparisons that have chosen a number, by where it multiplies or divides.
@@ -101,6 +103,7 @@ class WatchState:
         self.has_branched_on_size = False
         self.has_branched_on_total = False
         self.has_pieces = False
+        self.fused_autocast: torch.dtype | None = None
         self.is_random = False
         self.backward: BackwardPass | None = None
         self.parameter_gradients: list[Tensor] = []

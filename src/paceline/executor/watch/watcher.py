@@ -314,8 +314,15 @@ class Watcher:
 
     def _call_fused(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Under a function mode these layers would not take their fused path, and would round differently."""
-        with mode_stacks.function_modes_off():
-            output = call(module, *args, **kwargs)
+        outer = self._state.fused_autocast
+        self._state.fused_autocast = (
+            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        )
+        try:
+            with mode_stacks.function_modes_off():
+                output = call(module, *args, **kwargs)
+        finally:
+            self._state.fused_autocast = outer
         tag = self._tag(output) if isinstance(output, Tensor) and not output.is_nested else None
         if tag and tag.rows and not tag.rows.is_known:  # It has been a nested tensor in between.
             self.declare_like(output, args[0] if args else kwargs["src"])
