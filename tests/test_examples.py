@@ -77,6 +77,7 @@ def write_stripes(folder, split, count, suffix=""):
     return images, labels
 
 
+@pytest.mark.slow
 def test_fashion_mnist_learns_and_resumes_after_a_kill(tmp_path):
     write_stripes(tmp_path, "train", 700, ".gz")
     write_stripes(tmp_path, "t10k", 101)
@@ -164,6 +165,7 @@ def test_finetune_lowers_the_held_out_loss_and_saves_that_model(example, tmp_pat
     assert number_after("after", output) == pytest.approx(unpadded, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_recommender_learns_tastes(tmp_path):
     random = np.random.default_rng(0)
     users, movies = random.integers(60, size=(2, 6000))

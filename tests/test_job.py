@@ -11,6 +11,7 @@ from support import ranks
 import paceline
 
 
+@pytest.mark.slow
 def test_plain_python_is_a_job_of_one():
     program = "import paceline; print(paceline.rank(), paceline.world_size(), paceline.once(sum, [1, 2]))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0 1 3\n"

@@ -52,6 +52,7 @@ def run_together(program, environments):
     return outputs
 
 
+@pytest.mark.slow
 def test_a_gloo_program_under_slurm_sees_an_untouched_torch():
     (task,) = slurm_step(1)
     outputs = run_together(GLOO_PROGRAM, [task, task | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}])
@@ -77,6 +78,7 @@ print(dist.group.WORLD.name(), vars(dist.Backend)["PACELINE"])
     assert run_together(program, [{}]) == ["paceline paceline\n"]
 
 
+@pytest.mark.slow
 def test_what_registration_imports_under_slurm_does_not_itself_import_torch():
     """Or a program that reaches torch through one of those modules would meet it half imported."""
     programs = [

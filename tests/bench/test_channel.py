@@ -18,6 +18,7 @@ def test_between_threads(tmp_path):
     assert len(rows) == 4 and all(row["seconds"].keys() == {"Channel", "queue.Queue"} for row in rows)
 
 
+@pytest.mark.slow
 def test_each_candidate_between_processes_gets_its_bytes_back(report, monkeypatch):
     monkeypatch.setattr(wire, "_REPETITION_SECONDS", 0)
     output, [row] = report("channel", "processes", "--bytes", "200000")

@@ -1,5 +1,7 @@
 """The benchmarks run and report. How fast anything is, is not for a test to say."""
 
+import pytest
+
 from paceline import gpu
 from paceline.bench.cases import checkpoint, collectives
 from paceline.bench.harness.timing import Timing
@@ -16,6 +18,7 @@ def test_collectives(report, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_checkpoint(report, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "_REPETITION_SECONDS", 0)
     output, rows = report("checkpoint", "small", "-n", "1", "--dir", tmp_path, "--plot", tmp_path / "out.svg")
@@ -23,6 +26,7 @@ def test_checkpoint(report, tmp_path, monkeypatch):
     assert ">load, 16 tensors of 62,500 bytes over torch<" in (tmp_path / "out.svg").read_text()
 
 
+@pytest.mark.slow
 def test_program(report):
     output, rows = report("program", "chain", "--seconds", "0")
     assert len(rows) == 3 and all(row["speed"]["eager"] > 0 and row["model"] in output for row in rows)

@@ -34,6 +34,7 @@ class Scripted:
         pass
 
 
+@pytest.mark.slow
 def test_a_full_run(report):
     output, rows = report(
         "train", "small-mlp", "--seconds", "0", skip=["compiled", "kernels", "backend", "server"]

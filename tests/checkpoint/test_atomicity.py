@@ -75,6 +75,7 @@ def test_a_killed_save_leaves_the_earlier_checkpoint_or_the_new_one(tmp_path, vi
     assert len(os.listdir(tmp_path)) == 5
 
 
+@pytest.mark.slow
 def test_a_killed_first_save_leaves_a_whole_checkpoint_or_no_folder(tmp_path):
     existed = set()
     for step in kill_at_each_point(lambda at: tmp_path / f"step-{at + 1}", victim=0):

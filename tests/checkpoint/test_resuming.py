@@ -72,10 +72,10 @@ def killed(workers, *args, **options):
     ("workers", "strategy", "options"),
     [
         (2, "reduce", {}),
-        (2, "all_reduce", {}),
-        (1, "reduce", {}),
-        (2, "auto", TWO_BIT),
-        (2, "parameter_server", TWO_BIT),
+        pytest.param(2, "all_reduce", {}, marks=pytest.mark.slow),
+        pytest.param(1, "reduce", {}, marks=pytest.mark.slow),
+        pytest.param(2, "auto", TWO_BIT, marks=pytest.mark.slow),
+        pytest.param(2, "parameter_server", TWO_BIT, marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, workers, strategy, options, mid_loop):
@@ -188,6 +188,7 @@ def test_a_refused_load_leaves_an_open_executor_on_course(tmp_path):
     torch.testing.assert_close(ranks.run(job, True), ranks.run(job, False), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_save_pretrained_works_beside_an_open_executor(tmp_path):
     def job():
         from transformers import GPT2Config, GPT2LMHeadModel

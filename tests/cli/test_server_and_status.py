@@ -67,6 +67,7 @@ def client(address, rank=0, num_workers=1):
     return paceline.kvstore.create("dist_async", servers=[address], rank=rank, num_workers=num_workers)
 
 
+@pytest.mark.slow
 def test_a_server_prints_its_address_stops_on_either_signal_and_keeps_its_values(start, tmp_path):
     (tmp_path / "own.py").write_text(RULES)
     for run, number in enumerate([signal.SIGTERM, signal.SIGINT], 1):

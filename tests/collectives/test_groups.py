@@ -34,6 +34,7 @@ def segments():
     return Path("/proc/self/maps").read_text().count("memfd:paceline")
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import_and_costs_none():
     program = """
 import sys, torch.distributed as dist

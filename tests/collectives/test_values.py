@@ -263,6 +263,7 @@ def test_every_operation_across_hosts(hosts):
     assert ranks.run(main, ranks=len(hosts), env=ranks.on_hosts(hosts)) == [expected] * len(hosts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "env"), [(2, {}), (3, {}), (3, ranks.on_hosts("aab"))])
 def test_every_dtype_and_reduction(size, env):
     def main():

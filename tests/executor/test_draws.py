@@ -255,6 +255,7 @@ def test_seeding_decides_the_draws_and_other_threads_and_loading_keep_their_own(
     assert not set(own) & set(other_own)
 
 
+@pytest.mark.slow
 def test_a_resumed_job_goes_on_with_the_same_draws(tmp_path):
     def main(start):
         model, _, executor = make()

@@ -89,7 +89,8 @@ every_strategy = pytest.mark.parametrize("strategy", ["auto", "reduce", "all_red
 every_size = pytest.mark.parametrize("workers", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 
 
-@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2, 3, 4])
 def test_each_feature_alone(workers):
     """Wherever "reduce" is possible, "auto" is that."""
     fused = [(case, "reduce" if is_possible(case, "reduce") else "auto") for case in ALONE]
@@ -144,11 +145,13 @@ def test_a_compiled_model_in_combinations(workers, strategy):
     check([replace(next(possible), compiled=True, steps=4)], workers, strategy)
 
 
+@pytest.mark.slow
 def test_without_shared_memory():
     cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations("gloo", 6)]
     check([replace(case, steps=4) for case in cases], 3, "auto", env=ranks.NO_SHM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["aabb", "aba"])
 def test_across_hosts(hosts):
     cases = [Case(checkpointing="reentrant"), Case(unused=True), Case(sparse=True), *combinations(hosts, 12)]

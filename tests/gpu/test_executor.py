@@ -85,6 +85,7 @@ def _layers_and_replicas(device):
                 executor.step(model(batches[0][0]).mean(), weight=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", gpus.DEVICES)
 def test_layers_see_the_joint_batch_and_replicas_are_compared(device):
     gpus.run(_layers_and_replicas, device, 3)

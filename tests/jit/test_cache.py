@@ -101,6 +101,7 @@ def test_an_edit_to_a_package_without_compiled_code_recompiles_nothing(start, tm
     assert output(start(2)) == "[14] 0"
 
 
+@pytest.mark.slow
 def test_a_moved_module_does_not_load_the_entries_of_its_old_name(start, tmp_path):
     output(start(2))
     (tmp_path / "paceline/caller.py").rename(tmp_path / "paceline/moved.py")
@@ -108,6 +109,7 @@ def test_a_moved_module_does_not_load_the_entries_of_its_old_name(start, tmp_pat
     assert output(start(2)) == "[14] 1"
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_time(start, tmp_path):
     output(start(2))
     (entry,) = (tmp_path / "cache").iterdir()

@@ -111,6 +111,7 @@ def test_a_block_may_end_while_another_thread_is_inside_the_kernel():
     assert results == [11]
 
 
+@pytest.mark.slow
 def test_blocks_may_begin_and_end_while_other_threads_call_the_operator():
     """A thread that waits for the GIL inside a registration must not find it freed."""
     script = """

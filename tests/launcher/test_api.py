@@ -83,6 +83,7 @@ def listeners(processes):
     }
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_arguments_its_folder_and_a_common_seed(start, tmp_path):
     (tmp_path / "beside.py").write_text("VALUE = 5")
     script = """
@@ -207,6 +208,7 @@ assert "torch" not in sys.modules
     assert "'absent.py' is not a file" in output and "Run SCRIPT on several workers" in output
 
 
+@pytest.mark.slow
 def test_launch_takes_closures_twice_at_once_and_divides_the_cores():
     handler = signal.getsignal(signal.SIGINT)
     sockets = set(psutil.Process().net_connections("all"))

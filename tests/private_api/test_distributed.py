@@ -22,6 +22,7 @@ def gloo_backend(rank, store, seconds=60):
     return dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, options)
 
 
+@pytest.mark.slow
 def test_gloo_listens_on_the_given_device_and_has_the_given_timeout():
     def main(rank, store):
         backend = gloo_backend(rank, store, seconds=77)

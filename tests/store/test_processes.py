@@ -262,6 +262,7 @@ def resident(process):
     return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) << 10
 
 
+@pytest.mark.slow
 def test_a_server_needs_little_more_memory_than_its_values_and_state():
     server, value, peak = Killable(), torch.ones(1 << 18, 64), 0
     try:

@@ -173,6 +173,7 @@ def test_a_dict_of_tables_travels_in_one_request(monkeypatch):
         assert len(tables["a"]) == len(IDS)
 
 
+@pytest.mark.slow
 def test_compile_and_autocast_around_a_model_with_tables():
     class Model(nn.Module):
         def __init__(self):

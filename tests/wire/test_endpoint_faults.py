@@ -48,6 +48,7 @@ def test_send_then_exit_delivers_and_only_a_failure_is_an_error(listen, a):
             a.recv("k", 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listen", [TRANSPORTS["grpc"]])  # No kernel delivers for it afterwards.
 def test_a_script_delivers_at_exit_and_tells_of_its_exception(listen, a):
     code = f"import paceline; paceline.Endpoint({listen!r}).isend({a.address!r}, 0, bytes(1 << 25)); 1 / 0"

@@ -58,6 +58,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_joint_batches_and_the_draws_after_them_are_one_processs(workers):
     def main():

@@ -365,6 +365,7 @@ def only_in_workers(samples):
     return pad(samples) + 0 * torch.utils.data.get_worker_info().id
 
 
+@pytest.mark.slow
 def test_shares_stay_in_order_where_moving_samples_is_wrong_or_useless():
     def main():
         locked = [(tokens, threading.Lock() if index == 3 else None) for index, tokens in enumerate(TOKENS)]

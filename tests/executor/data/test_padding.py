@@ -1,5 +1,6 @@
 """A step that depends on how far its share is padded is refused, and one that masks its padding is not."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import ranks
@@ -138,6 +139,7 @@ def training(pool, collate=right, wrap=lambda loader: loader):
     return program
 
 
+@pytest.mark.slow
 def test_a_step_that_reads_padding_is_refused_before_its_update_and_exact_on_whole_batches():
     reading = {name: (pool, right) for name, pool in READING.items()} | {"on the left": (absolute, left)}
     equal = {name: training(pool) for name, pool in MASKING.items()}

@@ -329,6 +329,7 @@ def test_each_term_of_zipped_loops_counts_its_own_samples(size):
     assert_as_one_process({name: program(pair) for name, pair in pairs.items()}, size, has_table=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_evaluation_may_be_nested_in_training(size):
     def program(order, is_listed):

@@ -63,6 +63,7 @@ def test_local_norms_are_not_refused_and_keep_one_ranks_statistics():
     torch.testing.assert_close(*ranks.run(main), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_observers_and_fake_quantisation():
     per_channel = {"ch_axis": 1, "qscheme": torch.per_channel_affine}
     moving_channels = quantization.MovingAveragePerChannelMinMaxObserver

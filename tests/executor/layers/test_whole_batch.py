@@ -45,6 +45,7 @@ def three(middle):
     return build
 
 
+@pytest.mark.slow
 def test_losses_of_the_rows_of_the_scalars_and_of_both():
     def rows(model, x, y):
         return F.cross_entropy(model[2](model[1](model[0](x))[0]), y)

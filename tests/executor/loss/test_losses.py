@@ -18,7 +18,9 @@ from torch import nn
 
 import paceline
 
-every_size = pytest.mark.parametrize("workers", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+every_size = pytest.mark.parametrize(
+    "workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))]
+)
 
 
 def errors(v):
@@ -314,6 +316,7 @@ def test_micro_batches_make_the_step_of_one_batch_or_are_refused(workers):
     assert_no_failures(main, workers=workers)
 
 
+@pytest.mark.slow
 def test_a_share_may_be_accumulated_in_chunks_of_any_size():
     def run(name, chunk):
         model = network()

@@ -208,6 +208,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [lambda v: len(v.x), lambda v: count(v).item()], ids=["len", "item"])
 def test_other_functions_of_a_count_are_refused_and_the_joint_count_is_exact(size):
     def main():

@@ -34,6 +34,7 @@ def test_no_operator_is_chosen_if_kernels_cannot_be_replaced(monkeypatch):
     assert routes.chosen() == {}
 
 
+@pytest.mark.slow
 def test_a_new_process_prints_nothing():
     script = """
 import torch

@@ -67,7 +67,9 @@ def in_a_random_order(program, generator, inputs):
     return substitute(program.captured_ir.block.results, values.get)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 20))]
+)
 def test_any_schedule_gives_the_eager_values(seed, always_threads):
     generator = random.Random(seed)
     fn = random_function(generator)
