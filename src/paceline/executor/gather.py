@@ -13,7 +13,7 @@ from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather, gather_json, gather_rows
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor import watch
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution, batch_context
 from paceline.executor.data.by_length import row_order
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
@@ -39,7 +39,7 @@ def fetch(group: Group, tensor: Tensor, dim: int | None, padding_value: float | 
     if not isinstance(padding_value, int | float | None):
         raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}.")
     _check_has_rows("fetch", tensor)
-    share = batch_context.context_of(tensor, Use.ROWS)
+    share = attribution.context_of(tensor, Use.ROWS)
     STREAMS.release_own()  # A forward pass over a kept batch has ended, with no step to follow.
     batch_context.note_joined()
     with watch.unwatched():
@@ -70,7 +70,7 @@ def gather(tensor: Tensor, *, dim: int | None = None) -> Tensor:
     if group.size == 1:
         return tensor
     needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-    share = batch_context.context_of(tensor, Use.FORWARD if needs_grad else Use.ROWS)
+    share = attribution.context_of(tensor, Use.FORWARD if needs_grad else Use.ROWS)
     batch_context.note_joined()
     if needs_grad:
         share.gathered_with_grad = True
@@ -268,7 +268,7 @@ def joint_order(group: Group, share: ShareContext, rows: list[int]) -> Tensor | 
     if share.placement is None:
         raise PacelineError(
             "Cannot join these rows in the joint batch's order: ranks have shares by length, and it is not "
-            f"known which one batch the rows are from. {batch_context.UNTRACKED_ADVICE}, or pass "
+            f"known which one batch the rows are from. {attribution.UNTRACKED_ADVICE}, or pass "
             "cost=False to executor.batches."
         )
     order = row_order.joint_order(group, share.placement, rows)

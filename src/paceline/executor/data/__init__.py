@@ -8,7 +8,8 @@
 - `ready_made`: shares of batches that are already collated, which `split_batch` cuts.
 - `digests`: compares values between ranks. `containers` looks inside them.
 - `share`: a share and its context (filler or not, size, order).
-- `batch_context`: the rules by which a loss, or any other tensor, is tied to its share.
+- `batch_context`: the process's open and kept loops.
+- `attribution`: the rules by which a loss, or any other tensor, is tied to its share.
 - `loop`: one loop's record of the shares that the program may be using.
 - `tracked_tensor`: carries a context through computations, where batches are read ahead, skipped or kept.
 - `observer`: tells the watched steps when the program's own code runs.

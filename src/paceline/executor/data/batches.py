@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from paceline.collectives.group import Group
 from paceline.collectives.objects import IntAllGather, broadcast_object, gather_json
-from paceline.executor.data import batch_context, indices, loaders, split_batch, subclasses
+from paceline.executor.data import attribution, batch_context, indices, loaders, split_batch, subclasses
 from paceline.executor.data.by_length import shares as by_length
 from paceline.executor.data.by_length.lengths import Cost
 from paceline.executor.data.checks import datasets, mixing, padding
@@ -177,7 +177,7 @@ class Batches:
                     )
                 given = share.batch
                 if with_contexts:
-                    given = Share(given, batch_context.merge([member.context for member in members]))
+                    given = Share(given, attribution.merge([member.context for member in members]))
                 iteration.begin(members)
                 STREAMS.shares_in_use[stack] = share.batch
                 try:

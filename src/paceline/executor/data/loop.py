@@ -1,6 +1,6 @@
 """One loop over `batches`: which of its batches are tracked, and which a plain tensor may be from.
 
-`batch_context` states the rules. A batch is *active* from its delivery until the loop moves on after a use of
+`attribution` states the rules. A batch is *active* from its delivery until the loop moves on after a use of
 it or of a later one. An ordinary loop therefore has one active batch, and one that reads ahead or skips has
 several.
 """

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paceline import job
 from paceline.executor import watch
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.tracked_tensor import tracked_like
@@ -57,9 +57,9 @@ def share_of(x: Tensor, is_training_the_model: bool) -> ShareContext | None:
     Args:
         is_training_the_model: Whether the layer is in an open executor's model, and in training.
     """
-    if job.is_alone() or not (is_training_the_model or batch_context.is_in_batch(x)):
+    if job.is_alone() or not (is_training_the_model or attribution.is_in_batch(x)):
         return None
-    return batch_context.context_of(x, Use.FORWARD)
+    return attribution.context_of(x, Use.FORWARD)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from paceline import gpu
 from paceline._torch.training import autograd, subclasses
 from paceline.errors import PacelineError
 from paceline.executor.config import ExecutorConfig
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution, batch_context
 from paceline.executor.data.share import ShareContext
 from paceline.executor.gather import GATHER_ADVICE
 from paceline.executor.loss import counts, solution
@@ -205,9 +205,7 @@ class Loss:
                 RECORDER.end_backward(set(self.recorded.nodes))
 
     def _read_context(self, weight: Weight, config: ExecutorConfig) -> None:
-        contexts = self._contexts = batch_context.contexts_of_loss(
-            self._tensor, is_weighted=weight is not None
-        )
+        contexts = self._contexts = attribution.contexts_of_loss(self._tensor, is_weighted=weight is not None)
         self._has_mixed_fillers = len(contexts) > 1 and len({each.filler_ranks for each in contexts}) > 1
         if self._has_mixed_fillers:
             if weight is not None:
@@ -216,7 +214,7 @@ class Loss:
             self.is_filler = all(each.is_filler for each in contexts)
             self.has_filler = any(each.is_filler for each in contexts)
         else:
-            self.context = contexts[0] if len(contexts) == 1 else batch_context.merge(contexts)
+            self.context = contexts[0] if len(contexts) == 1 else attribution.merge(contexts)
             self.is_filler = self.has_filler = self.context.is_filler
         context = self.context
         self.assumes_equal_shares = False

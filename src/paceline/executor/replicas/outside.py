@@ -25,7 +25,7 @@ from paceline.collectives.group import Group
 from paceline.collectives.objects import gather_json
 from paceline.errors import MismatchError, PacelineError
 from paceline.executor.config import ExecutorConfig
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution
 from paceline.executor.optimizers import StepHook, parameters_of
 from paceline.executor.replicas import comparison
 from paceline.executor.replicas.broadcast import is_strided
@@ -152,7 +152,7 @@ class OutsideParameters:
         if reached:
             self._require_equal_gradients(reached)
         for number, tensor in enumerate(unsettled):
-            if batch_context.is_in_batch(tensor):
+            if attribution.is_in_batch(tensor):
                 self._note_stepped(tensor, number)
 
     def _note_stepped(self, tensor: Tensor, number: int) -> None:

@@ -89,9 +89,9 @@ class FunctionWatcher:
 
     def _note_chosen_factor(self) -> None:
         """If a branch has chosen the number by which this call scales a tensor, it decides the loss."""
-        for instruction in comparisons.running_instructions()[:1]:
-            if comparison := self._state.chosen_factors.get(comparisons.place_of(*instruction)):
-                self._state.note_threshold(comparison)
+        place = comparisons.running_place()
+        if place in self._state.chosen_factors:
+            self._state.note_threshold(self._state.chosen_factors[place])
 
     def _shortcut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run a layer unwatched, if its operands have no history and a rule for the whole call applies."""

@@ -16,7 +16,7 @@ from paceline.executor.loss.recording import reductions
 from paceline.executor.loss.recording.kernels import KERNELS
 from paceline.executor.loss.recording.nodes import NodeUse, node_of
 from paceline.executor.loss.recording.recorder import RECORDER
-from paceline.executor.loss.recording.sites import MEMORY
+from paceline.executor.loss.recording.sites import MEMORY, current_site
 from paceline.executor.watch import ShareNumber, Watcher
 from paceline.executor.watched_steps.padding import PaddingWatcher
 from paceline.executor.watched_steps.schedule import FIRST_STEPS, WatchSchedule
@@ -189,7 +189,7 @@ class _SumListener:
 
     def on_threshold(self, relation: str, count: float, bound: float) -> None:
         """Have the step compare the joint count too."""
-        RECORDER.note_threshold(relation, count, bound)
+        RECORDER.note_threshold(current_site(), relation, count, bound)
 
     def degree_of_sum(self, tensor: Tensor) -> float:
         """How a function of sums grows with the share: 0 for a mean, and 1 for a count."""

@@ -21,7 +21,7 @@ from torch import Tensor
 from paceline import job
 from paceline.collectives.objects import gather_json
 from paceline.errors import PacelineError
-from paceline.executor.data import batch_context, digests
+from paceline.executor.data import attribution, batch_context, digests
 from paceline.executor.data.loop import Use
 from paceline.executor.data.share import ShareContext
 from paceline.executor.data.totals import reductions
@@ -125,10 +125,10 @@ def _context_of(values: list[Any]) -> tuple[ShareContext | None, bool]:
     """The share that is in use, if any; and whether a filler may be among the values all the same."""
     value = next((each for each in values if type(each) is TrackedTensor), None)
     loop = batch_context.latest_loop()
-    if not batch_context.is_in_batch(value) and not (loop and loop.is_kept()):
+    if not attribution.is_in_batch(value) and not (loop and loop.is_kept()):
         return None, reductions.may_hold_filler()
     try:
-        return batch_context.context_of(value, Use.ROWS), False
+        return attribution.context_of(value, Use.ROWS), False
     except PacelineError:  # It does not matter if the values are fetched ones.
         return None, True
 

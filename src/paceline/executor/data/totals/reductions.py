@@ -17,7 +17,7 @@ from torch import Tensor
 from paceline.collectives.group import Group
 from paceline.collectives.process_group import ProcessGroupPaceline
 from paceline.errors import PacelineError
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution, batch_context
 from paceline.executor.data.loop import Use
 from paceline.executor.data.tracked_tensor import untracked
 from paceline.rng import STREAMS
@@ -78,7 +78,7 @@ def _check(tensor: Tensor) -> None:
     loop = batch_context.latest_loop()
     if loop and loop.is_open:
         loop.has_own_reductions = True
-    if batch_context.has_filler(tensor) or may_hold_filler():
+    if attribution.has_filler(tensor) or may_hold_filler():
         raise filler_error("The collective")
 
 
@@ -89,12 +89,12 @@ def _is_of_filler(value: Any) -> bool:
         return False
     if loop.is_open or loop.is_kept() or batch_context.is_named():
         loop.has_summed = True
-        return batch_context.context_of(value, Use.ROWS).is_filler
-    if batch_context.has_filler(value) or (loop.had_filler and not loop.has_summed):
+        return attribution.context_of(value, Use.ROWS).is_filler
+    if attribution.has_filler(value) or (loop.had_filler and not loop.has_summed):
         raise filler_error("executor.sum")
-    if not batch_context.is_in_batch(value):
+    if not attribution.is_in_batch(value):
         return False
-    context = batch_context.context_of(value, Use.ROWS)
+    context = attribution.context_of(value, Use.ROWS)
     if context.filler_ranks and not loop.has_joined:  # It may be the total of a loop inside that batch's.
         raise filler_error("executor.sum")
     return context.is_filler

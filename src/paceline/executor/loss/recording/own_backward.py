@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline import job
 from paceline.errors import PacelineError
-from paceline.executor.data import batch_context
+from paceline.executor.data import attribution, batch_context
 from paceline.executor.data.loop import Use
 from paceline.executor.loss.recording.nodes import Call, SampleSum, node_of
 from paceline.util import callsite
@@ -31,7 +31,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     is_joint = batch_context.is_unweighted_backward() and batch_context.has_cross_rank_grad()
     if not is_joint or not (is_mean or isinstance(node, Call)) or job.is_alone():
         return function(*args, **kwargs)
-    share = batch_context.context_of(loss, Use.FORWARD)
+    share = attribution.context_of(loss, Use.FORWARD)
     if isinstance(node, SampleSum) and (loss is outputs or len(outputs) == 1):
         weighted = loss * _relative_count(0.0 if share.is_filler else float(node.reduction.mean_over or 0))
         return function(weighted if loss is outputs else (weighted,), *others, **kwargs)

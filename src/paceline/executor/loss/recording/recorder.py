@@ -193,9 +193,8 @@ class Recorder:
         """The use of the record that a finished loss is."""
         return recorded_operand(loss) or ArgumentReader(self.watcher, current_site()).operand(loss)
 
-    def note_threshold(self, relation: str, count: float, bound: float) -> None:
-        """Note the running comparison of a count or a sum with a number."""
-        site = current_site()
+    def note_threshold(self, site: CallSite, relation: str, count: float, bound: float) -> None:
+        """Note a comparison of a count or a sum with a number."""
         self.thresholds[site.number] = Threshold(site, relation, count, bound)
 
     def nested(self) -> contextlib.AbstractContextManager[None]:
@@ -337,10 +336,11 @@ class Recorder:
             value = tensor.reshape(()).tolist()
             if value <= 1:
                 self.reads.append(value)
-            if not isinstance(other, ShareNumber) and (current_site().is_comparison or other > 1):
-                self.note_threshold(relation, value, other)
+            site = current_site()
+            if not isinstance(other, ShareNumber) and (site.is_comparison or other > 1):
+                self.note_threshold(site, relation, value, other)
         elif isinstance(node, SampleSum) and node.is_plain and running_branch().changes_loss(_may_be_loss):
-            self.note_threshold(relation, tensor.reshape(()).tolist(), other)
+            self.note_threshold(current_site(), relation, tensor.reshape(()).tolist(), other)
 
     def _mark(self, tensor: Tensor) -> None:
         if intercept(tensor, self._run_call):

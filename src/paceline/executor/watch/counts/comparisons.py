@@ -45,9 +45,10 @@ def running_instructions() -> list[Instruction]:
     return [(frame.f_code, frame.f_lasti) for frame in callsite.program_frames()]
 
 
-def place_of(code: CodeType, offset: int) -> Place:
-    """The innermost expression or statement of an instruction."""
-    return code.co_filename, syntax.span_at(code, offset)
+def running_place() -> Place | None:
+    """The innermost expression or statement that the program is running."""
+    frame = next(callsite.program_frames(), None)
+    return (frame.f_code.co_filename, syntax.span_at(frame.f_code, frame.f_lasti)) if frame else None
 
 
 def loop_at(code: CodeType, offset: int) -> Place | None:

@@ -20,7 +20,12 @@ import numpy as np
 from torch import Tensor
 
 from paceline.executor.watch.counts import bindings
-from paceline.executor.watch.counts.numbers import IRREGULAR, ShareNumber, share_number
+from paceline.executor.watch.counts.numbers import (
+    IRREGULAR,
+    depends_on_share,
+    plain_of,
+    share_number,
+)
 from paceline.util import callsite, syntax
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -82,9 +87,9 @@ class Conversions:
         found = _Evaluator(self, frame).find(operands, number) if frame and operands else None
         if found is None or getattr(found, "sample", None) is not None:
             return number
-        plain = _plain(number)
+        plain = plain_of(number)
         plain = plain.item() if isinstance(plain, np.integer) else plain
-        if not _depends_on_share(found):
+        if not depends_on_share(found):
             return plain
         return share_number(plain, found.scaling, found.watch, found.mixing)
 
@@ -110,12 +115,12 @@ class _Evaluator:
         return equal[0] if len(equal) == 1 and self._tells_of_share(equal[0]) else None
 
     def _tells_of_share(self, value: Any) -> bool:
-        return _depends_on_share(value) or self._has_cancelled
+        return depends_on_share(value) or self._has_cancelled
 
     def _equals(self, node: ast.expr, number: Any) -> bool | None:
         """Whether an expression has this value. None if it cannot be evaluated."""
         with contextlib.suppress(*_FAILURES):
-            return math.isclose(_plain(self._number(node)), _plain(number), rel_tol=1e-6)
+            return math.isclose(plain_of(self._number(node)), plain_of(number), rel_tol=1e-6)
         return None
 
     def _evaluate(self, node: ast.expr) -> Any:
@@ -151,7 +156,7 @@ class _Evaluator:
 
     def _operate(self, operation: Callable[..., Any], left: Any, right: Any) -> Any:
         result = operation(left, right)
-        if _depends_on_share(left) and _depends_on_share(right) and not _depends_on_share(result):
+        if depends_on_share(left) and depends_on_share(right) and not depends_on_share(result):
             self._has_cancelled = True
         return result
 
@@ -219,14 +224,6 @@ class _Evaluator:
         return self._seen(self._conversions.arguments, call)
 
 
-def _depends_on_share(value: Any) -> bool:
-    return isinstance(value, ShareNumber) and value.is_live
-
-
-def _plain(value: Any) -> Any:
-    return value.plain if isinstance(value, ShareNumber) else value
-
-
 def _item(container: Any, key: Any) -> Any:
     """`container[key]`, without running a subclass's code, which in a `defaultdict` would add the key."""
     if isinstance(container, dict) and type(key) in (str, int):
@@ -246,21 +243,21 @@ def _opaque(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of numbers whose result, if they depend on the share, does so irregularly."""
     if not all(isinstance(each, Real) for each in arguments):
         raise _UnknownValue
-    value = float(function(*map(_plain, arguments)))
-    sources = [each for each in arguments if _depends_on_share(each) and each.sample is None]
+    value = float(function(*map(plain_of, arguments)))
+    sources = [each for each in arguments if depends_on_share(each) and each.sample is None]
     return share_number(value, IRREGULAR, sources[0].watch, sources[0].mixing) if sources else value
 
 
 def _bounded(function: Callable[..., Any], *arguments: Any) -> Any:
     """`max` or `min`, which is regular if the joint batch's larger count would be chosen or left out too."""
-    counts = [each for each in arguments if _depends_on_share(each)]
+    counts = [each for each in arguments if depends_on_share(each)]
     if len({count.scaling for count in counts}) != 1 or (counts[0].scaling.degree or 0) <= 0:
         return _opaque(function, *arguments)
-    smallest = min(map(_plain, counts))
+    smallest = min(map(plain_of, counts))
     if function is max:
         smallest = max(smallest, 1)  # The loss's own rules take `max(count, 1)` for a count kept from zero.
-    if all(bound <= smallest for bound in arguments if not _depends_on_share(bound)):
-        return function(arguments, key=_plain)
+    if all(bound <= smallest for bound in arguments if not depends_on_share(bound)):
+        return function(arguments, key=plain_of)
     return _opaque(function, *arguments)
 
 

@@ -113,7 +113,7 @@ class ShareNumber:
         if method == "__call__" and not options and all(isinstance(each, numbers.Real) for each in operands):
             if ufunc is np.sqrt and self.plain >= 0:
                 return _compute(operator.pow, self, 0.5)
-            if ufunc in _UFUNCS and all(_plain(each) for each in operands):
+            if ufunc in _UFUNCS and all(plain_of(each) for each in operands):
                 return _compute(_UFUNCS[ufunc], *operands)
         plain = [each._escaped() if isinstance(each, ShareNumber) else each for each in operands]
         return getattr(ufunc, method)(*plain, **options)
@@ -197,8 +197,8 @@ def share_number(
 
 
 def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    operands = [each for each in (left, right) if isinstance(each, ShareNumber) and each.is_live]
-    value = operation(_plain(left), _plain(right))
+    operands = [each for each in (left, right) if depends_on_share(each)]
+    value = operation(plain_of(left), plain_of(right))
     if operands and isinstance(value, np.integer):
         value = value.item()
     if not operands or not isinstance(value, int | float | np.floating):
@@ -215,22 +215,28 @@ def _compute(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
     scaling = _scaling_of(operation, left, right)
     if scaling is None or _cancels(operation, left, right, value, scaling):
         return value
-    if operation is operator.floordiv and _plain(left) % _plain(right):  # The ranks' remainders would add up.
-        scaling = IRREGULAR
+    if operation is operator.floordiv and plain_of(left) % plain_of(right):
+        scaling = IRREGULAR  # The ranks' remainders would add up.
     mixing = next((each.mixing for each in operands if each.mixing), None)
     result = share_number(value, scaling, watch, mixing)
     current.active().note_result(result)
     return result
 
 
-def _plain(value: Any) -> Any:
+def plain_of(value: Any) -> Any:
+    """The number that an unwatched step would have in this value's place."""
     if isinstance(value, ShareFloat) and value.as_numpy is not None:
         return value.as_numpy
     return value.plain if isinstance(value, ShareNumber) else value
 
 
+def depends_on_share(value: Any) -> bool:
+    """Whether a value is a `ShareNumber` of the running watcher."""
+    return isinstance(value, ShareNumber) and value.is_live
+
+
 def _scaling(value: Any) -> ShareScaling | None:
-    return value.scaling if isinstance(value, ShareNumber) and value.is_live else None
+    return value.scaling if depends_on_share(value) else None
 
 
 def _scaling_of(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> ShareScaling | None:
@@ -243,10 +249,10 @@ def _scaling_of(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> 
     if IRREGULAR in (first, second):
         return IRREGULAR
     if first is not None and second is None:
-        return _with_constant(operation, first, float(_plain(right)))
+        return _with_constant(operation, first, float(plain_of(right)))
     assert second is not None
     if first is None:
-        constant = float(_plain(left))
+        constant = float(plain_of(left))
         if operation in (operator.add, operator.mul):
             return _with_constant(operation, second, constant)
         if operation is operator.sub:
@@ -304,12 +310,12 @@ def _define(name: str, compute: Callable[..., Any], is_reflected: bool = True) -
 
 
 def _compute_plainly(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    return operation(_plain(left), _plain(right))
+    return operation(plain_of(left), plain_of(right))
 
 
 def _compare(relation: Callable[[Any, Any], Any], number: ShareNumber, other: Any) -> Any:
     if number.sample is None and number.scaling == COUNT and number.is_live and _scaling(other) is None:
-        current.active().note_comparison(number, relation.__name__, _plain(other))
+        current.active().note_comparison(number, relation.__name__, plain_of(other))
     return _compute_plainly(relation, number, other)
 
 
