@@ -125,7 +125,7 @@ class LocalGradients:
         self.aside = {}
 
     def _filled_slots(self) -> list[int]:
-        return (self.flags & IN_SLOT).nonzero()[0].tolist()
+        return [index for index, flag in enumerate(self.flags.data) if flag & IN_SLOT]
 
     def _add_hooks(
         self, stack: ExitStack, indices: Iterable[int], hook: Callable[[int, Tensor], None]
@@ -176,7 +176,7 @@ class LocalGradients:
 
     def _take_from_parameters(self, sealed: set[int]) -> None:
         """Move what the pass has left in `.grad` to the slots, or set it aside."""
-        filled = []
+        flags = self.flags.data  # Indexing the array with a list takes microseconds.
         targets = []
         sources = []
         for index, parameter in enumerate(self.parameters):
@@ -188,11 +188,10 @@ class LocalGradients:
             if gradient.is_sparse or index in sealed or index not in self.slots:
                 self._set_aside(index, gradient)
                 continue
-            filled.append(index)
+            flags[index] |= IN_SLOT
             if gradient.data_ptr() != self._addresses[index]:
                 targets.append(self.slots[index])
                 sources.append(gradient)
-        self.flags[filled] |= IN_SLOT
         if targets:
             copy_all(targets, sources)
 

@@ -53,22 +53,33 @@ def _addmm(dims: int, original: Kernel, addend: Tensor, a: Tensor, b: Tensor, **
         or a.dtype not in cpu.gemm_dtypes()
         or addend.dtype is not a.dtype
         or not _can_write(out, shape, addend, a, b)
-        or not all(type(factor) in (int, float) and abs(factor) < _MAX_FACTOR for factor in (alpha, beta))
+        or not (_is_plain_factor(alpha) and _is_plain_factor(beta))
         or alpha == 0
-        or addend.dim() > dims
-        or any(size not in (1, whole) for size, whole in zip(addend.shape[::-1], shape[::-1], strict=False))
     ):
+        return original(addend, a, b, **options)
+    is_bias = addend.shape == shape[-1:]
+    if not (is_bias or _broadcasts(addend, shape)):
         return original(addend, a, b, **options)
     if out is None:
         out = a.new_empty(shape)
     if addend.dtype is not torch.float32:
         addend = addend.float()
-    if addend.shape != shape[-1:]:  # `multiply` itself broadcasts a plain bias.
+    if not is_bias:  # `multiply` itself broadcasts a plain bias.
         addend = addend.expand(shape)
     if beta not in (0, 1) or addend.stride(-1) != 1:
         scaled = out if out.dtype is torch.float32 else addend.new_empty(shape)
         addend = torch.mul(addend.expand(shape), beta, out=scaled)
     return multiply(out, a, b, addend if beta else None, float(alpha))
+
+
+def _is_plain_factor(factor: Any) -> bool:
+    return type(factor) in (int, float) and abs(factor) < _MAX_FACTOR
+
+
+def _broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor can be expanded to this shape."""
+    sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    return tensor.dim() <= len(shape) and all(size in (1, whole) for size, whole in sizes)
 
 
 def _result_shape(dims: int, a: Tensor, b: Tensor) -> tuple[int, ...] | None:
