@@ -149,7 +149,7 @@ def _joined_unseen(traced: list[Delivery]) -> list[Delivery]:
 
 def _context_of_plain(loops: list[BatchLoop], use: Use) -> ShareContext | None:
     """Rules 2, 4 and 6, for a plain tensor in these open loops. None if it can be from no batch."""
-    copied = _loops_with_plain_copies() if STATE.kept_loops else ()
+    copied = _loops_with_plain_copies() if STATE.held_loops else ()
     if len(loops) == 1 and loops[0].is_ordinary and not (loops[0].zipped_with or copied):  # Rule 2.
         (delivery,) = loops[0].active
         if use is not Use.FORWARD:

@@ -26,7 +26,7 @@ class _State:
 
     Attributes:
         open_loops: The one that advanced last is last.
-        kept_loops: Those that have ended, and whose batches the program may have kept.
+        held_loops: Those that have ended, and that were `is_held` when the last one did.
         latest_loop: The loop, open or not, that has delivered the latest batch.
         named: The contexts of the open blocks of `using`.
         delivered: How many batches all loops have delivered.
@@ -35,7 +35,7 @@ class _State:
     """
 
     open_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
-    kept_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
+    held_loops: list[BatchLoop] = dataclasses.field(default_factory=list)
     last_ended: BatchLoop | None = None
     latest_loop: BatchLoop | None = None
     named: list[ShareContext] = dataclasses.field(default_factory=list)
@@ -234,19 +234,19 @@ def in_background(
 def _begin_loop() -> None:
     """What was computed from earlier loops, such as the data's mean, is a constant to a new one."""
     STATE.in_forward = ()
-    for ended in filter(None, (*STATE.kept_loops, STATE.last_ended)):
+    for ended in filter(None, (*STATE.held_loops, STATE.last_ended)):
         for delivery in ended.remembered():
             delivery.retire_results(are_constants=True)
 
 
 def _note_ended(loop: BatchLoop) -> None:
     STATE.last_ended = loop
-    STATE.kept_loops = [each for each in (*STATE.kept_loops, loop) if each.is_held()]
+    STATE.held_loops = [each for each in (*STATE.held_loops, loop) if each.is_held()]
 
 
 def kept_loops() -> list[BatchLoop]:
-    """The loops that have ended, and whose batches the program still holds."""
-    return [loop for loop in STATE.kept_loops if loop.is_kept()]
+    """The loops that have ended, and whose batches the program keeps beyond a `for`'s variable."""
+    return [loop for loop in STATE.held_loops if loop.is_kept()]
 
 
 def _zip(delivery: Delivery, others: list[Delivery], previous_number: int) -> None:

@@ -336,8 +336,10 @@ class Recorder:
             value = tensor.reshape(()).tolist()
             if value <= 1:
                 self.reads.append(value)
+            if isinstance(other, ShareNumber):
+                return
             site = current_site()
-            if not isinstance(other, ShareNumber) and (site.is_comparison or other > 1):
+            if site.is_comparison or other > 1:
                 self.note_threshold(site, relation, value, other)
         elif isinstance(node, SampleSum) and node.is_plain and running_branch().changes_loss(_may_be_loss):
             self.note_threshold(current_site(), relation, tensor.reshape(()).tolist(), other)

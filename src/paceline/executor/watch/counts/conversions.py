@@ -20,12 +20,7 @@ import numpy as np
 from torch import Tensor
 
 from paceline.executor.watch.counts import bindings
-from paceline.executor.watch.counts.numbers import (
-    IRREGULAR,
-    depends_on_share,
-    plain_of,
-    share_number,
-)
+from paceline.executor.watch.counts.numbers import IRREGULAR, depends_on_share, plain_of, share_number
 from paceline.util import callsite, syntax
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
